@@ -1,0 +1,55 @@
+"""The public Python API. `options` are the planning flags as keywords; see docs/python.md."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from fp8cli.checkpoints.loading import load_config, load_model
+from fp8cli.errors import Fp8Error, UsageError
+from fp8cli.float8.convert import apply_plan, revert
+from fp8cli.planning.plan import PLAN_FILE, Plan
+from fp8cli.planning.planner import make_plan, settle
+
+__all__ = ["Plan", "convert", "load", "plan", "revert"]
+
+
+def plan(model: nn.Module, **options: Any) -> Plan:
+    """What `convert` would do to the model. Changes nothing, and the model may be on the meta device."""
+    return make_plan(_checked(model), settle(options, "inspect"))
+
+
+def convert(model: nn.Module, plan: Plan | str | os.PathLike[str] | None = None, **options: Any) -> Plan:
+    """Converts the model in place, by `plan` (a Plan or a saved one) or by `options`; returns the plan applied.
+
+    Parameters, state-dict keys, ties and hooks all stay, so an optimizer made earlier still works.
+    """
+    applied = make_plan(_checked(model), settle({**options, "plan": plan}, "convert"))
+    apply_plan(model, applied)
+    return applied
+
+
+def load(
+    folder: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | str = "auto",
+    trust_remote_code: bool = False,
+    **options: Any,
+) -> PreTrainedModel:
+    """The model in a folder written by `fp8 convert` or `fp8 train`, on the CPU, converted by the folder's plan."""
+    path = os.fspath(folder)
+    if options.get("plan") is None and not Path(path, PLAN_FILE).is_file():
+        raise Fp8Error(f"{path} has no {PLAN_FILE}. Make such a folder with fp8 convert, or call fp8cli.convert.")
+    request = settle(options, "convert", path)
+    model = load_model(path, load_config(path, trust_remote_code), dtype, trust_remote_code)
+    apply_plan(model, make_plan(model, request))
+    return model
+
+
+def _checked(model: nn.Module) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"Expected a torch.nn.Module, not {type(model).__name__}. Load the model first.")
+    return model

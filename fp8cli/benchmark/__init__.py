@@ -1,0 +1,1 @@
+"""Whole training steps, timed beside their peers."""

@@ -1,0 +1,90 @@
+"""Runs the contenders one after another on one workload."""
+
+import contextlib
+import importlib.util
+import logging
+import multiprocessing
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import torch
+
+from fp8cli.benchmark.measure import Job, is_preset, load_libraries, measure
+from fp8cli.benchmark.workloads import CONTENDERS, PRESETS
+from fp8cli.errors import Fp8Error, UsageError, first_line, suggest
+from fp8cli.planning.planner import settle
+from fp8cli.settings import read_settings
+from fp8cli.training.causal import require_causal
+from fp8cli.training.config import StepConfig
+from fp8cli.training.run import versions
+from fp8cli.training.step import is_compiled, plan_for_training, sequence_length
+
+log = logging.getLogger(__name__)
+
+SCHEMA = 1
+
+
+def compare(
+    model: str, step_flags: Mapping[str, Any], planning: Mapping[str, Any], steps: int, only: Sequence[str]
+) -> dict[str, Any]:
+    defaults = PRESETS[model].step if is_preset(model) else {}
+    config = StepConfig(**{**defaults, **read_settings(StepConfig, step_flags)})
+    job = Job(model, config, dict(planning), steps)
+    request = settle(planning, "train", model)
+    target = request.target
+    names = _contenders(only, is_compiled(config, target), request.options.head)
+    outline = job.build("meta", torch.bfloat16)
+    require_causal(outline)
+    plan = plan_for_training(outline, request, config)
+
+    results = []
+    with contextlib.ExitStack() as stack:
+        spawn = multiprocessing.get_context("spawn")
+        workers = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in names]
+        # All of them import at once, and are idle before anything is timed.
+        for loading in [worker.submit(load_libraries) for worker in workers]:
+            loading.result()
+        for name, worker in zip(names, workers, strict=True):
+            log.info("Timing %s: %s.", name, CONTENDERS[name])
+            try:
+                result = worker.submit(measure, job, name).result()
+            except Exception as error:  # one contender's failure must not cost the others' figures
+                log.debug("%s failed", name, exc_info=True)
+                result = {"error": first_line(error)}
+            results.append({"name": name, **result})
+            worker.shutdown()
+    return {
+        "schema": SCHEMA,
+        "model": model,
+        "device": target.gpu.name if target.gpu else "cpu",
+        "arch": plan.arch,
+        "emulated": plan.emulated,
+        "versions": versions("torchao"),
+        "batch_size": config.batch_size,
+        "seq_len": sequence_length(outline, config),
+        "grad_accum": config.micro_batches,
+        "clip": config.clip,
+        "activation_checkpointing": config.activation_checkpointing,
+        "steps": steps,
+        "predicted_speedup": plan.predicted_speedup,
+        "predicted_memory_gib": plan.prediction.memory_gib,
+        "results": results,
+    }
+
+
+def _contenders(only: Sequence[str], compiled: bool, head: str) -> list[str]:
+    has_torchao = importlib.util.find_spec("torchao") is not None
+    for name in only:
+        if name not in CONTENDERS:
+            raise UsageError(f"--only '{name}' is no contender. {suggest(name, CONTENDERS)}")
+        if name.startswith("torchao") and not has_torchao:
+            raise Fp8Error(f"--only {name} needs torchao. Run: pip install torchao")
+    wanted = set(only) or {"bf16-eager", "fp8-bf16", "fp8"}
+    if compiled and not only:
+        wanted |= {"bf16-compiled", "fp8-eager"}
+        if has_torchao:
+            wanted |= {"torchao", "torchao-head"} if head == "fp8" else {"torchao"}
+        else:
+            log.info("torchao is not installed, so it is not timed.")
+    return [name for name in CONTENDERS if name in wanted]

@@ -1,0 +1,144 @@
+"""Times one contender. Runs in a process of its own, so that memory and compile caches start empty."""
+
+import functools
+import logging
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from transformers import AutoConfig, PreTrainedModel
+
+from fp8cli.benchmark.peers import convert_with_torchao, peer_step, share_our_attention
+from fp8cli.benchmark.workloads import PRESETS
+from fp8cli.checkpoints.loading import build_model, load_config
+from fp8cli.errors import Fp8Error
+from fp8cli.planning.cost import GIB
+from fp8cli.planning.planner import settle
+from fp8cli.training.batches import Batch, Batcher
+from fp8cli.training.config import StepConfig
+from fp8cli.training.data import Sample
+from fp8cli.training.packing import Packing
+from fp8cli.training.step import Stepper, plan_for_training, sequence_length, training_dtype
+
+WARMUP_STEPS = 3
+SAMPLES_PER_PACKED_ROW = 8
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    config: StepConfig
+    planning: dict[str, Any]
+    steps: int
+
+    def build(self, device: torch.device | str, dtype: torch.dtype) -> PreTrainedModel:
+        trusted = self.config.trust_remote_code
+        if is_preset(self.model):
+            return build_model(AutoConfig.for_model(**PRESETS[self.model].config), device, dtype)
+        return build_model(load_config(self.model, trusted), device, dtype, trusted)
+
+
+def is_preset(model: str) -> bool:
+    return model in PRESETS and not Path(model, "config.json").exists()
+
+
+def load_libraries() -> None:
+    """Importing this module is the work; the parent has said all that planning would say again."""
+    logging.getLogger("fp8cli").setLevel(logging.ERROR)
+    transformers.logging.set_verbosity_error()
+    os.dup2(2, 1)  # the parent's stdout is for results
+
+
+def measure(job: Job, contender: str) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory(prefix="fp8-bench-", ignore_cleanup_errors=True) as cache:
+        os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=str(Path(cache, "triton")))
+        try:
+            return _measure(job, contender)
+        except torch.OutOfMemoryError:
+            return {"error": "out of GPU memory"}
+
+
+def _measure(job: Job, contender: str) -> dict[str, Any]:
+    config, planning = job.config, job.planning
+    if contender == "fp8-eager":
+        config = replace(config, compile=False)
+    elif contender == "fp8-bf16":
+        planning = {**planning, "recipe": "bf16"}
+    request = settle(planning, "train", job.model)
+    target = request.target
+    torch.manual_seed(config.seed)
+    model = job.build(target.device, training_dtype(target))
+
+    step: Callable[[Sequence[Batch]], object]
+    stepper, float8_layers = None, 0
+    if contender.startswith("fp8"):
+        stepper = Stepper(model, plan_for_training(model, request, config), target, config)
+        step = functools.partial(stepper.step, lr=config.lr)
+        if contender == "fp8-packed" and stepper.packing is Packing.NONE:
+            raise Fp8Error("This model cannot keep packed samples apart. Leave out --only fp8-packed.")
+    else:
+        share_our_attention(model, config)
+        if contender.startswith("torchao"):
+            float8_layers = convert_with_torchao(model, contender == "torchao-head", target.emulated)
+        step = peer_step(model, config, compiled=contender != "bf16-eager")
+
+    steps = _random_batches(model, config, WARMUP_STEPS + job.steps, contender == "fp8-packed")
+    started = time.perf_counter()
+    step(steps[0])
+    if target.gpu:
+        torch.accelerator.synchronize()
+    first_step = time.perf_counter() - started
+    for batches in steps[1:WARMUP_STEPS]:
+        step(batches)
+    if target.gpu:
+        torch.accelerator.reset_peak_memory_stats()
+    seconds = _time_steps(step, steps[WARMUP_STEPS:], on_gpu=target.gpu is not None)
+    median = statistics.median(seconds)
+    return {
+        "step_ms": round(1e3 * median, 2),
+        "step_ms_range": [round(1e3 * min(seconds), 2), round(1e3 * max(seconds), 2)],
+        "tokens_per_second": round(sum(batch.tokens for batch in steps[0]) / median),
+        "peak_memory_gib": round(torch.accelerator.max_memory_allocated() / GIB, 2) if target.gpu else None,
+        "warmup_seconds": round(first_step, 2),
+        "fp8_layers": stepper.float8_layers if stepper else float8_layers,
+    }
+
+
+def _random_batches(model: PreTrainedModel, config: StepConfig, steps: int, packed: bool) -> list[list[Batch]]:
+    generator, length = np.random.default_rng(config.seed), sequence_length(model, config)
+    vocabulary = len(model.get_input_embeddings().get_parameter("weight"))
+    rows = []
+    for _ in range(steps * config.micro_batches * config.batch_size):
+        cuts = np.unique(generator.integers(1, length, SAMPLES_PER_PACKED_ROW - 1 if packed else 0))
+        rows.append([Sample(None, part) for part in np.split(generator.integers(0, vocabulary, length), cuts)])
+    stream = Batcher(rows, config.batch_size, length).steps(config.micro_batches, config.seed)
+    return [next(stream) for _ in range(steps)]
+
+
+def _time_steps(step: Callable[[Sequence[Batch]], object], steps: list[list[Batch]], on_gpu: bool) -> list[float]:
+    """On a GPU, by events in its queue: no waits are added, and gaps in which it idles are counted."""
+
+    def mark() -> Any:
+        if not on_gpu:
+            return time.perf_counter()
+        event = torch.Event(enable_timing=True)
+        event.record()
+        return event
+
+    marks = [mark()]
+    for batches in steps:
+        step(batches)
+        marks.append(mark())
+    if not on_gpu:
+        return [end - start for start, end in pairwise(marks)]
+    torch.accelerator.synchronize()
+    return [start.elapsed_time(end) / 1e3 for start, end in pairwise(marks)]

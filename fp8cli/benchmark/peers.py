@@ -1,0 +1,66 @@
+"""The peers' training step, at its best: stock transformers in bf16, with or without torchao's float8."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers import PreTrainedModel
+
+from fp8cli.hardware.archs import MULTIPLE
+from fp8cli.training.batches import Batch
+from fp8cli.training.blocks import checkpoint_blocks, compile_blocks
+from fp8cli.training.config import StepConfig
+from fp8cli.training.loss import next_tokens
+from fp8cli.training.packing import set_up_packing
+from fp8cli.training.step import sequence_length
+
+
+def convert_with_torchao(model: PreTrainedModel, with_head: bool, emulated: bool) -> int:
+    """Returns how many layers it converted."""
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+    from torchao.float8.float8_linear import Float8Linear
+
+    head = model.get_output_embeddings()
+
+    def fits(module: nn.Linear, _name: str) -> bool:
+        return (with_head or module is not head) and not any(size % MULTIPLE for size in module.weight.shape)
+
+    convert_to_float8_training(model, module_filter_fn=fits, config=Float8LinearConfig(emulate=emulated))
+    return sum(isinstance(module, Float8Linear) for module in model.modules())
+
+
+def peer_step(model: PreTrainedModel, config: StepConfig, compiled: bool) -> Callable[[Sequence[Batch]], object]:
+    """The step never waits for the GPU: it does not even read its loss."""
+    model.train()
+    head = model.get_output_embeddings()
+    parameters = list(model.parameters())
+    optimizer = torch.optim.AdamW(parameters, config.lr, config.betas, weight_decay=config.weight_decay, fused=True)
+    if config.activation_checkpointing:
+        checkpoint_blocks(model)
+
+    @torch.compile
+    def head_and_loss(hidden: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return F.cross_entropy(head(hidden).flatten(0, 1).float(), next_tokens(labels).flatten())
+
+    def loss_of(batch: Batch) -> torch.Tensor:
+        if compiled:
+            return head_and_loss(model.base_model(input_ids=batch.input_ids, use_cache=False)[0], batch.labels)
+        return model(input_ids=batch.input_ids, labels=batch.labels, use_cache=False).loss
+
+    def step(batches: Sequence[Batch]) -> None:
+        for batch in batches:
+            (loss_of(batch.to(model.device)) / len(batches)).backward()
+        if config.clip:
+            torch.nn.utils.clip_grad_norm_(parameters, config.clip)
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=True)
+
+    if compiled:
+        compile_blocks(model)
+    return step
+
+
+def share_our_attention(model: PreTrainedModel, config: StepConfig) -> None:
+    """The same kernel as stock on unpacked rows, less stock's wait for the GPU when it looks for packed ones."""
+    set_up_packing(model, sequence_length(model, config))

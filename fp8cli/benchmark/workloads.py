@@ -1,0 +1,62 @@
+"""Named model shapes and batches, so that a benchmark needs no download. Imports no torch."""
+
+from typing import Any, NamedTuple
+
+
+class Preset(NamedTuple):
+    config: dict[str, Any]
+    step: dict[str, int]
+
+
+_LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+}
+
+PRESETS = {
+    # Llama-3-8B's widths, with 8 of its 32 layers.
+    "8b-8": Preset(
+        {**_LLAMA, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 8},
+        {"batch_size": 4, "seq_len": 2048},
+    ),
+    # Llama-3.2-1B.
+    "1b": Preset(
+        {
+            **_LLAMA,
+            "hidden_size": 2048,
+            "intermediate_size": 8192,
+            "num_hidden_layers": 16,
+            "tie_word_embeddings": True,
+        },
+        {"batch_size": 4, "seq_len": 2048},
+    ),
+    # Qwen2.5-1.5B.
+    "qwen-1.5b": Preset(
+        {
+            "model_type": "qwen2",
+            "vocab_size": 151936,
+            "hidden_size": 1536,
+            "intermediate_size": 8960,
+            "num_hidden_layers": 28,
+            "num_attention_heads": 12,
+            "num_key_value_heads": 2,
+            "tie_word_embeddings": True,
+        },
+        {"batch_size": 16, "seq_len": 1024, "grad_accum": 4},
+    ),
+}
+
+# What `fp8 bench` can time, in the order in which it does.
+CONTENDERS = {
+    "bf16-eager": "stock transformers with fused AdamW",
+    "bf16-compiled": "the same, with each block compiled, and the head compiled with its loss",
+    "torchao": "bf16-compiled with torchao's tensorwise float8, head in bf16",
+    "torchao-head": "torchao with the head in float8 too",
+    "fp8-bf16": "fp8 train --recipe bf16",
+    "fp8-eager": "fp8 train --no-compile",
+    "fp8-packed": "fp8 train on rows packed with samples of random lengths",
+    "fp8": "fp8 train",
+}

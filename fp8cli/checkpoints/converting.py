@@ -1,0 +1,112 @@
+"""`fp8 convert`: a model's folder with its plan beside it, written once the plan has been seen to run."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoProcessor, PreTrainedModel
+
+from fp8cli.checkpoints.loading import build_model, load_config, load_model, load_tokenizer, refuse_quantized
+from fp8cli.checkpoints.saving import contents_of, save_model
+from fp8cli.errors import Fp8Error, first_line
+from fp8cli.float8.convert import apply_plan, revert
+from fp8cli.float8.operands import watch_float8
+from fp8cli.float8.proof import prove_float8_ran
+from fp8cli.hardware.target import Target
+from fp8cli.planning.plan import Plan
+from fp8cli.planning.planner import make_plan, settle
+
+log = logging.getLogger(__name__)
+
+CHECK_TOKENS = 15  # odd, so that the check covers the padding of tokens
+
+
+def convert_folder(
+    source: str, output: Path, planning: Mapping[str, Any], *, overwrite: bool, trust_remote_code: bool
+) -> Plan:
+    if contents_of(output) and not overwrite:
+        raise Fp8Error(f"{output} is not empty. Choose another -o, or add --overwrite.")
+    request = settle(planning, "convert", source)
+    config = load_config(source, trust_remote_code)
+    refuse_quantized(source, config)
+    plan = make_plan(build_model(config, "meta", torch.bfloat16, trust_remote_code), request)
+    model = load_model(source, load_config(source, trust_remote_code), "auto", trust_remote_code)
+    if plan.float8_layers:
+        ran = check_plan(model, plan, _check_device(model, request.target))
+        log.info("Checked by a forward and backward pass: %d layers ran in float8.", ran)
+    save_model(output, model, plan, _companions(source, model, trust_remote_code))
+    return plan
+
+
+def check_plan(model: PreTrainedModel, plan: Plan, device: torch.device) -> int:
+    """Runs the converted model forward and backward, and leaves it as it was. Returns how many layers ran."""
+    model.to(device).eval()
+    inputs: dict[str, torch.Tensor] | None
+    try:
+        inputs = _made_up_inputs(model)
+        with torch.no_grad():
+            _score(model(**inputs))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        log.warning("This model takes no made-up input (%s), so each layer is checked alone.", first_line(error))
+        inputs = None
+
+    apply_plan(model, plan)
+    try:
+        with watch_float8() as seen:
+            if inputs is not None:
+                _score(model(**inputs)).backward()
+            for layer in plan.float8_layers if inputs is None else ():
+                module = model.get_submodule(layer.name)
+                x = torch.randn(CHECK_TOKENS, layer.in_features).to(module.get_parameter("weight"))
+                _score([module(x.requires_grad_())]).backward()
+        for name, parameter in model.named_parameters():
+            if parameter.grad is not None and not parameter.grad.isfinite().all():
+                raise Fp8Error(f"The check gave {name} a gradient that is not finite. Look for NaN in the weights.")
+        return prove_float8_ran(model, plan, seen)
+    finally:
+        model.zero_grad(set_to_none=True)
+        revert(model)
+
+
+def _check_device(model: PreTrainedModel, target: Target) -> torch.device:
+    # Weights, their gradients and a float8 copy.
+    if target.device.type == "cuda" and 2.6 * model.get_memory_footprint() > torch.cuda.mem_get_info()[0]:
+        log.warning("The model is too large for one GPU, so the check is emulated on the CPU.")
+        return torch.device("cpu")
+    return target.device
+
+
+def _made_up_inputs(model: PreTrainedModel) -> dict[str, torch.Tensor]:
+    config, name = model.config, model.main_input_name
+    ids = torch.arange(3, 3 + CHECK_TOKENS, device=model.device)[None]
+    inputs = {"decoder_input_ids": ids} if getattr(config, "is_encoder_decoder", False) else {}
+    if name == "input_ids":
+        return {**inputs, name: ids}
+    shape: tuple[int, ...] = (16000,)  # a second of sound
+    if name == "pixel_values":
+        shape = (config.num_channels, config.image_size, config.image_size)
+    elif name == "input_features":
+        shape = (config.num_mel_bins, 2 * config.max_source_positions)
+    return {**inputs, name: torch.randn(1, *shape, device=model.device, dtype=model.dtype)}
+
+
+def _score(outputs: Any) -> torch.Tensor:
+    return outputs[0].float().square().mean()
+
+
+def _companions(source: str, model: PreTrainedModel, trust_remote_code: bool) -> list[Any]:
+    """The model's processor, which includes its tokenizer, or just the tokenizer."""
+    try:
+        if model.main_input_name != "input_ids" or model.config.sub_configs:
+            return [AutoProcessor.from_pretrained(source, trust_remote_code=trust_remote_code)]
+    except Exception as error:
+        log.warning("No processor is saved with the model: %s.", first_line(error))
+    try:
+        return [load_tokenizer(source, trust_remote_code)]
+    except Fp8Error as error:
+        log.warning("No tokenizer is saved with the model. %s", error)
+        return []

@@ -1,0 +1,188 @@
+"""Loads configs, models and tokenizers from the Hub or a folder, with errors that name the remedy."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub.utils import validate_repo_id
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from fp8cli.errors import Fp8Error, caused_by, first_line
+
+log = logging.getLogger(__name__)
+
+# For a config that names no class of its own: the first of these that knows it.
+_AUTO_CLASSES = {
+    "AutoModelForSeq2SeqLM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
+    "AutoModelForSpeechSeq2Seq": "MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING",
+    "AutoModelForMaskedLM": "MODEL_FOR_MASKED_LM_MAPPING",
+    "AutoModelForImageTextToText": "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING",
+    "AutoModelForCausalLM": "MODEL_FOR_CAUSAL_LM_MAPPING",
+    "AutoModel": "MODEL_MAPPING",
+}
+_GGUF = "{} is a GGUF checkpoint, which cannot be trained. Use the model that it was made from."
+
+
+def load_config(model: str, trust_remote_code: bool = False) -> PreTrainedConfig:
+    """Reads config.json and nothing else."""
+    _check_location(model)
+    try:
+        raw, _ = PreTrainedConfig.get_config_dict(model)
+    except Exception as error:
+        raise _explain_unreadable(model, error) from error
+    if not raw:
+        if "gguf" in model.lower():
+            raise Fp8Error(_GGUF.format(model))
+        raise Fp8Error(f"{model} has no config.json, or an empty one. Name a full transformers model.")
+    known = isinstance(raw.get("model_type"), str) and raw["model_type"] in transformers.CONFIG_MAPPING
+    if not known and "auto_map" in raw and not trust_remote_code:
+        raise Fp8Error(f"{model} is defined by code of its own. Read that code, then add --trust-remote-code.")
+    if not known and "auto_map" not in raw:
+        raise Fp8Error(
+            f"The config.json of {model} has the model_type {raw.get('model_type')!r}, which transformers "
+            f"{transformers.__version__} does not know. Mend the file, or run: pip install -U transformers"
+        )
+    try:
+        return AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        raise _broken_config(model, error) from error
+
+
+def quantization_of(config: PreTrainedConfig) -> str | None:
+    """The name of the checkpoint's quantization, such as GPTQ."""
+    for holder in (config, getattr(config, "text_config", None)):
+        if settings := getattr(holder, "quantization_config", None):
+            return str(settings.get("quant_method", "bitsandbytes") if isinstance(settings, dict) else settings).upper()
+    return None
+
+
+def refuse_quantized(model: str, config: PreTrainedConfig) -> None:
+    if method := quantization_of(config):
+        raise Fp8Error(f"{model} is already quantized ({method}). Use the unquantized model that it was made from.")
+
+
+def build_model(
+    config: PreTrainedConfig, device: torch.device | str, dtype: torch.dtype, trust_remote_code: bool = False
+) -> PreTrainedModel:
+    """With random weights, or none on the meta device."""
+    factory = _model_factory(config, trust_remote_code)
+    try:
+        with torch.device(device):
+            if issubclass(factory, PreTrainedModel):
+                return factory._from_config(config, dtype=dtype)
+            return factory.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
+    except torch.OutOfMemoryError:
+        raise
+    except ImportError as error:
+        raise Fp8Error(f"This model needs another package: {first_line(error)}. Install it.") from error
+    except Exception as error:
+        raise _broken_config(str(config.name_or_path), error) from error
+
+
+def load_model(
+    model: str, config: PreTrainedConfig, dtype: torch.dtype | str, trust_remote_code: bool = False
+) -> PreTrainedModel:
+    refuse_quantized(model, config)
+    try:
+        loaded, report = _model_factory(config, trust_remote_code).from_pretrained(
+            model, config=config, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
+        )
+    except Exception as error:
+        if caused_by(error, GatedRepoError):
+            raise _explain_unreadable(model, error) from error
+        raise Fp8Error(
+            f"Cannot load the weights of {model}: {first_line(error)}. "
+            "Check that its weight files are there, whole, and match its config.json."
+        ) from error
+    # transformers fills these with random values, and only warns.
+    if missing := sorted(report["missing_keys"]):
+        raise Fp8Error(
+            f"{model} has no weights for {missing[0]} ({len(missing)} missing in all). "
+            "Check that its config.json belongs to these weight files."
+        )
+    if unused := sorted(report["unexpected_keys"]):
+        log.warning("%d tensors of %s are unused and will not be saved, such as %s.", len(unused), model, unused[0])
+    return loaded
+
+
+def load_tokenizer(model: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
+    remedy = "Put the model's tokenizer files beside its config.json."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise Fp8Error(
+                f"The tokenizer of {model} is code of its own. Read it, then add --trust-remote-code."
+            ) from error
+        raise Fp8Error(f"Cannot load the tokenizer of {model}: {first_line(error)}. {remedy}") from error
+    # Without its files, transformers may build one that knows little more than its special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise Fp8Error(f"{model} has no tokenizer. {remedy}")
+    return tokenizer
+
+
+def _model_factory(config: PreTrainedConfig, trust_remote_code: bool) -> Any:
+    """One class for every command, so that they all see the same layer names."""
+    auto_map = getattr(config, "auto_map", None) or {}
+    if trust_remote_code and (remote := [name for name in _AUTO_CLASSES if name in auto_map]):
+        return getattr(transformers, remote[0])
+    for name in config.architectures or ():
+        named = getattr(transformers, name, None)
+        if isinstance(named, type) and issubclass(named, PreTrainedModel):
+            return named
+    if getattr(config, "is_decoder", False) and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    for name, mapping in _AUTO_CLASSES.items():
+        if type(config) in getattr(transformers, mapping):
+            return getattr(transformers, name)
+    # Parts of larger models, and some task models, are in no mapping.
+    module = type(config).__module__.rpartition(".")[0]
+    package = getattr(transformers.models, module.rpartition(".")[2], None)
+    for name in sorted(getattr(package, "__all__", ()), key=len):
+        candidate = getattr(package, name)
+        if getattr(candidate, "config_class", None) is type(config) and "PreTrained" not in name:
+            return candidate
+    if auto_map:
+        raise Fp8Error(f"{config.name_or_path} is defined by code of its own. Read it, then add --trust-remote-code.")
+    raise Fp8Error(f"No model class fits {config.name_or_path}. Name one under 'architectures' in its config.json.")
+
+
+def _check_location(model: str) -> None:
+    path = Path(model)
+    if path.suffix == ".gguf":
+        raise Fp8Error(_GGUF.format(model))
+    if path.is_dir() and not (path / "config.json").is_file():
+        if any(path.glob("*.gguf")):
+            raise Fp8Error(_GGUF.format(model))
+        raise Fp8Error(f"{model} has no config.json. Name a folder that save_pretrained wrote for a full model.")
+    if not path.exists():
+        try:
+            validate_repo_id(model)
+        except HFValidationError as error:
+            raise Fp8Error(
+                f"There is no folder {model}. Name a model folder, or a Hub id such as owner/name."
+            ) from error
+
+
+def _explain_unreadable(model: str, error: Exception) -> Fp8Error:
+    if Path(model).exists():
+        return _broken_config(model, error.__context__ or error)
+    if caused_by(error, GatedRepoError):
+        return Fp8Error(
+            f"{model} is gated. Accept its terms at https://huggingface.co/{model}, then run: hf auth login"
+        )
+    if caused_by(error, RepositoryNotFoundError):
+        return Fp8Error(
+            f"{model} is neither a folder nor a model on the Hub. Check the name; if it is private, run: hf auth login"
+        )
+    return Fp8Error(
+        f"{model} is not a folder, and could not be fetched from the Hub ({first_line(error)}). "
+        "Check the name, your access and the connection."
+    )
+
+
+def _broken_config(model: str, error: BaseException) -> Fp8Error:
+    return Fp8Error(f"The config.json of {model} is broken: {first_line(error)}. Mend it, or download it again.")

@@ -1,0 +1,97 @@
+"""The `fp8` command, and the one place where errors become messages. Imports no torch."""
+
+import functools
+import logging
+import os
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from fp8cli import __version__
+from fp8cli.commands import bench, convert, inspect, train
+from fp8cli.commands.options import Command, option, with_flags
+from fp8cli.commands.output import LogHandler, show, tell
+from fp8cli.errors import Fp8Error, UsageError, caused_by, first_line
+
+_DEBUG_HELP = "Show tracebacks, and what libraries log."
+_OUT_OF_MEMORY = (
+    "The GPU ran out of memory. Lower --batch-size (and raise --grad-accum to match), lower --seq-len, "
+    "or add --activation-checkpointing."
+)
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+_global_flags = {"debug": False}
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        show(f"fp8 {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _fp8(
+    debug: Annotated[bool, typer.Option("--debug", help=_DEBUG_HELP)] = False,
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Inspect, convert and train Hugging Face models in float8."""
+    _global_flags["debug"] = debug
+
+
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR
+
+
+def _set_up_logging(debug: bool) -> None:
+    logger = logging.getLogger("fp8cli")
+    logger.handlers, logger.propagate = [LogHandler()], False
+    logger.setLevel(logging.DEBUG if debug else logging.INFO)
+    if not debug:
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+        # transformers imports torchao wherever it is installed, and that import alone logs warnings.
+        for name in ("torchao", "torch.utils._pytree"):
+            logging.getLogger(name).addFilter(_is_error)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def _message(error: Exception) -> str:
+    torch = sys.modules.get("torch")
+    if torch and caused_by(error, torch.OutOfMemoryError):
+        return _OUT_OF_MEMORY
+    if isinstance(error, Fp8Error):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}{f': {error.filename}' if error.filename else ''}. Check the path and the disk."
+    return f"{type(error).__name__}: {first_line(error)}. Add --debug for the traceback."
+
+
+def _with_error_boundary(command: Command) -> Command:
+    @with_flags({"debug": option(bool, _DEBUG_HELP, "--debug")})
+    @functools.wraps(command)
+    def guarded(debug: bool | None, **arguments: Any) -> None:
+        debug = debug or _global_flags["debug"]
+        _set_up_logging(debug)
+        try:
+            command(**arguments)
+        except BrokenPipeError:
+            raise  # as into `head`; typer ends quietly
+        except Exception as error:
+            if debug:
+                raise
+            tell(f"Error: {_message(error)}", "red")
+            raise typer.Exit(2 if isinstance(error, UsageError) else 1) from error
+
+    return guarded
+
+
+for _command in (inspect.inspect, convert.convert, train.train, bench.bench):
+    app.command()(_with_error_boundary(_command))
+
+
+def main() -> None:
+    app(prog_name="fp8")

@@ -1,0 +1,1 @@
+"""One thin file per command: options in, library call, rendering out."""

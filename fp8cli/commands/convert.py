@@ -1,0 +1,25 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fp8cli.commands.options import PLANNING, TRUST, WORKLOAD, Model, given, with_flags
+from fp8cli.commands.output import show
+
+
+@with_flags(TRUST, PLANNING, WORKLOAD)
+def convert(
+    model: Model,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.", metavar="DIR")],
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the model in that folder.")] = False,
+    **flags: Any,
+) -> None:
+    """Write the model with an editable fp8-plan.yaml, checked by one forward and backward pass."""
+    from fp8cli.checkpoints.converting import convert_folder
+    from fp8cli.commands.plan_view import show_plan
+    from fp8cli.planning.plan import PLAN_FILE
+
+    trusted = bool(flags.pop("trust_remote_code"))
+    plan = convert_folder(model, output, given(flags), overwrite=overwrite, trust_remote_code=trusted)
+    show_plan(model, plan)
+    show(f"Wrote     {output}; fp8 train and fp8cli.load apply the {PLAN_FILE} in it")

@@ -1,0 +1,75 @@
+"""Flags that several commands share. A flag that was not given is None, so that files and defaults can fill it."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+Command = Callable[..., None]
+
+
+def option(kind: Any, help: str, *names: str, panel: str | None = None, metavar: str | None = None) -> Any:
+    return Annotated[kind | None, typer.Option(*names, help=help, rich_help_panel=panel, metavar=metavar)]
+
+
+def _planning(kind: Any, help: str, *names: str, metavar: str | None = None) -> Any:
+    return option(kind, help, *names, panel="Planning", metavar=metavar)
+
+
+Model = Annotated[str, typer.Argument(help="A Hub id or a local folder.", metavar="MODEL")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+TRUST = {"trust_remote_code": option(bool, "Run Python code that comes with the model.", "--trust-remote-code")}
+PLANNING = {
+    "arch": _planning(str, "auto (default), an arch such as sm90 or gfx942, or a card such as h100 or mi300x."),
+    "recipe": _planning(str, "auto (default), tensorwise, or bf16 for no float8."),
+    "layers": _planning(str, "auto (default): those that get faster; or all."),
+    "misfit": _planning(str, "For sizes that are no multiple of 16: auto (default), pad, skip or error."),
+    "head": _planning(str, "auto (default), bf16, backward (exact loss, float8 gradients) or fp8."),
+    "include": _planning(list[str], "Convert only layers that match. Repeatable.", metavar="GLOB"),
+    "exclude": _planning(list[str], "Leave layers that match in bf16. Repeatable.", metavar="GLOB"),
+    "plan": _planning(Path, "A saved plan. It wins over the folder's fp8-plan.yaml.", metavar="FILE"),
+    "emulate": _planning(bool, "Emulate the arch's numerics on this GPU. A CPU always does.", "--emulate"),
+}
+EXECUTION = {
+    "compile": _planning(bool, "Compile each block. Default: on a GPU.", "--compile/--no-compile"),
+    "activation_checkpointing": _planning(
+        bool, "Recompute activations to save memory.", "--activation-checkpointing/--no-activation-checkpointing"
+    ),
+}
+WORKLOAD = {
+    "tokens": _planning(int, "Predict for this many tokens a micro-batch. Default: 8192."),
+    "lora": _planning(int, "Predict for LoRA of this rank on a frozen base.", metavar="RANK"),
+    **EXECUTION,
+}
+BATCH = {
+    "seq_len": option(int, "Tokens a row. Default: 2048, or the model's limit.", panel="Step"),
+    "batch_size": option(int, "Rows a micro-batch. Default: 4.", panel="Step"),
+    "grad_accum": option(int, "Micro-batches a step. Default: 1.", panel="Step"),
+    "clip": option(float, "Largest gradient norm; 0 for no limit. Default: 1.0.", panel="Step"),
+    "seed": option(int, "Default: 0.", panel="Step"),
+}
+
+
+def with_flags(*groups: dict[str, Any]) -> Callable[[Command], Command]:
+    """Declares these flags on a command, which receives them in its `**keywords`."""
+
+    def declare(command: Command) -> Command:
+        signature = inspect.signature(command)
+        own = [parameter for parameter in signature.parameters.values() if parameter.kind != parameter.VAR_KEYWORD]
+        shared = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+            for group in groups
+            for name, annotation in group.items()
+        ]
+        command.__signature__ = signature.replace(parameters=[*own, *shared])  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *shared)}
+        return command
+
+    return declare
+
+
+def given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None and value != []}

@@ -1,0 +1,55 @@
+"""The one way to the terminal: data on stdout, everything else on stderr, and users' text never as markup."""
+
+import json
+import logging
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_PIPE_WIDTH = 200
+
+# Consoles look up sys.stdout and sys.stderr on each write.
+stdout = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+stderr = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+
+
+def literal(text: object, style: str = "") -> Text:
+    """Control characters are shown, not obeyed."""
+    return Text(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text)), style=style)
+
+
+def show(text: str = "", style: str = "") -> None:
+    stdout.print(literal(text, style))
+
+
+def tell(text: str, style: str = "") -> None:
+    stderr.print(literal(text, style))
+
+
+def show_json(data: Any) -> None:
+    sys.stdout.write(json.dumps(data, indent=2) + "\n")
+
+
+def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], numeric: Sequence[str] = ()) -> None:
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in headings:
+        table.add_column(heading, justify="right" if heading in numeric else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(literal, row))
+    # A pipe has no width, and a name that is folded cannot be searched for.
+    options = stdout.options if stdout.is_terminal else stdout.options.update(width=_PIPE_WIDTH)
+    for line in stdout.render_lines(table, options, pad=False):
+        text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
+        text.rstrip()
+        stdout.print(text)
+
+
+class LogHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tell(self.format(record), "yellow" if record.levelno >= logging.WARNING else "")

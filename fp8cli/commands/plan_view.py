@@ -1,0 +1,77 @@
+"""Shows a plan: the verdict, the layers with repeated blocks folded, and what to run next."""
+
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fp8cli.commands.output import show, show_table
+from fp8cli.hardware.archs import CARDS
+from fp8cli.planning.choose import WORTHWHILE
+from fp8cli.planning.plan import LayerPlan, Plan
+from fp8cli.planning.planner import why_no_float8
+from fp8cli.settings import flag
+
+_INDEX = re.compile(r"(?<![^._])\d+(?=\.|$)")
+
+
+def show_plan(model: str, plan: Plan) -> None:
+    prediction, options = plan.prediction, plan.options
+    if plan.recipe != "bf16" and not plan.float8_layers:
+        show(f"{why_no_float8(plan)}.\n", "bold yellow")
+    elif plan.recipe != "bf16" and prediction.float8_gain < WORTHWHILE:
+        show(
+            f"Float8 will not pay for this model on {plan.card} at {options.tokens} tokens a batch: "
+            f"this plan is predicted at {prediction.float8_gain:.2f}x the speed of bf16.\n",
+            "bold yellow",
+        )
+    recipe = plan.recipe if plan.recipe == "bf16" else "{}, {forward} and {gradient}".format(plan.recipe, **plan.dtypes)
+    show(f"{model} on {plan.arch} ({plan.card}): {recipe}", "bold")
+    if plan.emulated and plan.recipe != "bf16":
+        show(f"This machine has no {plan.arch} GPU in use: float8 would be emulated here, with none of its speed.")
+        if options.arch == "auto":
+            show("To choose the layers that get faster on a card, name it: --arch h100.")
+    show()
+    show_table(("layer", "in", "out", "fits", "action", "why"), _folded_rows(plan.layers), numeric=("in", "out"))
+    show()
+    _show_estimates(plan)
+
+
+def _show_estimates(plan: Plan) -> None:
+    prediction, options, card = plan.prediction, plan.options, CARDS[plan.card]
+    workload = [f"{options.tokens} tokens a batch", "compiled" if options.compile else "eager"]
+    workload += [f"LoRA rank {options.lora}"] * bool(options.lora)
+    workload += ["activation checkpointing"] * options.activation_checkpointing
+    speed = f"{plan.predicted_speedup:.2f}x compiled bf16"
+    if not options.compile:
+        speed += f", {prediction.float8_gain:.2f}x eager bf16"
+    memory = f"{prediction.memory_gib:.1f} GiB, against {prediction.bf16_memory_gib:.1f} in bf16 (estimate)"
+    if prediction.memory_gib > card.memory_gb:
+        memory += f"; more than the card's {card.memory_gb:g} GB"
+    show(f"Coverage  {plan.coverage:.0%} of linear FLOPs, in {len(plan.float8_layers)} of {len(plan.layers)} layers")
+    show(f"Speed     {speed} (estimate for {plan.card}: {', '.join(workload)})")
+    show(f"Memory    {memory}")
+
+
+def show_next(model: str, flags: Mapping[str, Any]) -> None:
+    words = ["fp8", "train", f"./{model}" if model.startswith("-") else model, "--data", "DATA.jsonl"]
+    for name, value in flags.items():
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+        else:
+            words += [
+                word for item in (value if isinstance(value, list) else [value]) for word in (flag(name), str(item))
+            ]
+    show(f"Next      {shlex.join(words)}")
+
+
+def _folded_rows(layers: Sequence[LayerPlan]) -> list[tuple[object, ...]]:
+    groups = defaultdict(list)
+    for layer in layers:
+        facts = (layer.in_features, layer.out_features, "yes" if layer.fits else "no", layer.action, layer.reason)
+        groups[_INDEX.sub("*", layer.name), facts].append(layer.name)
+    return [
+        (names[0] if len(names) == 1 else f"{pattern} x{len(names)}", *facts)
+        for (pattern, facts), names in groups.items()
+    ]

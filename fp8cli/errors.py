@@ -1,0 +1,34 @@
+"""Expected failures. Each message names the cause and the remedy."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Fp8Error(Exception):
+    """Something the user can mend; the command line exits with 1."""
+
+
+class UsageError(Fp8Error, ValueError):
+    """A wrong option or value; the command line exits with 2."""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, cut to fit inside one of our messages."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    # Some errors open with a heading and give the cause beneath it.
+    text = " ".join(lines[:2]) if lines and lines[0].endswith(":") else next(iter(lines), type(error).__name__)
+    return text[:300].rstrip(".")
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """The closest choice, or all of them when none is close."""
+    choices = list(choices)
+    close = difflib.get_close_matches(str(word), choices, n=1)
+    return f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(choices)}."
+
+
+def caused_by(error: BaseException | None, kind: type[BaseException]) -> bool:
+    """Whether `error` is of this kind, or was raised from or while handling one that is."""
+    while error is not None and not isinstance(error, kind):
+        error = error.__cause__ or error.__context__
+    return error is not None

@@ -1,0 +1,84 @@
+"""The float8 linear: one autograd function, and a module class for each class that it replaces."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from fp8cli.float8.operands import Spec, cast_operands
+from fp8cli.float8.products import (
+    Call,
+    backward_products,
+    cast_for_forward,
+    describe_call,
+    scaled_product,
+    without_padding,
+)
+
+
+class _Float8LinearFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, call: Call) -> torch.Tensor:
+        x8, w8, saved = cast_for_forward(x, weight, call)
+        ctx.save_for_backward(*saved)
+        ctx.call = call
+        ctx.bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
+        matrix, dtype = weight.t() if call.weight_is_transposed else weight, call.out_dtype
+        if x8 is None or w8 is None:
+            return F.linear(x.to(dtype), matrix.to(dtype), None if bias is None else bias.to(dtype))
+        # Fast accumulation's error grows with the contracted size, so the gradients (tokens, vocabulary) go without.
+        out = scaled_product(x8, w8, call.spec, dtype, bias, call.spec.fast_accumulation)
+        return without_padding(out, matrix.shape[0])
+
+    @staticmethod
+    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        saved, call = ctx.saved_tensors, ctx.call
+        _, straight, transposed = call.dtypes(0)
+        dy8, dy8_t = cast_operands(dy, call.spec, straight, transposed, owner=saved[0])
+        grad_input, grad_weight = backward_products(saved, call, dy, dy8, dy8_t)
+        grad_bias = None if ctx.bias_dtype is None else dy.sum(0, dtype=ctx.bias_dtype)
+        return grad_input, grad_weight, grad_bias, None
+
+
+def float8_linear(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, spec: Spec, weight_is_transposed: bool = False
+) -> torch.Tensor:
+    if x.numel() == 0:
+        return F.linear(x, weight.t() if weight_is_transposed else weight, bias)
+    call = describe_call(x, weight, spec, weight_is_transposed)
+    # Reshaped out here: a view made inside an autograd function may not be changed in place afterwards.
+    out = _Float8LinearFunction.apply(x.reshape(-1, x.shape[-1]), weight, bias, call)
+    return out.view(*x.shape[:-1], out.shape[1])
+
+
+class Float8Linear(nn.Linear):
+    """Never constructed: conversion changes the class of an existing layer, which so keeps all that it has."""
+
+    plain_class = nn.Linear
+    float8: Spec
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return float8_linear(input, self.weight, self.bias, self.float8)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, {_summary(self.float8)}"
+
+
+class Float8Conv1D(Conv1D):
+    """As `Float8Linear`, for GPT-2's layers, whose weight is [in, out]."""
+
+    plain_class = Conv1D
+    float8: Spec
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return float8_linear(x, self.weight, self.bias, self.float8, weight_is_transposed=True)
+
+    def __repr__(self) -> str:
+        return f"Float8Conv1D(nf={self.nf}, nx={self.nx}, {_summary(self.float8)})"
+
+
+def _summary(spec: Spec) -> str:
+    products = "+".join(name for name in ("forward", "grad_input", "grad_weight") if getattr(spec, name))
+    return f"float8={products}, arch={spec.arch}{' (emulated)' if spec.emulated else ''}"

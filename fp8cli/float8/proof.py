@@ -1,0 +1,47 @@
+"""Proves that a step ran the plan: no run may claim float8 that it did not use."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from fp8cli.errors import Fp8Error
+from fp8cli.planning.plan import Plan
+
+
+def prove_float8_ran(model: nn.Module, plan: Plan, seen: set[int]) -> int:
+    """How many layers ran a float8 product. `seen` is from `watch_float8`, over a forward and backward pass.
+
+    A layer that the pass never reached, such as a vision tower given only text, has no gradient and is no fault.
+    """
+    weights = _planned_weights(model, plan)
+    idle = [name for name, weight in weights.items() if weight.data_ptr() not in seen]
+    if bypassed := [name for name in idle if weights[name].grad is not None]:
+        raise Fp8Error(
+            f"{_some(bypassed)} trained without float8, against the plan: the model uses the weight without "
+            f"calling the layer. Leave such layers out, as with --exclude '{bypassed[0]}'."
+        )
+    if weights and len(idle) == len(weights):
+        raise Fp8Error(
+            f"None of the {len(weights)} planned layers ran in float8: this input does not reach them. "
+            "Change --include and --exclude, or use --recipe bf16."
+        )
+    return len(weights) - len(idle)
+
+
+def prove_optimized(model: nn.Module, plan: Plan, optimized: Iterable[torch.Tensor]) -> None:
+    known = {id(parameter) for parameter in optimized}
+    weights = _planned_weights(model, plan)
+    if missing := [name for name, weight in weights.items() if weight.requires_grad and id(weight) not in known]:
+        raise Fp8Error(
+            f"The optimizer does not hold the weight of {_some(missing)}, which would never change. "
+            "Build the optimizer after anything that replaces parameters."
+        )
+
+
+def _planned_weights(model: nn.Module, plan: Plan) -> dict[str, nn.Parameter]:
+    return {layer.name: model.get_submodule(layer.name).get_parameter("weight") for layer in plan.float8_layers}
+
+
+def _some(names: list[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")

@@ -1,0 +1,1 @@
+"""The archs and cards, their scaled-mm rules, and which one this machine has."""

@@ -1,0 +1,147 @@
+"""The table of GPU architectures and cards. Imports no torch."""
+
+import re
+from dataclasses import dataclass
+
+from fp8cli.errors import UsageError, suggest
+
+# Every scaled-mm wants K and N to be multiples of this; M is free.
+MULTIPLE = 16
+
+OCP = ("float8_e4m3fn", "float8_e5m2")
+FNUZ = ("float8_e4m3fnuz", "float8_e5m2fnuz")
+
+
+@dataclass(frozen=True)
+class Arch:
+    name: str
+    dtypes: tuple[str, str] | None  # (e4m3, e5m2); None without a float8 GEMM
+    card: str  # whose figures are used when only the arch is named
+    fast_accumulation: bool = False
+
+
+@dataclass(frozen=True)
+class Card:
+    """Datasheet figures: dense peak rates, which real GEMMs do not reach."""
+
+    name: str
+    arch: str
+    bf16_tflops: float
+    float8_tflops: float | None
+    memory_gb: float
+    bandwidth_tbs: float
+
+
+ARCHS = {
+    arch.name: arch
+    for arch in (
+        Arch("sm80", None, "a100"),
+        Arch("sm86", None, "rtx-a6000"),
+        Arch("sm89", OCP, "l40s", fast_accumulation=True),
+        Arch("sm90", OCP, "h100", fast_accumulation=True),
+        Arch("sm100", OCP, "b200"),
+        Arch("sm103", OCP, "b300"),
+        Arch("sm120", OCP, "rtx-5090"),
+        Arch("gfx90a", None, "mi250x"),
+        Arch("gfx942", FNUZ, "mi300x"),
+        Arch("gfx950", OCP, "mi355x"),
+        Arch("gfx1201", OCP, "rx-9070-xt"),
+        Arch("xpu", OCP, "arc-b580"),
+        # No figures for these: predictions borrow a relative's, and name it.
+        Arch("sm110", OCP, "rtx-5090"),
+        Arch("sm121", OCP, "rtx-5090"),
+        Arch("gfx1200", OCP, "rx-9070-xt"),
+        Arch("gfx1250", OCP, "mi355x"),
+    )
+}
+
+CARDS = {
+    card.name: card
+    for card in (
+        Card("a100", "sm80", 312, None, 80, 2.04),
+        Card("rtx-a6000", "sm86", 155, None, 48, 0.77),
+        Card("l4", "sm89", 121, 242, 24, 0.30),
+        Card("l40s", "sm89", 362, 733, 48, 0.86),
+        Card("rtx-4090", "sm89", 165, 330, 24, 1.01),
+        Card("h100", "sm90", 989, 1979, 80, 3.35),
+        Card("h100-pcie", "sm90", 756, 1513, 80, 2.0),
+        Card("h100-nvl", "sm90", 835, 1671, 94, 3.9),
+        Card("h200", "sm90", 989, 1979, 141, 4.8),
+        Card("b200", "sm100", 2250, 4500, 180, 8.0),
+        Card("gb200", "sm100", 2500, 5000, 186, 8.0),
+        Card("b300", "sm103", 2250, 4500, 288, 8.0),
+        Card("rtx-5090", "sm120", 209.5, 419, 32, 1.79),
+        Card("rtx-pro-6000", "sm120", 504, 1008, 96, 1.79),
+        Card("mi250x", "gfx90a", 383, None, 128, 3.28),
+        Card("mi300a", "gfx942", 981, 1961, 128, 5.3),
+        Card("mi300x", "gfx942", 1307, 2615, 192, 5.3),
+        Card("mi325x", "gfx942", 1300, 2610, 256, 6.0),
+        Card("mi350x", "gfx950", 2310, 4614, 288, 8.0),
+        Card("mi355x", "gfx950", 2500, 5000, 288, 8.0),
+        Card("rx-9070-xt", "gfx1201", 195, 389, 16, 0.64),
+        Card("r9700", "gfx1201", 191, 383, 32, 0.64),
+        Card("arc-b580", "xpu", 116.5, 116.5, 12, 0.456),
+        Card("arc-pro-b70", "xpu", 183.5, 183.5, 32, 0.608),
+    )
+}
+
+# Names that people use for a card without figures of its own, and the arch they belong to.
+_OTHER_CARDS = {
+    "sm80": "a30",
+    "sm86": r"a10g?|a40|rtx30\d0(ti)?",
+    "sm89": r"l40|rtx40\d0(ti)?|rtx6000ada",
+    "sm90": "gh200|h800|h20|h100sxm|h200sxm",
+    "sm103": "gb300",
+    "sm110": "thor",
+    "sm120": r"rtx50\d0(ti)?",
+    "sm121": "gb10|dgxspark",
+    "gfx90a": "mi210|mi250",
+    "gfx1200": "rx9060xt",
+    "gfx1201": "rx9070",
+}
+_WITHOUT_FLOAT8 = r"sm[5-7]\d|sm87|gfx90\w|gfx1[01]\d\d|mps"
+
+
+def _squeeze(name: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", name.lower())
+
+
+def arch_named(name: str) -> Arch:
+    """The table's entry; an arch that it does not know is taken to have no float8."""
+    return ARCHS.get(name, Arch(name, None, "a100"))
+
+
+def look_up(name: str) -> tuple[Arch, Card]:
+    """The arch and card for a value of --arch: `sm90`, `H100` and `rtx 4090` all work."""
+    key = _squeeze(name)
+    for card in CARDS.values():
+        if _squeeze(card.name) == key:
+            return ARCHS[card.arch], card
+    key = next((arch for arch, pattern in _OTHER_CARDS.items() if re.fullmatch(pattern, key)), key)
+    if key not in ARCHS and not re.fullmatch(_WITHOUT_FLOAT8, key):
+        raise UsageError(f"Unknown --arch '{name}'. {suggest(key, ['auto', *ARCHS, *CARDS])}")
+    arch = arch_named(key)
+    return arch, CARDS[arch.card]
+
+
+def card_of_device(arch: Arch, device_name: str) -> Card:
+    """The most specific card of this arch that the driver's name for a device mentions."""
+    mentioned = [
+        card
+        for card in CARDS.values()
+        if card.arch == arch.name and all(word in _squeeze(device_name) for word in card.name.split("-"))
+    ]
+    return max(mentioned, key=lambda card: len(card.name), default=CARDS[arch.card])
+
+
+def dtype_pair_fault(arch: Arch, a: str, b: str) -> str | None:
+    """Why `a x b` cannot run on this arch, or None if it can."""
+    if arch.dtypes is None:
+        return f"{arch.name} has no float8 matrix product"
+    for dtype in (a, b):
+        if dtype not in arch.dtypes:
+            return f"{arch.name} takes {' and '.join(arch.dtypes)}, not {dtype}"
+    # Banned on NVIDIA, and not known to work anywhere else.
+    if a == b == arch.dtypes[1]:
+        return f"{arch.name} cannot multiply {a} by {b}"
+    return None

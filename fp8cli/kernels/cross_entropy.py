@@ -1,0 +1,58 @@
+"""Cross-entropy in two passes over [T, V] logits: the softmax's denominator, then the gradient."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+from fp8cli.kernels.cast import Layouts, lay_out
+
+IGNORED = -100  # the label of a token that has no loss
+LOG2_E = math.log2(math.e)
+VOCABULARY_BLOCK = 4096
+# Exponentials are summed as integers of this unit, so the order of summation cannot change a bit.
+FIXED_POINT = 2.0**30
+# Below this exponent a probability is zero: subnormal results differ between implementations of exp2.
+LEAST_EXPONENT = -120.0
+
+
+def block_sums_twin(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each block of each row, the maximum and the fixed-point sum of exp(logit - maximum).
+
+    NaN counts as inf, and a block with either gets the sum 1, so the row's loss is not finite.
+    """
+    blocks = F.pad(logits.float(), (0, -logits.shape[1] % VOCABULARY_BLOCK), value=-math.inf)
+    blocks = blocks.nan_to_num(math.inf, math.inf, -math.inf).unflatten(1, (-1, VOCABULARY_BLOCK))
+    maxima = blocks.amax(-1)
+    terms = blocks.sub_(maxima[..., None]).mul_(LOG2_E).exp2_().mul_(FIXED_POINT).to(torch.int32)
+    return maxima, torch.where(maxima.isfinite(), terms.sum(-1), 1)
+
+
+def log_denominator(maxima: torch.Tensor, sums: torch.Tensor) -> torch.Tensor:
+    """[T]: each row's log-sum-exp, from its blocks."""
+    return torch.logsumexp(maxima + (sums / FIXED_POINT).log(), dim=1)
+
+
+def gradient_limit(dtype: torch.dtype) -> float:
+    """Softmax minus one-hot lies in [-1, 1], so its float8 multiplier is a constant."""
+    return torch.finfo(dtype).max if dtype.itemsize == 1 else 1.0
+
+
+def write_gradient_twin(
+    logits: torch.Tensor,
+    log_denominators: torch.Tensor,
+    labels: torch.Tensor,
+    straight: torch.Tensor | None,
+    transposed: torch.Tensor | None,
+) -> None:
+    """Writes (softmax - one-hot) * limit into `straight` [T, Vp] and `transposed` [Vp, Tp], padding included."""
+    out = straight if straight is not None else transposed
+    assert out is not None
+    exponents = (logits.float() - log_denominators[:, None]).mul_(LOG2_E)
+    gradient = exponents.exp2().masked_fill_(exponents < LEAST_EXPONENT, 0.0)
+    gradient[torch.arange(len(labels), device=labels.device), labels.clamp(min=0)] -= 1.0
+    gradient.mul_(gradient_limit(out.dtype)).masked_fill_((labels == IGNORED)[:, None], 0.0)
+    copies = lay_out(gradient.to(out.dtype), Layouts(straight is not None, transposed is not None))
+    for destination, copy in zip((straight, transposed), copies, strict=True):
+        if destination is not None:
+            destination.copy_(copy)

@@ -1,0 +1,1 @@
+"""Decides what happens to each matrix product of a model, and why."""

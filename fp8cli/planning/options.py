@@ -1,0 +1,30 @@
+"""The planning options, the same in flags, YAML and Python. Imports no torch."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from fp8cli.hardware.archs import look_up
+from fp8cli.settings import require_at_least
+
+# The options that describe the work to be predicted, where the others choose layers.
+WORKLOAD = ("tokens", "lora", "compile", "activation_checkpointing")
+
+
+@dataclass(frozen=True)
+class PlanOptions:
+    arch: str = "auto"
+    recipe: Literal["auto", "tensorwise", "bf16"] = "auto"
+    layers: Literal["auto", "all"] = "auto"
+    misfit: Literal["auto", "pad", "skip", "error"] = "auto"
+    head: Literal["auto", "bf16", "backward", "fp8"] = "auto"
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    tokens: int = 8192  # in one micro-batch
+    lora: int | None = None
+    compile: bool = True
+    activation_checkpointing: bool = False
+
+    def __post_init__(self) -> None:
+        if self.arch != "auto":
+            look_up(self.arch)
+        require_at_least(self, 1, "tokens", "lora")

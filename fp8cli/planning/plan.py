@@ -1,0 +1,128 @@
+"""The plan: what happens to each matrix product of a model on one kind of GPU, and why."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from fp8cli.hardware.archs import arch_named
+from fp8cli.planning.options import PlanOptions
+from fp8cli.settings import to_plain
+
+SCHEMA = 1
+PLAN_FILE = "fp8-plan.yaml"
+
+_FILE_HEADER = """\
+# An fp8 plan. What gets applied is each layer's action and products, and those are yours to edit:
+#   action: skip        leaves the layer in bf16; convert turns it on
+#   forward: null       runs that one product in bf16 (likewise grad_input and grad_weight)
+# The rest records how the plan was made. To change an option, give its flag.
+"""
+
+
+class Product(NamedTuple):
+    scaling: str
+    dtypes: tuple[str, str]  # of the first operand (input, or output gradient) and the second
+
+
+class Products(NamedTuple):
+    """How the three products of a linear run. None is bf16."""
+
+    forward: Product | None = None  # input x weight
+    grad_input: Product | None = None  # output gradient x weight
+    grad_weight: Product | None = None  # output gradient x input
+
+
+def tensorwise_products(dtypes: tuple[str, str], *, forward: bool = True) -> Products:
+    e4m3, e5m2 = dtypes
+    backward = Product("tensorwise", (e5m2, e4m3))
+    return Products(Product("tensorwise", (e4m3, e4m3)) if forward else None, backward, backward)
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    name: str
+    kind: str  # linear, conv1d, experts or head
+    in_features: int
+    out_features: int
+    fits: bool
+    action: str  # convert, pad or skip
+    reason: str
+    products: Products
+
+    def to_dict(self) -> dict[str, Any]:
+        products = {
+            name: product and {"scaling": product.scaling, "dtypes": list(product.dtypes)}
+            for name, product in self.products._asdict().items()
+        }
+        return {**to_plain(self), "products": products}
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The cost model's estimates for one training step."""
+
+    coverage: float
+    speedup: float  # over compiled bf16
+    float8_gain: float  # over bf16 with the same --compile setting
+    memory_gib: float
+    bf16_memory_gib: float
+
+
+@dataclass(frozen=True)
+class Plan:
+    arch: str
+    card: str
+    emulated: bool  # on this machine, the arch's numerics are only emulated
+    recipe: str
+    options: PlanOptions
+    layers: tuple[LayerPlan, ...]
+    prediction: Prediction
+
+    @property
+    def coverage(self) -> float:
+        """Float8's share of the linear, expert and head FLOPs of a step."""
+        return self.prediction.coverage
+
+    @property
+    def predicted_speedup(self) -> float:
+        """Of a whole step, over compiled bf16."""
+        return self.prediction.speedup
+
+    @property
+    def dtypes(self) -> dict[str, str]:
+        float8 = arch_named(self.arch).dtypes
+        forward, gradient = float8 if float8 and self.recipe != "bf16" else ("bfloat16", "bfloat16")
+        return {"forward": forward, "gradient": gradient}
+
+    @property
+    def float8_layers(self) -> tuple[LayerPlan, ...]:
+        return tuple(layer for layer in self.layers if layer.action != "skip")
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "schema": SCHEMA,
+            "arch": self.arch,
+            "card": self.card,
+            "emulated": self.emulated,
+            "recipe": self.recipe,
+            "dtypes": self.dtypes,
+            "options": to_plain(self.options),
+            "coverage": self.coverage,
+            "predicted_speedup": self.predicted_speedup,
+            "predicted_memory_gib": self.prediction.memory_gib,
+            "layers": [layer.to_dict() for layer in self.layers],
+        }
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the plan as editable YAML."""
+        text = yaml.safe_dump(self.to_dict(), sort_keys=False, default_flow_style=None, width=200, allow_unicode=True)
+        Path(path).write_text(_FILE_HEADER + text, encoding="utf-8")
+
+    def __repr__(self) -> str:
+        return (
+            f"<Plan {self.recipe} on {self.arch}{' (emulated)' if self.emulated else ''}: "
+            f"{len(self.float8_layers)} of {len(self.layers)} layers, {self.coverage:.0%} of FLOPs>"
+        )

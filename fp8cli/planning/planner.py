@@ -1,0 +1,117 @@
+"""From a model, options and perhaps a saved plan, to the plan that holds on this machine."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from torch import nn
+
+from fp8cli.errors import Fp8Error, UsageError
+from fp8cli.hardware.target import Target, resolve_target
+from fp8cli.planning.choose import choose
+from fp8cli.planning.cost import CostModel
+from fp8cli.planning.layers import find_layers
+from fp8cli.planning.options import PlanOptions
+from fp8cli.planning.plan import PLAN_FILE, Plan
+from fp8cli.planning.saved import SavedPlan, fit_to_model, read_plan
+from fp8cli.settings import flag, read_settings
+
+log = logging.getLogger(__name__)
+
+Purpose = Literal["inspect", "convert", "train"]
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options once settled. It needs no model, so that mistakes show before anything is loaded."""
+
+    options: PlanOptions
+    target: Target
+    purpose: Purpose
+    saved: SavedPlan | None  # applied as it is, in place of choosing afresh
+
+
+def settle(given: Mapping[str, Any], purpose: Purpose, folder: str | None = None) -> Request:
+    """`given` holds the planning options that the user named, `plan` and `emulate` among them."""
+    named = dict(given)
+    source, emulate = named.pop("plan", None), bool(named.pop("emulate", False))
+    named = read_settings(PlanOptions, named)
+    if source is None and folder is not None and (Path(folder) / PLAN_FILE).is_file():
+        source = Path(folder) / PLAN_FILE
+    saved = None if source is None else read_plan(source if isinstance(source, Plan) else Path(source))
+
+    options = replace(saved.options if saved else PlanOptions(), **named)
+    target = resolve_target(
+        options.arch, emulate=emulate, float8=options.recipe != "bf16", runs_here=purpose != "inspect"
+    )
+    if saved and (reason := _why_plan_afresh(saved, named, target)):
+        log.warning("Planning afresh, without any edits to %s: %s.", saved.source, reason)
+        saved = None
+    elif saved and not isinstance(source, Plan):
+        log.info("Using the plan in %s.", saved.source)
+    return Request(options, target, purpose, saved)
+
+
+def make_plan(model: nn.Module, request: Request, **workload: Any) -> Plan:
+    """`workload` overrides the options' own, for a caller that knows what it is about to run."""
+    options, target = replace(request.options, **workload), request.target
+    layers = find_layers(model)
+    cost = CostModel(model, layers, target.card, options)
+    if request.saved:
+        chosen = fit_to_model(request.saved, layers)
+    else:
+        timed = not target.emulated or (options.arch != "auto" and request.purpose != "train")
+        chosen = choose(layers, options, target.arch, cost, timed)
+    plan = Plan(
+        arch=target.arch.name,
+        card=target.card.name,
+        emulated=target.emulated,
+        recipe=request.saved.recipe if request.saved else "bf16" if options.recipe == "bf16" else "tensorwise",
+        options=options,
+        layers=tuple(chosen),
+        prediction=cost.predict([layer.products for layer in chosen]),
+    )
+    if request.purpose != "inspect":
+        _announce(plan, target)
+    return plan
+
+
+def why_no_float8(plan: Plan) -> str:
+    """For a plan that converts nothing: the cause, and the remedy where there is one."""
+    if any("predicted" in layer.reason for layer in plan.layers):
+        return (
+            f"Float8 will not pay for this model on {plan.card} at {plan.options.tokens} tokens a batch. "
+            "Use --layers all to convert it anyway"
+        )
+    reasons = list(dict.fromkeys(layer.reason for layer in plan.layers)) or ["the model has no linear layers"]
+    return f"No layer is left to run in float8 ({'; '.join(reasons[:3])})"
+
+
+def _announce(plan: Plan, target: Target) -> None:
+    """Nobody may take a plan for float8 on a GPU when it is neither."""
+    if plan.recipe == "bf16":
+        return
+    if not plan.float8_layers:
+        if (plan.options.recipe, plan.options.layers) != ("auto", "auto"):
+            raise Fp8Error(f"{why_no_float8(plan)}. For a run without float8, use --recipe bf16.")
+        log.warning("%s. Every layer stays in bf16.", why_no_float8(plan))
+    elif plan.emulated:
+        where = target.gpu.name if target.gpu else "the CPU"
+        log.warning("Float8 is emulated on %s: %s's numerics and rules, none of its speed.", where, plan.arch)
+
+
+def _why_plan_afresh(saved: SavedPlan, named: Mapping[str, Any], target: Target) -> str | None:
+    for name, value in named.items():
+        if name == "arch":
+            agrees = target.arch.name == saved.arch
+        else:
+            agrees = value == getattr(saved.options, name) or (name, value) == ("recipe", saved.recipe)
+        if not agrees:
+            return f"{flag(name)} conflicts with it"
+    if saved.options.arch == "auto" and (saved.arch, saved.emulated) != (target.arch.name, target.emulated):
+        return f"it was made with --arch auto for {'an emulated ' if saved.emulated else ''}{saved.arch}"
+    if target.arch.name != saved.arch:
+        raise UsageError(f"In {saved.source}: 'arch' and 'options' disagree. To change the arch, use --arch.")
+    return None

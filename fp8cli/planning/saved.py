@@ -1,0 +1,120 @@
+"""Reads a saved plan, which its user may have edited, and fits it to a model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fp8cli.errors import UsageError, suggest
+from fp8cli.hardware.archs import Arch, arch_named, dtype_pair_fault
+from fp8cli.planning.choose import converted, layer_plan, skipped
+from fp8cli.planning.layers import Layer
+from fp8cli.planning.options import PlanOptions
+from fp8cli.planning.plan import SCHEMA, LayerPlan, Plan, Product, Products, tensorwise_products
+from fp8cli.settings import field_names, read_settings
+from fp8cli.yaml_files import read_mapping
+
+_REQUIRED = ("schema", "arch", "recipe", "options", "layers")
+_RECORDED = ("card", "emulated", "dtypes", "coverage", "predicted_speedup", "predicted_memory_gib")
+_ACTIONS = ("convert", "pad", "skip")
+
+
+@dataclass(frozen=True)
+class SavedPlan:
+    source: str  # for messages
+    arch: str
+    emulated: bool
+    recipe: str
+    options: PlanOptions
+    entries: dict[str, dict[str, Any]]  # by layer name, as written
+
+
+def read_plan(plan: Plan | Path) -> SavedPlan:
+    source, content = ("the given plan", plan.to_dict()) if isinstance(plan, Plan) else (str(plan), read_mapping(plan))
+    try:
+        if content.get("schema", SCHEMA) != SCHEMA:
+            raise UsageError(f"its schema is {content['schema']!r}, and this release reads {SCHEMA}. Upgrade fp8cli.")
+        _check_keys(content, _REQUIRED, _RECORDED, "the plan")
+        _check_keys(content["options"], (), field_names(PlanOptions), "'options'")
+        if content["recipe"] not in ("tensorwise", "bf16"):
+            raise UsageError(f"the recipe must be tensorwise or bf16, not {content['recipe']!r}.")
+        if not isinstance(content["layers"], list):
+            raise UsageError("'layers' must be a list.")
+        entries: dict[str, dict[str, Any]] = {}
+        for number, entry in enumerate(content["layers"], start=1):
+            _check_keys(entry, ("name", "action"), field_names(LayerPlan), f"layer {number}")
+            if entries.setdefault(str(entry["name"]), entry) is not entry:
+                raise UsageError(f"{entry['name']} is listed twice. Remove one.")
+        options = PlanOptions(**read_settings(PlanOptions, content["options"]))
+    except UsageError as error:
+        raise UsageError(f"In {source}: {error}") from error
+    return SavedPlan(source, str(content["arch"]), bool(content.get("emulated")), content["recipe"], options, entries)
+
+
+def fit_to_model(saved: SavedPlan, layers: Sequence[Layer]) -> list[LayerPlan]:
+    names = {layer.name for layer in layers}
+    another_model = "If the plan is for another model, make a new one with fp8 convert"
+    for name in saved.entries:
+        if name not in names:
+            raise UsageError(f"In {saved.source}: the model has no layer '{name}'. {another_model}.")
+    fitted = []
+    for layer in layers:
+        entry = saved.entries.get(layer.name)
+        try:
+            if entry is None:
+                raise UsageError(f"has no entry. To leave it in bf16, list it with 'action: skip'. {another_model}.")
+            sizes = (layer.in_features, layer.out_features)
+            planned = (entry.get("in_features", sizes[0]), entry.get("out_features", sizes[1]))
+            if planned != sizes:
+                raise UsageError(f"is {sizes[0]} -> {sizes[1]}, not {planned[0]} -> {planned[1]}. {another_model}.")
+            fitted.append(_fit_entry(entry, layer, saved))
+        except UsageError as error:
+            raise UsageError(f"In {saved.source}: {layer.name} {error}") from error
+    return fitted
+
+
+def _fit_entry(entry: dict[str, Any], layer: Layer, saved: SavedPlan) -> LayerPlan:
+    arch, action = arch_named(saved.arch), entry["action"]
+    if action not in _ACTIONS:
+        raise UsageError(f"has the action {action!r}. {suggest(action, _ACTIONS)}")
+    products = _read_products(entry.get("products") or {}, arch)
+    if action == "skip":
+        edited = any(products) or "reason" not in entry
+        return skipped(layer, "skipped in the saved plan" if edited else str(entry["reason"]))
+    if layer.obstacle:
+        raise UsageError(f"cannot be converted ({layer.obstacle}). Set its action to skip.")
+    if saved.recipe == "bf16" or arch.dtypes is None:
+        raise UsageError("is converted, but the plan's recipe is bf16. Plan afresh with --recipe tensorwise.")
+    if any(products):
+        return converted(layer, products)
+    products = tensorwise_products(arch.dtypes, forward=layer.kind != "head" or saved.options.head == "fp8")
+    return layer_plan(layer, products, "turned on in the saved plan")
+
+
+def _read_products(written: Any, arch: Arch) -> Products:
+    _check_keys(written, (), Products._fields, "'products'")
+    products = {}
+    for name, product in written.items():
+        if product is None:
+            continue
+        _check_keys(product, Product._fields, (), f"'{name}'")
+        dtypes = product["dtypes"]
+        if product["scaling"] != "tensorwise":
+            raise UsageError(f"has {name} scaled {product['scaling']!r}. Use tensorwise, or null for bf16.")
+        if not isinstance(dtypes, list) or len(dtypes) != 2:
+            raise UsageError(f"needs a list of two dtypes for {name}.")
+        if fault := dtype_pair_fault(arch, *dtypes):
+            raise UsageError(f"cannot run {name}: {fault}. Change its dtypes, or plan afresh with --arch.")
+        products[name] = Product("tensorwise", (dtypes[0], dtypes[1]))
+    return Products(**products)
+
+
+def _check_keys(mapping: Any, required: Sequence[str], optional: Sequence[str], where: str) -> None:
+    if not isinstance(mapping, dict):
+        raise UsageError(f"expected 'key: value' pairs in {where}, not {mapping!r}.")
+    for key in mapping:
+        if key not in (*required, *optional):
+            raise UsageError(f"unknown key '{key}' in {where}. {suggest(key, [*required, *optional])}")
+    for key in required:
+        if key not in mapping:
+            raise UsageError(f"'{key}' is missing from {where}. Restore it, or make a new plan with fp8 convert.")

@@ -1,0 +1,1 @@
+"""The training run: config, data, step, optimizer and the run folder."""

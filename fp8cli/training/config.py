@@ -1,0 +1,116 @@
+"""The settings of a run, from flags and a YAML file. Imports no torch."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from fp8cli.errors import UsageError, suggest
+from fp8cli.planning.options import WORKLOAD, PlanOptions
+from fp8cli.settings import field_names, flag, read_settings, require_at_least
+from fp8cli.yaml_files import read_mapping
+
+FINAL_LR_SHARE = 0.1
+
+# The planning options that a run takes. It supplies the workload itself.
+PLANNING_KEYS = (*(name for name in field_names(PlanOptions) if name not in WORKLOAD), "plan", "emulate")
+_ALTERNATIVES = (("steps", "epochs"), ("grad_accum", "global_batch_size"))
+
+
+@dataclass(frozen=True)
+class StepConfig:
+    """What shapes one optimizer step; `fp8 bench` takes these too."""
+
+    seq_len: int | None = None  # 2048, or the model's limit
+    batch_size: int = 4
+    grad_accum: int | None = None
+    global_batch_size: int | None = None
+    lr: float = 2e-5
+    betas: tuple[float, float] = (0.9, 0.95)
+    weight_decay: float = 0.0
+    clip: float = 1.0  # 0 turns clipping off
+    compile: bool | None = None  # on a GPU
+    activation_checkpointing: bool = False
+    seed: int = 0
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 0, "lr", "weight_decay", "clip", "seed")
+        require_at_least(self, 1, "batch_size", "grad_accum", "global_batch_size")
+        require_at_least(self, 2, "seq_len")
+        if not all(0 <= beta < 1 for beta in self.betas):
+            raise UsageError(f"--betas must be at least 0 and below 1, not {self.betas[0]} and {self.betas[1]}.")
+        if self.global_batch_size and self.global_batch_size % self.batch_size:
+            raise UsageError(
+                f"--global-batch-size {self.global_batch_size} must be a multiple of --batch-size {self.batch_size}."
+            )
+
+    @property
+    def micro_batches(self) -> int:
+        return self.global_batch_size // self.batch_size if self.global_batch_size else self.grad_accum or 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(StepConfig):
+    model: str
+    data: Path
+    eval_data: Path | None = None
+    output: Path | None = None
+    overwrite: bool = False
+    steps: int | None = None
+    epochs: float | None = None  # one, when neither is given
+    warmup: float = 0.03
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(self, 1, "steps")
+        if self.epochs is not None and self.epochs <= 0:
+            raise UsageError(f"--epochs must be above 0, not {self.epochs}.")
+        if not 0 <= self.warmup <= 1:
+            raise UsageError(f"--warmup is a share of the steps, from 0 to 1, not {self.warmup:g}.")
+
+    def lr_at(self, step: int, steps: int) -> float:
+        """`step` counts from 1. A linear rise to `lr`, then a decay that ends at a tenth of it."""
+        warmup_steps = math.ceil(round(self.warmup * steps, 6))
+        if step <= warmup_steps:
+            return self.lr * step / warmup_steps
+        peak = max(warmup_steps, 1)
+        progress = (step - peak) / max(steps - peak, 1)
+        left = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1}[self.schedule]
+        return self.lr * (FINAL_LR_SHARE + (1 - FINAL_LR_SHARE) * left)
+
+
+def read_config_file(path: Path) -> dict[str, Any]:
+    """Keys are the flags, with dashes or underscores."""
+    known = [*field_names(TrainConfig), *PLANNING_KEYS]
+    values = {}
+    for key, value in read_mapping(path).items():
+        name = str(key).lstrip("-").replace("-", "_")
+        if name not in known:
+            spelled = [choice.replace("_", "-") if "-" in str(key) else choice for choice in known]
+            raise UsageError(f"{path} has the unknown key '{key}'. {suggest(key, spelled)}")
+        if name in values:
+            raise UsageError(f"{path} gives '{key}' twice. Remove one.")
+        values[name] = value
+    return values
+
+
+def merge_settings(defaults: Mapping[str, Any], flags: Mapping[str, Any]) -> tuple[TrainConfig, dict[str, Any]]:
+    """The run's config and its planning options. Flags win, also over their alternative: --steps over `epochs`."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    values = {name: value for name, value in defaults.items() if value is not None}
+    for pair in _ALTERNATIVES:
+        if any(name in given for name in pair):
+            values = {name: value for name, value in values.items() if name not in pair}
+    values |= given
+    for first, second in _ALTERNATIVES:
+        if first in values and second in values:
+            raise UsageError(f"Give {flag(first)} or {flag(second)}, not both.")
+    if "model" not in values:
+        raise UsageError("No model is given. Name one after 'fp8 train', or under 'model' in the config.")
+    if "data" not in values:
+        raise UsageError("No training data is given. Add --data with a .txt or .jsonl file.")
+    planning = {name: values.pop(name) for name in PLANNING_KEYS if name in values}
+    return TrainConfig(**read_settings(TrainConfig, values)), planning

@@ -1,0 +1,47 @@
+"""Finds where a step stopped being finite."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fp8cli.errors import Fp8Error
+from fp8cli.training.batches import Batch
+from fp8cli.training.loss import CausalLoss
+
+
+def non_finite_error(step: int, loss: CausalLoss, batches: Sequence[Batch], losses: Sequence[float]) -> Fp8Error:
+    """The optimizer skips such a step, so the weights are still those that gave it."""
+    model = loss.model
+    bad = next((index for index, value in enumerate(losses) if not math.isfinite(value)), None)
+    if bad is None:
+        # Backward runs last layer first, so the last bad gradient is nearest the cause.
+        names = [name for name, p in model.named_parameters() if p.grad is not None and not p.grad.isfinite().all()]
+        what = f"The gradient is not finite at step {step}" + (f", first in {names[-1]}" if names else "")
+    else:
+        lines = batches[bad].lines
+        shown = ", ".join(map(str, lines[:5])) + (", ..." if len(lines) > 5 else "")
+        what = (
+            f"The loss is {losses[bad]} at step {step}, micro-batch {bad + 1}"
+            f"{f' (data lines {shown})' if lines else ''}, first in {_first_bad_module(loss, batches[bad])}"
+        )
+    remedy = "Check the model's weights" if step == 1 else "Lower --lr"
+    return Fp8Error(f"{what}. {remedy}; if --recipe bf16 gets past this step, --exclude that layer.")
+
+
+def _first_bad_module(loss: CausalLoss, batch: Batch) -> str:
+    names = {module: name for name, module in loss.model.named_modules()}
+    found: list[str] = []
+
+    def check(module: torch.nn.Module, _inputs: Any, output: Any) -> None:
+        output = output[0] if isinstance(output, tuple) and output else output
+        if not found and isinstance(output, torch.Tensor) and not output.isfinite().all():
+            found.append(names[module])
+
+    with contextlib.ExitStack() as hooks, torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        for module in names:
+            hooks.enter_context(module.register_forward_hook(check))
+        loss(batch)
+    return found[0] if found else names.get(loss.head, "the loss")

@@ -1,0 +1,106 @@
+"""A batch's loss: fused with the head where that equals the model's own, and else the model's own."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers import PreTrainedModel
+
+from fp8cli.errors import Fp8Error
+from fp8cli.float8.head_loss import can_fuse, head_loss
+from fp8cli.kernels.cross_entropy import IGNORED
+from fp8cli.planning.layers import head_of
+from fp8cli.training.batches import Batch
+from fp8cli.training.packing import Packing, probe_batch
+
+log = logging.getLogger(__name__)
+
+
+def next_tokens(labels: torch.Tensor) -> torch.Tensor:
+    return F.pad(labels[:, 1:], (0, 1), value=IGNORED)
+
+
+class CausalLoss:
+    """Calling it gives the loss summed over the batch's labelled tokens."""
+
+    def __init__(self, model: PreTrainedModel, packing: Packing) -> None:
+        self.model, self.packing = model, packing
+        self.head: Any = head_of(model)
+        self.model_shifts_labels = True
+        self.why_not_fused: str | None = None
+        model.train()  # auxiliary losses may be added in training only
+        with torch.no_grad():
+            self._probe(probe_batch(model.device))
+
+    @property
+    def is_fused(self) -> bool:
+        return self.why_not_fused is None and can_fuse(self.head)
+
+    def __call__(self, batch: Batch) -> torch.Tensor:
+        inputs = self.packing.model_inputs(batch)
+        if self.is_fused:
+            return self._fused(inputs, batch)
+        labels = batch.labels if self.model_shifts_labels else next_tokens(batch.labels)
+        return self.model(**inputs, labels=labels).loss.float() * batch.labelled
+
+    def _fused(self, inputs: dict[str, Any], batch: Batch) -> torch.Tensor:
+        # The loss is taken inside the model's own forward, so whatever comes before the head still happens.
+        losses = []
+
+        def take_loss(hidden: torch.Tensor) -> torch.Tensor:
+            losses.append(head_loss(self.head, hidden, next_tokens(batch.labels)))
+            return hidden.new_empty((*hidden.shape[:-1], 0))
+
+        with _forward_replaced(self.head, take_loss):
+            self.model(**inputs)
+        (loss,) = losses
+        return loss
+
+    def _probe(self, batch: Batch) -> None:
+        """Puts known logits in place of the head's, wide enough to meet any cap, and sees what becomes of them."""
+        inputs = self.packing.model_inputs(batch)
+        planted = []
+
+        def plant(hidden: torch.Tensor) -> torch.Tensor:
+            shape = (*hidden.shape[:-1], self.head.out_features)
+            planted.append((20 * torch.randn(shape, generator=torch.Generator().manual_seed(0))).to(hidden))
+            return planted[-1].clone()
+
+        with _forward_replaced(self.head, plant) if can_fuse(self.head) else contextlib.nullcontext():
+            output = self.model(**inputs, labels=batch.labels)
+        if output.loss is None:
+            raise Fp8Error(f"{type(self.model).__name__} gives no loss. Train it in your own loop with fp8cli.convert.")
+
+        def distance(targets: torch.Tensor) -> float:
+            return abs(output.loss.item() - F.cross_entropy(output.logits[0].float(), targets[0]).item())
+
+        # Decoders taken from sequence-to-sequence models expect labels that are already shifted.
+        shifted = distance(next_tokens(batch.labels))
+        self.model_shifts_labels = not distance(batch.labels) < shifted
+        # A model that takes its loss in bf16 rounds it; that is no difference in kind.
+        tolerance = 4 * torch.finfo(output.loss.dtype).eps * abs(output.loss.item())
+        if len(planted) != 1:
+            self.why_not_fused = "its head is not one plain linear layer"
+        elif not torch.equal(output.logits.float(), planted[0].float()):
+            self.why_not_fused = "it scales or caps its logits"
+        elif getattr(output, "aux_loss", None) is not None or min(shifted, distance(batch.labels)) > tolerance:
+            self.why_not_fused = "its loss is more than cross-entropy"
+        else:
+            try:
+                self._fused(inputs, batch)
+            except (RuntimeError, ValueError, IndexError) as error:
+                log.debug("The fused loss fails: %s", error)
+                self.why_not_fused = "it needs its logits after the head"
+
+
+@contextlib.contextmanager
+def _forward_replaced(module: nn.Module, forward: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[None]:
+    module.forward = forward
+    try:
+        yield
+    finally:
+        del module.forward

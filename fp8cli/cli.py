@@ -76,6 +76,8 @@ def _with_error_boundary(command: Command) -> Command:
     def guarded(debug: bool | None, **arguments: Any) -> None:
         debug = debug or _global_flags["debug"]
         _set_up_logging(debug)
+        if not arguments.get("trust_remote_code"):
+            os.environ.setdefault("USE_HUB_KERNELS", "NO")  # some models fetch and run them unasked
         try:
             command(**arguments)
         except BrokenPipeError:

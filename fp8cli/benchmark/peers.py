@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from fp8cli.hardware.archs import MULTIPLE
 from fp8cli.training.batches import Batch
-from fp8cli.training.blocks import checkpoint_blocks, compile_blocks
+from fp8cli.training.blocks import prepare_blocks
 from fp8cli.training.config import StepConfig
 from fp8cli.training.loss import next_tokens
 from fp8cli.training.packing import set_up_packing
@@ -36,8 +36,7 @@ def peer_step(model: PreTrainedModel, config: StepConfig, compiled: bool) -> Cal
     head = model.get_output_embeddings()
     parameters = list(model.parameters())
     optimizer = torch.optim.AdamW(parameters, config.lr, config.betas, weight_decay=config.weight_decay, fused=True)
-    if config.activation_checkpointing:
-        checkpoint_blocks(model)
+    prepare_blocks(model, compiled=compiled, checkpointed=config.activation_checkpointing)
 
     @torch.compile
     def head_and_loss(hidden: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
@@ -56,8 +55,6 @@ def peer_step(model: PreTrainedModel, config: StepConfig, compiled: bool) -> Cal
         optimizer.step()
         optimizer.zero_grad(set_to_none=True)
 
-    if compiled:
-        compile_blocks(model)
     return step
 
 

@@ -1,5 +1,7 @@
 """Loads configs, models and tokenizers from the Hub or a folder, with errors that name the remedy."""
 
+import contextlib
+import importlib
 import logging
 from pathlib import Path
 from typing import Any
@@ -46,9 +48,13 @@ def load_config(model: str, trust_remote_code: bool = False) -> PreTrainedConfig
             f"{transformers.__version__} does not know. Mend the file, or run: pip install -U transformers"
         )
     try:
-        return AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code)
+        config = AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code)
     except Exception as error:
         raise _broken_config(model, error) from error
+    # Any other attention that a config asks for may be a kernel from the Hub, which is remote code.
+    if config._attn_implementation not in (None, "eager", "sdpa"):
+        config._attn_implementation = None
+    return config
 
 
 def quantization_of(config: PreTrainedConfig) -> str | None:
@@ -139,12 +145,11 @@ def _model_factory(config: PreTrainedConfig, trust_remote_code: bool) -> Any:
         if type(config) in getattr(transformers, mapping):
             return getattr(transformers, name)
     # Parts of larger models, and some task models, are in no mapping.
-    module = type(config).__module__.rpartition(".")[0]
-    package = getattr(transformers.models, module.rpartition(".")[2], None)
-    for name in sorted(getattr(package, "__all__", ()), key=len):
-        candidate = getattr(package, name)
-        if getattr(candidate, "config_class", None) is type(config) and "PreTrained" not in name:
-            return candidate
+    with contextlib.suppress(ImportError):
+        modeling = vars(importlib.import_module(type(config).__module__.replace(".configuration_", ".modeling_")))
+        for name in sorted(modeling, key=len):
+            if getattr(modeling[name], "config_class", None) is type(config) and "PreTrained" not in name:
+                return modeling[name]
     if auto_map:
         raise Fp8Error(f"{config.name_or_path} is defined by code of its own. Read it, then add --trust-remote-code.")
     raise Fp8Error(f"No model class fits {config.name_or_path}. Name one under 'architectures' in its config.json.")

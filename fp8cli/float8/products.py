@@ -76,9 +76,11 @@ def scaled_product(
         out = torch._scaled_mm(
             a_data, b_data.t(), a_scale, b_scale, bias=fused_bias, out_dtype=dtype, use_fast_accum=fast_accumulation
         )
-    if is_narrow:
-        return out
-    return out.to(out_dtype) if bias is None else out.to(out_dtype) + bias
+    # Never a .to() that changes nothing. Compiled by torch 2.11, an autograd function whose output is an alias of
+    # one of its intermediates gets a zero gradient, with no error.
+    if out.dtype != out_dtype:
+        out = out.to(out_dtype)
+    return out if is_narrow or bias is None else out + bias
 
 
 def without_padding(out: torch.Tensor, columns: int) -> torch.Tensor:

@@ -1,31 +1,37 @@
 """Compiles and checkpoints a model block by block."""
 
+import functools
 from collections.abc import Iterator
 
+import torch
 from torch import nn
-from transformers import PreTrainedModel
+from torch.utils.checkpoint import checkpoint
 
 from fp8cli.errors import Fp8Error
 
 
-def compile_blocks(model: nn.Module) -> None:
+def prepare_blocks(model: nn.Module, *, compiled: bool, checkpointed: bool) -> None:
     """In place, so that names stay. Blocks that are alike share one graph, which is compiled once."""
-    for block in _blocks(model):
-        block.compile()
+    blocks = list(_blocks(model))
+    if checkpointed and not blocks:
+        raise Fp8Error(f"{type(model).__name__} has no list of blocks. Leave out --activation-checkpointing.")
+    for block in blocks:
+        if compiled:
+            block.forward = torch.compile(block.forward)
+        # Outside the compiled graph. Inside, the side effects of transformers' wrappers would break it.
+        if checkpointed:
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+    if compiled:
+        inside = {module for block in blocks for module in block.modules()}
+        for module in model.modules():
+            if module not in inside and type(module).__name__.endswith("RMSNorm"):
+                module.compile()
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of the outermost module lists, and the norms outside them."""
+    """The members of the outermost module lists, bare layers aside."""
     for child in module.children():
         if isinstance(child, nn.ModuleList):
-            yield from child
-        elif type(child).__name__.endswith("RMSNorm"):
-            yield child
+            yield from (member for member in child if any(True for _ in member.children()))
         else:
             yield from _blocks(child)
-
-
-def checkpoint_blocks(model: PreTrainedModel) -> None:
-    if not model.supports_gradient_checkpointing:
-        raise Fp8Error(f"{type(model).__name__} cannot checkpoint. Leave out --activation-checkpointing.")
-    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})

@@ -19,7 +19,7 @@ from fp8cli.planning.cost import context_limit, default_sequence
 from fp8cli.planning.plan import Plan
 from fp8cli.planning.planner import Request, make_plan
 from fp8cli.training.batches import Batch
-from fp8cli.training.blocks import checkpoint_blocks, compile_blocks
+from fp8cli.training.blocks import prepare_blocks
 from fp8cli.training.config import StepConfig
 from fp8cli.training.diagnosis import non_finite_error
 from fp8cli.training.loss import CausalLoss
@@ -83,10 +83,7 @@ class Stepper:
         ]
         self.adamw = AdamW(groups, config.lr, config.betas, seed=config.seed)
         self.optimizer = self.accelerator.prepare(self.adamw)
-        if config.activation_checkpointing:
-            checkpoint_blocks(model)
-        if self.compiled:
-            compile_blocks(model)
+        prepare_blocks(model, compiled=self.compiled, checkpointed=config.activation_checkpointing)
         self.steps_done = 0
         self.float8_layers = 0  # seen to run, on the first step
 

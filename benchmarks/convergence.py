@@ -1,0 +1,78 @@
+"""Trains a Llama from random weights on Python's standard library, in float8 and in bf16, and compares the two.
+
+    python benchmarks/convergence.py WORK_DIR --seeds 0 1 2
+
+Needs a GPU and no network. The runs are plain `fp8 train` commands, side by side on one GPU; nothing is timed.
+"""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import torch
+from tokenizers import ByteLevelBPETokenizer
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+VOCABULARY = 8192
+HELD_OUT_SHARE = 0.05
+RECIPES = {"bf16": ["--recipe", "bf16"], "float8": ["--recipe", "tensorwise", "--layers", "all"]}
+
+
+def prepare(work: Path) -> int:
+    """Writes the data, split by file, and the untrained model with its tokenizer. Returns the parameter count."""
+    library = Path(sysconfig.get_path("stdlib"))
+    files = sorted(path for path in library.rglob("*.py") if not {"site-packages", "dist-packages"} & set(path.parts))
+    texts = [path.read_text(errors="ignore").replace("\0", "") for path in files]
+    texts = sorted({text for text in texts if text.strip()})
+    random.Random(0).shuffle(texts)
+    split = round(HELD_OUT_SHARE * len(texts))
+    for name, part in (("eval", texts[:split]), ("train", texts[split:])):
+        (work / f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in part))
+
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(texts[split:], vocab_size=VOCABULARY, special_tokens=["<eos>"], show_progress=False)
+    tokenizer.save(str(work / "tokenizer.json"))
+    fast = PreTrainedTokenizerFast(tokenizer_file=str(work / "tokenizer.json"), eos_token="<eos>")
+    fast.save_pretrained(work / "model")
+    torch.manual_seed(0)
+    shape = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 8, "num_attention_heads": 16}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, bos_token_id=0, eos_token_id=0, **shape))
+    model.bfloat16().save_pretrained(work / "model")
+    return model.num_parameters()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    arguments = parser.parse_args()
+    work = arguments.work.resolve()
+    work.mkdir(parents=True)
+    print(f"{prepare(work):,} parameters", flush=True)
+
+    command = [sys.executable, "-m", "fp8cli", "train", work / "model", "--steps", arguments.steps]
+    command += ["--data", work / "train.jsonl", "--eval-data", work / "eval.jsonl"]
+    command += ["--seq-len", 1024, "--batch-size", 8, "--lr", 3e-4, "--warmup", 0.1]
+    runs = [
+        subprocess.Popen([*map(str, command), *flags, "--seed", str(seed), "-o", work / f"{name}-{seed}"])
+        for seed in arguments.seeds
+        for name, flags in RECIPES.items()
+    ]
+    if any([run.wait() for run in runs]):  # noqa: C419 (waits for all of them)
+        sys.exit("A run failed.")
+    for seed in arguments.seeds:
+        bf16, float8 = (json.loads((work / f"{name}-{seed}" / "run.json").read_text()) for name in RECIPES)
+        print(
+            f"seed {seed} on {float8['device']}: held-out loss {bf16['initial_eval_loss']:.3f} at first; "
+            f"bf16 {bf16['eval_loss']:.4f}, float8 {float8['eval_loss']:.4f} "
+            f"({float8['eval_loss'] / bf16['eval_loss'] - 1:+.2%}), with {float8['fp8_layers']} layers in float8"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+import logging
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from fp8cli.cli import app
+from fp8cli.hardware import target
+from fp8cli.hardware.archs import arch_named
+from tests.support import SENTENCES, save_folder, small_model, write_jsonl
+
+GPU = target.detect_gpu()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not (GPU and GPU.arch.dtypes):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU with float8"))
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state(request, monkeypatch):
+    from accelerate.state import AcceleratorState
+
+    # Tests without the marker are about a machine without a GPU, wherever they run.
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(target, "detect_gpu", lambda: None)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    torch.manual_seed(0)
+    yield
+    torch.compiler.reset()
+    AcceleratorState._reset_state(reset_partial_state=True)
+    logger = logging.getLogger("fp8cli")
+    logger.handlers, logger.propagate = [], True
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch):
+    """For planning, which never touches the device."""
+    return lambda name, arch: monkeypatch.setattr(target, "detect_gpu", lambda: target.Gpu(name, arch_named(arch)))
+
+
+@pytest.fixture
+def fp8(tmp_path, monkeypatch):
+    """Runs the command in a scratch folder, and checks its exit code."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, code=0):
+        result = CliRunner().invoke(app, [str(argument) for argument in arguments])
+        assert result.exit_code == code, result.output
+        return result
+
+    return run
+
+
+@pytest.fixture
+def fails(fp8):
+    """Runs a command that must fail, and returns its one-line message."""
+
+    def run(*arguments, code=1):
+        result = fp8(*arguments, code=code)
+        assert "Traceback" not in result.output
+        message = result.stderr.splitlines()[-1]
+        assert message.startswith("Error: ")
+        assert len(message) < 600
+        return message
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def llama_folder(tmp_path_factory):
+    """Tied, and with a 250-wide MLP and an odd vocabulary, which both need padding."""
+    return save_folder(small_model(intermediate_size=250, tie_word_embeddings=True), tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    return write_jsonl(tmp_path_factory.mktemp("data") / "train.jsonl", SENTENCES)

@@ -1,0 +1,82 @@
+import copy
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fp8cli
+from fp8cli.float8 import head_loss as module
+from fp8cli.float8.head_loss import head_loss
+from tests.support import ScaledMmCalls, sqnr
+
+
+class Model(nn.Module):
+    def __init__(self, vocabulary, bias):
+        super().__init__()
+        self.head = nn.Linear(72, vocabulary, bias=bias)
+
+    def get_output_embeddings(self):
+        return self.head
+
+
+def both_ways(device, mode, vocabulary=1001, bias=True, frozen=False, dtype=torch.float32):
+    """(loss, gradients...) from the fused function, and from the plain formula."""
+    model = Model(vocabulary, bias).to(device, dtype).requires_grad_(not frozen)
+    exact = copy.deepcopy(model.head)
+    fp8cli.convert(model, head=mode)
+    x = (3 * torch.randn(3, 99, 72, device=device)).to(dtype)
+    targets = torch.randint(vocabulary, (3, 99), device=device)
+    targets[:, ::7] = -100
+    results = []
+    for head in (model.head, exact):
+        hidden = x.clone().requires_grad_()
+        if head is exact:
+            loss = F.cross_entropy(head(hidden).flatten(0, 1).float(), targets.flatten(), reduction="sum")
+        else:
+            loss = head_loss(head, hidden, targets)
+        (loss / 37).backward()
+        results.append([loss, hidden.grad, *(p.grad for p in head.parameters() if p.requires_grad)])
+    assert not results[0][1][:, ::7].any()
+    return results
+
+
+@pytest.mark.parametrize(
+    ("mode", "loss_error", "gradient_db", "products"),
+    [("bf16", 1e-6, 90, 0), ("backward", 1e-6, 22, 2), ("fp8", 3e-3, 20, 5)],
+)
+@pytest.mark.parametrize(("vocabulary", "bias"), [(1001, True), (1024, False)])
+def test_matches_plain_cross_entropy_across_chunks(
+    device, monkeypatch, mode, loss_error, gradient_db, products, vocabulary, bias
+):
+    monkeypatch.setattr(module, "CHUNK_ELEMENTS", 128 * 1024)  # 297 tokens make three chunks
+    with ScaledMmCalls() as spy:
+        ours, exact = both_ways(device, mode, vocabulary, bias)
+    assert len(spy.calls) == products + (bias and mode != "bf16")
+    assert ours[0].item() == pytest.approx(exact[0].item(), rel=loss_error)
+    for gradient, expected in zip(ours[1:], exact[1:], strict=True):
+        assert sqnr(gradient, expected) > gradient_db
+
+
+@pytest.mark.parametrize("mode", ["bf16", "backward"])
+def test_in_bf16_with_a_gpt2_vocabulary(device, mode):
+    ours, exact = both_ways(device, mode, 50257, bias=False, dtype=torch.bfloat16)
+    assert ours[0].item() == pytest.approx(exact[0].item(), rel=1e-5)
+    for gradient, expected in zip(ours[1:], exact[1:], strict=True):
+        assert gradient.dtype == torch.bfloat16
+        assert sqnr(gradient, expected) > (40 if mode == "bf16" else 22)
+
+
+def test_a_frozen_head_runs_one_backward_product(device):
+    with ScaledMmCalls() as spy:
+        ours, exact = both_ways(device, "backward", frozen=True)
+    assert len(spy.calls) == 1
+    assert sqnr(ours[1], exact[1]) > 22
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_a_bad_logit_shows_in_the_loss(device, bad):
+    head = nn.Linear(8, 40, device=device)
+    head.bias.data[17] = bad
+    assert not head_loss(head, torch.randn(5, 8, device=device), torch.arange(5, device=device)).isfinite()

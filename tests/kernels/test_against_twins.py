@@ -1,0 +1,143 @@
+"""Each Triton kernel against its torch twin, bit for bit."""
+
+import math
+
+import pytest
+import torch
+
+from fp8cli.kernels import cross_entropy
+from fp8cli.kernels.adamw import Update, adamw_twin
+from fp8cli.kernels.cast import Layouts, cast_twin, padded
+
+pytestmark = pytest.mark.gpu
+pytest.importorskip("triton")
+
+from fp8cli.hardware.target import detect_gpu  # noqa: E402
+from fp8cli.kernels import adamw_triton, cast_triton, cross_entropy_triton  # noqa: E402
+
+SHAPES = [(1, 1), (15, 32), (17, 250), (127, 129), (128, 128), (1000, 712), (3, 50257), (4096, 4112)]
+
+
+def float8(role):
+    return getattr(torch, detect_gpu().arch.dtypes[role == "e5m2"])
+
+
+def assert_same_bits(actual, expected):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    different = actual.contiguous().view(-1).view(torch.uint8) != expected.contiguous().view(-1).view(torch.uint8)
+    assert not different.any(), f"{different.sum()} of {different.numel()} bytes differ"
+
+
+def poison_free_memory():
+    """So that an element which a kernel leaves unwritten cannot be right by chance."""
+    for size in (2**27, *[2**19] * 8):
+        torch.full((size,), 0x55, dtype=torch.uint8, device="cuda")
+
+
+def wide_ranging(shape, dtype):
+    return (torch.randn(shape, device="cuda") * torch.rand(shape, device="cuda").mul(-12).exp() * 50).to(dtype)
+
+
+@pytest.mark.parametrize("role", ["e4m3", "e5m2"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_cast(role, dtype):
+    for shape in SHAPES:
+        for layouts in (
+            Layouts(True, True),
+            Layouts(True, True, pad_rows=True),
+            Layouts(True, False),
+            Layouts(False, True),
+        ):
+            for _ in range(3):
+                x = wide_ranging(shape, dtype)
+                poison_free_memory()
+                actual = cast_triton.cast(x, float8(role), layouts)
+                for part, expected in zip(actual, cast_twin(x, float8(role), layouts), strict=True):
+                    assert_same_bits(part, expected)
+
+
+@pytest.mark.parametrize("role", ["e4m3", "e5m2"])
+@pytest.mark.parametrize("factor", [0.0, 1e-38, 1e-30, 1.0, 1e35])
+def test_cast_of_extreme_strided_and_understated_values(role, factor):
+    base = wide_ranging((300, 200), torch.float32) * factor
+    for x in (
+        base,
+        base.t(),
+        base[:, 3:150],
+        base[:1, :1].expand(40, 24),
+        base.bfloat16(),
+        base.clamp(-6e4, 6e4).half(),
+    ):
+        for maximum in (None, x.abs().amax().float() / 2):
+            actual = cast_triton.cast(x, float8(role), Layouts(True, True), maximum)
+            for part, expected in zip(actual, cast_twin(x, float8(role), Layouts(True, True), maximum), strict=True):
+                assert_same_bits(part, expected)
+
+
+@pytest.mark.parametrize("bad", [math.inf, -math.inf, math.nan])
+def test_cast_of_a_value_that_is_not_finite(bad):
+    x = wide_ranging((300, 200), torch.bfloat16)
+    x[271, 133] = bad
+    *actual, scale = cast_triton.cast(x, float8("e4m3"), Layouts(True, True))
+    *expected, twin_scale = cast_twin(x, float8("e4m3"), Layouts(True, True))
+    assert scale.isnan() and twin_scale.isnan()
+    for part, twin_part in zip(actual, expected, strict=True):
+        assert_same_bits(part, twin_part)
+
+
+def test_cast_beyond_32_bit_offsets():
+    rows, cols = 2**17 + 48, 2**14
+    x = torch.randn(rows, cols, device="cuda", dtype=torch.bfloat16)
+    x[-1, -1] = 100
+    straight, transposed, scale = cast_triton.cast(x, float8("e4m3"), Layouts(True, True))
+    expected = cast_twin(x[-64:], float8("e4m3"), Layouts(True, True))
+    for part, twin_part in zip((straight[-64:], transposed[:, -64:], scale), expected, strict=True):
+        assert_same_bits(part, twin_part)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (15, 257), (130, 4097), (77, 50257), (512, 128256)])
+@pytest.mark.parametrize("out", ["e5m2", "bf16"])
+def test_cross_entropy(shape, out):
+    tokens, vocabulary = shape
+    dtype = torch.bfloat16 if out == "bf16" else float8(out)
+    for spread in (1, 6, 40):
+        logits = (spread * torch.randn(tokens, padded(vocabulary), device="cuda")).bfloat16()[:, :vocabulary]
+        labels = torch.randint(vocabulary, (tokens,), device="cuda")
+        labels[3::5] = cross_entropy.IGNORED
+        blocks = cross_entropy_triton.block_sums(logits)
+        for part, expected in zip(blocks, cross_entropy.block_sums_twin(logits), strict=True):
+            assert_same_bits(part, expected)
+
+        results = []
+        for write in (cross_entropy_triton.write_gradient, cross_entropy.write_gradient_twin):
+            straight = torch.ones(tokens, padded(vocabulary), device="cuda").to(dtype)
+            wider = torch.ones(padded(vocabulary), padded(tokens) + 32, device="cuda").to(dtype)
+            write(logits, cross_entropy.log_denominator(*blocks), labels, straight, wider[:, 16:-16])
+            results.append((straight, wider))
+        for part, expected in zip(*results, strict=True):
+            assert_same_bits(part, expected)
+
+
+@pytest.mark.parametrize("bad", [math.inf, math.nan])
+def test_block_sums_of_a_logit_that_is_not_finite(bad):
+    logits = torch.randn(4, 5000, device="cuda").bfloat16()
+    logits[2, 4500] = bad
+    blocks = cross_entropy_triton.block_sums(logits)
+    for part, expected in zip(blocks, cross_entropy.block_sums_twin(logits), strict=True):
+        assert_same_bits(part, expected)
+    assert cross_entropy.log_denominator(*blocks).isfinite().tolist() == [True, True, False, True]
+
+
+@pytest.mark.parametrize("shape", [(1,), (250,), (2049,), (712, 897), (4096, 1024)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_adamw(shape, dtype):
+    start = [torch.randn(shape, device="cuda").to(dtype), *(torch.zeros(shape, device="cuda", dtype=dtype),) * 2]
+    kernel, twin = [x.clone() for x in start], [x.clone() for x in start]
+    for step, scale in enumerate([1.0, 0.37, math.nan, 1.0, 0.01], start=1):
+        gradient = wide_ranging(shape, dtype) * (torch.rand(shape, device="cuda") < 0.8)
+        update = Update(0.9, 0.1, 0.95, 0.05, 1e-3 / (1 - 0.9**step), (1 - 0.95**step) ** -0.5, 1e-8, 1e-4 * (step % 2))
+        shared = (torch.tensor(scale, device="cuda"), update, 2**31 - step)
+        adamw_triton.adamw(kernel[0], gradient, *kernel[1:], *shared)
+        adamw_twin(twin[0], gradient, *twin[1:], *shared)
+        for part, expected in zip(kernel, twin, strict=True):
+            assert_same_bits(part, expected)

@@ -1,0 +1,43 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fp8cli.kernels.cast import Layouts, cast_twin
+from fp8cli.kernels.cross_entropy import block_sums_twin, log_denominator
+from tests.support import sqnr
+
+LIMITS = {
+    torch.float8_e4m3fn: 448,
+    torch.float8_e4m3fnuz: 240,
+    torch.float8_e5m2: 57344,
+    torch.float8_e5m2fnuz: 57344,
+}
+
+
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(st.integers(1, 70), st.integers(1, 70), st.sampled_from(list(LIMITS)), st.booleans())
+def test_cast_pads_with_zeros_and_writes_the_same_values_in_both_layouts(rows, cols, dtype, pad_rows):
+    x = torch.randn(rows, cols, generator=torch.Generator().manual_seed(rows))
+    straight, transposed, scale = cast_twin(x, dtype, Layouts(True, True, pad_rows))
+    padded_rows, padded_cols = -(-rows // 16) * 16, -(-cols // 16) * 16
+    assert straight.shape == (padded_rows if pad_rows else rows, padded_cols)
+    assert (transposed.shape, transposed.stride()) == ((padded_cols, padded_rows), (padded_rows, 1))
+    values = straight.float()[:rows, :cols]
+    assert torch.equal(transposed.float()[:cols, :rows], values.t())
+    assert straight.float().count_nonzero() == transposed.float().count_nonzero() == values.count_nonzero()
+    assert values.abs().max() == LIMITS[dtype]
+    assert sqnr(values * scale, x) > 18
+
+
+@pytest.mark.parametrize("dtype", LIMITS)
+def test_cast_clamps_what_an_understated_maximum_would_overflow(dtype):
+    straight, _, _ = cast_twin(torch.tensor([[4.0, -4.0, 0.5]]), dtype, Layouts(True, False), torch.tensor(1.0))
+    assert straight.float()[0, :3].tolist() == [LIMITS[dtype], -LIMITS[dtype], LIMITS[dtype] / 2]
+
+
+@pytest.mark.parametrize("vocabulary", [1, 257, 4096, 50257])
+def test_block_sums_give_the_log_sum_exp(vocabulary):
+    logits = 8 * torch.randn(5, vocabulary)
+    exact = logits.double().logsumexp(1).float()
+    torch.testing.assert_close(log_denominator(*block_sums_twin(logits)), exact, rtol=0, atol=1e-5)

@@ -1,0 +1,96 @@
+"""Small real models, and measures of error."""
+
+import json
+import math
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+SMALL = {
+    "vocab_size": 257,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 64,
+    "bos_token_id": 256,
+    "eos_token_id": 256,
+    "pad_token_id": None,
+}
+LLAMA_8B = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+}
+SENTENCES = [f"{'The cat sat on the mat. ' * (1 + i % 2)}It was day {i}." for i in range(24)]
+
+
+def small_model(model_type="llama", seed=0, **changes):
+    torch.manual_seed(seed)
+    settings = {name: value for name, value in {**SMALL, **changes}.items() if value is not ...}
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
+
+
+def meta_model(model_type="llama", **settings):
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
+
+
+def byte_tokenizer():
+    vocabulary = {symbol: index for index, symbol in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = Tokenizer(models.BPE({**vocabulary, "<eos>": 256}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>")
+
+
+def save_folder(model, path):
+    model.save_pretrained(path)
+    byte_tokenizer().save_pretrained(path)
+    return path
+
+
+def write_jsonl(path, texts):
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
+
+
+def read_run(folder):
+    metrics = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return json.loads((folder / "run.json").read_text()), metrics
+
+
+def sqnr(actual, exact):
+    """In decibels."""
+    actual, exact = actual.detach().double(), exact.detach().double()
+    noise = (actual - exact).norm().item()
+    return 20 * math.log10(exact.norm().item() / noise) if noise else math.inf
+
+
+def forward_backward(module, x, dy=None):
+    """The output, the input's gradient and each parameter's. With no `dy`, of `y.sum()`."""
+    x = x.detach().requires_grad_()
+    module.zero_grad()
+    y = module(x)
+    y.sum().backward() if dy is None else y.backward(dy)
+    return [y, x.grad, *(parameter.grad for parameter in module.parameters())]
+
+
+class ScaledMmCalls(TorchDispatchMode):
+    """Records the two operands of each call of torch's scaled-mm."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function is torch.ops.aten._scaled_mm.default:
+            self.calls.append(args[:2])
+        return function(*args, **(kwargs or {}))

@@ -1,0 +1,160 @@
+"""Packing, the loss and accumulation, on real transformers models."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.utils import counters
+
+from fp8cli import Fp8Error
+from fp8cli.planning.planner import settle
+from fp8cli.training.batches import make_batch
+from fp8cli.training.config import StepConfig
+from fp8cli.training.data import Sample
+from fp8cli.training.loss import CausalLoss
+from fp8cli.training.packing import Packing, set_up_packing
+from fp8cli.training.step import Stepper, plan_for_training
+from tests.support import small_model, sqnr
+
+SAMPLES = [
+    Sample(line, np.random.default_rng(line).integers(3, 250, length))
+    for line, length in enumerate((23, 5, 31, 2, 17, 40), start=1)
+]
+ROWS = [SAMPLES[:3], SAMPLES[3:5], SAMPLES[5:]]
+NO_DROPOUT = {"attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0, "head_dim": ...}
+
+
+def own_loss(model, samples):
+    """The model's own summed loss, each sample alone."""
+    ids = [torch.tensor(sample.tokens, device=model.device)[None] for sample in samples]
+    return sum(model(input_ids=x, labels=x).loss.float() * (x.numel() - 1) for x in ids)
+
+
+def gradients(model):
+    return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+
+
+def make_stepper(model, planning=None, **settings):
+    config, request = (
+        StepConfig(**{"compile": False, **settings}),
+        settle({"layers": "all", **(planning or {})}, "train"),
+    )
+    return Stepper(model, plan_for_training(model, request, config), request.target, config)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "packing", "why_not_fused"),
+    [
+        ("llama", {}, Packing.BOUNDARIES, None),
+        ("qwen3", {"tie_word_embeddings": True}, Packing.BOUNDARIES, None),
+        ("gpt2", NO_DROPOUT, Packing.BOUNDARIES, None),
+        ("phi", {}, Packing.BOUNDARIES, None),  # a head with a bias
+        ("mistral", {"sliding_window": 9}, Packing.MASK, None),
+        ("mamba", {"state_size": 8}, Packing.NONE, None),
+        ("bloom", {"head_dim": ...}, Packing.NONE, None),
+        ("gemma2", {"attn_implementation": "eager"}, Packing.MASK, "scales or caps"),
+        ("cohere", {}, Packing.BOUNDARIES, "scales or caps"),
+        ("granite", {"logits_scaling": 8.0}, Packing.BOUNDARIES, "scales or caps"),
+    ],
+)
+def test_a_batch_has_the_loss_and_gradient_of_its_samples_alone(model_type, settings, packing, why_not_fused):
+    model = small_model(model_type, initializer_range=0.1, **settings)
+    reference = copy.deepcopy(model).train()
+    assert set_up_packing(model, 64) is packing
+    loss = CausalLoss(model, packing)
+    assert loss.is_fused if why_not_fused is None else why_not_fused in loss.why_not_fused
+
+    rows = [[sample] for sample in SAMPLES] if packing is Packing.NONE else ROWS
+    actual = loss(make_batch(rows, packed=packing is not Packing.NONE, shape=(len(rows) + 1, 64)))
+    expected = own_loss(reference, SAMPLES)
+    assert actual.item() == pytest.approx(expected.item(), rel=1e-5)
+    actual.backward()
+    expected.backward()
+    assert sqnr(gradients(model), gradients(reference)) > 80
+
+
+def test_an_auxiliary_loss_is_kept():
+    model = small_model("mixtral", num_local_experts=4, output_router_logits=True, router_aux_loss_coef=0.5)
+    loss = CausalLoss(model, set_up_packing(model, 64))
+    assert "more than cross-entropy" in loss.why_not_fused
+    assert loss(make_batch([SAMPLES[:1]], False)).item() == pytest.approx(own_loss(model, SAMPLES[:1]).item())
+
+
+def test_a_model_that_does_not_shift_its_labels_still_learns_the_next_token():
+    sizes = {"decoder_layers": 1, "decoder_ffn_dim": 32, "decoder_attention_heads": 2, "dropout": 0.0}
+    model = small_model("bart", head_dim=..., pad_token_id=1, **sizes)
+    loss, batch = CausalLoss(model, set_up_packing(model, 64)), make_batch([SAMPLES[:1]], False)
+    expected = F.cross_entropy(model(batch.input_ids).logits[0, :-1], batch.input_ids[0, 1:], reduction="sum").item()
+    assert loss(batch).item() == pytest.approx(expected)
+    loss.why_not_fused = "forced"
+    assert loss(batch).item() == pytest.approx(expected)
+
+
+def test_a_model_that_sees_later_tokens_is_refused():
+    with pytest.raises(Fp8Error, match="sees later tokens"):
+        set_up_packing(small_model("bert", head_dim=..., is_decoder=False), 64)
+
+
+@pytest.mark.parametrize(("recipe", "tolerance"), [("bf16", 1e-5), ("tensorwise", 1e-2)])
+def test_uneven_micro_batches_weigh_each_token_alike(recipe, tolerance):
+    results = []
+    for batches in ([make_batch(ROWS, True)], [make_batch([row], True) for row in ROWS]):
+        stepper = make_stepper(small_model(initializer_range=0.1), {"recipe": recipe})
+        results.append(stepper.step(batches, lr=1e-3))
+    whole, split = results
+    assert split.loss == pytest.approx(whole.loss, rel=tolerance)
+    assert split.grad_norm == pytest.approx(whole.grad_norm, rel=3 * tolerance)
+    assert split.tokens == whole.tokens == 118
+    exact = own_loss(small_model(initializer_range=0.1), SAMPLES).item() / 112
+    assert whole.loss == pytest.approx(exact, rel=tolerance)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True], ids=["plain", "checkpointed"])
+def test_compiled_blocks_share_one_unbroken_graph_and_follow_eager(device, checkpointing):
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    layouts = [ROWS, [SAMPLES[:2], SAMPLES[2:3], SAMPLES[5:]], [SAMPLES[:1]], ROWS]
+    losses = {}
+    counters.clear()
+    for compiled in (False, True):
+        model = small_model(intermediate_size=250, num_hidden_layers=3).to(dtype)
+        stepper = make_stepper(model, compile=compiled, activation_checkpointing=checkpointing and compiled)
+        assert stepper.packing is Packing.BOUNDARIES and stepper.loss.is_fused
+        losses[compiled] = [stepper.step([make_batch(rows, True, (3, 63))], lr=3e-3).loss for rows in layouts]
+        assert stepper.float8_layers == 22
+    assert not counters["graph_break"]
+    assert counters["stats"]["unique_graphs"] == 2  # the block, and the final norm
+    assert losses[True] == pytest.approx(losses[False], rel=1e-2)
+    assert losses[True][-1] < 0.95 * losses[True][0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("model_type", "settings"), [("llama", {}), ("gpt2", NO_DROPOUT), ("mistral", {"sliding_window": 9})]
+)
+def test_packed_samples_stay_apart_on_a_gpu(model_type, settings):
+    model = small_model(model_type, initializer_range=0.05, **settings).cuda()
+    reference = copy.deepcopy(model).train()
+    packing = set_up_packing(model.bfloat16(), 64)
+    assert packing is (Packing.MASK if model_type == "mistral" else Packing.BOUNDARIES)
+    CausalLoss(model, packing)(make_batch(ROWS, True, (4, 64)).to(model.device)).backward()
+    own_loss(reference, SAMPLES).backward()
+    assert sqnr(gradients(model), gradients(reference)) > 30
+
+
+@pytest.mark.parametrize("fault", ["activation", "gradient"])
+def test_a_step_that_is_not_finite_says_where_and_keeps_the_weights(device, fault):
+    model = small_model()
+    stepper, batches = make_stepper(model), [make_batch([row], True) for row in ROWS]
+    stepper.step(batches, lr=1e-3)
+    if fault == "activation":
+        model.model.embed_tokens.weight.data[SAMPLES[3].tokens[0]] = torch.nan
+        message = r"loss is (nan|inf) at step 2, micro-batch \d \(data lines .*first in model.embed_tokens.*--lr"
+    else:
+        model.model.layers[1].mlp.up_proj.weight.register_hook(lambda gradient: gradient * torch.inf)
+        message = "gradient is not finite at step 2, first in model.layers.1.mlp.up_proj.weight"
+    before = model.lm_head.weight.clone()
+    with pytest.raises(Fp8Error, match=message):
+        stepper.step(batches, lr=1e-3)
+    assert torch.equal(model.lm_head.weight, before)

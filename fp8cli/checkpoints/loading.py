@@ -35,6 +35,8 @@ def load_config(model: str, trust_remote_code: bool = False) -> PreTrainedConfig
         raw, _ = PreTrainedConfig.get_config_dict(model)
     except Exception as error:
         raise _explain_unreadable(model, error) from error
+    if not isinstance(raw, dict):
+        raise _broken_config(model, TypeError("it holds no JSON object"))
     if not raw:
         if "gguf" in model.lower():
             raise Fp8Error(_GGUF.format(model))

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+# The release that the checks run with. The package itself takes any from 2.11.
+TORCH ?= torch==2.13.0
+ARGS ?= train --arch auto
+
+BIN := $(VENV)/bin
+
+.PHONY: run test test-gpu lint wheel
+
+run: $(VENV)/.runtime
+	$(BIN)/fp8 $(ARGS)
+
+test: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
+
+test-gpu: $(VENV)/.dev
+	$(BIN)/pytest -m gpu
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+wheel: $(VENV)/.dev
+	$(BIN)/python -m build --wheel
+
+$(VENV)/.runtime: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet '$(TORCH)'
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+# A GPU build of torch brings its own Triton. A CPU build has none; this one compiles the kernels ahead of time.
+$(VENV)/.dev: $(VENV)/.runtime
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/python -c 'import triton' 2>/dev/null || [ "$$(uname)" != Linux ] || $(BIN)/pip install --quiet 'triton==3.7.1'
+	touch $@

@@ -1,0 +1,74 @@
+import json
+import os
+import shlex
+import subprocess
+import sys
+
+import pytest
+from transformers import AutoConfig
+
+from tests.support import LLAMA_8B, read_run
+
+
+def config_folder(path, model_type="llama", **settings):
+    AutoConfig.for_model(model_type, **settings).save_pretrained(path)
+    return path
+
+
+def test_help_imports_no_torch():
+    for arguments in (["--help"], ["train", "--help"], ["bench", "--help"], ["--version"]):
+        command = [sys.executable, "-X", "importtime", "-m", "fp8cli", *arguments]
+        result = subprocess.run(command, capture_output=True, text=True, check=True)
+        imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+        assert "typer" in imported and not {"torch", "transformers"} & imported
+
+
+def test_a_405b_model_fits_one_screen(fp8, tmp_path):
+    shape = {"hidden_size": 16384, "intermediate_size": 53248, "num_hidden_layers": 126, "num_attention_heads": 128}
+    folder = config_folder(tmp_path / "405b", **{**LLAMA_8B, **shape})
+    text = fp8("inspect", folder, "--arch", "h100").stdout
+    assert len(text.splitlines()) < 24
+    assert "model.layers.*.mlp.up_proj x126" in text and "more than the card's 80 GB" in text
+    assert len(json.loads(fp8("inspect", folder, "--json").stdout)["layers"]) == 126 * 7 + 1
+
+
+def test_it_says_first_when_float8_will_not_pay(fp8, llama_folder, tmp_path):
+    for flags in ([], ["--arch", "h100"], ["--arch", "h100", "--recipe", "tensorwise"]):
+        assert fp8("inspect", llama_folder, *flags).stdout.startswith("Float8 will not pay")
+    text = fp8("inspect", config_folder(tmp_path / "8b", **LLAMA_8B), "--arch", "h100").stdout
+    assert "will not pay" not in text and "emulated here" in text
+
+
+def test_the_command_that_it_suggests_runs_the_plan_that_it_shows(fp8, llama_folder, data, tmp_path):
+    flags = ["--include", "*.mlp.*", "--tokens", 128, "--no-compile"]
+    words = shlex.split(fp8("inspect", llama_folder, *flags).stdout.splitlines()[-1])
+    assert words[:3] == ["Next", "fp8", "train"]
+    fp8(*(data if word == "DATA.jsonl" else word for word in words[2:]), "--steps", 1, "-o", "run")
+    shown, trained = (json.loads(fp8("inspect", *a, "--json").stdout) for a in ([llama_folder, *flags], ["run"]))
+    assert trained == shown
+    assert read_run(tmp_path / "run")[0]["fp8_layers"] == 6
+
+
+@pytest.mark.parametrize("model_type", ["bert", "t5", "vit", "whisper", "llava", "clip", "bridgetower_text_model"])
+def test_other_kinds_of_model(fp8, tmp_path, model_type):
+    folder = config_folder(tmp_path / model_type, model_type)
+    assert json.loads(fp8("inspect", folder, "--json").stdout)["coverage"] > 0.8
+    assert ("Next      fp8 train " + str(folder) in fp8("inspect", folder).stdout) == (model_type == "llava")
+
+
+def test_a_users_text_stays_text(fp8, fails, tmp_path):
+    name = "[bold]a:smile: $(b)"
+    config_folder(tmp_path / name, num_hidden_layers=1)
+    assert f"fp8 train '{name}' --data" in fp8("inspect", name).stdout
+    assert r"[/red]\x1b[2J" in fails("inspect", "./[/red]\x1b[2J")
+
+
+def test_a_real_process_keeps_data_and_messages_apart(llama_folder):
+    def run(*arguments):
+        command = [sys.executable, "-m", "fp8cli", "inspect", *map(str, arguments)]
+        return subprocess.run(command, capture_output=True, text=True, env={**os.environ, "HF_HUB_OFFLINE": "1"})
+
+    done, failed = run(llama_folder, "--json"), run("./nowhere")
+    assert (done.returncode, json.loads(done.stdout)["schema"]) == (0, 1)
+    assert (failed.returncode, failed.stdout, len(failed.stderr.splitlines())) == (1, "", 1)
+    assert "Traceback" in run("./nowhere", "--debug").stderr

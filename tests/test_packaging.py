@@ -1,0 +1,42 @@
+import ast
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+# A package may import those in the rows above its own.
+LAYERS = [{"hardware", "kernels"}, {"planning", "float8"}, {"checkpoints", "training"}, {"benchmark"}, {"commands"}]
+
+
+def test_imports_point_one_way():
+    depth = {name: index for index, names in enumerate(LAYERS) for name in names}
+    for path in ROOT.glob("fp8cli/*/*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("fp8cli."):
+                assert depth.get(node.module.split(".")[1], 0) <= depth[path.parent.name], f"{path}: {node.module}"
+
+
+@pytest.mark.hub
+def test_an_install_from_git_works_outside_the_checkout(tmp_path, llama_folder):
+    """pip builds the wheel from the repository, and installs that."""
+    repository, site = tmp_path / "repository", tmp_path / "site"
+    shutil.copytree(ROOT / "fp8cli", repository / "fp8cli")
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, repository)
+    for arguments in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "test"]):
+        subprocess.run(["git", *arguments], cwd=repository, check=True)
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, f"git+{repository.as_uri()}"]
+    subprocess.run(install, check=True)
+    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"bin", "fp8cli"}
+
+    def run(*command):
+        environment = {**os.environ, "PYTHONPATH": str(site)}
+        return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+
+    assert run(sys.executable, "-c", "import fp8cli; print(fp8cli.__file__)").startswith(str(site))
+    sample = site / "fp8cli" / "training" / "sample" / "train.jsonl"
+    assert "15 layers in float8" in run(site / "bin" / "fp8", "train", llama_folder, "--data", sample, "--steps", "1")

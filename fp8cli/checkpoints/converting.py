@@ -6,16 +6,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoProcessor, PreTrainedModel
+from transformers import PreTrainedModel
 
-from fp8cli.checkpoints.loading import build_model, load_config, load_model, load_tokenizer, refuse_quantized
+from fp8cli.checkpoints.loading import (
+    build_model,
+    load_config,
+    load_model,
+    load_processor,
+    load_tokenizer,
+    refuse_quantized,
+)
 from fp8cli.checkpoints.saving import contents_of, save_model
 from fp8cli.errors import Fp8Error, first_line
 from fp8cli.float8.convert import apply_plan, revert
 from fp8cli.float8.operands import watch_float8
 from fp8cli.float8.proof import prove_float8_ran
 from fp8cli.hardware.target import Target
-from fp8cli.planning.plan import Plan
+from fp8cli.planning.plan import PLAN_FILE, Plan
 from fp8cli.planning.planner import make_plan, settle
 
 log = logging.getLogger(__name__)
@@ -36,7 +43,10 @@ def convert_folder(
     if plan.float8_layers:
         ran = check_plan(model, plan, _check_device(model, request.target))
         log.info("Checked by a forward and backward pass: %d layers ran in float8.", ran)
-    save_model(output, model, plan, _companions(source, model, trust_remote_code))
+    if output.resolve() == Path(source).resolve():
+        plan.save(output / PLAN_FILE)  # conversion changes nothing else
+    else:
+        save_model(output, model, plan, _preprocessor(source, model, trust_remote_code))
     return plan
 
 
@@ -98,15 +108,9 @@ def _score(outputs: Any) -> torch.Tensor:
     return outputs[0].float().square().mean()
 
 
-def _companions(source: str, model: PreTrainedModel, trust_remote_code: bool) -> list[Any]:
-    """The model's processor, which includes its tokenizer, or just the tokenizer."""
+def _preprocessor(source: str, model: PreTrainedModel, trust_remote_code: bool) -> Any | None:
     try:
-        if model.main_input_name != "input_ids" or model.config.sub_configs:
-            return [AutoProcessor.from_pretrained(source, trust_remote_code=trust_remote_code)]
-    except Exception as error:
-        log.warning("No processor is saved with the model: %s.", first_line(error))
-    try:
-        return [load_tokenizer(source, trust_remote_code)]
+        return load_processor(source, model, trust_remote_code) or load_tokenizer(source, trust_remote_code)
     except Fp8Error as error:
         log.warning("No tokenizer is saved with the model. %s", error)
-        return []
+        return None

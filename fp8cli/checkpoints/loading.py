@@ -132,6 +132,17 @@ def load_tokenizer(model: str, trust_remote_code: bool = False) -> PreTrainedTok
     return tokenizer
 
 
+def load_processor(model: str, loaded: PreTrainedModel, trust_remote_code: bool = False) -> Any | None:
+    """For a model that takes more than text: its processor, tokenizer included, to be saved with it."""
+    if loaded.main_input_name == "input_ids" and not loaded.config.sub_configs:
+        return None
+    try:
+        return transformers.AutoProcessor.from_pretrained(model, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        log.warning("No processor is saved with the model: %s.", first_line(error))
+        return None
+
+
 def _model_factory(config: PreTrainedConfig, trust_remote_code: bool) -> Any:
     """One class for every command, so that they all see the same layer names."""
     auto_map = getattr(config, "auto_map", None) or {}

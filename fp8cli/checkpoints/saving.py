@@ -42,14 +42,15 @@ def contents_of(folder: Path) -> set[str]:
 
 
 def save_model(
-    folder: Path, model: PreTrainedModel, plan: Plan, companions: Iterable[Any], extra_files: Iterable[Path] = ()
+    folder: Path, model: PreTrainedModel, plan: Plan, preprocessor: Any | None, extra_files: Iterable[Path] = ()
 ) -> None:
-    """`companions` are tokenizers and processors. Files in `folder` that belong to no model are left alone."""
+    """`preprocessor` is a tokenizer or processor. Files in `folder` that belong to no model are left alone."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as temporary:
         staging = Path(temporary)
-        for part in (model, *companions):
-            part.save_pretrained(staging)
+        model.save_pretrained(staging)
+        if preprocessor is not None:
+            preprocessor.save_pretrained(staging)
         plan.save(staging / PLAN_FILE)
         for path in extra_files:
             shutil.copy(path, staging)

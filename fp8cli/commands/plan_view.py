@@ -49,7 +49,7 @@ def _show_estimates(plan: Plan) -> None:
     memory = f"{prediction.memory_gib:.1f} GiB, against {prediction.bf16_memory_gib:.1f} in bf16 (estimate)"
     if prediction.memory_gib > card.memory_gb:
         memory += f"; more than the card's {card.memory_gb:g} GB"
-    show(f"Coverage  {plan.coverage:.0%} of linear FLOPs, in {len(plan.float8_layers)} of {len(plan.layers)} layers")
+    show(f"Coverage  {plan.coverage:.1%} of linear FLOPs, in {len(plan.float8_layers)} of {len(plan.layers)} layers")
     show(f"Speed     {speed} (estimate for {plan.card}: {', '.join(workload)})")
     show(f"Memory    {memory}")
 

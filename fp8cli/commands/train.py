@@ -1,3 +1,4 @@
+import math
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -48,6 +49,7 @@ def train(
     folder = run.train(settings, planning, training_progress)
     record = folder.record
     if "eval_loss" in record:
-        show(f"Held-out loss: {record['initial_eval_loss']:.4f} before, {record['eval_loss']:.4f} after")
+        before = math.nan if record["initial_eval_loss"] is None else record["initial_eval_loss"]
+        show(f"Held-out loss: {before:.4f} before, {record['eval_loss']:.4f} after")
     how = f"{record['fp8_layers']} layers in float8 ({record['arch']}{', emulated' if record['emulated'] else ''})"
     show(f"Trained with {how if record['fp8_layers'] else 'no float8'}. The model is in {folder.path}")

@@ -93,7 +93,11 @@ def _records(path: Path) -> Iterator[Text]:
         except json.JSONDecodeError as error:
             raise Fp8Error(f"{where}: not JSON ({error.msg}). Each line must be one whole object.") from error
         if not isinstance(record, dict) or "text" not in record:
-            found = f"has {', '.join(itertools.islice(record, 5))}" if isinstance(record, dict) else "is no object"
+            found = (
+                f"has {', '.join(itertools.islice(record, 5)) or 'none'}"
+                if isinstance(record, dict)
+                else "is no object"
+            )
             raise Fp8Error(f'{where}: no "text" field (the record {found}). Write lines as {{"text": "..."}}.')
         if not isinstance(record["text"], str) or not _is_unicode(record["text"]):
             raise Fp8Error(f'{where}: "text" must be a string of valid Unicode. Mend or remove the line.')

@@ -14,7 +14,14 @@ import torch
 from transformers import PreTrainedModel
 
 from fp8cli import __version__
-from fp8cli.checkpoints.loading import build_model, load_config, load_model, load_tokenizer, refuse_quantized
+from fp8cli.checkpoints.loading import (
+    build_model,
+    load_config,
+    load_model,
+    load_processor,
+    load_tokenizer,
+    refuse_quantized,
+)
 from fp8cli.errors import Fp8Error
 from fp8cli.float8.convert import revert
 from fp8cli.planning.options import WORKLOAD
@@ -51,6 +58,7 @@ def train(config: TrainConfig, planning: Mapping[str, Any], progress: Progress) 
     _require_known_tokens(outline, samples)
 
     model = load_model(config.model, load_config(config.model, trusted), training_dtype(target), trusted)
+    preprocessor = load_processor(config.model, model, trusted) or tokenizer
     stepper = Stepper(model, plan, target, config)
     if stepper.packing is Packing.NONE:
         log.warning("%s cannot keep packed samples apart, so each sample gets a row.", type(model).__name__)
@@ -90,11 +98,13 @@ def train(config: TrainConfig, planning: Mapping[str, Any], progress: Progress) 
         _run_steps(stepper, batcher, steps, config, folder, progress)
         revert(model)
         _evaluate(stepper, held_out, folder, "eval_loss")
-        folder.finish(model, tokenizer, plan)
+        folder.finish(model, preprocessor, plan)
     except BaseException as error:
         with contextlib.suppress(OSError):  # a full disk must not hide the first error
             folder.note(status="interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
         raise
+    if held_out and folder.record["eval_loss"] is None:
+        raise Fp8Error(f"The model is saved in {folder.path}, but its held-out loss is not finite. Lower --lr.")
     return folder
 
 
@@ -138,8 +148,6 @@ def _evaluate(stepper: Stepper, held_out: Batcher | None, folder: RunFolder, key
     """Called while the model is unconverted: the loss is that of the weights as anyone will load them."""
     if held_out:
         loss = stepper.evaluate(held_out.batches(range(len(held_out.rows))))
-        if not math.isfinite(loss) and stepper.steps_done:
-            raise Fp8Error(f"The held-out loss is {loss} after the last step. Lower --lr.")
         folder.note(**{key: loss if math.isfinite(loss) else None})
 
 

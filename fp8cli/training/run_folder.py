@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
 from fp8cli.checkpoints.saving import contents_of, save_model
 from fp8cli.errors import Fp8Error
@@ -72,8 +72,8 @@ class RunFolder:
         with (self.live / METRICS).open("a") as file:
             file.write(json.dumps(metrics) + "\n")
 
-    def finish(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, plan: Plan) -> None:
-        save_model(self.path, model, plan, [tokenizer], extra_files=[self.live / RECORD, self.live / METRICS])
+    def finish(self, model: PreTrainedModel, preprocessor: Any, plan: Plan) -> None:
+        save_model(self.path, model, plan, preprocessor, extra_files=[self.live / RECORD, self.live / METRICS])
         if self.live != self.path:
             shutil.rmtree(self.live)
             self.live = self.path

@@ -40,9 +40,9 @@ def test_train_follows_the_edited_plan_and_a_named_plan_wins(fp8, llama_folder, 
 def test_never_overwrites_unasked_and_can_convert_in_place(fp8, fails, llama_folder, tmp_path):
     fp8("convert", llama_folder, "-o", "out")
     assert "--overwrite" in fails("convert", llama_folder, "-o", "out")
-    (tmp_path / "out" / "notes.txt").write_text("mine")
+    (tmp_path / "out" / "metrics.jsonl").write_text("mine")
     fp8("convert", "out", "-o", "out", "--overwrite", "--head", "fp8")
-    assert (tmp_path / "out" / "notes.txt").read_text() == "mine"
+    assert (tmp_path / "out" / "metrics.jsonl").read_text() == "mine"
     assert yaml.safe_load((tmp_path / "out" / "fp8-plan.yaml").read_text())["options"]["head"] == "fp8"
     assert torch.equal(fp8cli.load("out").lm_head.weight, AutoModel.from_pretrained(llama_folder).embed_tokens.weight)
 

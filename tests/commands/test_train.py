@@ -96,6 +96,13 @@ def test_a_failed_run_saves_no_model_and_may_be_started_again(fp8, fails, llama_
     fp8(*train)
 
 
+def test_a_held_out_loss_that_is_not_finite_fails_but_keeps_the_model(fails, llama_folder, data, tmp_path):
+    train = ["train", llama_folder, "--data", data, "--eval-data", data, "-o", "run"]
+    assert "held-out loss is not finite" in fails(*train, "--steps", 1, "--lr", 1e38)
+    assert read_run(tmp_path / "run")[0]["eval_loss"] is None
+    assert (tmp_path / "run" / "model.safetensors").exists()
+
+
 def test_weights_that_are_not_finite_are_named_at_step_one(fails, data, tmp_path):
     model = small_model()
     model.model.layers[1].mlp.up_proj.weight.data[0, 0] = torch.nan

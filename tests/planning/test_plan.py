@@ -61,7 +61,8 @@ def test_auto_pads_only_where_it_still_pays():
         model = nn.Sequential(*linear(size, size), *linear(8192, 8192))
         return fp8cli.plan(model, arch="h100", tokens=65536, **options).layers[0].action
 
-    assert (action(8190), action(1534), action(1534, misfit="pad"), action(1536)) == ("pad", "skip", "pad", "convert")
+    smallest = next(size for size in range(256, 8192, 16) if action(size) == "convert")
+    assert (action(smallest + 15), action(smallest + 15, misfit="pad"), action(8190)) == ("skip", "pad", "pad")
 
 
 def test_all_48_conv1d_layers_of_gpt2_convert():

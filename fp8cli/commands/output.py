@@ -7,12 +7,13 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.table import Table
 from rich.text import Text
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _PIPE_WIDTH = 200
+_WIDTH_BESIDE_NAMES = 42
 
 # Consoles look up sys.stdout and sys.stderr on each write.
 stdout = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -38,10 +39,14 @@ def show_json(data: Any) -> None:
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], numeric: Sequence[str] = ()) -> None:
     table = Table(box=None, pad_edge=False, header_style="bold")
-    for heading in headings:
-        table.add_column(heading, justify="right" if heading in numeric else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*map(literal, row))
+    cells = [[literal(cell) for cell in row] for row in rows]
+    # Names stay on one line, unless that would leave the other columns no room.
+    names_fit = all(row[0].cell_len <= stdout.width - _WIDTH_BESIDE_NAMES for row in cells)
+    for index, heading in enumerate(headings):
+        justify: JustifyMethod = "right" if heading in numeric else "left"
+        table.add_column(heading, justify=justify, overflow="fold", no_wrap=index == 0 and names_fit)
+    for row in cells:
+        table.add_row(*row)
     # A pipe has no width, and a name that is folded cannot be searched for.
     options = stdout.options if stdout.is_terminal else stdout.options.update(width=_PIPE_WIDTH)
     for line in stdout.render_lines(table, options, pad=False):

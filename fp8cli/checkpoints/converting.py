@@ -39,7 +39,7 @@ def convert_folder(
     config = load_config(source, trust_remote_code)
     refuse_quantized(source, config)
     plan = make_plan(build_model(config, "meta", torch.bfloat16, trust_remote_code), request)
-    model = load_model(source, load_config(source, trust_remote_code), "auto", trust_remote_code)
+    model = load_model(source, config, "auto", trust_remote_code)
     if plan.float8_layers:
         ran = check_plan(model, plan, _check_device(model, request.target))
         log.info("Checked by a forward and backward pass: %d layers ran in float8.", ran)

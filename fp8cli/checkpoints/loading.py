@@ -1,6 +1,7 @@
 """Loads configs, models and tokenizers from the Hub or a folder, with errors that name the remedy."""
 
 import contextlib
+import copy
 import importlib
 import logging
 from pathlib import Path
@@ -77,6 +78,7 @@ def build_model(
 ) -> PreTrainedModel:
     """With random weights, or none on the meta device."""
     factory = _model_factory(config, trust_remote_code)
+    config = copy.deepcopy(config)  # building writes the dtype into it
     try:
         with torch.device(device):
             if issubclass(factory, PreTrainedModel):

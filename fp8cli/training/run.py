@@ -57,7 +57,7 @@ def train(config: TrainConfig, planning: Mapping[str, Any], progress: Progress) 
     samples = {path: tokenize(path, texts.pop(path), tokenizer, seq_len) for path in list(texts)}
     _require_known_tokens(outline, samples)
 
-    model = load_model(config.model, load_config(config.model, trusted), training_dtype(target), trusted)
+    model = load_model(config.model, model_config, training_dtype(target), trusted)
     preprocessor = load_processor(config.model, model, trusted) or tokenizer
     stepper = Stepper(model, plan, target, config)
     if stepper.packing is Packing.NONE:

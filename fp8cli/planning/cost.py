@@ -1,6 +1,6 @@
 """Estimates the time and memory of a training step from shapes and a card's datasheet.
 
-The constants were measured on an H100 (docs/performance.md) and are applied to every card.
+The constants describe an H100 and are applied to every card; docs/performance.md says how far to trust them.
 """
 
 from collections.abc import Sequence

@@ -14,7 +14,9 @@ run: $(VENV)/.runtime
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
 
+# The kernels go first and alone: after torch.compile, Triton assembles with torch's ptxas in place of its own.
 test-gpu: $(VENV)/.dev
+	TRITON_CACHE_DIR=$$(mktemp -d) $(BIN)/pytest -m gpu tests/kernels
 	$(BIN)/pytest -m gpu
 
 lint: $(VENV)/.dev

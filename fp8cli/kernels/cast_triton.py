@@ -41,11 +41,15 @@ def store_tile(
     stride: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    """Writes the part of a square tile that lies inside a row-major [rows, cols] matrix."""
+    """Rounds a square float32 tile, and writes the part of it that lies inside a row-major [rows, cols] matrix."""
     row, col = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
+    inside = (first_row + row < rows) & (first_col + col < cols)
+    # The `where` keeps the compiler from merging the conversions of two stores. When one float8 conversion feeds
+    # both a straight and a transposed store, ptxas 12.8 fills part of the transposed one from stale registers.
+    data = tl.where(inside, tile, 0.0).to(out_ptr.dtype.element_ty)
     # Only the tile's corner needs 64 bits.
     corner = out_ptr + first_row.to(tl.int64) * stride + first_col
-    tl.store(corner + (row * stride + col), tile, mask=(first_row + row < rows) & (first_col + col < cols))
+    tl.store(corner + (row * stride + col), data, mask=inside)
 
 
 @triton.jit
@@ -82,7 +86,7 @@ def cast_kernel(
         tl.store(scale_ptr, tl.where(finite, tl.div_rn(tl.full((), 1.0, tl.float32), multiplier), float("nan")))
 
     scaled = tl.minimum(tl.maximum(x.to(tl.float32) * multiplier, -LIMIT), LIMIT)
-    data = tl.where(finite, scaled, 0.0).to(straight_ptr.dtype.element_ty)
+    data = tl.where(finite, scaled, 0.0)
     if STRAIGHT:
         store_tile(straight_ptr, data, first_row, first_col, straight_rows, padded_cols, padded_cols, TILE)
     if TRANSPOSED:

@@ -73,7 +73,7 @@ def gradient_kernel(
     exponent = (x.to(tl.float32) - log_denominator) * LOG2_E
     probability = tl.where(exponent < LEAST_EXPONENT, 0.0, tl.exp2(exponent))
     gradient = tl.where(word == label, probability - 1.0, probability) * LIMIT
-    data = tl.where(label == IGNORED, 0.0, gradient).to(straight_ptr.dtype.element_ty)
+    data = tl.where(label == IGNORED, 0.0, gradient)
     if STRAIGHT:
         store_tile(straight_ptr, data, first_token, first_word, tokens, padded_vocabulary, padded_vocabulary, TILE)
     if TRANSPOSED:

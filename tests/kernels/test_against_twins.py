@@ -15,7 +15,7 @@ pytest.importorskip("triton")
 from fp8cli.hardware.target import detect_gpu  # noqa: E402
 from fp8cli.kernels import adamw_triton, cast_triton, cross_entropy_triton  # noqa: E402
 
-SHAPES = [(1, 1), (15, 32), (17, 250), (127, 129), (128, 128), (1000, 712), (3, 50257), (4096, 4112)]
+SHAPES = [(1, 1), (33, 1), (1, 33), (15, 32), (17, 250), (127, 129), (128, 128), (1000, 712), (3, 50257), (4096, 4112)]
 
 
 def float8(role):
@@ -39,7 +39,7 @@ def wide_ranging(shape, dtype):
 
 
 @pytest.mark.parametrize("role", ["e4m3", "e5m2"])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
 def test_cast(role, dtype):
     for shape in SHAPES:
         for layouts in (
@@ -97,11 +97,12 @@ def test_cast_beyond_32_bit_offsets():
 
 @pytest.mark.parametrize("shape", [(1, 1), (15, 257), (130, 4097), (77, 50257), (512, 128256)])
 @pytest.mark.parametrize("out", ["e5m2", "bf16"])
-def test_cross_entropy(shape, out):
+@pytest.mark.parametrize("logits_dtype", [torch.bfloat16, torch.float32])
+def test_cross_entropy(shape, out, logits_dtype):
     tokens, vocabulary = shape
     dtype = torch.bfloat16 if out == "bf16" else float8(out)
     for spread in (1, 6, 40):
-        logits = (spread * torch.randn(tokens, padded(vocabulary), device="cuda")).bfloat16()[:, :vocabulary]
+        logits = (spread * torch.randn(tokens, padded(vocabulary), device="cuda")).to(logits_dtype)[:, :vocabulary]
         labels = torch.randint(vocabulary, (tokens,), device="cuda")
         labels[3::5] = cross_entropy.IGNORED
         blocks = cross_entropy_triton.block_sums(logits)

@@ -28,10 +28,10 @@ TYPES = {
 }
 
 
-def assembly(kernel, target, out=None, **options):
+def assembly(kernel, target, out=None, source_type="*bf16", **options):
     types = {**TYPES, "straight_ptr": out, "transposed_ptr": out}
     signature = {
-        name: "constexpr" if name.isupper() else types.get(name, "*bf16" if name.endswith("_ptr") else "i32")
+        name: "constexpr" if name.isupper() else types.get(name, source_type if name.endswith("_ptr") else "i32")
         for name in kernel.arg_names
     }
     source = ASTSource(kernel, signature, {name: CONSTANTS[name] for name in kernel.arg_names if name.isupper()})
@@ -53,6 +53,15 @@ def assembly(kernel, target, out=None, **options):
 )
 def test_kernels_compile_to_the_hardware_instruction(kernel, target, out, instruction):
     assert instruction in assembly(kernel, target, out)
+
+
+@pytest.mark.parametrize("kernel", [cast_triton.cast_kernel, cross_entropy_triton.gradient_kernel])
+@pytest.mark.parametrize("source_type", ["*bf16", "*fp32"])
+def test_the_two_layouts_share_no_float8_conversion(kernel, source_type):
+    """ptxas 12.8 miscompiles a shared one."""
+    values_per_thread = cast_triton.TILE**2 // (8 * 32)
+    pairs_converted = assembly(kernel, SM90, "*fp8e5", source_type).count("cvt.rn.satfinite.e5m2x2.f32")
+    assert pairs_converted == 2 * (values_per_thread // 2)
 
 
 def test_adamw_rounds_each_operation_as_its_twin_does():

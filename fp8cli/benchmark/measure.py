@@ -24,6 +24,7 @@ from fp8cli.errors import Fp8Error
 from fp8cli.planning.cost import GIB
 from fp8cli.planning.planner import settle
 from fp8cli.training.batches import Batch, Batcher
+from fp8cli.training.clock import Moment
 from fp8cli.training.config import StepConfig
 from fp8cli.training.data import Sample
 from fp8cli.training.packing import Packing
@@ -101,7 +102,7 @@ def _measure(job: Job, contender: str) -> dict[str, Any]:
         step(batches)
     if target.gpu:
         torch.accelerator.reset_peak_memory_stats()
-    seconds = _time_steps(step, steps[WARMUP_STEPS:], on_gpu=target.gpu is not None)
+    seconds = _time_steps(step, steps[WARMUP_STEPS:], model.device)
     median = statistics.median(seconds)
     return {
         "step_ms": round(1e3 * median, 2),
@@ -124,21 +125,12 @@ def _random_batches(model: PreTrainedModel, config: StepConfig, steps: int, pack
     return [next(stream) for _ in range(steps)]
 
 
-def _time_steps(step: Callable[[Sequence[Batch]], object], steps: list[list[Batch]], on_gpu: bool) -> list[float]:
-    """On a GPU, by events in its queue: no waits are added, and gaps in which it idles are counted."""
-
-    def mark() -> Any:
-        if not on_gpu:
-            return time.perf_counter()
-        event = torch.Event(enable_timing=True)
-        event.record()
-        return event
-
-    marks = [mark()]
+def _time_steps(
+    step: Callable[[Sequence[Batch]], object], steps: list[list[Batch]], device: torch.device
+) -> list[float]:
+    """By the device's own clock: no waits are added, and gaps in which it idles are counted."""
+    marks = [Moment(device)]
     for batches in steps:
         step(batches)
-        marks.append(mark())
-    if not on_gpu:
-        return [end - start for start, end in pairwise(marks)]
-    torch.accelerator.synchronize()
-    return [start.elapsed_time(end) / 1e3 for start, end in pairwise(marks)]
+        marks.append(Moment(device))
+    return [end.seconds_since(start) for start, end in pairwise(marks)]

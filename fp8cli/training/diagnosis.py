@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,13 +12,19 @@ from fp8cli.training.batches import Batch
 from fp8cli.training.loss import CausalLoss
 
 
-def non_finite_error(step: int, loss: CausalLoss, batches: Sequence[Batch], losses: Sequence[float]) -> Fp8Error:
+def non_finite_error(
+    step: int,
+    loss: CausalLoss,
+    batches: Sequence[Batch],
+    losses: Sequence[float],
+    gradient_norms: Mapping[torch.Tensor, torch.Tensor],
+) -> Fp8Error:
     """The optimizer skips such a step, so the weights are still those that gave it."""
     model = loss.model
     bad = next((index for index, value in enumerate(losses) if not math.isfinite(value)), None)
     if bad is None:
         # Backward runs last layer first, so the last bad gradient is nearest the cause.
-        names = [name for name, p in model.named_parameters() if p.grad is not None and not p.grad.isfinite().all()]
+        names = [name for name, p in model.named_parameters() if not math.isfinite(gradient_norms.get(p, 0.0))]
         what = f"The gradient is not finite at step {step}" + (f", first in {names[-1]}" if names else "")
     else:
         lines = batches[bad].lines

@@ -25,6 +25,7 @@ class AdamW(torch.optim.Optimizer):
     ) -> None:
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "seed": seed})
         self._gradient_scale: torch.Tensor | None = None
+        self.gradient_norms: dict[torch.Tensor, torch.Tensor] = {}  # by parameter, as of the last `clip`
         for parameter in self.parameters():
             if parameter.dtype not in (torch.bfloat16, torch.float32):
                 raise TypeError(f"AdamW takes bfloat16 and float32 parameters, not {parameter.dtype}")
@@ -34,8 +35,10 @@ class AdamW(torch.optim.Optimizer):
 
     def clip(self, max_norm: float) -> torch.Tensor:
         """The gradient's norm. The next step scales it down to `max_norm` (0: no limit), or skips a non-finite one."""
-        gradients = [parameter.grad for parameter in self.parameters() if parameter.grad is not None]
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients, 2, dtype=torch.float32)))
+        gradients = {parameter: parameter.grad for parameter in self.parameters() if parameter.grad is not None}
+        norms = torch._foreach_norm(list(gradients.values()), 2, dtype=torch.float32)
+        self.gradient_norms = dict(zip(gradients, norms, strict=True))
+        norm = torch.linalg.vector_norm(torch.stack(norms))
         scale = (max_norm / (norm + 1e-6)).clamp(max=1.0) if max_norm else torch.ones_like(norm)
         self._gradient_scale = torch.where(norm.isfinite(), scale, torch.nan)
         return norm

@@ -4,8 +4,7 @@ import contextlib
 import logging
 import math
 import platform
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -34,7 +33,7 @@ from fp8cli.training.config import TrainConfig
 from fp8cli.training.data import Sample, read_texts, tokenize
 from fp8cli.training.packing import Packing
 from fp8cli.training.run_folder import RunFolder, check_output
-from fp8cli.training.step import Stepper, plan_for_training, sequence_length, training_dtype
+from fp8cli.training.step import Stepper, StepResult, plan_for_training, sequence_length, training_dtype
 
 log = logging.getLogger(__name__)
 
@@ -122,19 +121,19 @@ def _run_steps(
     torch.manual_seed(config.seed)
     if stepper.compiled:
         log.info("The first step compiles the model's blocks, which takes a while.")
-    with progress(steps) as report:
-        last = time.perf_counter()
+
+    def results() -> Iterator[StepResult]:
         for step, batches in zip(range(1, steps + 1), batcher.steps(config.micro_batches, config.seed), strict=False):
-            lr = config.lr_at(step, steps)
-            result = stepper.step(batches, lr)
-            if step == 1:
+            yield from stepper.step(batches, config.lr_at(step, steps))
+        yield from stepper.drain()
+
+    with progress(steps) as report:
+        for result in results():
+            if result.step == 1:
                 folder.note(fp8_layers=stepper.float8_layers, fused_loss=stepper.loss.is_fused)
                 _announce_proof(stepper.plan, stepper.float8_layers)
-            previous, last = last, time.perf_counter()
-            metrics = {"step": step, "lr": lr, **result._asdict()}
-            metrics["tokens_per_second"] = round(result.tokens / (last - previous), 1)
-            folder.log_step(metrics)
-            report(metrics)
+            folder.log_step(result._asdict())
+            report(result._asdict())
 
 
 def _announce_proof(plan: Plan, ran: int) -> None:

@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ from fp8cli.planning.plan import Plan
 from fp8cli.planning.planner import Request, make_plan
 from fp8cli.training.batches import Batch
 from fp8cli.training.blocks import prepare_blocks
+from fp8cli.training.clock import Moment
 from fp8cli.training.config import StepConfig
 from fp8cli.training.diagnosis import non_finite_error
 from fp8cli.training.loss import CausalLoss
@@ -30,9 +31,21 @@ log = logging.getLogger(__name__)
 
 
 class StepResult(NamedTuple):
+    step: int
+    lr: float
     loss: float
     grad_norm: float  # before clipping
     tokens: int
+    tokens_per_second: float
+
+
+class _QueuedStep(NamedTuple):
+    batches: Sequence[Batch]
+    lr: float
+    values: torch.Tensor  # the gradient's norm, then each micro-batch's loss; on the host once `end` has passed
+    gradient_norms: dict[torch.Tensor, torch.Tensor]
+    start: Moment
+    end: Moment
 
 
 def training_dtype(target: Target) -> torch.dtype:
@@ -84,23 +97,44 @@ class Stepper:
         self.adamw = AdamW(groups, config.lr, config.betas, seed=config.seed)
         self.optimizer = self.accelerator.prepare(self.adamw)
         prepare_blocks(model, compiled=self.compiled, checkpointed=config.activation_checkpointing)
-        self.steps_done = 0
+        self.steps_taken = 0
         self.float8_layers = 0  # seen to run, on the first step
+        self.runs_ahead = target.gpu is not None
+        self._queued: _QueuedStep | None = None
 
-    def step(self, batches: Sequence[Batch], lr: float) -> StepResult:
-        """Returns when the loss is known; on a GPU the update may still be running."""
-        batches = [batch.to(self.accelerator.device) for batch in batches]
-        losses = self._backward(batches) if self.steps_done else self._first_backward(batches)
-        fetch = _fetch_later(torch.stack([self.adamw.clip(self.config.clip), *losses]))
+    def step(self, batches: Sequence[Batch], lr: float) -> list[StepResult]:
+        """Returns the results that have become known. `drain` gives the rest.
+
+        On a GPU a result is read one step late. Waiting for it would empty the GPU's queue, and the next forward
+        pass would then run no faster than the host can launch it.
+        """
+        device = self.accelerator.device
+        start = self._queued.end if self._queued else Moment(device)
+        batches = [batch.to(device) for batch in batches]
+        losses = self._backward(batches) if self.steps_taken else self._first_backward(batches)
+        values = torch.stack([self.adamw.clip(self.config.clip), *losses]).to("cpu", non_blocking=True)
+        queued = _QueuedStep(batches, lr, values, self.adamw.gradient_norms, start, Moment(device))
+        results = self.drain()  # before this update: a step that was not finite is examined on its own weights
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         self.optimizer.step()
-        grad_norm, *values = fetch()
-        self.steps_done += 1
-        if not math.isfinite(grad_norm + sum(values)):
-            raise non_finite_error(self.steps_done, self.loss, batches, values)
         self.optimizer.zero_grad(set_to_none=True)
-        return StepResult(sum(values), grad_norm, sum(batch.tokens for batch in batches))
+        self.steps_taken += 1
+        self._queued = queued
+        return results if self.runs_ahead and self.steps_taken > 1 else results + self.drain()
+
+    def drain(self) -> list[StepResult]:
+        """Waits for the result that `step` has not returned yet, if there is one."""
+        queued, self._queued = self._queued, None
+        if queued is None:
+            return []
+        queued.end.wait()
+        grad_norm, *losses = queued.values.tolist()
+        if not math.isfinite(grad_norm + sum(losses)):
+            raise non_finite_error(self.steps_taken, self.loss, queued.batches, losses, queued.gradient_norms)
+        tokens = sum(batch.tokens for batch in queued.batches)
+        speed = round(tokens / queued.end.seconds_since(queued.start), 1)
+        return [StepResult(self.steps_taken, queued.lr, sum(losses), grad_norm, tokens, speed)]
 
     def evaluate(self, batches: Iterable[Batch]) -> float:
         """The mean loss of the model as it stands, without compiling anything for it."""
@@ -129,17 +163,3 @@ class Stepper:
         prove_optimized(self.model, self.plan, self.adamw.parameters())
         self.float8_layers = prove_float8_ran(self.model, self.plan, seen)
         return losses
-
-
-def _fetch_later(values: torch.Tensor) -> Callable[[], list[float]]:
-    """Waits for these values alone, so that the host can start the next step while the GPU runs the optimizer."""
-    if not values.is_cuda:
-        return values.tolist
-    copy, copied = values.to("cpu", non_blocking=True), torch.cuda.Event()
-    copied.record()
-
-    def fetch() -> list[float]:
-        copied.synchronize()
-        return copy.tolist()
-
-    return fetch

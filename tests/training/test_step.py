@@ -44,6 +44,10 @@ def make_stepper(model, planning=None, **settings):
     return Stepper(model, plan_for_training(model, request, config), request.target, config)
 
 
+def take_steps(stepper, steps):
+    return [result for batches in steps for result in stepper.step(batches, lr=3e-3)] + stepper.drain()
+
+
 @pytest.mark.parametrize(
     ("model_type", "settings", "packing", "why_not_fused"),
     [
@@ -102,7 +106,7 @@ def test_uneven_micro_batches_weigh_each_token_alike(recipe, tolerance):
     results = []
     for batches in ([make_batch(ROWS, True)], [make_batch([row], True) for row in ROWS]):
         stepper = make_stepper(small_model(initializer_range=0.1), {"recipe": recipe})
-        results.append(stepper.step(batches, lr=1e-3))
+        results += stepper.step(batches, lr=1e-3)
     whole, split = results
     assert split.loss == pytest.approx(whole.loss, rel=tolerance)
     assert split.grad_norm == pytest.approx(whole.grad_norm, rel=3 * tolerance)
@@ -121,7 +125,8 @@ def test_compiled_blocks_share_one_unbroken_graph_and_follow_eager(device, check
         model = small_model(intermediate_size=250, num_hidden_layers=3).to(dtype)
         stepper = make_stepper(model, compile=compiled, activation_checkpointing=checkpointing and compiled)
         assert stepper.packing is Packing.BOUNDARIES and stepper.loss.is_fused
-        losses[compiled] = [stepper.step([make_batch(rows, True, (3, 63))], lr=3e-3).loss for rows in layouts]
+        results = take_steps(stepper, [[make_batch(rows, True, (3, 63))] for rows in layouts])
+        losses[compiled] = [result.loss for result in results]
         assert stepper.float8_layers == 22
     assert not counters["graph_break"]
     assert counters["stats"]["unique_graphs"] == 2  # the block, and the final norm
@@ -143,18 +148,40 @@ def test_packed_samples_stay_apart_on_a_gpu(model_type, settings):
     assert sqnr(gradients(model), gradients(reference)) > 30
 
 
+def test_running_ahead_gives_the_same_results_one_step_later(device):
+    steps = [[make_batch([row], True)] for row in ROWS + ROWS[:1]]
+    runs = []
+    for runs_ahead, expected in ((False, [[1], [2], [3], [4], []]), (True, [[1], [], [2], [3], [4]])):
+        stepper = make_stepper(small_model(), {"recipe": "bf16"})
+        stepper.runs_ahead = runs_ahead
+        returned = [stepper.step(batches, lr=1e-3 * step) for step, batches in enumerate(steps, start=1)]
+        returned.append(stepper.drain())
+        assert [[result.step for result in results] for results in returned] == expected
+        runs.append([result for results in returned for result in results])
+    for waited, ahead in zip(*runs, strict=True):
+        assert (ahead.lr, ahead.tokens) == (1e-3 * ahead.step, steps[ahead.step - 1][0].tokens)
+        # A GPU's attention adds up its gradients in no fixed order.
+        assert (ahead.loss, ahead.grad_norm) == pytest.approx((waited.loss, waited.grad_norm), rel=1e-4)
+
+
 @pytest.mark.parametrize("fault", ["activation", "gradient"])
-def test_a_step_that_is_not_finite_says_where_and_keeps_the_weights(device, fault):
+@pytest.mark.parametrize(("runs_ahead", "later_steps"), [(False, 0), (True, 0), (True, 2)])
+def test_a_step_that_is_not_finite_says_where_and_keeps_the_weights(device, fault, runs_ahead, later_steps):
     model = small_model()
     stepper, batches = make_stepper(model), [make_batch([row], True) for row in ROWS]
+    stepper.runs_ahead = runs_ahead
     stepper.step(batches, lr=1e-3)
+    # Only step 2 meets the fault, so the later ones would change the weights.
     if fault == "activation":
-        model.model.embed_tokens.weight.data[SAMPLES[3].tokens[0]] = torch.nan
+        token = SAMPLES[3].tokens[0]
+        assert token not in SAMPLES[1].tokens
+        model.model.embed_tokens.weight.data[token] = torch.nan
         message = r"loss is (nan|inf) at step 2, micro-batch \d \(data lines .*first in model.embed_tokens.*--lr"
     else:
-        model.model.layers[1].mlp.up_proj.weight.register_hook(lambda gradient: gradient * torch.inf)
+        factors = iter([torch.inf])
+        model.model.layers[1].mlp.up_proj.weight.register_hook(lambda gradient: gradient * next(factors, 1.0))
         message = "gradient is not finite at step 2, first in model.layers.1.mlp.up_proj.weight"
     before = model.lm_head.weight.clone()
     with pytest.raises(Fp8Error, match=message):
-        stepper.step(batches, lr=1e-3)
+        take_steps(stepper, [batches] + [[make_batch([[SAMPLES[1]]], True)]] * later_steps)
     assert torch.equal(model.lm_head.weight, before)

@@ -25,8 +25,8 @@ CAST_LATENCY = 5e-6
 ELEMENTWISE_BYTES = {True: 7.0, False: 26.0}
 SAVED_BYTES = {True: 0.0, False: 1.0}
 # The host's time to launch one layer's share of a step. A step takes the longer of the host's and the GPU's.
-HOST_SECONDS = {True: 150e-6, False: 300e-6}
-HOST_SECONDS_PER_CAST = 70e-6
+HOST_SECONDS = {True: 400e-6, False: 660e-6}
+FLOAT8_HOST_SECONDS = {True: 490e-6, False: 710e-6}  # on top, for a float8 layer
 
 OPTIMIZER_BYTES = 16  # a parameter: AdamW reads four values and writes three, and the norm reads one
 DEFAULT_SEQUENCE = 2048
@@ -150,7 +150,7 @@ class CostModel:
             traffic = 6 * outputs if layer.kind == "head" else (inputs + outputs) * ELEMENTWISE_BYTES[compiled]
             share = (passes + 2) / 3
             gpu += self._layer_seconds(layer, products, compiled) + share * traffic / self.bandwidth
-            host += share * (HOST_SECONDS[compiled] + 3 * HOST_SECONDS_PER_CAST * any(products))
+            host += share * (HOST_SECONDS[compiled] + FLOAT8_HOST_SECONDS[compiled] * any(products))
         return max(gpu, host)
 
     def _peak_bytes(self, chosen: Sequence[Products]) -> float:

@@ -201,6 +201,14 @@ def test_when_nothing_pays_auto_says_so_and_a_named_recipe_fails(caplog):
         fp8cli.convert(small_model(), arch="h100", recipe="tensorwise")
 
 
+def test_a_step_that_waits_for_the_host_pays_only_with_more_tokens():
+    model = meta_model("gpt2")
+    plan = fp8cli.plan(model, arch="h100", tokens=8192)
+    assert not plan.float8_layers
+    assert any(layer.reason.startswith("the whole step would not gain") for layer in plan.layers)
+    assert fp8cli.plan(model, arch="h100", tokens=65536).float8_layers
+
+
 def test_a_card_whose_float8_is_no_faster_never_pays():
     assert not fp8cli.plan(meta_model(**LLAMA_8B), arch="arc-b580").float8_layers
 

@@ -11,10 +11,11 @@ from transformers import PreTrainedModel
 from fp8cli.checkpoints.loading import load_config, load_model
 from fp8cli.errors import Fp8Error, UsageError
 from fp8cli.float8.convert import apply_plan, revert
+from fp8cli.float8.linear import Float8Layer
 from fp8cli.planning.plan import PLAN_FILE, Plan
 from fp8cli.planning.planner import make_plan, settle
 
-__all__ = ["Plan", "convert", "load", "plan", "revert"]
+__all__ = ["Float8Layer", "Plan", "convert", "load", "plan", "revert"]
 
 
 def plan(model: nn.Module, **options: Any) -> Plan:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from fp8cli import __version__
-from fp8cli.commands import bench, convert, inspect, train
+from fp8cli.commands import bench, convert, inspect, plugins, run, train
 from fp8cli.commands.options import Command, option, with_flags
 from fp8cli.commands.output import LogHandler, show, tell
 from fp8cli.errors import Fp8Error, UsageError, caused_by, first_line
@@ -49,6 +49,11 @@ def _set_up_logging(debug: bool) -> None:
     logger = logging.getLogger("fp8cli")
     logger.handlers, logger.propagate = [LogHandler()], False
     logger.setLevel(logging.DEBUG if debug else logging.INFO)
+
+
+def _set_up_libraries(debug: bool, trust_remote_code: bool) -> None:
+    if not trust_remote_code:
+        os.environ.setdefault("USE_HUB_KERNELS", "NO")  # some models fetch and run them unasked
     if not debug:
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         os.environ.setdefault("HF_HUB_VERBOSITY", "error")
@@ -76,12 +81,12 @@ def _with_error_boundary(command: Command) -> Command:
     def guarded(debug: bool | None, **arguments: Any) -> None:
         debug = debug or _global_flags["debug"]
         _set_up_logging(debug)
-        if not arguments.get("trust_remote_code"):
-            os.environ.setdefault("USE_HUB_KERNELS", "NO")  # some models fetch and run them unasked
+        if command is not run.run:  # its command gets the user's environment, not ours
+            _set_up_libraries(debug, bool(arguments.get("trust_remote_code")))
         try:
             command(**arguments)
-        except BrokenPipeError:
-            raise  # as into `head`; typer ends quietly
+        except (BrokenPipeError, typer.Exit):
+            raise  # after a broken pipe, as into `head`, typer ends quietly
         except Exception as error:
             if debug:
                 raise
@@ -91,8 +96,10 @@ def _with_error_boundary(command: Command) -> Command:
     return guarded
 
 
-for _command in (inspect.inspect, convert.convert, train.train, bench.bench):
+for _command in (inspect.inspect, convert.convert, train.train, bench.bench, plugins.plugins):
     app.command()(_with_error_boundary(_command))
+# Flags after the command's first word are the command's own, even without the --.
+app.command(context_settings={"allow_interspersed_args": False})(_with_error_boundary(run.run))
 
 
 def main() -> None:

@@ -1,7 +1,10 @@
 """Expected failures. Each message names the cause and the remedy."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class Fp8Error(Exception):
@@ -10,6 +13,11 @@ class Fp8Error(Exception):
 
 class UsageError(Fp8Error, ValueError):
     """A wrong option or value; the command line exits with 2."""
+
+
+def printable(text: object) -> str:
+    """Control characters are shown, not obeyed."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def first_line(error: BaseException) -> str:

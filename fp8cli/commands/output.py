@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,7 +10,8 @@ from rich.console import Console, JustifyMethod
 from rich.table import Table
 from rich.text import Text
 
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+from fp8cli.errors import printable
+
 _PIPE_WIDTH = 200
 _WIDTH_BESIDE_NAMES = 42
 
@@ -21,8 +21,7 @@ stderr = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, std
 
 
 def literal(text: object, style: str = "") -> Text:
-    """Control characters are shown, not obeyed."""
-    return Text(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text)), style=style)
+    return Text(printable(text), style=style)
 
 
 def show(text: str = "", style: str = "") -> None:

@@ -1,19 +1,16 @@
 """Shows a plan: the verdict, the layers with repeated blocks folded, and what to run next."""
 
-import re
 import shlex
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fp8cli.commands.output import show, show_table
 from fp8cli.hardware.archs import CARDS
 from fp8cli.planning.choose import WORTHWHILE
+from fp8cli.planning.names import fold_repeats
 from fp8cli.planning.plan import LayerPlan, Plan
 from fp8cli.planning.planner import why_no_float8
 from fp8cli.settings import flag
-
-_INDEX = re.compile(r"(?<![^._])\d+(?=\.|$)")
 
 
 def show_plan(model: str, plan: Plan) -> None:
@@ -67,11 +64,8 @@ def show_next(model: str, flags: Mapping[str, Any]) -> None:
 
 
 def _folded_rows(layers: Sequence[LayerPlan]) -> list[tuple[object, ...]]:
-    groups = defaultdict(list)
-    for layer in layers:
-        facts = (layer.in_features, layer.out_features, "yes" if layer.fits else "no", layer.action, layer.reason)
-        groups[_INDEX.sub("*", layer.name), facts].append(layer.name)
-    return [
-        (names[0] if len(names) == 1 else f"{pattern} x{len(names)}", *facts)
-        for (pattern, facts), names in groups.items()
-    ]
+    rows = (
+        (layer.name, (layer.in_features, layer.out_features, "yes" if layer.fits else "no", layer.action, layer.reason))
+        for layer in layers
+    )
+    return [(name, *facts) for name, facts in fold_repeats(rows)]

@@ -1,12 +1,13 @@
 """The float8 linear: one autograd function, and a module class for each class that it replaces."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from fp8cli.errors import Fp8Error
 from fp8cli.float8.operands import Spec, cast_operands
 from fp8cli.float8.products import (
     Call,
@@ -45,6 +46,8 @@ class _Float8LinearFunction(torch.autograd.Function):
 def float8_linear(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, spec: Spec, weight_is_transposed: bool = False
 ) -> torch.Tensor:
+    if hasattr(weight, "placements"):
+        raise Fp8Error("This float8 layer was split by tensor parallelism, which it cannot run under. --exclude it.")
     if x.numel() == 0:
         return F.linear(x, weight.t() if weight_is_transposed else weight, bias)
     call = describe_call(x, weight, spec, weight_is_transposed)
@@ -53,24 +56,36 @@ def float8_linear(
     return out.view(*x.shape[:-1], out.shape[1])
 
 
-class Float8Linear(nn.Linear):
-    """Never constructed: conversion changes the class of an existing layer, which so keeps all that it has."""
+class Float8Layer(nn.Module):
+    """The base of every converted layer, beside its `plain_class`.
 
-    plain_class = nn.Linear
+    Never constructed: conversion changes the class of an existing layer, which so keeps all that it has.
+    """
+
+    plain_class: ClassVar[type[nn.Module]]
     float8: Spec
+    weight: Any
+    bias: Any
+
+    def float8_product(self, x: torch.Tensor) -> torch.Tensor:
+        """`F.linear(x, self.weight, self.bias)`, as the plan has it."""
+        return float8_linear(x, self.weight, self.bias, self.float8)
+
+    def extra_repr(self) -> str:
+        return ", ".join(filter(None, (super().extra_repr(), _summary(self.float8))))
+
+
+class Float8Linear(Float8Layer, nn.Linear):
+    plain_class = nn.Linear
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return float8_linear(input, self.weight, self.bias, self.float8)
 
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, {_summary(self.float8)}"
 
-
-class Float8Conv1D(Conv1D):
-    """As `Float8Linear`, for GPT-2's layers, whose weight is [in, out]."""
+class Float8Conv1D(Float8Layer, Conv1D):
+    """For GPT-2's layers, whose weight is [in, out]."""
 
     plain_class = Conv1D
-    float8: Spec
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return float8_linear(x, self.weight, self.bias, self.float8, weight_is_transposed=True)

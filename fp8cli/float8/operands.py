@@ -1,7 +1,7 @@
 """Casts a tensor into the operands of float8 products, eager or compiled."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -29,17 +29,23 @@ class Spec(NamedTuple):
 # Padded float8 data, and the scale that gives its values back.
 Operand = tuple[torch.Tensor, torch.Tensor]
 
-_watchers: list[set[int]] = []
+# Each is called with a layer's weight and the tensor being cast for it: the weight itself, or the output's gradient.
+watchers: list[Callable[[torch.Tensor, torch.Tensor], None]] = []
 
 
 @contextlib.contextmanager
 def watch_float8() -> Iterator[set[int]]:
     """Collects `weight.data_ptr()` of each layer that runs a float8 product, inside compiled graphs too."""
-    _watchers.append(set())
+    seen: set[int] = set()
+
+    def watcher(weight: torch.Tensor, _cast: torch.Tensor) -> None:
+        seen.add(weight.data_ptr())
+
+    watchers.append(watcher)
     try:
-        yield _watchers[-1]
+        yield seen
     finally:
-        _watchers.pop()
+        watchers.remove(watcher)
 
 
 def _cast(
@@ -54,8 +60,8 @@ def _cast(
 ) -> Cast:
     """`owner` is the layer's weight, there to be seen by watchers. `arch` is None under emulation."""
     if owner is not None:
-        for seen in _watchers:
-            seen.add(owner.data_ptr())
+        for watcher in watchers:
+            watcher(owner, x)
     layouts = Layouts(straight, transposed, pad_rows)
     if arch and (gpu := gpu_at(x.device)).arch.name != arch:
         raise Fp8Error(f"This layer was converted for {arch}, but runs on {gpu.arch.name}. Convert the model again.")

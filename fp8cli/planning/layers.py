@@ -1,8 +1,8 @@
 """Finds a model's matrix products, and what stands in the way of converting each."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from fp8cli.hardware.archs import MULTIPLE
+from fp8cli.planning.names import without_wrappers
+from fp8cli.planning.sharding import is_gathered_for_use, own_class
 from fp8cli.planning.usage import children_sharing_input, reads_weight
 
 _EXPERT_COUNT = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
@@ -36,12 +38,25 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class Hints:
+    """What a plugin knows of a model beyond its modules."""
+
+    head: nn.Module | None = None
+    leave: Mapping[nn.Module, str] = field(default_factory=dict)  # with all that is under them, and why
+    known: Collection[type] = ()  # further classes that can be converted
+
+
+@dataclass(frozen=True)
 class _Site:
     """A module and the way to it."""
 
     name: str
     module: nn.Module
     ancestors: tuple[nn.Module, ...]  # from the root to the parent
+
+    @property
+    def lineage(self) -> tuple[nn.Module, ...]:
+        return (*self.ancestors, self.module)
 
     def setting(self, names: tuple[str, ...]) -> int | None:
         """The nearest whole-number attribute by one of these names, on a module or its config."""
@@ -63,10 +78,11 @@ def head_of(model: nn.Module) -> nn.Module | None:
     return head if isinstance(head, nn.Module) else None
 
 
-def find_layers(model: nn.Module) -> list[Layer]:
-    head = head_of(model)
-    found = (_experts_at(site) or _linear_at(site, site.module is head) for site in _sites(model))
-    return [layer for layer in found if layer]
+def find_layers(model: nn.Module, hints: Hints | None = None) -> list[Layer]:
+    """With hints, names are those that the layers had before a framework wrapped them."""
+    known = hints or Hints(head_of(model))
+    found = (_experts_at(site) or _linear_at(site, known) for site in _sites(model))
+    return [replace(layer, name=without_wrappers(layer.name)) if hints else layer for layer in found if layer]
 
 
 def _attribute(holder: Any, name: str) -> Any:
@@ -113,7 +129,7 @@ def _experts_at(site: _Site) -> Layer | None:
     )
 
 
-def _linear_at(site: _Site, is_head: bool) -> Layer | None:
+def _linear_at(site: _Site, hints: Hints) -> Layer | None:
     module = site.module
     weight = _own_matrix(site)
     if weight is None:
@@ -125,6 +141,9 @@ def _linear_at(site: _Site, is_head: bool) -> Layer | None:
     in_features = getattr(module, "in_features", in_features)
     out_features = getattr(module, "out_features", out_features)
     is_routed = re.search(r"(^|\.)experts\.(expert_)?\d+\.", site.name)
+    # An adapter wraps the head, whose product is then its base layer's.
+    is_head = module is hints.head or (site.name.endswith(".base_layer") and site.ancestors[-1] is hints.head)
+    left = next((hints.leave[owner] for owner in site.lineage if owner in hints.leave), None)
     return Layer(
         site.name,
         "head" if is_head else "conv1d" if isinstance(module, Conv1D) else "linear",
@@ -132,7 +151,7 @@ def _linear_at(site: _Site, is_head: bool) -> Layer | None:
         int(out_features),
         weights=int(in_features * out_features),
         trainable=weight.requires_grad,
-        obstacle=_obstacle(site, weight, out_features),
+        obstacle=left or _obstacle(site, weight, out_features, hints.known),
         token_share=_expert_share(site) if is_routed else 1.0,
         sharing_input=children_sharing_input(site.ancestors[-1], site.name.rpartition(".")[2]) if site.name else 1,
     )
@@ -142,7 +161,7 @@ def _own_matrix(site: _Site) -> torch.Tensor | None:
     """The weight of a module that is, or acts as, a linear layer. Wrappers have none of their own."""
     module = site.module
     if isinstance(module, nn.Linear | Conv1D):
-        return module.weight
+        return getattr(module, "weight", None)  # FSDP1 takes it away
     if isinstance(module, nn.MultiheadAttention):
         return module.in_proj_weight
     own = {**module._buffers, **module._parameters}
@@ -151,7 +170,7 @@ def _own_matrix(site: _Site) -> torch.Tensor | None:
     return weight if weight is not None and weight.ndim == 2 and looks_linear else None
 
 
-def _obstacle(site: _Site, weight: torch.Tensor, out_features: int) -> str | None:
+def _obstacle(site: _Site, weight: torch.Tensor, out_features: int, known: Collection[type]) -> str | None:
     module, parts = site.module, site.name.split(".")
     steps = list(zip(site.ancestors, parts, strict=False))
     if re.search(r"(^|\.)lora_[ab](\.|$)", site.name, re.IGNORECASE) or any(
@@ -160,14 +179,17 @@ def _obstacle(site: _Site, weight: torch.Tensor, out_features: int) -> str | Non
         return "adapter: stays in bf16"
     if _is_router(site, out_features):
         return "router: stays in bf16, as rounding would change which experts are chosen"
-    if weight.dtype not in _TRAINABLE_DTYPES or type(weight) not in (nn.Parameter, torch.Tensor):
+    is_plain = type(weight) in (nn.Parameter, torch.Tensor) or is_gathered_for_use(weight, site.lineage)
+    if weight.dtype not in _TRAINABLE_DTYPES or not is_plain:
         return f"quantized or wrapped weight ({type(weight).__name__}, {str(weight.dtype).removeprefix('torch.')})"
     for depth, ancestor in enumerate(site.ancestors):
         if reads_weight(ancestor, tuple(parts[depth:])):
             return f"{type(ancestor).__name__} reads its .weight in place of calling it"
     # A converted layer counts as the class that it came from.
-    if vars(type(module)).get("plain_class", type(module)) not in (nn.Linear, Conv1D):
-        return f"{type(module).__name__} is not a class whose forward is known"
+    cls = own_class(module)
+    cls = vars(cls).get("plain_class", cls)
+    if cls not in (nn.Linear, Conv1D, *known):
+        return f"{cls.__name__} is not a class whose forward is known"
     if "forward" in vars(module):
         return "its forward has been replaced, as device_map does"
     if weight.numel() == 0:

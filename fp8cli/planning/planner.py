@@ -12,7 +12,7 @@ from fp8cli.errors import Fp8Error, UsageError
 from fp8cli.hardware.target import Target, resolve_target
 from fp8cli.planning.choose import choose
 from fp8cli.planning.cost import CostModel
-from fp8cli.planning.layers import find_layers
+from fp8cli.planning.layers import Hints, find_layers
 from fp8cli.planning.options import PlanOptions
 from fp8cli.planning.plan import PLAN_FILE, Plan
 from fp8cli.planning.saved import SavedPlan, fit_to_model, read_plan
@@ -20,7 +20,7 @@ from fp8cli.settings import flag, read_settings
 
 log = logging.getLogger(__name__)
 
-Purpose = Literal["inspect", "convert", "train"]
+Purpose = Literal["inspect", "convert", "train", "run"]
 
 
 @dataclass(frozen=True)
@@ -54,15 +54,15 @@ def settle(given: Mapping[str, Any], purpose: Purpose, folder: str | None = None
     return Request(options, target, purpose, saved)
 
 
-def make_plan(model: nn.Module, request: Request, **workload: Any) -> Plan:
+def make_plan(model: nn.Module, request: Request, hints: Hints | None = None, **workload: Any) -> Plan:
     """`workload` overrides the options' own, for a caller that knows what it is about to run."""
     options, target = replace(request.options, **workload), request.target
-    layers = find_layers(model)
+    layers = find_layers(model, hints)
     cost = CostModel(model, layers, target.card, options)
     if request.saved:
         chosen = fit_to_model(request.saved, layers)
     else:
-        timed = not target.emulated or (options.arch != "auto" and request.purpose != "train")
+        timed = not target.emulated or (options.arch != "auto" and request.purpose in ("inspect", "convert"))
         chosen = choose(layers, options, target.arch, cost, timed)
     plan = Plan(
         arch=target.arch.name,
@@ -73,7 +73,7 @@ def make_plan(model: nn.Module, request: Request, **workload: Any) -> Plan:
         layers=tuple(chosen),
         prediction=cost.predict([layer.products for layer in chosen]),
     )
-    if request.purpose != "inspect":
+    if request.purpose in ("convert", "train"):
         _announce(plan, target)
     return plan
 

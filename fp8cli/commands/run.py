@@ -1,0 +1,42 @@
+import os
+from typing import Annotated, Any
+
+import typer
+
+from fp8cli.commands.options import PLANNING, WORKLOAD, given, option, with_flags
+from fp8cli.commands.output import tell
+from fp8cli.errors import Fp8Error, UsageError
+
+Words = Annotated[list[str] | None, typer.Argument(help="The command, after --.", metavar="-- COMMAND...")]
+_PLUGIN = {"plugin": option(list[str], "Use only this plugin. Repeatable.", metavar="NAME")}
+
+
+@with_flags(_PLUGIN, PLANNING, WORKLOAD)
+def run(command: Words = None, **flags: Any) -> None:
+    """Run someone else's training command with float8 turned on, and report what ran."""
+    import logging
+
+    from fp8cli.patching.activation import checked_options, open_run
+    from fp8cli.patching.discovery import chosen_plugins
+    from fp8cli.patching.process import run_command
+    from fp8cli.patching.report import read_report
+    from fp8cli.patching.run_folder import Settings
+
+    if not command:
+        raise UsageError("Give the command to run, as in: fp8 run -- python train.py")
+    names = flags.pop("plugin") or []
+    debug = logging.getLogger("fp8cli").isEnabledFor(logging.DEBUG)
+    folder = open_run(Settings(checked_options(given(flags)), names, debug), chosen_plugins(names))
+    try:
+        code = run_command(command, {**os.environ, **folder.variables(os.environ)})
+        report = read_report(folder)
+    finally:
+        folder.remove()
+    for line in report.lines:
+        tell(line if line.startswith(" ") else f"fp8: {line}")
+    if code:
+        if report.error:  # again, as a launcher buries it under its own tracebacks
+            tell(f"Error: {report.error}", "red")
+        raise typer.Exit(code)
+    if report.fault:
+        raise Fp8Error(report.fault)

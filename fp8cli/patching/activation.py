@@ -1,0 +1,202 @@
+"""Turns the plugins on: in a script through `patch`, and in each process that a run starts. Imports no torch."""
+
+import atexit
+import functools
+import logging
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from fp8cli.errors import Fp8Error, printable
+from fp8cli.patching.discovery import InstalledPlugin, chosen_plugins, installed_plugins
+from fp8cli.patching.hooks import Hooks
+from fp8cli.patching.plugin import PluginContext
+from fp8cli.patching.report import Report, read_report
+from fp8cli.patching.run_folder import FLOAT8_MODULE, RunFolder, Settings
+from fp8cli.planning.options import PlanOptions
+from fp8cli.settings import read_settings
+
+if TYPE_CHECKING:
+    from fp8cli.patching.conversion import Converter
+    from fp8cli.patching.witness import Witness
+
+log = logging.getLogger(__name__)
+
+_hooks: Hooks | None = None
+_patches: "Patches | None" = None
+
+
+class Patches:
+    """What `patch` returns. As a context manager, it undoes itself."""
+
+    def __init__(self, folder: RunFolder, hooks: Hooks, is_inherited: bool) -> None:
+        self._folder, self._hooks, self._pid = folder, hooks, os.getpid()
+        self._last_report: Report | None = None
+        self._is_inherited = is_inherited  # the run, and its verdict, are a parent process's
+        self._variables = {} if is_inherited else folder.variables(os.environ)
+        self._earlier = {name: os.environ.get(name) for name in self._variables}
+        os.environ.update(self._variables)
+        atexit.register(self._finish)
+
+    def report(self) -> str:
+        """What has been converted, padded and skipped so far, and what has run, as `fp8 run` prints it."""
+        return "\n".join(map(printable, self._report().lines))
+
+    def check(self) -> None:
+        """Raises an Fp8Error, with the likely cause, unless float8 products have run on every rank."""
+        if fault := self._report().fault:
+            raise Fp8Error(fault)
+
+    def undo(self) -> None:
+        """Takes the patches off. Models stay converted; `revert` is for those."""
+        if self._last_report:
+            return
+        self._last_report = self._report()
+        self._hooks.undo()
+        atexit.unregister(self._finish)
+        for name, earlier in self._earlier.items():
+            os.environ.pop(name, None)
+            if earlier is not None:
+                os.environ[name] = earlier
+        if not self._is_inherited and os.getpid() == self._pid:
+            self._folder.remove()
+
+    def __enter__(self) -> "Patches":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.undo() if kind else self._finish()
+
+    def _report(self) -> Report:
+        return self._last_report or read_report(self._folder)
+
+    def _finish(self) -> None:
+        self.undo()
+        if not self._is_inherited and os.getpid() == self._pid and (fault := self._report().fault):
+            log.warning("%s", printable(fault))
+
+
+def patch(*, plugins: str | Sequence[str] = (), **options: Any) -> Patches:
+    """Activates the plugins, or those named, in this process and in every Python that it starts.
+
+    `options` are the planning options. Calling it again replaces the earlier call.
+    """
+    global _patches
+    names = [plugins] if isinstance(plugins, str) else list(plugins)
+    named, found = checked_options(options), chosen_plugins(names)
+    if _patches:
+        _patches.undo()
+    if inherited := RunFolder.inherited():
+        folder, outer = inherited, inherited.settings()
+        named, found = {**named, **outer.options}, _worker_plugins(outer.plugins or names)
+    else:
+        folder = open_run(Settings(named, names), found)
+    try:
+        hooks = _activate(folder, found, named)
+    except BaseException:
+        if not inherited:
+            folder.remove()
+        raise
+    _patches = Patches(folder, hooks, is_inherited=inherited is not None)
+    return _patches
+
+
+def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that were named. A mistake shows now, before any model is loaded."""
+    given = dict(options)
+    plan, emulate = given.pop("plan", None), given.pop("emulate", None)
+    named = read_settings(PlanOptions, given)
+    PlanOptions(**named)
+    if plan is not None:
+        from fp8cli.planning.plan import Plan
+        from fp8cli.planning.saved import read_plan
+
+        named["plan"] = plan if isinstance(plan, Plan) else Path(plan).absolute()
+        read_plan(named["plan"])
+    return {**named, "emulate": True} if emulate else named
+
+
+def open_run(settings: Settings, plugins: Sequence[InstalledPlugin]) -> RunFolder:
+    for plugin in plugins:
+        if plugin.error:
+            log.warning("%s", printable(plugin.complaint))
+    folder = RunFolder.create({point.package for plugin in plugins for point in plugin.points})
+    plan = settings.options.get("plan")
+    if plan is not None:
+        path = plan if isinstance(plan, Path) else folder.path / "plan.yaml"
+        if path is not plan:
+            plan.save(path)
+        settings = replace(settings, options={**settings.options, "plan": str(path)})
+    folder.save_settings(settings)
+    return folder
+
+
+def start_worker() -> None:
+    """Called by startup.py, in a process that the run started."""
+    folder = RunFolder.inherited()
+    if folder is None or _hooks is not None:
+        return
+    settings = folder.settings()
+    _speak_on_stderr(settings.debug)
+    _activate(folder, _worker_plugins(settings.plugins), settings.options)
+
+
+def _worker_plugins(names: Sequence[str]) -> list[InstalledPlugin]:
+    return [plugin for plugin in installed_plugins() if not names or plugin.name in names]
+
+
+def _activate(folder: RunFolder, plugins: Sequence[InstalledPlugin], options: Mapping[str, Any]) -> Hooks:
+    global _hooks
+    if _hooks:
+        _hooks.undo()
+    hooks = _hooks = Hooks(folder)
+
+    @functools.cache
+    def witness() -> "Witness":
+        from fp8cli.patching.witness import Witness
+
+        return hooks.on_undo.enter_context(Witness(folder))
+
+    @functools.cache
+    def converter() -> "Converter":
+        from fp8cli.patching.conversion import Converter
+
+        return Converter(options, folder, witness())
+
+    try:
+        hooks.when_imported(FLOAT8_MODULE, lambda _: witness())  # a script may also call convert itself
+        for plugin in plugins:
+            if plugin.error:
+                folder.record("broken", text=plugin.complaint)
+            context = PluginContext(plugin.name, converter)
+            for point in plugin.points:
+                hooks.add(plugin.name, point, context)
+    except BaseException:
+        hooks.undo()
+        raise
+    return hooks
+
+
+class _Prefixed(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return f"fp8: {printable(record.getMessage())}"
+
+
+def _speak_on_stderr(debug: bool) -> None:
+    handler, logger = logging.StreamHandler(), logging.getLogger("fp8cli")
+    handler.setFormatter(_Prefixed())
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.DEBUG if debug else logging.INFO)
+    earlier = sys.excepthook
+
+    def show(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if isinstance(error, Fp8Error) and not debug:
+            sys.stderr.write(f"fp8: {printable(error)}\n")
+        else:
+            earlier(kind, error, trace)
+
+    sys.excepthook = show

@@ -1,0 +1,66 @@
+"""Finds the installed plugins. Imports no torch, and none of their targets."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import metadata
+
+from fp8cli.errors import Fp8Error, UsageError, first_line, suggest
+from fp8cli.patching.plugin import PatchPoint, Plugin
+
+GROUP = "fp8cli.plugins"
+
+
+@dataclass(frozen=True)
+class InstalledPlugin:
+    name: str
+    source: str  # the distribution that it came with
+    points: tuple[PatchPoint, ...] = ()
+    error: str | None = None  # why it cannot be used
+
+    @property
+    def complaint(self) -> str:
+        return f"The plugin '{self.name}' ({self.source}) is broken, and is left out: {self.error}."
+
+
+def installed_plugins() -> list[InstalledPlugin]:
+    return sorted(map(_load, metadata.entry_points(group=GROUP)), key=lambda plugin: plugin.name)
+
+
+def chosen_plugins(names: Sequence[str]) -> list[InstalledPlugin]:
+    """With no names, all of them, the broken ones too."""
+    plugins = installed_plugins()
+    if not plugins:
+        raise Fp8Error("No plugins are installed, not even the built-in ones. Install fp8cli with pip.")
+    known = [plugin.name for plugin in plugins]
+    for name in names:
+        if name not in known:
+            raise UsageError(f"No plugin is called '{name}'. {suggest(name, known)}")
+    chosen = [plugin for plugin in plugins if not names or plugin.name in names]
+    if all(plugin.error for plugin in chosen):
+        raise Fp8Error(f"{chosen[0].complaint} No other is left to use.")
+    return chosen
+
+
+def version_of(package: str) -> str | None:
+    """Of the distribution that a top-level package came with."""
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return next((metadata.version(name) for name in _distributions().get(package, ())), None)
+
+
+_distributions = functools.cache(metadata.packages_distributions)
+
+
+def _load(entry: metadata.EntryPoint) -> InstalledPlugin:
+    source = f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.value
+    try:
+        plugin = entry.load()
+    except (Exception, SystemExit) as error:
+        return InstalledPlugin(entry.name, source, error=f"{type(error).__name__}: {first_line(error)}")
+    if not isinstance(plugin, Plugin):
+        return InstalledPlugin(entry.name, source, error=f"{entry.value} is not an fp8cli.Plugin")
+    if not plugin._points:
+        return InstalledPlugin(entry.name, source, error="it wraps nothing")
+    return InstalledPlugin(entry.name, source, tuple(plugin._points))

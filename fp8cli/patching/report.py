@@ -1,0 +1,161 @@
+"""From the events of a run's processes to its report and its verdict. Imports no torch."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from fp8cli.patching.run_folder import Event, RunFolder
+from fp8cli.planning.names import fold_repeats
+
+
+class Report(NamedTuple):
+    lines: list[str]
+    error: str | None  # the first that a worker raised
+    fault: str | None  # why this must not pass for a float8 run
+
+
+@dataclass(frozen=True)
+class _Process:
+    events: Sequence[Event]
+
+    def all(self, kind: str) -> list[Event]:
+        return [event for event in self.events if event["event"] == kind]
+
+    def last(self, fact: str, default: int) -> int:
+        return next((event[fact] for event in reversed(self.events) if fact in event), default)
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """(world size, rank)."""
+        return self.last("world", 1), self.last("rank", 0)
+
+
+def read_report(folder: RunFolder) -> Report:
+    processes = sorted(map(_Process, folder.events()), key=lambda process: process.place)
+    error = next(iter(_facts(processes, "error")), None)
+    if folder.settings().options.get("recipe") == "bf16":
+        return Report(["No float8, as --recipe bf16 asks."], error, None)
+    ran = [process for process in processes if process.all("products")]
+    lines = [*_model_lines(processes), *_facts(processes, "note"), *_cautions(ran)]
+    if not ran:
+        return Report(lines, error, f"No float8 product ran. {error or _likely_cause(folder, processes)}")
+    return Report(lines, error, _rank_without_float8(processes, ran))
+
+
+def _facts(processes: Sequence[_Process], kind: str, fact: str = "text") -> list[Any]:
+    return list(dict.fromkeys(event[fact] for process in processes for event in process.all(kind)))
+
+
+def _model_lines(processes: Sequence[_Process]) -> Iterator[str]:
+    """A line for each rank and model. Ranks that did alike share the details beneath."""
+    groups: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for process in processes:
+        rank = "rank {1} of {0}".format(*process.place)
+        plans = {event["model"]: event for event in process.all("planned")}
+        for plan in plans.values():
+            summary, details = _describe(plan, process)
+            groups[details].append(f"{rank}: {summary}")
+        if process.all("products") and not plans:
+            groups[()].append(f"{rank}: float8 products ran, in layers that the command converted itself")
+    for details, summaries in groups.items():
+        yield from (line + f" ({count} times)" * (count > 1) for line, count in Counter(summaries).items())
+        yield from details
+
+
+def _describe(plan: Event, process: _Process) -> tuple[str, tuple[str, ...]]:
+    counts = Counter(action for _, action, _ in plan["layers"])
+    devices = [event["device"] for event in process.all("products") if event["by"] == plan["by"]]
+    seen = {event["layer"] for event in process.all("ran") if event["model"] == plan["model"]}
+    rows = [
+        (name, ({"pad": "padded", "skip": "skipped"}.get(action, "converted"), reason))
+        for name, action, reason in plan["layers"]
+        if reason != "fits"
+    ]
+    if plan["by"] == "fp8cli":
+        planned = [name for name, action, _ in plan["layers"] if action != "skip"]
+        idle = [name for name in planned if name not in seen]
+        proof = f"float8 products ran in {len(planned) - len(idle)} of {len(planned)} layers"
+        rows += [(name, ("never ran", "it was not called, or its weight was used directly")) for name in idle]
+    else:
+        proof = "float8 products ran" if devices else "no float8 product ran"
+    where = f"on {plan['arch']}" + ", emulated" * plan["emulated"]
+    if "cpu" in devices and not plan["emulated"]:
+        where = "on the CPU"
+    summary = (
+        f"{plan['name']} ({plan['plugin']}; {plan['recipe']} {where}): "
+        f"{counts['convert']} converted, {counts['pad']} padded, {counts['skip']} skipped; {proof}"
+    )
+    folded = sorted(fold_repeats(rows), key=lambda row: row[1][0])
+    width = max((len(name) for name, _ in folded), default=0)
+    return summary, tuple(f"  {what:9}  {name:{width}}  {reason}" for name, (what, reason) in folded)
+
+
+def _cautions(ran: Sequence[_Process]) -> Iterator[str]:
+    planned = max(filter(None, _facts(ran, "planned", "tokens")), default=0)
+    largest = max(_facts(ran, "tokens", "count"), default=0)
+    if 0 < largest <= planned // 2:
+        yield (
+            f"Layers were chosen for {planned} tokens a batch, but the largest had {largest}, where float8 may be "
+            f"slower than bf16. Add --tokens {largest} to choose for that."
+        )
+    for world, ranks in _ranks(ran).items():
+        if len(ranks) < world:
+            yield f"Float8 was seen on {len(ranks)} of {world} ranks. Other machines need an fp8 run of their own."
+
+
+def _ranks(processes: Sequence[_Process]) -> dict[int, set[int]]:
+    """By world size, which tells apart the jobs of a command that starts several."""
+    ranks = defaultdict(set)
+    for world, rank in (process.place for process in processes):
+        ranks[world].add(rank)
+    return ranks
+
+
+def _rank_without_float8(processes: Sequence[_Process], ran: Sequence[_Process]) -> str | None:
+    for world, ranks in _ranks(ran).items():
+        if idle := sorted(_ranks(processes)[world] - ranks):
+            return (
+                f"No float8 product ran on rank {', '.join(map(str, idle))} of {world}, though it did on others. "
+                "Every rank must hand its model to the framework, and train it."
+            )
+        expected = max(process.last("local_world", 0) for process in ran if process.place[0] == world)
+        # Started by the job's launcher, and not around it, a run holds just its own rank.
+        if len(ranks) < expected and "LOCAL_RANK" not in os.environ:
+            return (
+                f"Float8 ran on only {len(ranks)} of this machine's {expected} ranks. The patches did not reach the "
+                "others: start them with the same Python, and keep PYTHONPATH."
+            )
+    return None
+
+
+def _likely_cause(folder: RunFolder, processes: Sequence[_Process]) -> str:
+    started, patched = folder.marks("started"), _facts(processes, "patched", "package")
+    foreign = folder.marks("foreign-target") or ([] if patched else folder.marks("foreign"))
+    if foreign:
+        return (
+            f"The command ran {foreign[0]}, in another environment, which does not have fp8cli. "
+            "Install fp8cli there, with that Python's pip."
+        )
+    if _facts(processes, "planned", "name"):
+        return "Layers were converted, but never called: the command did not train, or replaced them afterwards."
+    if left := _facts(processes, "left"):
+        return f"{left[0]}, so it stayed as it is. If they are torchao's, keep the plugin 'torchao' active."
+    narrowed = ", ".join(folder.settings().plugins)
+    remedy = f"Only these plugins were active: {narrowed}." if narrowed else "fp8 plugins lists the patch points."
+    remedy = " ".join([remedy, *_facts(processes, "broken")])
+    if patched:
+        return (
+            f"The command imported {' and '.join(sorted(patched))}, but no model to train reached a patch point. "
+            f"In a loop of your own, call fp8cli.convert(model). {remedy}"
+        )
+    if started:
+        return (
+            "The command imported no framework that a plugin waits for. In a loop of your own, call "
+            f"fp8cli.convert(model). {remedy}"
+        )
+    return (
+        "No Python process of the command loaded the patches. They travel in PYTHONPATH: python -I, -E and -S ignore "
+        "it, and a script may overwrite it. For a container or another machine, start fp8 run in there."
+    )

@@ -1,0 +1,99 @@
+"""The temporary folder that joins a run's processes: settings go out through it, and events come back.
+
+An event is appended the moment that it happens, so a process that is killed has already said all that it did.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from fp8cli.errors import Fp8Error
+
+VARIABLE = "FP8CLI_RUN"  # startup.py spells this and the file names too, as it cannot import them
+PROTOCOL = 1  # the command's environment may have another release of this package
+FLOAT8_MODULE = "fp8cli.float8"
+
+Event = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Settings:
+    options: dict[str, Any]  # the planning options that the user named
+    plugins: Sequence[str]  # none means all
+    debug: bool = False
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def create(cls, packages: Iterable[str]) -> "RunFolder":
+        """A new interpreter loads the plugins only once it imports one of `packages`."""
+        path = Path(tempfile.mkdtemp(prefix="fp8-run-")).absolute()
+        shutil.copyfile(Path(__file__).with_name("startup.py"), path / "sitecustomize.py")
+        (path / "watched").write_bytes(os.fsencode("\n".join([sys.prefix, FLOAT8_MODULE, *packages])))
+        return cls(path)
+
+    @classmethod
+    def inherited(cls) -> "RunFolder | None":
+        path = os.environ.get(VARIABLE)
+        return cls(Path(path)) if path and Path(path, "settings.json").is_file() else None
+
+    def save_settings(self, settings: Settings) -> None:
+        (self.path / "settings.json").write_text(json.dumps({"protocol": PROTOCOL, **asdict(settings)}))
+
+    def settings(self) -> Settings:
+        stored = json.loads((self.path / "settings.json").read_text())
+        if stored.pop("protocol") != PROTOCOL:
+            raise Fp8Error(f"{sys.executable} has another release of fp8cli than the launcher. Install the same one.")
+        return Settings(**stored)
+
+    def variables(self, environment: Mapping[str, str]) -> dict[str, str]:
+        """What to add to an environment, so that every Python started in it joins this run."""
+        search_path = filter(None, (str(self.path), environment.get("PYTHONPATH")))
+        return {VARIABLE: str(self.path), "PYTHONPATH": os.pathsep.join(search_path)}
+
+    def record(self, event: str, **facts: Any) -> None:
+        line = json.dumps({"event": event, **_place_in_job(), **facts})
+        # A worker may outlive the run, and a full disk must not end its training.
+        with contextlib.suppress(OSError), (self.path / f"events-{os.getpid()}").open("a") as file:
+            file.write(line + "\n")
+
+    def events(self) -> list[list[Event]]:
+        """A list for each process."""
+        return [list(_read_events(file)) for file in sorted(self.path.glob("events-*"))]
+
+    def marks(self, kind: str) -> list[str]:
+        """The interpreters that startup.py has marked as `started`, `foreign` or `foreign-target`."""
+        return sorted({os.fsdecode(file.read_bytes()) for file in self.path.glob(f"{kind}.*")})
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+def _read_events(file: Path) -> Iterator[Event]:
+    for line in file.read_text().splitlines():
+        with contextlib.suppress(json.JSONDecodeError):  # cut short by a kill or a full disk
+            yield json.loads(line)
+
+
+def _place_in_job() -> dict[str, int]:
+    variables = os.environ
+    place = {}
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and getattr(distributed, "is_initialized", bool)():
+        place = {"rank": distributed.get_rank(), "world": distributed.get_world_size()}
+    # A cluster may give a launcher RANK and WORLD_SIZE too, counting machines; only workers have LOCAL_RANK.
+    elif all(variables.get(name, "").isdigit() for name in ("LOCAL_RANK", "RANK", "WORLD_SIZE")):
+        place = {"rank": int(variables["RANK"]), "world": int(variables["WORLD_SIZE"])}
+    if place and variables.get("LOCAL_WORLD_SIZE", "").isdigit():
+        place["local_world"] = int(variables["LOCAL_WORLD_SIZE"])
+    return place

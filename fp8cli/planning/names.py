@@ -1,0 +1,27 @@
+"""Module names as people read and write them. Imports no torch."""
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from typing import TypeVar
+
+Facts = TypeVar("Facts", bound=Hashable)
+
+_INDEX = re.compile(r"(?<![^._])\d+(?=\.|$)")
+# What checkpointing, torch.compile and FSDP put into names. Each wrapper passes attribute look-ups on.
+_WRAPPED = ("_checkpoint_wrapped_module", "_orig_mod", "_fsdp_wrapped_module")
+
+
+def without_wrappers(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
+
+
+def fold_repeats(layers: Iterable[tuple[str, Facts]]) -> list[tuple[str, Facts]]:
+    """Layers that differ only in their block's number become one: `layers.*.mlp.up_proj x16`."""
+    groups = defaultdict(list)
+    for name, facts in layers:
+        groups[_INDEX.sub("*", name), facts].append(name)
+    return [
+        (names[0] if len(names) == 1 else f"{pattern} x{len(names)}", facts)
+        for (pattern, facts), names in groups.items()
+    ]

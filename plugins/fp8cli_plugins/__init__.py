@@ -1,0 +1,1 @@
+"""The built-in plugins. They use fp8cli's public API alone, and import their targets only inside hooks."""

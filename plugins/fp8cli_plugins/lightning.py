@@ -1,0 +1,48 @@
+"""Lightning's Trainer and Fabric, under each of the names that they are installed by."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from fp8cli import Plugin, PluginContext
+from fp8cli_plugins.trained import is_frozen
+
+if TYPE_CHECKING:
+    from torch import nn
+
+plugin = Plugin()
+
+
+# Later than a callback's `setup`, which would miss a model that is built in `setup` or `configure_model`.
+@plugin.wraps("pytorch_lightning.trainer.call", "_call_configure_model")
+@plugin.wraps("lightning.pytorch.trainer.call", "_call_configure_model")
+def configure_model(context: PluginContext, original: Callable[..., Any], trainer: Any) -> None:
+    original(trainer)
+    if trainer.state.fn == "fit":
+        module = trainer.lightning_module
+        _convert(context, module, compile=bool(module._compiler_ctx) or None)
+
+
+@plugin.wraps("lightning_fabric.fabric", "Fabric.setup_module")
+@plugin.wraps("lightning_fabric.fabric", "Fabric.setup")
+@plugin.wraps("lightning.fabric.fabric", "Fabric.setup_module")
+@plugin.wraps("lightning.fabric.fabric", "Fabric.setup")
+def set_up(
+    context: PluginContext, original: Callable[..., Any], fabric: Any, module: nn.Module, *args: Any, **kwargs: Any
+) -> Any:
+    # The user's own function may split the layers or convert them; any other strategy may flatten their weights.
+    comes_last = hasattr(fabric.strategy, "_parallelize_fn")
+    if not comes_last:
+        _convert(context, module)
+    result = original(fabric, module, *args, **kwargs)
+    if comes_last:
+        _convert(context, module)
+    return result
+
+
+def _convert(context: PluginContext, module: nn.Module, **defaults: Any) -> None:
+    if not is_frozen(module):
+        # A teacher or a fixed encoder is a child of the module that trains.
+        frozen = [child for child in module.children() if is_frozen(child) and any(True for _ in child.children())]
+        context.convert(module, leave=dict.fromkeys(frozen, "part of a frozen model"), **defaults)

@@ -1,0 +1,17 @@
+"""torchtune's LoRA layer, which multiplies by its base weight itself. Imports torchtune."""
+
+import torch
+from torchtune.modules.peft import LoRALinear
+
+from fp8cli import Float8Layer
+
+
+class Float8LoRALinear(Float8Layer, LoRALinear):
+    plain_class = LoRALinear
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        layer: LoRALinear = self
+        base = self.float8_product(x)
+        if layer.disabled:
+            return base
+        return base + layer.alpha / layer.rank * layer.lora_b(layer.lora_a(layer.dropout(x)))

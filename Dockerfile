@@ -6,6 +6,7 @@ FROM ${BASE_IMAGE}
 
 COPY pyproject.toml README.md LICENSE /opt/fp8cli/
 COPY fp8cli /opt/fp8cli/fp8cli
+COPY plugins /opt/fp8cli/plugins
 
 # Holding torch at the image's version stops pip from replacing a ROCm build with a CUDA one.
 RUN python3 -c "import importlib.metadata as m; print('torch==' + m.version('torch'))" > /tmp/constraints.txt \

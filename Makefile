@@ -11,11 +11,11 @@ BIN := $(VENV)/bin
 run: $(VENV)/.runtime
 	$(BIN)/fp8 $(ARGS)
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(VENV)/envs/torchtune/.ready $(VENV)/envs/torchtitan/.ready
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
 
 # The kernels go first and alone: after torch.compile, Triton assembles with torch's ptxas in place of its own.
-test-gpu: $(VENV)/.dev
+test-gpu: $(VENV)/.dev $(VENV)/envs/torchtune/.ready
 	TRITON_CACHE_DIR=$$(mktemp -d) $(BIN)/pytest -m gpu tests/kernels
 	$(BIN)/pytest -m gpu
 
@@ -37,4 +37,16 @@ $(VENV)/.runtime: pyproject.toml
 $(VENV)/.dev: $(VENV)/.runtime
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	$(BIN)/python -c 'import triton' 2>/dev/null || [ "$$(uname)" != Linux ] || $(BIN)/pip install --quiet 'triton==3.7.1'
+	touch $@
+
+# Frameworks whose requirements clash with ours get an environment each. What they do not replace comes from $(VENV).
+# torchtitan comes without its own, which are mostly for its trainer.
+PACKAGES_torchtune := torchtune==0.6.1 torchao==0.15.0
+PACKAGES_torchtitan := --no-deps torchtitan==0.3.0 spmd_types==0.2.3 tyro docstring_parser typeguard
+SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+
+$(VENV)/envs/%/.ready: $(VENV)/.dev
+	$(BIN)/python -m venv --without-pip $(@D)
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" > "$$($(@D)/bin/python $(SITE_PACKAGES))/base.pth"
+	$(@D)/bin/python -m pip install --quiet $(PACKAGES_$*)
 	touch $@

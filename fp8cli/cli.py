@@ -13,6 +13,7 @@ from fp8cli.commands import bench, convert, inspect, plugins, run, train
 from fp8cli.commands.options import Command, option, with_flags
 from fp8cli.commands.output import LogHandler, show, tell
 from fp8cli.errors import Fp8Error, UsageError, caused_by, first_line
+from fp8cli.patching.run_folder import RunFolder
 
 _DEBUG_HELP = "Show tracebacks, and what libraries log."
 _OUT_OF_MEMORY = (
@@ -84,6 +85,8 @@ def _with_error_boundary(command: Command) -> Command:
         if command is not run.run:  # its command gets the user's environment, not ours
             _set_up_libraries(debug, bool(arguments.get("trust_remote_code")))
         try:
+            if command in (train.train, bench.bench) and RunFolder.inherited():
+                raise UsageError("This command applies its own plan. Start it outside fp8 run and fp8cli.patch.")
             command(**arguments)
         except (BrokenPipeError, typer.Exit):
             raise  # after a broken pipe, as into `head`, typer ends quietly

@@ -1,9 +1,11 @@
+import contextlib
 import logging
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
+import fp8cli
 from fp8cli.cli import app
 from fp8cli.hardware import target
 from fp8cli.hardware.archs import arch_named
@@ -43,6 +45,20 @@ def device(request):
 def pretend_gpu(monkeypatch):
     """For planning, which never touches the device."""
     return lambda name, arch: monkeypatch.setattr(target, "detect_gpu", lambda: target.Gpu(name, arch_named(arch)))
+
+
+@pytest.fixture
+def patch(tmp_path, monkeypatch):
+    """`fp8cli.patch` in a scratch folder, undone when the test ends."""
+    monkeypatch.chdir(tmp_path)
+    with contextlib.ExitStack() as stack:
+
+        def activate(**options):
+            patches = fp8cli.patch(**options)
+            stack.callback(patches.undo)
+            return patches
+
+        yield activate
 
 
 @pytest.fixture

@@ -8,6 +8,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from fp8cli import Float8Layer
+
 SMALL = {
     "vocab_size": 257,
     "hidden_size": 64,
@@ -37,6 +39,10 @@ def small_model(model_type="llama", seed=0, **changes):
     torch.manual_seed(seed)
     settings = {name: value for name, value in {**SMALL, **changes}.items() if value is not ...}
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
+
+
+def float8_names(model):
+    return [name for name, module in model.named_modules() if isinstance(module, Float8Layer)]
 
 
 def meta_model(model_type="llama", **settings):

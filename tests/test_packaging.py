@@ -7,9 +7,17 @@ from pathlib import Path
 
 import pytest
 
+import fp8cli
+
 ROOT = Path(__file__).parents[1]
 # A package may import those in the rows above its own.
-LAYERS = [{"hardware", "kernels"}, {"planning", "float8"}, {"checkpoints", "training"}, {"benchmark"}, {"commands"}]
+LAYERS = [
+    {"hardware", "kernels"},
+    {"planning", "float8"},
+    {"checkpoints", "training", "patching"},
+    {"benchmark"},
+    {"commands"},
+]
 
 
 def test_imports_point_one_way():
@@ -20,18 +28,37 @@ def test_imports_point_one_way():
                 assert depth.get(node.module.split(".")[1], 0) <= depth[path.parent.name], f"{path}: {node.module}"
 
 
+def test_plugins_use_the_public_api_alone():
+    paths = list(ROOT.glob("plugins/*/*.py"))
+    assert paths
+    for path in paths:
+        for node in ast.walk(ast.parse(path.read_text())):
+            names = []
+            if isinstance(node, ast.Import):
+                names = [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                names = [f"{node.module}.{alias.name}" for alias in node.names]
+            elif isinstance(node, ast.Attribute):
+                names = [ast.unparse(node)]
+            for name in names:
+                assert not name.startswith("fp8cli.") or name.removeprefix("fp8cli.") in fp8cli.__all__, path
+                assert not name.startswith("context._"), path
+
+
 @pytest.mark.hub
 def test_an_install_from_git_works_outside_the_checkout(tmp_path, llama_folder):
     """pip builds the wheel from the repository, and installs that."""
     repository, site = tmp_path / "repository", tmp_path / "site"
-    shutil.copytree(ROOT / "fp8cli", repository / "fp8cli")
+    for name in ("fp8cli", "plugins"):
+        shutil.copytree(ROOT / name, repository / name)
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, repository)
     for arguments in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "test"]):
         subprocess.run(["git", *arguments], cwd=repository, check=True)
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, f"git+{repository.as_uri()}"]
     subprocess.run(install, check=True)
-    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"bin", "fp8cli"}
+    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"bin", "fp8cli", "fp8cli_plugins"}
+    assert not list(site.rglob("*.pth")), "installing must patch nothing"
 
     def run(*command):
         environment = {**os.environ, "PYTHONPATH": str(site)}

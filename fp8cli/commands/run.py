@@ -1,3 +1,4 @@
+import logging
 import os
 from typing import Annotated, Any
 
@@ -14,8 +15,6 @@ _PLUGIN = {"plugin": option(list[str], "Use only this plugin. Repeatable.", meta
 @with_flags(_PLUGIN, PLANNING, WORKLOAD)
 def run(command: Words = None, **flags: Any) -> None:
     """Run someone else's training command with float8 turned on, and report what ran."""
-    import logging
-
     from fp8cli.patching.activation import checked_options, open_run
     from fp8cli.patching.discovery import chosen_plugins
     from fp8cli.patching.process import run_command
@@ -24,6 +23,8 @@ def run(command: Words = None, **flags: Any) -> None:
 
     if not command:
         raise UsageError("Give the command to run, as in: fp8 run -- python train.py")
+    if os.name != "posix":
+        raise Fp8Error("fp8 run needs POSIX signals. Use WSL, or call fp8cli.patch() at the top of the script.")
     names = flags.pop("plugin") or []
     debug = logging.getLogger("fp8cli").isEnabledFor(logging.DEBUG)
     folder = open_run(Settings(checked_options(given(flags)), names, debug), chosen_plugins(names))
@@ -40,3 +41,5 @@ def run(command: Words = None, **flags: Any) -> None:
         raise typer.Exit(code)
     if report.fault:
         raise Fp8Error(report.fault)
+    if report.error:
+        tell(f"fp8: The command went on after this error. {report.error}", "yellow")

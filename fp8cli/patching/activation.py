@@ -135,14 +135,18 @@ def open_run(settings: Settings, plugins: Sequence[InstalledPlugin]) -> RunFolde
     return folder
 
 
-def start_worker() -> None:
-    """Called by startup.py, in a process that the run started."""
+def start_worker() -> bool:
+    """Called by startup.py, in a process that the run started. False if this release cannot take part."""
     folder = RunFolder.inherited()
     if folder is None or _hooks is not None:
-        return
-    settings = folder.settings()
+        return True
+    try:
+        settings = folder.settings()
+    except Fp8Error:
+        return False
     _speak_on_stderr(settings.debug)
     _activate(folder, _worker_plugins(settings.plugins), settings.options)
+    return True
 
 
 def _worker_plugins(names: Sequence[str]) -> list[InstalledPlugin]:

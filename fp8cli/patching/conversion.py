@@ -44,13 +44,15 @@ class Converter:
         if layer := next(filter(_is_float8, model.modules()), None):
             if not isinstance(layer, Float8Layer):
                 library = own_class(layer).__module__.partition(".")[0]
-                self.folder.record("left", text=f"{own_class(model).__name__} has {library}'s own float8 layers")
+                remedy = " Keep the plugin 'torchao' active to watch them." * (library == "torchao")
+                text = f"{own_class(model).__name__} has {library}'s own float8 layers, and was left alone.{remedy}"
+                self.folder.record("left", text=text)
             return None
         hints = Hints(_head(model) if head is None else head, leave, [cls.plain_class for cls in classes])
         plan = self._plan(model, hints, defaults)
         if plan:
-            apply_plan(model, plan, classes)
             number = self._record(plugin, model, plan, plan.recipe, by="fp8cli")
+            apply_plan(model, plan, classes)
             self.witness.expect(number, {layer.name: model.get_submodule(layer.name) for layer in plan.float8_layers})
         return plan
 
@@ -75,7 +77,7 @@ class Converter:
         if self.options.get("recipe") == "bf16":
             return None
         if not find_layers(model, hints):
-            self.folder.record("left", text=f"{name} has no linear layers")
+            self.folder.record("left", text=f"{name} has no linear layers.")
             return None
         guessed = {"compile": _is_compiled(model)} | {
             key: value for key, value in defaults.items() if value is not None

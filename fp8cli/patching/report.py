@@ -33,6 +33,8 @@ class _Process:
 
 
 def read_report(folder: RunFolder) -> Report:
+    if not folder.exists():
+        return Report([], None, f"Nothing is known of float8: {folder.path} was deleted. Point TMPDIR elsewhere.")
     processes = sorted(map(_Process, folder.events()), key=lambda process: process.place)
     error = next(iter(_facts(processes, "error")), None)
     if folder.settings().options.get("recipe") == "bf16":
@@ -40,7 +42,7 @@ def read_report(folder: RunFolder) -> Report:
     ran = [process for process in processes if process.all("products")]
     lines = [*_model_lines(processes), *_facts(processes, "note"), *_cautions(ran)]
     if not ran:
-        return Report(lines, error, f"No float8 product ran. {error or _likely_cause(folder, processes)}")
+        return Report(lines, error, f"No float8 product was seen to run. {error or _likely_cause(folder, processes)}")
     return Report(lines, error, _rank_without_float8(processes, ran))
 
 
@@ -69,7 +71,7 @@ def _describe(plan: Event, process: _Process) -> tuple[str, tuple[str, ...]]:
     devices = [event["device"] for event in process.all("products") if event["by"] == plan["by"]]
     seen = {event["layer"] for event in process.all("ran") if event["model"] == plan["model"]}
     rows = [
-        (name, ({"pad": "padded", "skip": "skipped"}.get(action, "converted"), reason))
+        (name or "the model", ({"pad": "padded", "skip": "skipped"}.get(action, "converted"), reason))
         for name, action, reason in plan["layers"]
         if reason != "fits"
     ]
@@ -136,12 +138,12 @@ def _likely_cause(folder: RunFolder, processes: Sequence[_Process]) -> str:
     if foreign:
         return (
             f"The command ran {foreign[0]}, in another environment, which does not have fp8cli. "
-            "Install fp8cli there, with that Python's pip."
+            "Install this release of it there, with that Python's pip."
         )
     if _facts(processes, "planned", "name"):
         return "Layers were converted, but never called: the command did not train, or replaced them afterwards."
     if left := _facts(processes, "left"):
-        return f"{left[0]}, so it stayed as it is. If they are torchao's, keep the plugin 'torchao' active."
+        return left[0]
     narrowed = ", ".join(folder.settings().plugins)
     remedy = f"Only these plugins were active: {narrowed}." if narrowed else "fp8 plugins lists the patch points."
     remedy = " ".join([remedy, *_facts(processes, "broken")])

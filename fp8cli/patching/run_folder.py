@@ -33,6 +33,7 @@ class Settings:
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+    lock: int | None = None  # a file descriptor, in the process that made the folder
 
     @classmethod
     def create(cls, packages: Iterable[str]) -> "RunFolder":
@@ -40,12 +41,15 @@ class RunFolder:
         path = Path(tempfile.mkdtemp(prefix="fp8-run-")).absolute()
         shutil.copyfile(Path(__file__).with_name("startup.py"), path / "sitecustomize.py")
         (path / "watched").write_bytes(os.fsencode("\n".join([sys.prefix, FLOAT8_MODULE, *packages])))
-        return cls(path)
+        return cls(path, _keep_from_cleaners(path))
 
     @classmethod
     def inherited(cls) -> "RunFolder | None":
         path = os.environ.get(VARIABLE)
-        return cls(Path(path)) if path and Path(path, "settings.json").is_file() else None
+        return cls(Path(path)) if path and cls(Path(path)).exists() else None
+
+    def exists(self) -> bool:
+        return (self.path / "settings.json").is_file()
 
     def save_settings(self, settings: Settings) -> None:
         (self.path / "settings.json").write_text(json.dumps({"protocol": PROTOCOL, **asdict(settings)}))
@@ -77,6 +81,20 @@ class RunFolder:
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
+        if self.lock is not None:
+            os.close(self.lock)
+
+
+def _keep_from_cleaners(folder: Path) -> int | None:
+    """systemd-tmpfiles deletes old temporary files, unless their folder is locked. A run may take weeks."""
+    if os.name != "posix":
+        return None
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    with contextlib.suppress(OSError):  # not every file system has locks
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+    return descriptor
 
 
 def _read_events(file: Path) -> Iterator[Event]:

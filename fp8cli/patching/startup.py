@@ -18,15 +18,11 @@ def mark(kind: str) -> None:
 
 
 def start_plugins() -> bool:
-    import importlib.util
-
-    package = importlib.util.find_spec("fp8cli")
-    if package is None or package.origin is None:  # with no origin, it is a mere folder of that name
+    try:
+        from fp8cli.patching.activation import start_worker
+    except (ImportError, SyntaxError):
         return False
-    from fp8cli.patching.activation import start_worker
-
-    start_worker()
-    return True
+    return start_worker()
 
 
 class Tripwire:
@@ -43,7 +39,7 @@ class Tripwire:
         self.names = set()
         if not start_plugins():
             mark("foreign-target")
-            sys.stderr.write(f"fp8: {sys.executable!r} is in another environment, without fp8cli: no float8 here.\n")
+            sys.stderr.write(f"fp8: {sys.executable!r} is in an environment without this fp8cli: no float8 here.\n")
         return importlib.util.find_spec(name)  # again, now through the plugins' own import hook
 
 

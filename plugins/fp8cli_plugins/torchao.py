@@ -93,6 +93,16 @@ def forward(_context: PluginContext, original: Callable[..., Any], layer: Any, i
     return original(layer, token)[:0].reshape(*input.shape[:-1], layer.out_features)
 
 
+@plugin.wraps("torchtitan.components.quantization.float8", "Float8LinearConverter.__init__")
+def build_torchtitans_converter(
+    _context: PluginContext, original: Callable[..., Any], converter: Any, *args: Any, **kwargs: Any
+) -> None:
+    """Each layer that it builds then pads its token count by itself."""
+    original(converter, *args, **kwargs)
+    if config := getattr(converter, "torchao_config", None):
+        converter.torchao_config = dataclasses.replace(config, pad_inner_dim=True)
+
+
 @plugin.wraps("torchtitan.components.quantization.float8", "Float8LinearConverter.convert")
 def convert_torchtitan(context: PluginContext, original: Callable[..., Any], converter: Any, model: Any) -> Any:
     """torchtitan converts a tree of configs, so the plan is made for an outline of the model."""

@@ -1,0 +1,173 @@
+import copy
+import re
+import sys
+
+import pytest
+import torch
+from accelerate import Accelerator
+from accelerate.utils import AORecipeKwargs
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
+from transformers import Trainer, TrainingArguments
+
+import fp8cli
+from tests.launching import SCRIPTS, assert_trained_in_float8, fp8_run, free_port, read_evidence
+from tests.plugins.scripts.evidence import evidence
+from tests.support import float8_names, small_model
+
+ROWS = torch.randint(256, (8, 15), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(autouse=True)
+def _isolated(monkeypatch):
+    for name in ("ACCELERATE_MIXED_PRECISION", "ACCELERATE_DYNAMO_BACKEND", "ACCELERATE_USE_CPU"):
+        monkeypatch.setenv(name, "")
+        monkeypatch.delenv(name)
+
+
+def llama():
+    return small_model(intermediate_size=250)
+
+
+def trainer_for(device, model=None, model_init=None, **settings):
+    arguments = TrainingArguments(
+        "out",
+        max_steps=2,
+        per_device_train_batch_size=1,
+        learning_rate=1e-2,
+        use_cpu=device == "cpu",
+        save_strategy="no",
+        disable_tqdm=True,
+        **settings,
+    )
+    data = [{"input_ids": row, "labels": row} for row in ROWS]
+    return Trainer(model, arguments, train_dataset=data, eval_dataset=data, model_init=model_init)
+
+
+def one_step(accelerator, model, optimizer):
+    with evidence(model) as facts:
+        tokens = ROWS[:1].to(accelerator.device)
+        accelerator.backward(model(tokens, labels=tokens).loss)
+        optimizer.step()
+    return facts
+
+
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_trl_sft_trainer(tmp_path, llama_folder, method):
+    report = fp8_run(tmp_path, "--", sys.executable, SCRIPTS / "sft.py", llama_folder, method).stderr
+    assert_trained_in_float8(read_evidence(tmp_path), weight_gradients=method == "full")
+    assert f"8 converted, 6 padded, {1 if method == 'full' else 29} skipped; float8 products ran in 14 of 14" in report
+    assert re.search(r"skipped +\S*lm_head +trl reads its .weight", report)
+    (saved,) = (tmp_path / "final").glob("*.safetensors")
+    assert {weight.dtype for weight in load_file(saved).values()} == {torch.float32}
+
+
+def test_accelerate_launch_with_its_own_float8_reaches_both_ranks(tmp_path, llama_folder):
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]
+    command = [*launcher, f"--main_process_port={free_port()}", SCRIPTS / "accelerate_loop.py", llama_folder]
+    report = fp8_run(tmp_path, "--", *command, variables={"ACCELERATE_USE_CPU": "true"}).stderr
+    for rank in (0, 1):
+        assert_trained_in_float8(read_evidence(tmp_path, rank), world=2)
+        assert re.search(f"rank {rank} of 2: LlamaForCausalLM .* ran in 15 of 15 layers", report)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_trainer_with_bf16_beside_float8(patch, device, lora):
+    patches, model = patch(layers="all", misfit="pad"), llama()
+    if lora:
+        model = get_peft_model(model, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
+    trainer = trainer_for(device, model, bf16=True)
+    with evidence(model) as facts:
+        trainer.train()
+    assert_trained_in_float8(facts, weight_gradients=not lora)
+    assert "ran in 15 of 15 layers" in patches.report()
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+def test_a_compiled_trainer_is_seen_to_run_float8(patch, backend):
+    patches = patch(layers="all", misfit="pad")
+    device = "cuda" if backend == "inductor" else "cpu"
+    model = llama()
+    before = copy.deepcopy(model.state_dict())
+    trainer_for(device, model, torch_compile_backend=backend, bf16=True).train()
+    assert "ran in 15 of 15 layers" in patches.report()
+    assert not any(torch.equal(before[name], weight.cpu()) for name, weight in model.state_dict().items())
+
+
+def test_model_init_and_an_evaluation_before_training(patch):
+    patches = patch()
+    trainer = trainer_for("cpu", model_init=llama)
+    trainer.evaluate()
+    assert not float8_names(trainer.model)
+    trainer.train()
+    assert len(float8_names(trainer.model)) == 15
+    patches.check()
+
+
+def test_only_the_model_that_trains_is_converted(patch):
+    patch()
+    accelerator = Accelerator(cpu=True)
+    student, teacher, reference, frozen, critic = (llama() for _ in range(5))
+    accelerator.prepare(teacher, student, critic, torch.optim.SGD(student.parameters()))
+    accelerator.prepare_model(reference, evaluation_mode=True)
+    accelerator.prepare(frozen.requires_grad_(False))
+    assert [len(float8_names(model)) for model in (student, teacher, reference, frozen, critic)] == [15, 0, 0, 0, 0]
+    accelerator.prepare(torch.optim.SGD(critic.parameters()))
+    assert [len(float8_names(model)) for model in (teacher, critic)] == [0, 15]
+
+
+@pytest.mark.parametrize("method", ["prepare", "prepare_model"])
+def test_a_model_alone_is_converted_once(patch, method):
+    patches, model, accelerator = patch(), llama(), Accelerator(cpu=True)
+    for _ in range(2):
+        getattr(accelerator, method)(model)
+    assert len(float8_names(model)) == 15
+    assert patches.report().count("rank 0") == 1
+
+
+def test_the_scripts_own_conversion_is_kept(patch):
+    patches, model = patch(), llama()
+    fp8cli.convert(model, include=["*.up_proj"])
+    accelerator = Accelerator(cpu=True)
+    one_step(accelerator, *accelerator.prepare(model, torch.optim.SGD(model.parameters())))
+    assert len(float8_names(model)) == 2
+    assert "in layers that the command converted itself" in patches.report()
+    patches.check()
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
+def test_accelerates_own_float8_keeps_its_filter_and_recipe(patch, recipe):
+    from torchao.float8 import Float8LinearConfig
+
+    patches, model = patch(), llama()
+    config = Float8LinearConfig.from_recipe_name(recipe)
+    handler = AORecipeKwargs(config=config, module_filter_func=lambda _, name: ".mlp." in name)
+    accelerator = Accelerator(cpu=True, mixed_precision="fp8", kwargs_handlers=[handler])
+    facts = one_step(accelerator, *accelerator.prepare(model, torch.optim.AdamW(model.parameters(), weight_decay=0)))
+    assert_trained_in_float8(facts)
+    assert len(facts["products"]) == 6 * 3
+    assert any(product["rowwise"] for product in facts["products"]) == (recipe == "rowwise")
+    assert patches.report().count("0 converted, 6 padded, 9 skipped") == 1
+
+
+def test_a_model_that_would_not_gain_is_an_error_that_names_the_flag(patch, pretend_gpu):
+    pretend_gpu("NVIDIA H100", "sm90")
+    patch()
+    with pytest.raises(fp8cli.Fp8Error, match=r"will not pay.*--layers all"):
+        Accelerator(cpu=True).prepare(llama())
+
+
+def test_the_plan_is_for_compiled_blocks_when_accelerate_will_compile(patch, pretend_gpu):
+    def converted(**settings):
+        with torch.device("meta"):
+            model = small_model(hidden_size=2048, intermediate_size=8192, head_dim=128)
+        Accelerator(cpu=True, device_placement=False, **settings).prepare(model)
+        return len(float8_names(model))
+
+    from accelerate.state import AcceleratorState
+
+    pretend_gpu("NVIDIA H100", "sm90")
+    patch(tokens=32768)
+    eager = converted()
+    AcceleratorState._reset_state(reset_partial_state=True)
+    assert converted(dynamo_backend="eager") > eager

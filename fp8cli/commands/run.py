@@ -29,7 +29,9 @@ def run(command: Words = None, **flags: Any) -> None:
     debug = logging.getLogger("fp8cli").isEnabledFor(logging.DEBUG)
     folder = open_run(Settings(checked_options(given(flags)), names, debug), chosen_plugins(names))
     try:
-        code = run_command(command, {**os.environ, **folder.variables(os.environ)})
+        environment = dict(os.environ)
+        folder.add_to(environment)
+        code = run_command(command, environment)
         report = read_report(folder)
     finally:
         folder.remove()

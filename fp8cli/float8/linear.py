@@ -79,7 +79,7 @@ class Float8Linear(Float8Layer, nn.Linear):
     plain_class = nn.Linear
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return float8_linear(input, self.weight, self.bias, self.float8)
+        return self.float8_product(input)
 
 
 class Float8Conv1D(Float8Layer, Conv1D):
@@ -87,8 +87,11 @@ class Float8Conv1D(Float8Layer, Conv1D):
 
     plain_class = Conv1D
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def float8_product(self, x: torch.Tensor) -> torch.Tensor:
         return float8_linear(x, self.weight, self.bias, self.float8, weight_is_transposed=True)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.float8_product(x)
 
     def __repr__(self) -> str:
         return f"Float8Conv1D(nf={self.nf}, nx={self.nx}, {_summary(self.float8)})"

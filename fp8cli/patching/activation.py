@@ -37,9 +37,8 @@ class Patches:
         self._folder, self._hooks, self._pid = folder, hooks, os.getpid()
         self._last_report: Report | None = None
         self._is_inherited = is_inherited  # the run, and its verdict, are a parent process's
-        self._variables = {} if is_inherited else folder.variables(os.environ)
-        self._earlier = {name: os.environ.get(name) for name in self._variables}
-        os.environ.update(self._variables)
+        if not is_inherited:
+            folder.add_to(os.environ)
         atexit.register(self._finish)
 
     def report(self) -> str:
@@ -58,25 +57,30 @@ class Patches:
         self._last_report = self._report()
         self._hooks.undo()
         atexit.unregister(self._finish)
-        for name, earlier in self._earlier.items():
-            os.environ.pop(name, None)
-            if earlier is not None:
-                os.environ[name] = earlier
-        if not self._is_inherited and os.getpid() == self._pid:
+        if not self._is_inherited:
+            self._folder.take_from(os.environ)
+        if self._owns_the_run:
             self._folder.remove()
 
     def __enter__(self) -> "Patches":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self.undo() if kind else self._finish()
+        if kind:
+            self.undo()
+        else:
+            self._finish()
+
+    @property
+    def _owns_the_run(self) -> bool:
+        return not self._is_inherited and os.getpid() == self._pid
 
     def _report(self) -> Report:
         return self._last_report or read_report(self._folder)
 
     def _finish(self) -> None:
         self.undo()
-        if not self._is_inherited and os.getpid() == self._pid and (fault := self._report().fault):
+        if self._owns_the_run and (fault := self._report().fault):
             log.warning("%s", printable(fault))
 
 

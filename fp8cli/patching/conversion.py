@@ -98,9 +98,10 @@ class Converter:
         return plan
 
     def _record(self, plugin: str, model: nn.Module, plan: Plan, recipe: str, by: str) -> int:
-        """Returns the model's number. A later plan for a model replaces the earlier one in the report."""
+        """Returns the model's number. Converting it again replaces the earlier conversion, in the report too."""
         self._models += 1
-        number, name = self._numbers.setdefault(model, self._models), own_class(model).__name__
+        number = self._numbers.setdefault(model, self._models) if by == "fp8cli" else self._models
+        name = own_class(model).__name__
         emulated = plan.emulated and by == "fp8cli"
         self.folder.record(
             "planned",

@@ -9,7 +9,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -60,10 +60,16 @@ class RunFolder:
             raise Fp8Error(f"{sys.executable} has another release of fp8cli than the launcher. Install the same one.")
         return Settings(**stored)
 
-    def variables(self, environment: Mapping[str, str]) -> dict[str, str]:
-        """What to add to an environment, so that every Python started in it joins this run."""
-        search_path = filter(None, (str(self.path), environment.get("PYTHONPATH")))
-        return {VARIABLE: str(self.path), "PYTHONPATH": os.pathsep.join(search_path)}
+    def add_to(self, environment: MutableMapping[str, str]) -> None:
+        """Every Python that is started in this environment then joins the run."""
+        earlier = [environment["PYTHONPATH"]] if environment.get("PYTHONPATH") else []
+        environment.update({VARIABLE: str(self.path), "PYTHONPATH": os.pathsep.join([str(self.path), *earlier])})
+
+    def take_from(self, environment: MutableMapping[str, str]) -> None:
+        environment.pop(VARIABLE, None)
+        entries = environment.pop("PYTHONPATH", "").split(os.pathsep)
+        if rest := os.pathsep.join(entry for entry in entries if entry != str(self.path)):
+            environment["PYTHONPATH"] = rest
 
     def record(self, event: str, **facts: Any) -> None:
         line = json.dumps({"event": event, **_place_in_job(), **facts})

@@ -1,6 +1,7 @@
 """Sees float8 products as they run, eager or compiled, and records the first of each layer."""
 
 import logging
+import os
 from collections.abc import Mapping
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -33,7 +34,7 @@ class Witness:
         self._folder = folder
         self._awaited: WeakKeyDictionary[nn.Module, tuple[int, str]] = WeakKeyDictionary()
         self._looked_up: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()  # weights, by id
-        self._seen: set[str] = set()
+        self._seen: set[tuple[int, str]] = set()  # by process, as a forked worker inherits this
         self._most_tokens = 0
 
     def __enter__(self) -> "Witness":
@@ -53,8 +54,8 @@ class Witness:
         return torch.ops.fp8cli.witness(scale)
 
     def saw_product(self, by: str, device: torch.device) -> None:
-        if by not in self._seen:
-            self._seen.add(by)
+        if (os.getpid(), by) not in self._seen:
+            self._seen.add((os.getpid(), by))
             self._folder.record("products", by=by, device=device.type)
             log.info("Float8 products are running.")
 

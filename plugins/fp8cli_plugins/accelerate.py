@@ -83,8 +83,8 @@ def _convert(context: PluginContext, accelerator: Any, model: nn.Module) -> None
     module_filter = getattr(accelerator.ao_recipe_handler, "module_filter_func", None)
     leave = refused_layers(model, module_filter) if module_filter else {}
     bypasser = next((name for name in _BYPASS_THE_HEAD if name in sys.modules), None)
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
-    if bypasser and head is not None:
+    find_head = getattr(model, "get_output_embeddings", None)
+    if bypasser and find_head and (head := find_head()) is not None:
         leave[head] = f"{bypasser} reads its .weight in place of calling it"
     will_compile = accelerator.state.dynamo_plugin.backend != "NO"
     context.convert(model, leave=leave, compile=will_compile or None)

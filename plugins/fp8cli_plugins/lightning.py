@@ -43,6 +43,7 @@ def set_up(
 
 def _convert(context: PluginContext, module: nn.Module, **defaults: Any) -> None:
     if not is_frozen(module):
-        # A teacher or a fixed encoder is a child of the module that trains.
-        frozen = [child for child in module.children() if is_frozen(child) and any(True for _ in child.children())]
+        # A LightningModule holds whole models, such as a teacher or a fixed encoder.
+        children = module.children() if hasattr(module, "training_step") else ()
+        frozen = [child for child in children if is_frozen(child) and any(True for _ in child.children())]
         context.convert(module, leave=dict.fromkeys(frozen, "part of a frozen model"), **defaults)

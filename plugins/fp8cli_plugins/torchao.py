@@ -146,7 +146,7 @@ def is_plain_tensorwise(config: Any) -> bool:
 
 
 def _recipe(config: Any) -> str:
-    from torchao.float8 import Float8LinearConfig, Float8LinearRecipeName
+    from torchao.float8.config import Float8LinearConfig, Float8LinearRecipeName
 
     def arithmetic(config: Any) -> dict[str, Any]:
         return {name: value for name, value in vars(config).items() if name.startswith(("cast_", "gemm_", "round_"))}

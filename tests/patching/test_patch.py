@@ -13,7 +13,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import fp8cli
 from tests.launching import install_plugin, launch
-from tests.support import LLAMA_8B, float8_names, meta_model, small_model
+from tests.support import LLAMA_8B, float8_names, meta_model, small_model, sqnr
 
 pytestmark = pytest.mark.usefixtures("site")
 
@@ -31,7 +31,8 @@ def mlp():
 
 
 @pytest.mark.parametrize("imported_first", [False, True])
-def test_patches_apply_once_and_are_undone(patch, imported_first):
+def test_patches_apply_once_and_are_undone(patch, monkeypatch, imported_first):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     if imported_first:
         importlib.import_module("toy")
     environment = dict(os.environ)
@@ -55,6 +56,34 @@ def test_patches_apply_once_and_are_undone(patch, imported_first):
     assert len(calls()) == 5
     assert toy.prepare is toy.engine.prepare is held.__wrapped__ and "fit" not in vars(trainer)
     assert dict(os.environ) == environment and not os.path.exists(folder)  # noqa: PTH110
+
+
+def test_undoing_keeps_what_the_script_added_to_the_path(patch, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", "first")
+    patches = patch()
+    os.environ["PYTHONPATH"] += os.pathsep + "second"
+    patches.undo()
+    assert os.environ["PYTHONPATH"].split(os.pathsep) == ["first", "second"]
+
+
+def test_a_plugins_own_layer_class_converts_and_reverts(patch):
+    class ScaledLinear(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    class Float8ScaledLinear(fp8cli.Float8Layer, ScaledLinear):
+        plain_class = ScaledLinear
+
+        def forward(self, x):
+            return 2 * self.float8_product(x)
+
+    patches, model, x = patch(), nn.Sequential(ScaledLinear(64, 250)), torch.randn(15, 64)
+    exact = model(x)
+    prepare(model, classes=[Float8ScaledLinear])
+    assert 25 < sqnr(model(x), exact) < 40
+    assert "ran in 1 of 1 layers" in patches.report()
+    fp8cli.revert(model)
+    assert type(model[0]) is ScaledLinear and torch.equal(model(x), exact)
 
 
 def test_a_module_imported_after_undoing_is_not_patched(patch):

@@ -43,6 +43,13 @@ def test_the_readme_loop_fails_alone_and_trains_under_fp8_run(tmp_path, device):
     assert re.search("skipped +3 +left out by the script's filter", report)
 
 
+def test_rowwise_in_the_older_torchao_that_torchtune_needs(tmp_path):
+    report = fp8_run(tmp_path, "--", environment_python("torchtune"), SCRIPTS / "torchao_loop.py", "rowwise", "cpu")
+    facts = read_evidence(tmp_path)
+    assert_trained_in_float8(facts)
+    assert facts["products"][0]["rowwise"] and "torchao's rowwise on the CPU" in report.stderr
+
+
 def test_float8_all_gather_is_kept_on_two_processes(tmp_path):
     report = fp8_run(tmp_path, "--", *TORCHRUN, SCRIPTS / "torchao_sharded.py").stderr
     for rank in (0, 1):

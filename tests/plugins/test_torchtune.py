@@ -116,6 +116,13 @@ def test_lora_runs_the_base_product_of_lora_linear_in_float8(tune, tmp_path, che
     assert_adapters_trained(tmp_path, checkpoint)
 
 
+def test_the_lora_layer_computes_what_torchtunes_does(tmp_path):
+    result = fp8_run(tmp_path, "--", environment_python("torchtune"), SCRIPTS / "tune" / "lora_layer.py")
+    y, grad_x, grad_a, grad_b, disabled_y, disabled_grad_x = map(float, result.stdout.split())
+    assert all(0 < error < 0.08 for error in (y, grad_x, disabled_y, disabled_grad_x))
+    assert max(grad_a, grad_b) < 1e-5, "the adapters stay exact"
+
+
 def test_full_fine_tuning_on_two_processes(tune, tmp_path, checkpoint):
     sharded = ["tok_embeddings", "output"]
     report = tune("full_finetune_distributed", processes=2, model=FULL, custom_sharded_layers=sharded).stderr

@@ -87,7 +87,7 @@ class Converter:
         try:
             plan = make_plan(model, settle({**guessed, **self.options}, "run"), hints)
             if not plan.float8_layers:
-                raise _NothingToConvertError(f"{why_no_float8(plan)}.")
+                raise _NothingToConvertError(_why_nothing(plan))
         except Fp8Error as error:
             # Globs and saved plans are written for the main model, and a helper beside it may be too small to gain.
             if self._models and isinstance(error, UsageError | _NothingToConvertError):
@@ -120,6 +120,13 @@ class Converter:
         if emulated:
             log.warning("Float8 is emulated here: %s's numerics and rules, none of its speed.", plan.arch)
         return number
+
+
+def _why_nothing(plan: Plan) -> str:
+    cause = f"{why_no_float8(plan)}."
+    if "--layers all" in cause and not plan.options.compile:
+        return f"{cause} Compiled, it may pay: turn that on in the script, or if it is on, add --compile."
+    return cause
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:

@@ -27,6 +27,8 @@ SAVED_BYTES = {True: 0.0, False: 1.0}
 # The host's time to launch one layer's share of a step. A step takes the longer of the host's and the GPU's.
 HOST_SECONDS = {True: 400e-6, False: 660e-6}
 FLOAT8_HOST_SECONDS = {True: 490e-6, False: 710e-6}  # on top, for a float8 layer
+# Another framework's loop waits for the GPU in every step, so the host cannot launch a forward pass ahead of it.
+FRAMEWORK_HOST_FACTOR = {True: 1.0, False: 1.2}
 
 OPTIMIZER_BYTES = 16  # a parameter: AdamW reads four values and writes three, and the norm reads one
 DEFAULT_SEQUENCE = 2048
@@ -57,7 +59,11 @@ def default_sequence(model: nn.Module) -> int:
 
 
 class CostModel:
-    def __init__(self, model: nn.Module, layers: Sequence[Layer], card: Card, options: PlanOptions) -> None:
+    def __init__(
+        self, model: nn.Module, layers: Sequence[Layer], card: Card, options: PlanOptions, in_framework: bool = False
+    ) -> None:
+        """`in_framework` is for someone else's training loop, which has its own loss."""
+        self.in_framework = in_framework
         self.layers, self.options, self.tokens = layers, options, options.tokens
         self.bf16_rate = card.bf16_tflops * 1e12 * BF16_EFFICIENCY
         self.float8_rate = (card.float8_tflops or card.bf16_tflops) * 1e12 * FLOAT8_EFFICIENCY
@@ -136,7 +142,7 @@ class CostModel:
         reads, sharing = (1.25, layer.sharing_input) if compiled else (2, 1)
         seconds += passes * cast(inputs, forward + grad_weight, reads) / sharing
         seconds += passes * cast(layer.weights, forward + grad_input, 2)
-        if layer.kind != "head":  # the fused loss writes its gradient in float8 to begin with
+        if layer.kind != "head" or self.in_framework:  # the fused loss writes its gradient in float8 to begin with
             seconds += cast(outputs, grad_input + grad_weight, reads)
         return seconds
 
@@ -151,7 +157,7 @@ class CostModel:
             share = (passes + 2) / 3
             gpu += self._layer_seconds(layer, products, compiled) + share * traffic / self.bandwidth
             host += share * (HOST_SECONDS[compiled] + FLOAT8_HOST_SECONDS[compiled] * any(products))
-        return max(gpu, host)
+        return max(gpu, host * (FRAMEWORK_HOST_FACTOR[compiled] if self.in_framework else 1))
 
     def _peak_bytes(self, chosen: Sequence[Products]) -> float:
         """For one micro-batch a step, in bf16. Activations are freed as the gradients appear."""

@@ -58,7 +58,7 @@ def make_plan(model: nn.Module, request: Request, hints: Hints | None = None, **
     """`workload` overrides the options' own, for a caller that knows what it is about to run."""
     options, target = replace(request.options, **workload), request.target
     layers = find_layers(model, hints)
-    cost = CostModel(model, layers, target.card, options)
+    cost = CostModel(model, layers, target.card, options, in_framework=request.purpose == "run")
     if request.saved:
         chosen = fit_to_model(request.saved, layers)
     else:

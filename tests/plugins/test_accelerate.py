@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import re
 import sys
@@ -11,9 +12,10 @@ from safetensors.torch import load_file
 from transformers import Trainer, TrainingArguments
 
 import fp8cli
+from fp8cli.benchmark.workloads import PRESETS
 from tests.launching import SCRIPTS, assert_trained_in_float8, fp8_run, free_port, read_evidence
 from tests.plugins.scripts.evidence import evidence
-from tests.support import float8_names, small_model
+from tests.support import float8_names, meta_model, small_model
 
 ROWS = torch.randint(256, (8, 15), generator=torch.Generator().manual_seed(0))
 
@@ -150,24 +152,16 @@ def test_accelerates_own_float8_keeps_its_filter_and_recipe(patch, recipe):
     assert patches.report().count("0 converted, 6 padded, 9 skipped") == 1
 
 
-def test_a_model_that_would_not_gain_is_an_error_that_names_the_flag(patch, pretend_gpu):
-    pretend_gpu("NVIDIA H100", "sm90")
+@pytest.mark.parametrize(("shape", "backend", "converted"), [("8b-8", "no", 57), ("1b", "no", 0), ("1b", "eager", 113)])
+def test_auto_declines_what_was_measured_to_be_slower(patch, pretend_gpu, shape, backend, converted):
+    """On an H200, Trainer ran `1b` slower in float8 unless it compiled."""
+    pretend_gpu("NVIDIA H200", "sm90")
     patch()
-    with pytest.raises(fp8cli.Fp8Error, match=r"will not pay.*--layers all"):
-        Accelerator(cpu=True).prepare(llama())
-
-
-def test_the_plan_is_for_compiled_blocks_when_accelerate_will_compile(patch, pretend_gpu):
-    def converted(**settings):
-        with torch.device("meta"):
-            model = small_model(hidden_size=2048, intermediate_size=8192, head_dim=128)
-        Accelerator(cpu=True, device_placement=False, **settings).prepare(model)
-        return len(float8_names(model))
-
-    from accelerate.state import AcceleratorState
-
-    pretend_gpu("NVIDIA H100", "sm90")
-    patch(tokens=32768)
-    eager = converted()
-    AcceleratorState._reset_state(reset_partial_state=True)
-    assert converted(dynamo_backend="eager") > eager
+    model, accelerator = (
+        meta_model(**PRESETS[shape].config),
+        Accelerator(device_placement=False, dynamo_backend=backend),
+    )
+    refusal = pytest.raises(fp8cli.Fp8Error, match=r"will not pay.*--layers all.*--compile")
+    with contextlib.nullcontext() if converted else refusal:
+        accelerator.prepare(model)
+    assert len(float8_names(model)) == converted

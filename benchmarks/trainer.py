@@ -1,4 +1,7 @@
-"""Times trainer_script.py with and without `fp8 run`, eager and with `torch_compile`. Each run is a fresh process."""
+"""Times trainer_script.py with and without `fp8 run`, eager and with `torch_compile`.
+
+Each run is a fresh process. Further flags go to `fp8 run`.
+"""
 
 import argparse
 import json
@@ -19,7 +22,8 @@ def measure(prefix: list[str], shape: str, steps: int, mode: str) -> dict[str, A
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "result.json")
         command = [sys.executable, str(SCRIPT), json.dumps(config), str(result), *flags]
-        subprocess.run([*prefix, *command, *["--compile"] * (mode == "compiled")], check=True, stdout=sys.stderr)
+        if code := subprocess.call([*prefix, *command, *["--compile"] * (mode == "compiled")], stdout=sys.stderr):
+            sys.exit(code)
         return json.loads(result.read_text())
 
 
@@ -28,10 +32,10 @@ def main() -> None:
     parser.add_argument("shape", choices=PRESETS)
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--modes", nargs="+", choices=("eager", "compiled"), default=["eager", "compiled"])
-    flags = parser.parse_args()
+    flags, planning = parser.parse_known_args()
     for mode in flags.modes:
         plain = measure([], flags.shape, flags.steps, mode)
-        float8 = measure([sys.executable, "-m", "fp8cli", "run", "--"], flags.shape, flags.steps, mode)
+        float8 = measure([sys.executable, "-m", "fp8cli", "run", *planning, "--"], flags.shape, flags.steps, mode)
         print(json.dumps({"mode": mode, "speedup": plain["ms"] / float8["ms"], "plain": plain, "fp8 run": float8}))
 
 

@@ -14,14 +14,19 @@ import pytest
 from tests.launching import FP8, TORCHRUN, environment, fp8_run, install_plugin, launch
 
 TRAIN = "import torch, toy; toy.prepare(torch.nn.Linear(64, 250))(torch.ones(15, 64)).sum().backward()"
-# Says which signals come, and ends with 7 when its input does.
+# Says which signals come, and ends with 7 when its input does, or with 9 after a minute of nothing.
+# It reads them from the wake-up pipe: a Python handler is put off if the signal comes just before a blocking call.
 LISTEN = """
-import os, signal, sys
+import os, select, signal, sys
+arrivals, wake_up = os.pipe()
+os.set_blocking(wake_up, False)
+signal.set_wakeup_fd(wake_up)
 for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1"):
-    signal.signal(signal.Signals[name], lambda number, _: os.write(1, signal.Signals(number).name.encode() + b"\\n"))
-os.write(1, b"ready\\n")
-sys.stdin.read()
-sys.exit(7)
+    signal.signal(signal.Signals[name], lambda *_: None)
+print("ready", flush=True)
+while arrivals in (ready := select.select([arrivals, 0], [], [], 60)[0]):
+    print(signal.Signals(os.read(arrivals, 1)[0]).name, flush=True)
+sys.exit(7 if ready else 9)
 """
 
 

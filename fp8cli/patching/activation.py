@@ -96,7 +96,7 @@ def patch(*, plugins: str | Sequence[str] = (), **options: Any) -> Patches:
         _patches.undo()
     if inherited := RunFolder.inherited():
         folder, outer = inherited, inherited.settings()
-        named, found = {**named, **outer.options}, _worker_plugins(outer.plugins or names)
+        named, found = {**named, **outer.options}, installed_plugins(outer.plugins or names)
     else:
         folder = open_run(Settings(named, names), found)
     try:
@@ -149,12 +149,8 @@ def start_worker() -> bool:
     except Fp8Error:
         return False
     _speak_on_stderr(settings.debug)
-    _activate(folder, _worker_plugins(settings.plugins), settings.options)
+    _activate(folder, installed_plugins(settings.plugins), settings.options)
     return True
-
-
-def _worker_plugins(names: Sequence[str]) -> list[InstalledPlugin]:
-    return [plugin for plugin in installed_plugins() if not names or plugin.name in names]
 
 
 def _activate(folder: RunFolder, plugins: Sequence[InstalledPlugin], options: Mapping[str, Any]) -> Hooks:

@@ -15,7 +15,7 @@ from fp8cli.patching.run_folder import RunFolder
 from fp8cli.patching.witness import Witness
 from fp8cli.planning.layers import Hints, find_layers, head_of
 from fp8cli.planning.plan import Plan
-from fp8cli.planning.planner import make_plan, settle, why_no_float8
+from fp8cli.planning.planner import is_declined_for_speed, make_plan, settle, why_no_float8
 from fp8cli.planning.sharding import own_class
 
 log = logging.getLogger(__name__)
@@ -124,7 +124,7 @@ class Converter:
 
 def _why_nothing(plan: Plan) -> str:
     cause = f"{why_no_float8(plan)}."
-    if "--layers all" in cause and not plan.options.compile:
+    if is_declined_for_speed(plan) and not plan.options.compile:
         return f"{cause} Compiled, it may pay: turn that on in the script, or if it is on, add --compile."
     return cause
 

@@ -23,20 +23,21 @@ class InstalledPlugin:
         return f"The plugin '{self.name}' ({self.source}) is broken, and is left out: {self.error}."
 
 
-def installed_plugins() -> list[InstalledPlugin]:
-    return sorted(map(_load, metadata.entry_points(group=GROUP)), key=lambda plugin: plugin.name)
+def installed_plugins(names: Sequence[str] = ()) -> list[InstalledPlugin]:
+    """With no names, all of them, the broken ones too. The others are not imported."""
+    entries = [entry for entry in metadata.entry_points(group=GROUP) if not names or entry.name in names]
+    return sorted(map(_load, entries), key=lambda plugin: plugin.name)
 
 
 def chosen_plugins(names: Sequence[str]) -> list[InstalledPlugin]:
-    """With no names, all of them, the broken ones too."""
-    plugins = installed_plugins()
-    if not plugins:
+    """As `installed_plugins`, for names that a user gave: each must exist, and one at least must work."""
+    known = sorted(entry.name for entry in metadata.entry_points(group=GROUP))
+    if not known:
         raise Fp8Error("No plugins are installed, not even the built-in ones. Install fp8cli with pip.")
-    known = [plugin.name for plugin in plugins]
     for name in names:
         if name not in known:
             raise UsageError(f"No plugin is called '{name}'. {suggest(name, known)}")
-    chosen = [plugin for plugin in plugins if not names or plugin.name in names]
+    chosen = installed_plugins(names)
     if all(plugin.error for plugin in chosen):
         raise Fp8Error(f"{chosen[0].complaint} No other is left to use.")
     return chosen

@@ -40,7 +40,7 @@ class Hooks:
             if (location := locate(point, module)) is None:
                 return moved()
             self._wrap(location, point, context)
-            self.folder.record("patched", plugin=plugin, package=point.package)
+            self.folder.record("patched", package=point.package)
 
         self.when_imported(point.package, check_package)
         self.when_imported(point.module, wrap)

@@ -78,9 +78,14 @@ def make_plan(model: nn.Module, request: Request, hints: Hints | None = None, **
     return plan
 
 
+def is_declined_for_speed(plan: Plan) -> bool:
+    """For a plan that converts nothing: whether `--layers all` would change that."""
+    return any("predicted" in layer.reason for layer in plan.layers)
+
+
 def why_no_float8(plan: Plan) -> str:
     """For a plan that converts nothing: the cause, and the remedy where there is one."""
-    if any("predicted" in layer.reason for layer in plan.layers):
+    if is_declined_for_speed(plan):
         return (
             f"Float8 will not pay for this model on {plan.card} at {plan.options.tokens} tokens a batch. "
             "Use --layers all to convert it anyway"

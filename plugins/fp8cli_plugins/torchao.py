@@ -40,11 +40,10 @@ def convert_to_float8_training(
     from torch import nn
 
     leave = refused_layers(module, module_filter_fn)
-    wanted = [layer for layer in module.modules() if isinstance(layer, nn.Linear) and layer not in leave]
-    if not wanted:
+    linears = [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
+    if all(layer in leave for layer in linears):
         context.note(f"The script's filter lets no layer of {type(module).__name__} through.")
         return module
-    linears = [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
     is_ordinary = all(type(layer) is nn.Linear or isinstance(layer, fp8cli.Float8Layer) for layer in linears)
     if is_plain_tensorwise(config) and is_ordinary and not _is_distributed() and not kwargs:
         # As in torchao, a second call adds to the first.

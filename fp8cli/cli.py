@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from fp8cli import __version__
-from fp8cli.commands import bench, convert, inspect, plugins, run, train
+from fp8cli.commands import bench, convert, export, inspect, plugins, run, train
 from fp8cli.commands.options import Command, option, with_flags
 from fp8cli.commands.output import LogHandler, show, tell
 from fp8cli.errors import Fp8Error, UsageError, caused_by, first_line
@@ -99,7 +99,7 @@ def _with_error_boundary(command: Command) -> Command:
     return guarded
 
 
-for _command in (inspect.inspect, convert.convert, train.train, bench.bench, plugins.plugins):
+for _command in (inspect.inspect, convert.convert, train.train, export.export, bench.bench, plugins.plugins):
     app.command()(_with_error_boundary(_command))
 # Flags after the command's first word are the command's own, even without the --.
 app.command(context_settings={"allow_interspersed_args": False})(_with_error_boundary(run.run))

@@ -30,13 +30,13 @@ def read_settings(schema: type, values: Mapping[str, Any]) -> dict[str, Any]:
 
 def to_plain(settings: Any) -> dict[str, Any]:
     """A settings dataclass in JSON's types."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, tuple):
-            return [plain(item) for item in value]
-        return str(value) if isinstance(value, Path) else value
-
     return {name: plain(getattr(settings, name)) for name in field_names(type(settings))}
+
+
+def plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [plain(item) for item in value]
+    return str(value) if isinstance(value, Path) else value
 
 
 def require_at_least(settings: Any, least: float, *names: str) -> None:

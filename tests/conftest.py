@@ -9,7 +9,7 @@ import fp8cli
 from fp8cli.cli import app
 from fp8cli.hardware import target
 from fp8cli.hardware.archs import arch_named
-from tests.support import SENTENCES, save_folder, small_model, write_jsonl
+from tests.support import SENTENCES, TEMPLATE, chat, save_folder, small_model, write_jsonl, write_records
 
 GPU = target.detect_gpu()
 
@@ -98,3 +98,16 @@ def llama_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def data(tmp_path_factory):
     return write_jsonl(tmp_path_factory.mktemp("data") / "train.jsonl", SENTENCES)
+
+
+@pytest.fixture(scope="session")
+def chat_folder(tmp_path_factory):
+    """With a chat template, and with dropout."""
+    model = small_model(attention_dropout=0.1, initializer_range=0.1, max_position_embeddings=128)
+    return save_folder(model, tmp_path_factory.mktemp("chat"), chat_template=TEMPLATE)
+
+
+@pytest.fixture(scope="session")
+def chats(tmp_path_factory):
+    records = [{"messages": chat(f"Day {day}{'?' * (day % 7)}", "It rained.")} for day in range(24)]
+    return write_records(tmp_path_factory.mktemp("data") / "chats.jsonl", records)

@@ -32,6 +32,12 @@ LLAMA_8B = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 8192,
 }
+TEMPLATE = (
+    "{% if tools %}[tools]{{ tools | tojson }}{% endif %}"
+    "{% for m in messages %}[{{ m.role }}]{{ m.content }}"
+    "{% for call in m.tool_calls %}{{ call.function.name }}{{ call.function.arguments | tojson }}{% endfor %}"
+    "<eos>{{ '\\n' }}{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
+)
 SENTENCES = [f"{'The cat sat on the mat. ' * (1 + i % 2)}It was day {i}." for i in range(24)]
 
 
@@ -50,22 +56,40 @@ def meta_model(model_type="llama", **settings):
         return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
 
 
-def byte_tokenizer():
+def byte_tokenizer(**settings):
     vocabulary = {symbol: index for index, symbol in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     tokenizer = Tokenizer(models.BPE({**vocabulary, "<eos>": 256}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>")
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>", **settings)
 
 
-def save_folder(model, path):
+def save_folder(model, path, **tokenizer_settings):
     model.save_pretrained(path)
-    byte_tokenizer().save_pretrained(path)
+    byte_tokenizer(**tokenizer_settings).save_pretrained(path)
+    return path
+
+
+def write_records(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
 
 
 def write_jsonl(path, texts):
-    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-    return path
+    return write_records(path, [{"text": text} for text in texts])
+
+
+def chat(*turns):
+    """A user's and an assistant's turns, one after the other."""
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
+
+
+def change_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+
+
+def snapshot(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def read_run(folder):

@@ -13,8 +13,9 @@ ROOT = Path(__file__).parents[1]
 # A package may import those in the rows above its own.
 LAYERS = [
     {"hardware", "kernels"},
-    {"planning", "float8"},
-    {"checkpoints", "training", "patching"},
+    {"planning", "float8", "data"},
+    {"checkpoints"},
+    {"training", "export", "patching"},
     {"benchmark"},
     {"commands"},
 ]

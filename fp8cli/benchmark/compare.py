@@ -12,12 +12,13 @@ import torch
 
 from fp8cli.benchmark.measure import Job, is_preset, load_libraries, measure
 from fp8cli.benchmark.workloads import CONTENDERS, PRESETS
+from fp8cli.checkpoints.tasks import own_task
 from fp8cli.errors import Fp8Error, UsageError, first_line, suggest
 from fp8cli.planning.planner import settle
 from fp8cli.settings import read_settings
-from fp8cli.training.causal import require_causal
 from fp8cli.training.config import StepConfig
-from fp8cli.training.run import versions
+from fp8cli.training.lora import require_peft
+from fp8cli.training.record import versions
 from fp8cli.training.step import is_compiled, plan_for_training, sequence_length
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,10 @@ def compare(
     target = request.target
     names = _contenders(only, is_compiled(config, target), request.options.head)
     outline = job.build("meta", torch.bfloat16)
-    require_causal(outline)
+    if own_task(outline) != "causal":
+        raise Fp8Error(f"fp8 bench takes causal language models, and this is a {type(outline).__name__}. Name another.")
+    if config.lora:
+        require_peft()
     plan = plan_for_training(outline, request, config)
 
     results = []
@@ -60,10 +64,11 @@ def compare(
         "device": target.gpu.name if target.gpu else "cpu",
         "arch": plan.arch,
         "emulated": plan.emulated,
-        "versions": versions("torchao"),
+        "versions": versions("torchao", *["peft"] * bool(config.lora)),
         "batch_size": config.batch_size,
         "seq_len": sequence_length(outline, config),
         "grad_accum": config.micro_batches,
+        "lora": config.lora,
         "clip": config.clip,
         "activation_checkpointing": config.activation_checkpointing,
         "steps": steps,

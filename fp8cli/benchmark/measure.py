@@ -20,13 +20,14 @@ from transformers import AutoConfig, PreTrainedModel
 from fp8cli.benchmark.peers import convert_with_torchao, peer_step, share_our_attention
 from fp8cli.benchmark.workloads import PRESETS
 from fp8cli.checkpoints.loading import build_model, load_config
+from fp8cli.data.examples import Sample
 from fp8cli.errors import Fp8Error
 from fp8cli.planning.cost import GIB
 from fp8cli.planning.planner import settle
-from fp8cli.training.batches import Batch, Batcher
+from fp8cli.training.batches import Batch, make_batch
 from fp8cli.training.clock import Moment
 from fp8cli.training.config import StepConfig
-from fp8cli.training.data import Sample
+from fp8cli.training.lora import add_adapters
 from fp8cli.training.packing import Packing
 from fp8cli.training.step import Stepper, plan_for_training, sequence_length, training_dtype
 
@@ -78,11 +79,14 @@ def _measure(job: Job, contender: str) -> dict[str, Any]:
     target = request.target
     torch.manual_seed(config.seed)
     model = job.build(target.device, training_dtype(target))
+    plan = plan_for_training(model, request, config)
+    if config.lora:
+        add_adapters(model, config)
 
     step: Callable[[Sequence[Batch]], object]
     stepper, float8_layers = None, 0
     if contender.startswith("fp8"):
-        stepper = Stepper(model, plan_for_training(model, request, config), target, config)
+        stepper = Stepper(model, plan, target, config)
         step = functools.partial(stepper.step, lr=config.lr)
         if contender == "fp8-packed" and stepper.packing is Packing.NONE:
             raise Fp8Error("This model cannot keep packed samples apart. Leave out --only fp8-packed.")
@@ -120,9 +124,10 @@ def _random_batches(model: PreTrainedModel, config: StepConfig, steps: int, pack
     rows = []
     for _ in range(steps * config.micro_batches * config.batch_size):
         cuts = np.unique(generator.integers(1, length, SAMPLES_PER_PACKED_ROW - 1 if packed else 0))
-        rows.append([Sample(None, part) for part in np.split(generator.integers(0, vocabulary, length), cuts)])
-    stream = Batcher(rows, config.batch_size, length).steps(config.micro_batches, config.seed)
-    return [next(stream) for _ in range(steps)]
+        rows.append([Sample("", part) for part in np.split(generator.integers(0, vocabulary, length), cuts)])
+    size = config.batch_size
+    batches = [make_batch(rows[at : at + size], packed, (size, length)) for at in range(0, len(rows), size)]
+    return [batches[at : at + config.micro_batches] for at in range(0, len(batches), config.micro_batches)]
 
 
 def _time_steps(

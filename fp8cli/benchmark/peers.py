@@ -23,8 +23,9 @@ def convert_with_torchao(model: PreTrainedModel, with_head: bool, emulated: bool
 
     head = model.get_output_embeddings()
 
-    def fits(module: nn.Linear, _name: str) -> bool:
-        return (with_head or module is not head) and not any(size % MULTIPLE for size in module.weight.shape)
+    def fits(module: nn.Linear, name: str) -> bool:
+        is_wanted = (with_head or module is not head) and ".lora_" not in name
+        return is_wanted and not any(size % MULTIPLE for size in module.weight.shape)
 
     convert_to_float8_training(model, module_filter_fn=fits, config=Float8LinearConfig(emulate=emulated))
     return sum(isinstance(module, Float8Linear) for module in model.modules())
@@ -34,7 +35,7 @@ def peer_step(model: PreTrainedModel, config: StepConfig, compiled: bool) -> Cal
     """The step never waits for the GPU: it does not even read its loss."""
     model.train()
     head = model.get_output_embeddings()
-    parameters = list(model.parameters())
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, config.lr, config.betas, weight_decay=config.weight_decay, fused=True)
     prepare_blocks(model, compiled=compiled, checkpointed=config.activation_checkpointing)
 

@@ -8,15 +8,9 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from fp8cli.checkpoints.loading import (
-    build_model,
-    load_config,
-    load_model,
-    load_processor,
-    load_tokenizer,
-    refuse_quantized,
-)
-from fp8cli.checkpoints.saving import contents_of, save_model
+from fp8cli.checkpoints.loading import build_model, load_config, load_model, load_processor, load_tokenizer
+from fp8cli.checkpoints.quantization import refuse_quantized
+from fp8cli.checkpoints.saving import contents_of, replacing_model, write_model
 from fp8cli.errors import Fp8Error, first_line
 from fp8cli.float8.convert import apply_plan, revert
 from fp8cli.float8.operands import watch_float8
@@ -46,7 +40,9 @@ def convert_folder(
     if output.resolve() == Path(source).resolve():
         plan.save(output / PLAN_FILE)  # conversion changes nothing else
     else:
-        save_model(output, model, plan, _preprocessor(source, model, trust_remote_code))
+        preprocessor = _preprocessor(source, model, trust_remote_code)
+        with replacing_model(output) as staging:
+            write_model(staging, model, plan, preprocessor)
     return plan
 
 

@@ -13,6 +13,8 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError, Repository
 from huggingface_hub.utils import validate_repo_id
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from fp8cli.checkpoints.quantization import quantization_of, refuse_quantized, without_quantization
+from fp8cli.checkpoints.weights import Weights
 from fp8cli.errors import Fp8Error, caused_by, first_line
 
 log = logging.getLogger(__name__)
@@ -26,6 +28,7 @@ _AUTO_CLASSES = {
     "AutoModelForCausalLM": "MODEL_FOR_CAUSAL_LM_MAPPING",
     "AutoModel": "MODEL_MAPPING",
 }
+CLASSIFIER = "AutoModelForSequenceClassification"
 _GGUF = "{} is a GGUF checkpoint, which cannot be trained. Use the model that it was made from."
 
 
@@ -60,24 +63,15 @@ def load_config(model: str, trust_remote_code: bool = False) -> PreTrainedConfig
     return config
 
 
-def quantization_of(config: PreTrainedConfig) -> str | None:
-    """The name of the checkpoint's quantization, such as GPTQ."""
-    for holder in (config, getattr(config, "text_config", None)):
-        if settings := getattr(holder, "quantization_config", None):
-            return str(settings.get("quant_method", "bitsandbytes") if isinstance(settings, dict) else settings).upper()
-    return None
-
-
-def refuse_quantized(model: str, config: PreTrainedConfig) -> None:
-    if method := quantization_of(config):
-        raise Fp8Error(f"{model} is already quantized ({method}). Use the unquantized model that it was made from.")
-
-
 def build_model(
-    config: PreTrainedConfig, device: torch.device | str, dtype: torch.dtype, trust_remote_code: bool = False
+    config: PreTrainedConfig,
+    device: torch.device | str,
+    dtype: torch.dtype,
+    trust_remote_code: bool = False,
+    auto_class: str | None = None,
 ) -> PreTrainedModel:
-    """With random weights, or none on the meta device."""
-    factory = _model_factory(config, trust_remote_code)
+    """With random weights, or none on the meta device. `auto_class` asks for another head than the checkpoint's."""
+    factory = _model_factory(config, trust_remote_code, auto_class)
     config = copy.deepcopy(config)  # building writes the dtype into it
     try:
         with torch.device(device):
@@ -95,11 +89,25 @@ def build_model(
 def load_model(
     model: str, config: PreTrainedConfig, dtype: torch.dtype | str, trust_remote_code: bool = False
 ) -> PreTrainedModel:
+    return load_with_head(model, config, dtype, trust_remote_code, None)[0]
+
+
+def load_with_head(
+    model: str, config: PreTrainedConfig, dtype: torch.dtype | str, trust_remote_code: bool, auto_class: str | None
+) -> tuple[PreTrainedModel, list[str]]:
+    """The model, and the names of the parameters that are new. Only the head that `auto_class` asks for may be."""
     refuse_quantized(model, config)
+    factory = _model_factory(config, trust_remote_code, auto_class)
+    options = {"output_loading_info": True, "ignore_mismatched_sizes": auto_class is not None}
     try:
-        loaded, report = _model_factory(config, trust_remote_code).from_pretrained(
-            model, config=config, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
-        )
+        if quantization_of(config):
+            loaded, report = _load_float8(model, config, dtype, trust_remote_code, auto_class, options)
+        else:
+            loaded, report = factory.from_pretrained(
+                model, config=config, dtype=dtype, trust_remote_code=trust_remote_code, **options
+            )
+    except Fp8Error:
+        raise
     except Exception as error:
         if caused_by(error, GatedRepoError):
             raise _explain_unreadable(model, error) from error
@@ -108,14 +116,44 @@ def load_model(
             "Check that its weight files are there, whole, and match its config.json."
         ) from error
     # transformers fills these with random values, and only warns.
-    if missing := sorted(report["missing_keys"]):
+    made_up = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
+    if missing := [name for name in made_up if not (auto_class and is_in_head(loaded, name))]:
         raise Fp8Error(
             f"{model} has no weights for {missing[0]} ({len(missing)} missing in all). "
             "Check that its config.json belongs to these weight files."
         )
     if unused := sorted(report["unexpected_keys"]):
         log.warning("%d tensors of %s are unused and will not be saved, such as %s.", len(unused), model, unused[0])
-    return loaded
+    return loaded, made_up
+
+
+def is_in_head(model: PreTrainedModel, name: str) -> bool:
+    """Whether a module or parameter belongs to the task. Checkpoints for other tasks leave out the pooler too."""
+    is_outside = model.base_model is not model and not name.startswith(f"{model.base_model_prefix}.")
+    return is_outside or "pooler" in name.split(".")
+
+
+def _load_float8(
+    model: str,
+    config: PreTrainedConfig,
+    dtype: torch.dtype | str,
+    trust_remote_code: bool,
+    auto_class: str | None,
+    options: dict[str, Any],
+) -> tuple[PreTrainedModel, dict[str, Any]]:
+    """transformers would keep the weights in float8, and takes wrong scales where the last block is not whole."""
+    if not isinstance(dtype, torch.dtype):
+        dtype = config.dtype if config.dtype in (torch.float16, torch.float32) else torch.bfloat16
+    weights = Weights(model, quantization_of(config))
+    log.info("%s is in FP8: %d tensors are dequantized with their scales.", model, len(weights.scales))
+    plain = without_quantization(config)
+    cls: Any = type(build_model(plain, "meta", dtype, trust_remote_code, auto_class))
+    state = {key: weights.read(key).to(dtype) if key in weights.scales else weights.read(key) for key in weights.shapes}
+    loaded, report = cls.from_pretrained(None, config=plain, state_dict=state, dtype=dtype, **options)
+    loaded.name_or_path = loaded.config.name_or_path = model
+    with contextlib.suppress(OSError):
+        loaded.generation_config = transformers.GenerationConfig.from_pretrained(model)
+    return loaded, report
 
 
 def load_tokenizer(model: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
@@ -145,11 +183,14 @@ def load_processor(model: str, loaded: PreTrainedModel, trust_remote_code: bool 
         return None
 
 
-def _model_factory(config: PreTrainedConfig, trust_remote_code: bool) -> Any:
+def _model_factory(config: PreTrainedConfig, trust_remote_code: bool, auto_class: str | None) -> Any:
     """One class for every command, so that they all see the same layer names."""
+    if auto_class:
+        return getattr(transformers, auto_class)
     auto_map = getattr(config, "auto_map", None) or {}
     if trust_remote_code and (remote := [name for name in _AUTO_CLASSES if name in auto_map]):
-        return getattr(transformers, remote[0])
+        classifier = str(auto_map.get(CLASSIFIER, "")).rpartition(".")[2]
+        return getattr(transformers, CLASSIFIER if classifier in (config.architectures or ()) else remote[0])
     for name in config.architectures or ():
         named = getattr(transformers, name, None)
         if isinstance(named, type) and issubclass(named, PreTrainedModel):
@@ -177,6 +218,10 @@ def _check_location(model: str) -> None:
     if path.is_dir() and not (path / "config.json").is_file():
         if any(path.glob("*.gguf")):
             raise Fp8Error(_GGUF.format(model))
+        if (path / "adapter_config.json").is_file():
+            raise Fp8Error(f"{model} holds a LoRA adapter. Merge it into its model first: fp8 export --format bf16.")
+        if (path / "run.json").is_file():
+            raise Fp8Error(f"The run in {model} has not finished, so it has no model. Go on with fp8 train --resume.")
         raise Fp8Error(f"{model} has no config.json. Name a folder that save_pretrained wrote for a full model.")
     if not path.exists():
         try:

@@ -1,18 +1,27 @@
 """Writes a Hugging Face folder, so that a failure leaves what was there before."""
 
+import contextlib
+import errno
+import os
+import re
 import shutil
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel
 
-from fp8cli.errors import Fp8Error
+from fp8cli.errors import Fp8Error, first_line
 from fp8cli.planning.plan import PLAN_FILE, Plan
+
+STAGING = ".saving-"
 
 # An earlier model's files, which loaders would mix with the new one's or prefer to them.
 _MODEL_FILES = (
+    "config.json",
+    "adapter_config.json",
+    "adapter_model.safetensors",
     "model.safetensors",
     "model.safetensors.index.json",
     "model-*-of-*.safetensors",
@@ -30,6 +39,7 @@ _MODEL_FILES = (
     "vocab.json",
     "vocab.txt",
     "merges.txt",
+    PLAN_FILE,
     "run.json",
     "metrics.jsonl",
 )
@@ -41,27 +51,70 @@ def contents_of(folder: Path) -> set[str]:
     return {path.name for path in folder.iterdir()} if folder.exists() else set()
 
 
-def save_model(
-    folder: Path, model: PreTrainedModel, plan: Plan, preprocessor: Any | None, extra_files: Iterable[Path] = ()
-) -> None:
-    """`preprocessor` is a tokenizer or processor. Files in `folder` that belong to no model are left alone."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as temporary:
-        staging = Path(temporary)
-        model.save_pretrained(staging)
-        if preprocessor is not None:
-            preprocessor.save_pretrained(staging)
-        plan.save(staging / PLAN_FILE)
-        for path in extra_files:
-            shutil.copy(path, staging)
+def write_model(folder: Path, model: Any, plan: Plan, preprocessor: Any | None) -> None:
+    """`model` is a transformers or a PEFT model, and `preprocessor` a tokenizer or processor."""
+    if isinstance(model, PreTrainedModel):
+        model.save_pretrained(folder)
+    else:
+        model.save_pretrained(folder, save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)  # an empty form, which would replace the user's own
+    if preprocessor is not None:
+        preprocessor.save_pretrained(folder)
+    plan.save(folder / PLAN_FILE)
 
-        # Everything is on disk by now; the rest only renames and removes.
-        written = {path.name for path in staging.iterdir()}
-        for name in written:
-            if (folder / name).is_dir():
-                shutil.rmtree(folder / name)
-            (staging / name).replace(folder / name)
-        for pattern in _MODEL_FILES:
-            for stale in folder.glob(pattern):
-                if stale.name not in written:
-                    stale.unlink()
+
+@contextlib.contextmanager
+def replacing_model(folder: Path) -> Iterator[Path]:
+    """Yields where to write the model. Files in `folder` that belong to no model are left alone."""
+    for abandoned in folder.glob(f"{STAGING}*"):
+        shutil.rmtree(abandoned)
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(prefix=STAGING, dir=folder) as temporary:
+            staging = Path(temporary)
+            try:
+                yield staging
+                sync(staging)
+            except Exception as error:
+                if cause := write_failure(error):
+                    raise Fp8Error(f"Cannot write the model to {folder}: {cause}. Free some space there.") from error
+                raise
+            _move_in(staging, folder)
+    finally:
+        if is_new and not contents_of(folder):
+            folder.rmdir()
+
+
+def sync(path: Path) -> None:
+    """Returns once a file, or a folder and the files in it, would outlast a power cut."""
+    for each in [*(path.iterdir() if path.is_dir() else ()), path]:
+        descriptor = os.open(each, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot
+                raise
+        finally:
+            os.close(descriptor)
+
+
+def write_failure(error: BaseException) -> str | None:
+    """The system's reason, if a write failed. Libraries written in Rust give it as text."""
+    if isinstance(error, OSError):
+        return error.strerror or first_line(error)
+    match = re.search(r"\(os error (\d+)\)", str(error))
+    return os.strerror(int(match[1])) if match else None
+
+
+def _move_in(staging: Path, folder: Path) -> None:
+    """Everything is on disk by now; this only renames and removes."""
+    written = {path.name for path in staging.iterdir()}
+    for name in written:
+        if (folder / name).is_dir():
+            shutil.rmtree(folder / name)
+        (staging / name).replace(folder / name)
+    for pattern in _MODEL_FILES:
+        for stale in folder.glob(pattern):
+            if stale.name not in written:
+                stale.unlink()

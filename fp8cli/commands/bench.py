@@ -3,12 +3,12 @@ from typing import Annotated, Any
 import typer
 
 from fp8cli.benchmark.workloads import CONTENDERS, PRESETS
-from fp8cli.commands.options import BATCH, EXECUTION, PLANNING, TRUST, Json, given, with_flags
+from fp8cli.commands.options import BATCH, EXECUTION, LORA, PLANNING, TRUST, Json, given, with_flags
 from fp8cli.commands.output import show, show_json, show_table
 from fp8cli.errors import Fp8Error
 
 
-@with_flags(TRUST, BATCH, PLANNING, EXECUTION)
+@with_flags(TRUST, BATCH, LORA, PLANNING, EXECUTION)
 def bench(
     model: Annotated[
         str, typer.Argument(help=f"A Hub id, a folder, or a shape: {', '.join(PRESETS)}.", metavar="MODEL")
@@ -40,6 +40,7 @@ def bench(
 
 def _show_report(report: dict[str, Any]) -> None:
     shape = "{grad_accum} x {batch_size} x {seq_len} tokens a step, median of {steps}".format(**report)
+    shape += f", LoRA rank {report['lora']}" if report["lora"] else ""
     show(f"{report['model']} on {report['device']}: {shape}", "bold")
     show(", ".join(f"{name} {version}" for name, version in report["versions"].items()))
     if report["emulated"]:

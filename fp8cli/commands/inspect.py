@@ -9,12 +9,13 @@ def inspect(model: Model, as_json: Json = False, **flags: Any) -> None:
     """Show which layers would run in float8, why, and what it gains. Needs no weights and no GPU."""
     import torch
 
-    from fp8cli.checkpoints.loading import build_model, load_config, refuse_quantized
+    from fp8cli.checkpoints.loading import build_model, load_config
+    from fp8cli.checkpoints.quantization import refuse_quantized
     from fp8cli.commands.plan_view import show_next, show_plan
     from fp8cli.errors import Fp8Error
     from fp8cli.planning.cost import default_sequence
     from fp8cli.planning.planner import make_plan, settle
-    from fp8cli.training.causal import require_causal
+    from fp8cli.training.task import default_task
 
     flags = given(flags)
     request = settle({name: value for name, value in flags.items() if name not in TRUST}, "inspect", model)
@@ -28,12 +29,9 @@ def inspect(model: Model, as_json: Json = False, **flags: Any) -> None:
     show_plan(model, plan)
     try:
         refuse_quantized(model, config)
-        require_causal(outline)
+        default_task(outline)
     except Fp8Error as obstacle:
         show(f"Next      {obstacle}")
-        return
-    if plan.options.lora:
-        show("Next      fp8 train tunes all weights. For LoRA, call fp8cli.convert on a PEFT model in your own loop.")
         return
     # The batch that was predicted for, in train's own flags.
     seq_len = min(default_sequence(outline), max(plan.options.tokens, 2))

@@ -44,6 +44,7 @@ WORKLOAD = {
     "lora": _planning(int, "Predict for LoRA of this rank on a frozen base.", metavar="RANK"),
     **EXECUTION,
 }
+LORA = {"lora": option(int, "Train LoRA adapters of this rank on a frozen base.", panel="LoRA", metavar="RANK")}
 BATCH = {
     "seq_len": option(int, "Tokens a row. Default: 2048, or the model's limit.", panel="Step"),
     "batch_size": option(int, "Rows a micro-batch. Default: 4.", panel="Step"),

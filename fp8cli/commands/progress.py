@@ -14,9 +14,9 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 @contextlib.contextmanager
-def training_progress(steps: int) -> Iterator[Callable[[dict[str, float]], None]]:
+def training_progress(done: int, steps: int) -> Iterator[Callable[[dict[str, float]], None]]:
     bar = Progress(BarColumn(20), TextColumn("{task.description}"), console=stderr, disable=not stderr.is_terminal)
-    task = bar.add_task(f"step 0/{steps}", total=steps)
+    task = bar.add_task(f"step {done}/{steps}", total=steps, completed=done)
     finished: deque[float] = deque(maxlen=50)  # when recent steps ended; the first one's compiling is left out
     last_line = 0.0
 
@@ -29,7 +29,7 @@ def training_progress(steps: int) -> Iterator[Callable[[dict[str, float]], None]
             seconds = (steps - step) * (now - finished[0]) / (len(finished) - 1)
             text += f"  {datetime.timedelta(seconds=round(seconds))} left"
         bar.update(task, completed=step, description=text)
-        if bar.disable and (step in (1, steps) or now - last_line >= _SECONDS_BETWEEN_LINES):
+        if bar.disable and (step in (done + 1, steps) or now - last_line >= _SECONDS_BETWEEN_LINES):
             last_line = now
             tell(text)
 

@@ -14,6 +14,8 @@ from fp8cli.planning.names import without_wrappers
 from fp8cli.planning.sharding import is_gathered_for_use, own_class
 from fp8cli.planning.usage import children_sharing_input, reads_weight
 
+UNKNOWN_CLASS = "is not a class whose forward is known"
+
 _EXPERT_COUNT = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _EXPERTS_PER_TOKEN = ("num_experts_per_tok", "top_k", "top_k_experts", "moe_top_k", "moe_topk", "moe_k")
 _TRAINABLE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -189,7 +191,7 @@ def _obstacle(site: _Site, weight: torch.Tensor, out_features: int, known: Colle
     cls = own_class(module)
     cls = vars(cls).get("plain_class", cls)
     if cls not in (nn.Linear, Conv1D, *known):
-        return f"{cls.__name__} is not a class whose forward is known"
+        return f"{cls.__name__} {UNKNOWN_CLASS}"
     if "forward" in vars(module):
         return "its forward has been replaced, as device_map does"
     if weight.numel() == 0:

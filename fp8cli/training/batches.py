@@ -1,69 +1,43 @@
-"""Packs samples into rows, and rows into batches."""
+"""Lays rows of samples out as tensors, and deals them out in steps."""
 
-import bisect
 import itertools
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from fp8cli.data.examples import Sample
+from fp8cli.data.rows import Row, Rows, shuffled
 from fp8cli.kernels.cross_entropy import IGNORED
-from fp8cli.training.data import Sample
-
-Row = list[Sample]
 
 
 @dataclass(frozen=True)
 class Batch:
     input_ids: torch.Tensor  # [B, S]
-    labels: torch.Tensor  # [B, S], unshifted; ignored on padding and on each sample's first token
-    position_ids: torch.Tensor  # [B, S], from 0 in each sample
-    boundaries: torch.Tensor | None  # where each sample starts in the flattened batch, and the end; None if unpacked
+    labels: torch.Tensor  # causal: [B, S], unshifted, and ignored on each sample's first token; else [B, L]
     tokens: int  # without padding
     labelled: int
-    lines: tuple[int, ...]  # of the data file
+    places: tuple[str, ...]  # in the data
+    # Causal models:
+    position_ids: torch.Tensor | None = None  # [B, S], from 0 in each sample
+    boundaries: torch.Tensor | None = None  # where each sample starts in the flattened batch, and the end, if packed
+    # The others:
+    attention_mask: torch.Tensor | None = None
+    token_type_ids: torch.Tensor | None = None
 
     def to(self, device: torch.device) -> "Batch":
         def move(tensor: torch.Tensor) -> torch.Tensor:
             # A copy from ordinary memory would make the host wait for the GPU's queue.
             return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
-        return replace(
-            self,
-            input_ids=move(self.input_ids),
-            labels=move(self.labels),
-            position_ids=move(self.position_ids),
-            boundaries=None if self.boundaries is None else move(self.boundaries),
-        )
-
-
-def pack(samples: Sequence[Sample], seq_len: int) -> list[Row]:
-    """Best fit, longest first: samples stay whole, and little of a row is left to padding."""
-    rows: list[Row] = []
-    rows_by_space: dict[int, list[Row]] = defaultdict(list)
-    spaces: list[int] = []  # the keys above that have rows, sorted
-    for sample in sorted(samples, key=lambda sample: -len(sample.tokens)):
-        at = bisect.bisect_left(spaces, len(sample.tokens))
-        if at == len(spaces):
-            rows.append([])
-            row, space = rows[-1], seq_len
-        else:
-            space = spaces[at]
-            row = rows_by_space[space].pop()
-            if not rows_by_space[space]:
-                del spaces[at]
-        row.append(sample)
-        space -= len(sample.tokens)
-        if not rows_by_space[space]:
-            bisect.insort(spaces, space)
-        rows_by_space[space].append(row)
-    return rows
+        moved = {name: move(value) for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
+        return replace(self, **moved)  # type: ignore[arg-type]
 
 
 def make_batch(rows: Sequence[Row], packed: bool, shape: tuple[int, int] | None = None) -> Batch:
-    """Padded to `shape`, or else to the longest row. Padding comes last in a row, so no sample can attend to it."""
+    """For a causal model. Padded to `shape`, or else to the longest row; no sample attends to what follows it."""
     height, width = shape or (len(rows), max(sum(len(sample.tokens) for sample in row) for row in rows))
     input_ids = np.zeros((height, width), dtype=np.int64)
     labels = np.full((height, width), IGNORED, dtype=np.int64)
@@ -74,43 +48,83 @@ def make_batch(rows: Sequence[Row], packed: bool, shape: tuple[int, int] | None 
         for sample in row:
             end = at + len(sample.tokens)
             input_ids[index, at:end] = sample.tokens
-            labels[index, at + 1 : end] = sample.tokens[1:]
+            labels[index, at + 1 : end] = (sample.tokens if sample.labels is None else sample.labels)[1:]
             positions[index, at:] = np.arange(width - at)
             starts.add(index * width + at)
             at = end
-    samples = [sample for row in rows for sample in row]
-    tokens = sum(len(sample.tokens) for sample in samples)
+    boundaries = torch.tensor(sorted(starts), dtype=torch.int32) if packed else None
+    batch = _batch([sample for row in rows for sample in row], input_ids, labels)
+    return replace(batch, position_ids=torch.from_numpy(positions), boundaries=boundaries)
+
+
+def make_padded_batch(rows: Sequence[Row], pad_token: int, shape: tuple[int, int, int] | None = None) -> Batch:
+    """For a model that attends both ways, one sample a row. `shape` is rows, tokens and labels."""
+    samples = [sample for (sample,) in rows]
+    height, width, label_width = shape or (len(samples), None, None)
+    # Spare rows repeat the first without its labels: a row of padding alone may give NaN.
+    filled = samples + [samples[0]._replace(labels=None)] * (height - len(samples))
+
+    def stacked(arrays: Sequence[np.ndarray | None], padding: int, width: int | None) -> np.ndarray:
+        table = np.full((height, width or max(len(x) for x in arrays if x is not None)), padding, dtype=np.int64)
+        for index, array in enumerate(arrays):
+            if array is not None:
+                table[index, : len(array)] = array
+        return table
+
+    input_ids = stacked([sample.tokens for sample in filled], pad_token, width)
+    labels = stacked([sample.labels for sample in filled], IGNORED, label_width)
+    mask = torch.from_numpy(stacked([np.ones_like(sample.tokens) for sample in filled], 0, width))
+    batch = replace(_batch(samples, input_ids, labels), attention_mask=mask)
+    if all(sample.segments is None for sample in samples):
+        return batch
+    segments = stacked([sample.segments for sample in filled], 0, input_ids.shape[1])
+    return replace(batch, token_type_ids=torch.from_numpy(segments))
+
+
+def _batch(samples: Sequence[Sample], input_ids: np.ndarray, labels: np.ndarray) -> Batch:
     return Batch(
         torch.from_numpy(input_ids),
         torch.from_numpy(labels),
-        torch.from_numpy(positions),
-        torch.tensor(sorted(starts), dtype=torch.int32) if packed else None,
-        tokens,
-        labelled=tokens - len(samples),
-        lines=tuple(sorted({sample.line for sample in samples if sample.line})),
+        tokens=sum(len(sample.tokens) for sample in samples),
+        labelled=int((labels != IGNORED).sum()),
+        places=tuple(dict.fromkeys(sample.place for sample in samples if sample.place)),
     )
 
 
+class Position(NamedTuple):
+    """How far a run is through its data, in rows of the whole job: no rank or micro-batch size enters into it."""
+
+    epoch: int = 0
+    row: int = 0
+
+
+@dataclass(frozen=True)
 class Batcher:
-    """The batches of one data set. `fixed_width` gives every batch one shape, so that one compiled graph serves."""
+    """The batches of one data set."""
 
-    def __init__(self, rows: Sequence[Row], batch_size: int, fixed_width: int | None = None) -> None:
-        self.rows, self.batch_size = rows, batch_size
-        self.shape = (batch_size, fixed_width) if fixed_width else None
-        self.packed = any(len(row) > 1 for row in rows)
+    rows: Rows
+    batch_size: int
+    collate: Callable[[Sequence[Row]], Batch]
+    # Gives a sample its final labels. The numbers seed whatever it draws.
+    finish: Callable[[Sample, Sequence[int]], Sample]
 
-    def batches(self, order: Sequence[int]) -> Iterator[Batch]:
-        for start in range(0, len(order), self.batch_size):
-            rows = [self.rows[index] for index in order[start : start + self.batch_size]]
-            yield make_batch(rows, self.packed, self.shape)
+    def batches(self, order: Iterable[int], seed: int = 0, epoch: int = 0) -> Iterator[Batch]:
+        rows = ([self.finish(sample, (seed, epoch, index)) for sample in self.rows[index]] for index in order)
+        while some := list(itertools.islice(rows, self.batch_size)):
+            yield self.collate(some)
 
     def steps_per_epoch(self, micro_batches: int) -> int:
         return -(-len(self.rows) // (self.batch_size * micro_batches))
 
-    def steps(self, micro_batches: int, seed: int) -> Iterator[list[Batch]]:
-        """Without end. Each epoch has every row once, in an order set by the seed alone; its last step may be short."""
-        rows_per_step = self.batch_size * micro_batches
-        for epoch in itertools.count():
-            order = np.random.default_rng([seed, epoch]).permutation(len(self.rows)).tolist()
-            for start in range(0, len(order), rows_per_step):
-                yield list(self.batches(order[start : start + rows_per_step]))
+    def steps(self, micro_batches: int, seed: int, start: Position) -> Iterator[tuple[list[Batch], Position]]:
+        """Without end: each step's batches, and the position after them.
+
+        Each epoch has every row once, in an order set by the seed alone; its last step may be short.
+        """
+        (epoch, row), count = start, len(self.rows)
+        while True:
+            end = min(row + self.batch_size * micro_batches, count)
+            order = [shuffled(position, count, f"{seed} {epoch}") for position in range(row, end)]
+            batches = list(self.batches(order, seed, epoch))
+            epoch, row = (epoch, end) if end < count else (epoch + 1, 0)
+            yield batches, Position(epoch, row)

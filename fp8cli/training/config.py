@@ -12,6 +12,7 @@ from fp8cli.settings import field_names, flag, read_settings, require_at_least
 from fp8cli.yaml_files import read_mapping
 
 FINAL_LR_SHARE = 0.1
+LORA_LR = 2e-4
 
 # The planning options that a run takes. It supplies the workload itself.
 PLANNING_KEYS = (*(name for name in field_names(PlanOptions) if name not in WORKLOAD), "plan", "emulate")
@@ -30,6 +31,8 @@ class StepConfig:
     betas: tuple[float, float] = (0.9, 0.95)
     weight_decay: float = 0.0
     clip: float = 1.0  # 0 turns clipping off
+    lora: int | None = None
+    lora_alpha: float | None = None  # twice the rank
     compile: bool | None = None  # on a GPU
     activation_checkpointing: bool = False
     seed: int = 0
@@ -37,8 +40,10 @@ class StepConfig:
 
     def __post_init__(self) -> None:
         require_at_least(self, 0, "lr", "weight_decay", "clip", "seed")
-        require_at_least(self, 1, "batch_size", "grad_accum", "global_batch_size")
+        require_at_least(self, 1, "batch_size", "grad_accum", "global_batch_size", "lora")
         require_at_least(self, 2, "seq_len")
+        if self.lora_alpha is not None and (not self.lora or self.lora_alpha <= 0):
+            raise UsageError("--lora-alpha must be above 0, and needs --lora RANK.")
         if not all(0 <= beta < 1 for beta in self.betas):
             raise UsageError(f"--betas must be at least 0 and below 1, not {self.betas[0]} and {self.betas[1]}.")
         if self.global_batch_size and self.global_batch_size % self.batch_size:
@@ -50,14 +55,28 @@ class StepConfig:
     def micro_batches(self) -> int:
         return self.global_batch_size // self.batch_size if self.global_batch_size else self.grad_accum or 1
 
+    @property
+    def alpha(self) -> float | None:
+        alpha = self.lora and (self.lora_alpha or 2 * self.lora)
+        return int(alpha) if alpha and alpha == int(alpha) else alpha
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(StepConfig):
     model: str
     data: Path
     eval_data: Path | None = None
+    task: Literal["auto", "causal", "seq2seq", "mlm", "classification"] = "auto"
+    layout: Literal["auto", "text", "prompt-completion", "alpaca", "chat", "labelled"] = "auto"
+    column: tuple[str, ...] = ()
+    chat_template: Path | None = None
     output: Path | None = None
     overwrite: bool = False
+    resume: bool = False
+    dry_run: bool = False
+    save_every: int | None = None  # steps; by the clock when not given, and 0 for only when stopped
+    keep_checkpoints: int = 2
+    tracker: tuple[Literal["tensorboard", "wandb"], ...] = ()
     steps: int | None = None
     epochs: float | None = None  # one, when neither is given
     warmup: float = 0.03
@@ -65,7 +84,8 @@ class TrainConfig(StepConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_at_least(self, 1, "steps")
+        require_at_least(self, 1, "steps", "keep_checkpoints")
+        require_at_least(self, 0, "save_every")
         if self.epochs is not None and self.epochs <= 0:
             raise UsageError(f"--epochs must be above 0, not {self.epochs}.")
         if not 0 <= self.warmup <= 1:
@@ -97,8 +117,8 @@ def read_config_file(path: Path) -> dict[str, Any]:
     return values
 
 
-def merge_settings(defaults: Mapping[str, Any], flags: Mapping[str, Any]) -> tuple[TrainConfig, dict[str, Any]]:
-    """The run's config and its planning options. Flags win, also over their alternative: --steps over `epochs`."""
+def overlay(defaults: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Flags win, also over their alternative: --steps over `epochs`."""
     given = {name: value for name, value in flags.items() if value is not None}
     values = {name: value for name, value in defaults.items() if value is not None}
     for pair in _ALTERNATIVES:
@@ -108,9 +128,17 @@ def merge_settings(defaults: Mapping[str, Any], flags: Mapping[str, Any]) -> tup
     for first, second in _ALTERNATIVES:
         if first in values and second in values:
             raise UsageError(f"Give {flag(first)} or {flag(second)}, not both.")
+    return values
+
+
+def merge_settings(defaults: Mapping[str, Any], flags: Mapping[str, Any]) -> tuple[TrainConfig, dict[str, Any]]:
+    """The run's config and its planning options."""
+    values = overlay(defaults, flags)
     if "model" not in values:
         raise UsageError("No model is given. Name one after 'fp8 train', or under 'model' in the config.")
     if "data" not in values:
-        raise UsageError("No training data is given. Add --data with a .txt or .jsonl file.")
+        raise UsageError("No training data is given. Add --data with a file, a folder or a Hub dataset.")
+    if "lora" in values:
+        values.setdefault("lr", LORA_LR)
     planning = {name: values.pop(name) for name in PLANNING_KEYS if name in values}
     return TrainConfig(**read_settings(TrainConfig, values)), planning

@@ -9,12 +9,12 @@ import torch
 
 from fp8cli.errors import Fp8Error
 from fp8cli.training.batches import Batch
-from fp8cli.training.loss import CausalLoss
+from fp8cli.training.loss import Loss
 
 
 def non_finite_error(
     step: int,
-    loss: CausalLoss,
+    loss: Loss,
     batches: Sequence[Batch],
     losses: Sequence[float],
     gradient_norms: Mapping[torch.Tensor, torch.Tensor],
@@ -27,17 +27,17 @@ def non_finite_error(
         names = [name for name, p in model.named_parameters() if not math.isfinite(gradient_norms.get(p, 0.0))]
         what = f"The gradient is not finite at step {step}" + (f", first in {names[-1]}" if names else "")
     else:
-        lines = batches[bad].lines
-        shown = ", ".join(map(str, lines[:5])) + (", ..." if len(lines) > 5 else "")
+        places = batches[bad].places
+        shown = "; ".join(places[:3]) + ("; ..." if len(places) > 3 else "")
         what = (
             f"The loss is {losses[bad]} at step {step}, micro-batch {bad + 1}"
-            f"{f' (data lines {shown})' if lines else ''}, first in {_first_bad_module(loss, batches[bad])}"
+            f"{f' ({shown})' if places else ''}, first in {_first_bad_module(loss, batches[bad])}"
         )
     remedy = "Check the model's weights" if step == 1 else "Lower --lr"
     return Fp8Error(f"{what}. {remedy}; if --recipe bf16 gets past this step, --exclude that layer.")
 
 
-def _first_bad_module(loss: CausalLoss, batch: Batch) -> str:
+def _first_bad_module(loss: Loss, batch: Batch) -> str:
     names = {module: name for name, module in loss.model.named_modules()}
     found: list[str] = []
 

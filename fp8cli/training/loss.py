@@ -1,6 +1,7 @@
-"""A batch's loss: fused with the head where that equals the model's own, and else the model's own."""
+"""A batch's loss. A causal model's is fused with the head where that equals the model's own."""
 
 import contextlib
+import inspect
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,15 +25,54 @@ def next_tokens(labels: torch.Tensor) -> torch.Tensor:
     return F.pad(labels[:, 1:], (0, 1), value=IGNORED)
 
 
-class CausalLoss:
-    """Calling it gives the loss summed over the batch's labelled tokens."""
+class Loss:
+    """Calling it gives the loss summed over the batch's labels. This one is the model's own, on padded rows."""
 
-    def __init__(self, model: PreTrainedModel, packing: Packing) -> None:
-        self.model, self.packing = model, packing
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = model
         self.head: Any = head_of(model)
-        self.model_shifts_labels = True
         self.why_not_fused: str | None = None
         model.train()  # auxiliary losses may be added in training only
+
+    @property
+    def is_fused(self) -> bool:
+        return False
+
+    def __call__(self, batch: Batch) -> torch.Tensor:
+        # These models take their loss in the logits' dtype, and bf16 has three digits.
+        with contextlib.ExitStack() as hooks:
+            if self.head is not None:
+                hooks.enter_context(self.head.register_forward_hook(lambda _module, _inputs, logits: logits.float()))
+            return self.model(**self._inputs(batch), labels=batch.labels).loss.float() * batch.labelled
+
+    def measures(self, batch: Batch) -> dict[str, torch.Tensor]:
+        """What evaluation reports, each summed over the batch's labels."""
+        return {"loss": self(batch)}
+
+    def _inputs(self, batch: Batch) -> dict[str, Any]:
+        inputs: dict[str, Any] = {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask}
+        if batch.token_type_ids is not None:
+            inputs["token_type_ids"] = batch.token_type_ids
+        if "use_cache" in inspect.signature(self.model.forward).parameters:
+            inputs["use_cache"] = False
+        return inputs
+
+
+class ClassificationLoss(Loss):
+    def __call__(self, batch: Batch) -> torch.Tensor:
+        return self.measures(batch)["loss"]
+
+    def measures(self, batch: Batch) -> dict[str, torch.Tensor]:
+        logits, classes = self.model(**self._inputs(batch)).logits.float(), batch.labels[:, 0]
+        loss = F.cross_entropy(logits, classes, ignore_index=IGNORED, reduction="sum")
+        return {"loss": loss, "accuracy": (logits.argmax(dim=1) == classes).sum()}
+
+
+class CausalLoss(Loss):
+    def __init__(self, model: PreTrainedModel, packing: Packing) -> None:
+        super().__init__(model)
+        self.packing = packing
+        self.model_shifts_labels = True
         with torch.no_grad():
             self._probe(probe_batch(model.device))
 

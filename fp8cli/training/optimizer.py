@@ -33,6 +33,13 @@ class AdamW(torch.optim.Optimizer):
     def parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
+    def state_of(self, parameter: torch.Tensor) -> dict[str, Any]:
+        state = self.state[parameter]
+        if not state:
+            parameter.data = parameter.data.contiguous()
+            state.update(step=0, exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter))
+        return state
+
     def clip(self, max_norm: float) -> torch.Tensor:
         """The gradient's norm. The next step scales it down to `max_norm` (0: no limit), or skips a non-finite one."""
         gradients = {parameter: parameter.grad for parameter in self.parameters() if parameter.grad is not None}
@@ -52,10 +59,7 @@ class AdamW(torch.optim.Optimizer):
                 continue
             if scale is None:
                 scale = parameter.new_ones((), dtype=torch.float32)
-            state = self.state[parameter]
-            if not state:
-                parameter.data = parameter.data.contiguous()
-                state.update(step=0, exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter))
+            state = self.state_of(parameter)
             state["step"] += 1
             key = zlib.crc32(f"{group['seed']} {state['step']} {index}".encode()) >> 1  # fits int32
             update = adamw_twin

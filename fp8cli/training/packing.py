@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
+from fp8cli.data.examples import Sample
 from fp8cli.errors import Fp8Error, first_line
 from fp8cli.training.attention import PACKED_ATTENTION, can_use_packed_attention
 from fp8cli.training.batches import Batch, make_batch
-from fp8cli.training.data import Sample
 
 log = logging.getLogger(__name__)
 
-_FIRST, _SECOND = Sample(None, np.arange(3, 8)), Sample(None, np.arange(8, 15))
+_FIRST, _SECOND = Sample("", np.arange(3, 8)), Sample("", np.arange(8, 15))
 
 
 class Packing(enum.Enum):

@@ -1,161 +1,157 @@
 """A whole run of `fp8 train`: from settings to a finished folder."""
 
 import contextlib
+import datetime
 import logging
-import math
-import platform
-from collections.abc import Callable, Iterator, Mapping
-from importlib import metadata
+import shlex
+import shutil
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 
-from fp8cli import __version__
-from fp8cli.checkpoints.loading import (
-    build_model,
-    load_config,
-    load_model,
-    load_processor,
-    load_tokenizer,
-    refuse_quantized,
-)
-from fp8cli.errors import Fp8Error
-from fp8cli.float8.convert import revert
-from fp8cli.planning.options import WORKLOAD
-from fp8cli.planning.plan import Plan
-from fp8cli.planning.planner import settle
-from fp8cli.settings import to_plain
-from fp8cli.training.batches import Batcher, pack
-from fp8cli.training.causal import require_causal
+from fp8cli.checkpoints.loading import load_processor, load_with_head
+from fp8cli.errors import Fp8Error, UsageError
+from fp8cli.planning.plan import PLAN_FILE
+from fp8cli.training import checkpoint
+from fp8cli.training.batches import Position
+from fp8cli.training.checkpoint_folder import Checkpoint
 from fp8cli.training.config import TrainConfig
-from fp8cli.training.data import Sample, read_texts, tokenize
+from fp8cli.training.job import Job, prepare
+from fp8cli.training.loop import Loop, Progress
+from fp8cli.training.lora import add_adapters
 from fp8cli.training.packing import Packing
-from fp8cli.training.run_folder import RunFolder, check_output
-from fp8cli.training.step import Stepper, StepResult, plan_for_training, sequence_length, training_dtype
+from fp8cli.training.record import describe_run, model_fingerprint
+from fp8cli.training.resuming import absolute, conflict, require_same_data, require_same_plan
+from fp8cli.training.run_folder import RunFolder, check_output, fresh_folder, locked
+from fp8cli.training.step import Stepper, training_dtype
+from fp8cli.training.stopping import Stopped, deferring_signals
+from fp8cli.training.trackers import Trackers
 
 log = logging.getLogger(__name__)
 
-# Given the number of steps, it yields what to call with each step's metrics.
-Progress = Callable[[int], contextlib.AbstractContextManager[Callable[[dict[str, float]], None]]]
+
+@contextlib.contextmanager
+def prepared(
+    config: TrainConfig, planning: Mapping[str, Any], earlier: RunFolder | None
+) -> Iterator[tuple[Job, Checkpoint | None]]:
+    """Whatever can fail without the weights, before they are downloaded. `earlier` is the run to resume."""
+    if config.lora and config.output and absolute(config.output) == absolute(config.model):
+        raise UsageError("An adapter would replace the model that it needs. Choose another -o.")
+    with contextlib.ExitStack() as resources:
+        started, latest = datetime.datetime.now(), None
+        if earlier:
+            resources.enter_context(locked(earlier.path))
+            started = datetime.datetime.fromisoformat(earlier.record.get("started", started.isoformat()))
+            latest = earlier.checkpoints.latest()
+        else:
+            check_output(config.output, config.overwrite)
+        own_plan = {"plan": latest.path / PLAN_FILE, "emulate": planning.get("emulate")} if latest else None
+        job = prepare(config, own_plan or planning, started, resources)
+        if earlier:
+            require_same_data(earlier, "data", job.corpus.facts())
+            require_same_data(earlier, "eval_data", job.held_out.facts() if job.held_out else None)
+            if latest and planning.get("plan"):
+                require_same_plan(earlier, job.outline, job.plan, Path(planning["plan"]))
+        yield job, latest
 
 
-def train(config: TrainConfig, planning: Mapping[str, Any], progress: Progress) -> RunFolder:
-    # Whatever can fail without the weights comes before they are downloaded.
-    check_output(config.output, config.overwrite)
-    request = settle(planning, "train", config.model)
-    target, trusted = request.target, config.trust_remote_code
-    texts = {path: read_texts(path) for path in (config.data, config.eval_data) if path}
-    model_config = load_config(config.model, trusted)
-    refuse_quantized(config.model, model_config)
-    outline = build_model(model_config, "meta", torch.bfloat16, trusted)
-    require_causal(outline)
-    plan, seq_len = plan_for_training(outline, request, config), sequence_length(outline, config)
-    tokenizer = load_tokenizer(config.model, trusted)
-    samples = {path: tokenize(path, texts.pop(path), tokenizer, seq_len) for path in list(texts)}
-    _require_known_tokens(outline, samples)
+def train(job: Job, earlier: RunFolder | None, latest: Checkpoint | None, progress: Progress) -> RunFolder:
+    config, target = job.config, job.request.target
+    torch.manual_seed(config.seed)  # for a new head, and adapters
+    dtype = training_dtype(target)
+    model, new = load_with_head(config.model, job.model_config, dtype, config.trust_remote_code, job.auto_class)
+    if new:
+        log.info("%d tensors of the head start from random values, such as %s.", len(new), new[0])
+    fingerprint = model_fingerprint(model, new)
+    if earlier:
+        _require_same_model(earlier, config, fingerprint)
+    preprocessor = load_processor(config.model, model, config.trust_remote_code) or job.tokenizer
+    if config.chat_template:
+        preprocessor.chat_template = job.tokenizer.chat_template
+    to_save = add_adapters(model, config, config.task, new) if config.lora else model
 
-    model = load_model(config.model, model_config, training_dtype(target), trusted)
-    preprocessor = load_processor(config.model, model, trusted) or tokenizer
-    stepper = Stepper(model, plan, target, config)
-    if stepper.packing is Packing.NONE:
+    stepper = Stepper(model, job.plan, target, config, config.task)
+    can_pack = stepper.packing is not Packing.NONE
+    if config.task == "causal" and not can_pack:
         log.warning("%s cannot keep packed samples apart, so each sample gets a row.", type(model).__name__)
-    rows = {
-        path: [[sample] for sample in found] if stepper.packing is Packing.NONE else pack(found, seq_len)
-        for path, found in samples.items()
-    }
-    batcher = Batcher(rows[config.data], config.batch_size, fixed_width=seq_len if stepper.compiled else None)
-    held_out = Batcher(rows[config.eval_data], config.batch_size) if config.eval_data else None
-    steps = config.steps or math.ceil((config.epochs or 1) * batcher.steps_per_epoch(config.micro_batches))
+    batcher = job.batcher(job.corpus, can_pack, fixed_shape=stepper.compiled)
+    held_out = job.batcher(job.held_out, can_pack, fixed_shape=False) if job.held_out else None
+    steps, rows, position = job.steps(batcher), len(batcher.rows), Position()
+    if earlier and latest:
+        if latest.state["rows"] != rows:
+            raise conflict(earlier, f"the data was packed into {latest.state['rows']:,} rows, and now into {rows:,}")
+        position = checkpoint.restore(latest, stepper)
 
-    folder = RunFolder(config.output, config.model)
-    resolved = {"seq_len": seq_len, "steps": steps, "grad_accum": config.micro_batches, "compile": stepper.compiled}
-    options = {name: value for name, value in to_plain(plan.options).items() if name not in WORKLOAD}
-    folder.note(
-        status="running",
-        config=to_plain(config) | options | resolved | {"output": str(folder.path)},
-        versions=versions(),
-        device=target.gpu.name if target.gpu else "cpu",
-        dtype=str(model.dtype).removeprefix("torch."),
-        arch=plan.arch,
-        emulated=plan.emulated,
-        recipe=plan.recipe if plan.float8_layers else "bf16",
-        world_size=stepper.accelerator.num_processes,
-        strategy="single",
-        packing=stepper.packing.value,
-        fp8_layers=0,
-    )
-    tokens = sum(len(sample.tokens) for sample in samples[config.data])
-    log.info(
-        "Training on %s in %s: %s tokens in %s rows of up to %d, %d steps, into %s.",
-        *(folder.record["device"], folder.record["dtype"], f"{tokens:,}", f"{len(batcher.rows):,}"),
-        *(seq_len, steps, folder.path),
-    )
-    try:
-        _evaluate(stepper, held_out, folder, "initial_eval_loss")
-        _run_steps(stepper, batcher, steps, config, folder, progress)
-        revert(model)
-        _evaluate(stepper, held_out, folder, "eval_loss")
-        folder.finish(model, preprocessor, plan)
-    except BaseException as error:
-        with contextlib.suppress(OSError):  # a full disk must not hide the first error
-            folder.note(status="interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
-        raise
+    folder = earlier or _new_folder(job)
+    with deferring_signals() as stop, _noting_failure(folder):
+        facts = describe_run(job, stepper, steps, rows, folder.path) | {"model_fingerprint": fingerprint}
+        _open(folder, facts, stepper.steps_taken, is_resumed=earlier is not None)
+        _announce(folder, job, stepper)
+        with contextlib.closing(Trackers()) as trackers:
+            for name in dict.fromkeys(config.tracker):
+                trackers.start(name, folder.live, folder.record, stepper.steps_taken)
+            Loop(job, stepper, batcher, held_out, folder, trackers, stop, position).run(steps, progress)
+        folder.finish(to_save, preprocessor, job.plan, keep_checkpoints=bool(config.save_every))
     if held_out and folder.record["eval_loss"] is None:
         raise Fp8Error(f"The model is saved in {folder.path}, but its held-out loss is not finite. Lower --lr.")
     return folder
 
 
-def versions(*others: str) -> dict[str, str]:
-    found = {"fp8cli": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
-    for name in ("triton", "transformers", "accelerate", *others):
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            found[name] = metadata.version(name)
-    return found
+def _require_same_model(earlier: RunFolder, config: TrainConfig, fingerprint: str) -> None:
+    # A run that overwrites its own model may have been killed just as it did so. Its checkpoint has every weight.
+    is_in_place = absolute(config.model) == absolute(earlier.path)
+    if earlier.record.get("model_fingerprint", fingerprint) != fingerprint and not is_in_place:
+        was = earlier.record["config"]["model"]
+        raise conflict(earlier, f"the weights of the model {config.model} are not those that it began with, from {was}")
 
 
-def _run_steps(
-    stepper: Stepper, batcher: Batcher, steps: int, config: TrainConfig, folder: RunFolder, progress: Progress
-) -> None:
-    torch.manual_seed(config.seed)
-    if stepper.compiled:
-        log.info("The first step compiles the model's blocks, which takes a while.")
-
-    def results() -> Iterator[StepResult]:
-        for step, batches in zip(range(1, steps + 1), batcher.steps(config.micro_batches, config.seed), strict=False):
-            yield from stepper.step(batches, config.lr_at(step, steps))
-        yield from stepper.drain()
-
-    with progress(steps) as report:
-        for result in results():
-            if result.step == 1:
-                folder.note(fp8_layers=stepper.float8_layers, fused_loss=stepper.loss.is_fused)
-                _announce_proof(stepper.plan, stepper.float8_layers)
-            folder.log_step(result._asdict())
-            report(result._asdict())
+def _new_folder(job: Job) -> RunFolder:
+    path = job.config.output or fresh_folder(job.config.model)
+    path.mkdir(parents=True, exist_ok=True)
+    job.resources.enter_context(locked(path))
+    return RunFolder.fresh(path)
 
 
-def _announce_proof(plan: Plan, ran: int) -> None:
-    if planned := len(plan.float8_layers):
-        rest = f"; the other {planned - ran} were not reached" if ran < planned else ""
-        how = "emulated float8" if plan.emulated else "float8"
-        log.info("Step 1: %d of %d planned layers ran in %s and are in the optimizer%s.", ran, planned, how, rest)
+def _open(folder: RunFolder, facts: dict[str, Any], done: int, is_resumed: bool) -> None:
+    if is_resumed:
+        record = folder.record
+        facts["config"] |= {name: record["config"].get(name) for name in ("epochs", "global_batch_size")}
+        facts |= {name: record[name] for name in ("id", "fp8_layers") if name in record}
+        facts["resumed_at"] = [*record.get("resumed_at", ()), done]
+    folder.note(**facts)
+    folder.cut_metrics(done)
 
 
-def _evaluate(stepper: Stepper, held_out: Batcher | None, folder: RunFolder, key: str) -> None:
-    """Called while the model is unconverted: the loss is that of the weights as anyone will load them."""
-    if held_out:
-        loss = stepper.evaluate(held_out.batches(range(len(held_out.rows))))
-        folder.note(**{key: loss if math.isfinite(loss) else None})
+@contextlib.contextmanager
+def _noting_failure(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        with contextlib.suppress(OSError):  # a full disk must not hide the first error
+            if folder.record.get("status") == "running":
+                folder.note(status="interrupted" if isinstance(error, Stopped | KeyboardInterrupt) else "failed")
+        if isinstance(error, Stopped):
+            command = shlex.join(["fp8", "train", "--resume", "-o", str(folder.path)])
+            raise Stopped(error.signal_number, f"{error} To go on: {command}") from None
+        raise
 
 
-def _require_known_tokens(model: PreTrainedModel, samples: Mapping[Path, list[Sample]]) -> None:
-    """On a GPU, an unknown token is a device-side assertion that names nothing."""
-    size = getattr(model.get_input_embeddings(), "num_embeddings", math.inf)
-    for path, found in samples.items():
-        if (largest := max(sample.tokens.max() for sample in found)) >= size:
-            raise Fp8Error(
-                f"The tokenizer gives the token {largest} in {path}, but the model embeds only {size}. "
-                "Use the tokenizer that belongs to this model."
-            )
+def _announce(folder: RunFolder, job: Job, stepper: Stepper) -> None:
+    record, config = folder.record, job.config
+    what = config.task + (f", LoRA rank {config.lora}" if config.lora else "")
+    log.info(
+        "Training (%s) on %s in %s: %s tokens of %s in %s rows of up to %d, %d steps, into %s.",
+        *(what, record["device"], record["dtype"], f"{record['data']['tokens']:,}", ", ".join(job.corpus.layouts)),
+        *(f"{record['data']['rows']:,}", config.seq_len, record["config"]["steps"], folder.path),
+    )
+    if stepper.steps_taken:
+        log.info("Resuming after step %d.", stepper.steps_taken)
+    elif "resumed_at" in record:
+        log.info("The run had no checkpoint yet, so it starts again at step 1.")
+    # A new checkpoint is written before the oldest is removed.
+    to_come = max(config.keep_checkpoints + 1 - len(folder.checkpoints.steps()), 1)
+    needed, free = to_come * checkpoint.checkpoint_bytes(stepper), shutil.disk_usage(folder.path).free
+    if needed > free:
+        log.warning("Checkpoints may need %.1f GB, and %s has %.1f GB free.", needed / 1e9, folder.path, free / 1e9)

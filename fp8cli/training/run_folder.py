@@ -1,50 +1,91 @@
-"""A run's folder: metrics and the record while it runs, and the model at its end."""
+"""A run's folder: metrics, the record and checkpoints while it runs, and the model at its end."""
 
+import contextlib
 import itertools
 import json
 import logging
+import os
 import re
 import shutil
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel
-
-from fp8cli.checkpoints.saving import contents_of, save_model
+from fp8cli.checkpoints.saving import contents_of, replacing_model, write_model
 from fp8cli.errors import Fp8Error
 from fp8cli.planning.plan import Plan
+from fp8cli.training.checkpoint_folder import FOLDER, CheckpointFolder
 
 log = logging.getLogger(__name__)
 
 SCHEMA = 1
 RECORD, METRICS = "run.json", "metrics.jsonl"
-# Where a run that overwrites keeps its two files, so that the old run stays whole until the new one has finished.
+DEFAULT_PARENT = Path("runs")
+# Where a run that overwrites keeps its files, so that the old run stays whole until the new one has finished.
 REPLACEMENT = "in-progress"
+
+_DRAFT = f".{RECORD}"
+_TRACKED = ("tensorboard", "wandb")
 
 
 def check_output(path: Path | None, overwrite: bool) -> None:
-    contents = set() if path is None else contents_of(path)
-    if path is None or overwrite or not contents:
+    """For a run that starts afresh."""
+    if path is None or not contents_of(path) - {_DRAFT}:
         return
-    status = _status(path)
-    if status in ("failed", "interrupted") and contents <= {RECORD, METRICS}:
+    with locked(path):
+        status, step = _record_or_nothing(path).get("status"), max(CheckpointFolder(path).steps(), default=None)
+    if overwrite:
+        return
+    if status in ("failed", "interrupted") and _holds_only_logs(path):
         log.info("Starting again in %s, whose last run left no model.", path)
-        return
-    holds = {"finished": "holds a finished run", "running": "holds a run that may still be going"}
-    raise Fp8Error(f"{path} {holds.get(str(status), 'is not empty')}. Choose another -o, or add --overwrite.")
+    elif status and status != "finished":
+        held = f"holds a run that stopped{f', with a checkpoint at step {step}' if step else ''}"
+        raise Fp8Error(f"{path} {held}. Add --resume to go on with it, or --overwrite to replace it.")
+    else:
+        held = "holds a finished run" if status else "is not empty"
+        raise Fp8Error(f"{path} {held}. Choose another -o, or add --overwrite.")
 
 
-def _status(path: Path) -> str | None:
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """The system lets go when the process ends, however it ends. Where there are no locks, there is no check."""
+    with contextlib.ExitStack() as stack:
+        if sys.platform != "win32":
+            import fcntl
+
+            descriptor = os.open(path, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            with contextlib.suppress(OSError):
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError as error:
+                    raise Fp8Error(f"A run is still going in {path}. Stop it, or choose another -o.") from error
+        yield
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    path = folder / RECORD
     try:
-        return json.loads((path / RECORD).read_text(encoding="utf-8"))["status"]
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+        record = json.loads(path.read_bytes())
+        if record["schema"] != SCHEMA:
+            raise Fp8Error(f"{path} has the schema {record['schema']!r}; this release reads {SCHEMA}. Upgrade fp8cli.")
+        if not record["config"].keys() >= {"model", "data", "steps", "batch_size", "grad_accum"}:
+            raise KeyError("config")
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise Fp8Error(
+            f"{path} is not the record of a run, or is damaged. Restore it, or choose another -o."
+        ) from error
+    return record
 
 
-def _fresh_folder(model: str) -> Path:
-    name = re.sub(r"[^\w.-]", "_", Path(model).resolve().name)
+def folder_stem(model: str) -> str:
+    return re.sub(r"[^\w.-]", "_", Path(model).resolve().name)
+
+
+def fresh_folder(model: str) -> Path:
     for number in itertools.count(1):
-        path = Path("runs", f"{name}-{number}")
+        path = DEFAULT_PARENT / f"{folder_stem(model)}-{number}"
         try:
             path.mkdir(parents=True)
         except FileExistsError:
@@ -53,28 +94,82 @@ def _fresh_folder(model: str) -> Path:
     raise AssertionError
 
 
+def _record_or_nothing(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / RECORD).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def _holds_only_logs(folder: Path) -> bool:
+    return contents_of(folder) <= {RECORD, _DRAFT, METRICS, *_TRACKED, FOLDER} and not CheckpointFolder(folder).steps()
+
+
 class RunFolder:
-    def __init__(self, path: Path | None, model: str) -> None:
-        self.path = path or _fresh_folder(model)
-        self.live = self.path if contents_of(self.path) <= {RECORD, METRICS} else self.path / REPLACEMENT
-        self.live.mkdir(parents=True, exist_ok=True)
-        (self.live / METRICS).write_text("")
-        self.record: dict[str, Any] = {"schema": SCHEMA}
+    def __init__(self, path: Path, live: Path, record: dict[str, Any]) -> None:
+        """`live` is where the run writes until it has finished."""
+        self.path, self.live, self.record = path, live, record
+
+    @classmethod
+    def fresh(cls, path: Path) -> "RunFolder":
+        live = path if _holds_only_logs(path) else path / REPLACEMENT
+        if live != path:
+            # The record goes first: without it, nothing else here is taken for a run.
+            (live / RECORD).unlink(missing_ok=True)
+            CheckpointFolder(live).remove_all()
+        live.mkdir(parents=True, exist_ok=True)
+        return cls(path, live, {"schema": SCHEMA})
+
+    @property
+    def checkpoints(self) -> CheckpointFolder:
+        return CheckpointFolder(self.live)
 
     def note(self, **facts: Any) -> None:
         """Adds to run.json."""
         self.record |= facts
-        draft = self.live / f".{RECORD}"
-        draft.write_text(json.dumps(self.record, indent=2) + "\n", encoding="utf-8")
-        draft.replace(self.live / RECORD)
+        with (self.live / _DRAFT).open("w", encoding="utf-8") as draft:
+            draft.write(json.dumps(self.record, indent=2) + "\n")
+            draft.flush()
+            os.fsync(draft.fileno())
+        (self.live / _DRAFT).replace(self.live / RECORD)
+
+    def cut_metrics(self, steps: int) -> None:
+        """Later lines are of steps that will be taken again, and the last may be half written."""
+        with (self.live / METRICS).open("a+b") as file:
+            file.seek(0)
+            file.truncate(sum(len(line) for line in itertools.islice(file, steps) if line.endswith(b"\n")))
 
     def log_step(self, metrics: dict[str, float]) -> None:
         with (self.live / METRICS).open("a") as file:
             file.write(json.dumps(metrics) + "\n")
 
-    def finish(self, model: PreTrainedModel, preprocessor: Any, plan: Plan) -> None:
-        save_model(self.path, model, plan, preprocessor, extra_files=[self.live / RECORD, self.live / METRICS])
-        if self.live != self.path:
-            shutil.rmtree(self.live)
-            self.live = self.path
+    def metrics(self) -> Iterator[dict[str, float]]:
+        with (self.live / METRICS).open() as file:
+            yield from map(json.loads, file)
+
+    def finish(self, model: Any, preprocessor: Any, plan: Plan, keep_checkpoints: bool) -> None:
+        """Until the record says `finished`, the checkpoints are there and a resumed run does all this again."""
+        old = self.live
+        with replacing_model(self.path) as staging:
+            write_model(staging, model, plan, preprocessor)
+            for name in (RECORD, METRICS):
+                shutil.copy(old / name, staging)
+            if old != self.path:
+                self._remove_replaced_run()
+        self.live = self.path
         self.note(status="finished")
+        if old != self.path:
+            (old / RECORD).unlink()
+        if not keep_checkpoints:
+            CheckpointFolder(old).remove_all()
+        if old != self.path:
+            for entry in [entry for name in (FOLDER, *_TRACKED) for entry in (old / name).glob("*")]:
+                (self.path / entry.parent.name).mkdir(exist_ok=True)
+                entry.replace(self.path / entry.relative_to(old))
+            shutil.rmtree(old)
+
+    def _remove_replaced_run(self) -> None:
+        """Its checkpoints and curves would pass for the new run's."""
+        CheckpointFolder(self.path).remove_all()
+        if "tensorboard" in _record_or_nothing(self.path).get("config", {}).get("tracker", ()):
+            shutil.rmtree(self.path / "tensorboard", ignore_errors=True)

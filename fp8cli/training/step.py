@@ -3,6 +3,8 @@
 import logging
 import math
 import os
+import zlib
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -23,9 +25,10 @@ from fp8cli.training.blocks import prepare_blocks
 from fp8cli.training.clock import Moment
 from fp8cli.training.config import StepConfig
 from fp8cli.training.diagnosis import non_finite_error
-from fp8cli.training.loss import CausalLoss
+from fp8cli.training.lora import plan_under_adapters
+from fp8cli.training.loss import CausalLoss, ClassificationLoss, Loss
 from fp8cli.training.optimizer import AdamW
-from fp8cli.training.packing import set_up_packing
+from fp8cli.training.packing import Packing, set_up_packing
 
 log = logging.getLogger(__name__)
 
@@ -59,33 +62,45 @@ def is_compiled(config: StepConfig, target: Target) -> bool:
 
 def sequence_length(model: PreTrainedModel, config: StepConfig) -> int:
     limit = context_limit(model)
+    positions = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    if limit and getattr(positions, "padding_idx", None) is not None:  # RoBERTa counts positions from there on
+        limit -= getattr(positions, "padding_idx", 0) + 1
     if config.seq_len and limit and config.seq_len > limit:
         raise Fp8Error(f"--seq-len {config.seq_len} is more than this model's {limit} positions. Lower it.")
-    return config.seq_len or default_sequence(model)
+    return config.seq_len or min(default_sequence(model), limit or default_sequence(model))
 
 
-def plan_for_training(model: PreTrainedModel, request: Request, config: StepConfig) -> Plan:
+def plan_for_training(model: PreTrainedModel, request: Request, config: StepConfig, width: int | None = None) -> Plan:
+    """`model` has no adapters yet. `width` is that of rows which are not packed."""
     return make_plan(
         model,
         request,
-        tokens=config.batch_size * sequence_length(model, config),
-        lora=None,
+        tokens=config.batch_size * (width or sequence_length(model, config)),
+        lora=config.lora,
         compile=is_compiled(config, request.target),
         activation_checkpointing=config.activation_checkpointing,
     )
 
 
 class Stepper:
-    def __init__(self, model: PreTrainedModel, plan: Plan, target: Target, config: StepConfig) -> None:
+    def __init__(
+        self, model: PreTrainedModel, plan: Plan, target: Target, config: StepConfig, task: str = "causal"
+    ) -> None:
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise Fp8Error("fp8 trains in one process. Start it directly, without torchrun or accelerate launch.")
         # Spelled out, so that no accelerate config can add autocast, float8 or compilation of its own.
         self.accelerator = Accelerator(cpu=target.gpu is None, mixed_precision="no", dynamo_backend="no")
         self.accelerator.gradient_accumulation_steps = 1  # the loss is divided by tokens, not by micro-batches
-        self.plan, self.config, self.compiled = plan, config, is_compiled(config, target)
+        self.plan = plan_under_adapters(model, plan) if config.lora else plan
+        self.config, self.compiled = config, is_compiled(config, target)
         self.model = self.accelerator.prepare(model)
-        self.packing = set_up_packing(model, sequence_length(model, config))
-        self.loss = CausalLoss(model, self.packing)
+        self.loss: Loss
+        if task == "causal":
+            self.packing = set_up_packing(model, sequence_length(model, config))
+            self.loss = CausalLoss(model, self.packing)
+        else:
+            self.packing = Packing.NONE
+            self.loss = ClassificationLoss(model) if task == "classification" else Loss(model)
         if self.loss.why_not_fused:
             log.info("Using the model's own loss, not the fused one: %s.", self.loss.why_not_fused)
 
@@ -98,7 +113,8 @@ class Stepper:
         self.optimizer = self.accelerator.prepare(self.adamw)
         prepare_blocks(model, compiled=self.compiled, checkpointed=config.activation_checkpointing)
         self.steps_taken = 0
-        self.float8_layers = 0  # seen to run, on the first step
+        self.float8_layers = 0  # seen to run, on this process's first step
+        self._is_converted = False
         self.runs_ahead = target.gpu is not None
         self._queued: _QueuedStep | None = None
 
@@ -111,7 +127,9 @@ class Stepper:
         device = self.accelerator.device
         start = self._queued.end if self._queued else Moment(device)
         batches = [batch.to(device) for batch in batches]
-        losses = self._backward(batches) if self.steps_taken else self._first_backward(batches)
+        self._seed_dropout()
+        is_first = not self._is_converted
+        losses = self._first_backward(batches) if is_first else self._backward(batches)
         values = torch.stack([self.adamw.clip(self.config.clip), *losses]).to("cpu", non_blocking=True)
         queued = _QueuedStep(batches, lr, values, self.adamw.gradient_norms, start, Moment(device))
         results = self.drain()  # before this update: a step that was not finite is examined on its own weights
@@ -121,7 +139,7 @@ class Stepper:
         self.optimizer.zero_grad(set_to_none=True)
         self.steps_taken += 1
         self._queued = queued
-        return results if self.runs_ahead and self.steps_taken > 1 else results + self.drain()
+        return results if self.runs_ahead and not is_first else results + self.drain()
 
     def drain(self) -> list[StepResult]:
         """Waits for the result that `step` has not returned yet, if there is one."""
@@ -136,16 +154,25 @@ class Stepper:
         speed = round(tokens / queued.end.seconds_since(queued.start), 1)
         return [StepResult(self.steps_taken, queued.lr, sum(losses), grad_norm, tokens, speed)]
 
-    def evaluate(self, batches: Iterable[Batch]) -> float:
-        """The mean loss of the model as it stands, without compiling anything for it."""
-        total, labelled = 0.0, 0
+    def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
+        """The mean loss, and a classifier's accuracy, of the model as it stands. Nothing is compiled for it."""
+        totals: dict[str, float] = defaultdict(float)
+        labelled = 0
         self.model.eval()
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             for batch in batches:
-                total += self.loss(batch.to(self.accelerator.device)).item()
+                for name, value in self.loss.measures(batch.to(self.accelerator.device)).items():
+                    totals[name] += value.item()
                 labelled += batch.labelled
         self.model.train()
-        return total / labelled
+        return {name: total / labelled for name, total in totals.items()}
+
+    def _seed_dropout(self) -> None:
+        """From the seed and the step alone, so that a checkpoint needs no generator's state."""
+        seed = zlib.crc32(f"dropout {self.config.seed} {self.steps_taken}".encode())
+        torch.default_generator.manual_seed(seed)
+        if self.accelerator.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
 
     def _backward(self, batches: Sequence[Batch]) -> list[torch.Tensor]:
         """Each micro-batch's share of the mean over all the step's labelled tokens."""
@@ -158,6 +185,7 @@ class Stepper:
 
     def _first_backward(self, batches: Sequence[Batch]) -> list[torch.Tensor]:
         apply_plan(self.model, self.plan)
+        self._is_converted = True
         with watch_float8() as seen:
             losses = self._backward(batches)
         prove_optimized(self.model, self.plan, self.adamw.parameters())

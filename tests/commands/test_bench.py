@@ -5,9 +5,9 @@ import torch
 
 from fp8cli.benchmark.measure import Job
 from fp8cli.benchmark.peers import convert_with_torchao, peer_step, share_our_attention
+from fp8cli.data.examples import Sample
 from fp8cli.training.batches import make_batch
 from fp8cli.training.config import StepConfig
-from fp8cli.training.data import Sample
 from tests.support import small_model
 
 
@@ -36,7 +36,7 @@ def test_the_presets_have_their_models_sizes(name, parameters):
 def test_torchaos_step_really_trains(with_head, converted):
     pytest.importorskip("torchao")
     model, config = small_model(vocab_size=272), StepConfig(lr=1e-2)
-    batch = make_batch([[Sample(None, torch.arange(32).numpy())]], packed=False)
+    batch = make_batch([[Sample("", torch.arange(32).numpy())]], packed=False)
     share_our_attention(model, config)
     assert convert_with_torchao(model, with_head, emulated=True) == converted
     before = model(batch.input_ids, labels=batch.labels).loss

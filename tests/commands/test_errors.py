@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 import subprocess
@@ -10,7 +9,7 @@ import pytest
 import torch
 
 from fp8cli.training.loss import CausalLoss
-from tests.support import read_run, save_folder, small_model
+from tests.support import change_config, read_run, save_folder, small_model
 
 
 class RefusingHub(BaseHTTPRequestHandler):
@@ -42,11 +41,6 @@ def test_a_gated_or_missing_model(tmp_path, model, remedy):
 @pytest.fixture
 def folder(llama_folder, tmp_path):
     return shutil.copytree(llama_folder, tmp_path / "model")
-
-
-def change_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
 
 
 @pytest.mark.parametrize(
@@ -134,7 +128,11 @@ def test_what_cannot_be_trained(fails, folder, data, tmp_path, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert "one process" in fails("train", folder, "--data", data)
     change_config(folder, architectures=["LlamaForSequenceClassification"])
-    assert "takes causal language models" in fails("train", folder, "--data", data)
+    assert "classification needs text and label" in fails("train", folder, "--data", data)
+    assert "no llama model for mlm" in fails("train", folder, "--data", data, "--task", "mlm")
+    assert "takes causal language models" in fails("bench", folder)
+    change_config(folder, architectures=["LlamaForQuestionAnswering"])
+    assert "knows no task" in fails("train", folder, "--data", data)
 
 
 def test_a_gpu_without_float8(fails, folder, data, pretend_gpu):

@@ -53,7 +53,9 @@ def test_the_command_that_it_suggests_runs_the_plan_that_it_shows(fp8, llama_fol
 def test_other_kinds_of_model(fp8, tmp_path, model_type):
     folder = config_folder(tmp_path / model_type, model_type)
     assert json.loads(fp8("inspect", folder, "--json").stdout)["coverage"] > 0.8
-    assert ("Next      fp8 train " + str(folder) in fp8("inspect", folder).stdout) == (model_type == "llava")
+    assert ("Next      fp8 train " + str(folder) in fp8("inspect", folder).stdout) == (
+        model_type in ("bert", "t5", "llava")
+    )
 
 
 def test_a_users_text_stays_text(fp8, fails, tmp_path):

@@ -9,17 +9,17 @@ import torch.nn.functional as F
 from torch._dynamo.utils import counters
 
 from fp8cli import Fp8Error
+from fp8cli.data.examples import Sample
 from fp8cli.planning.planner import settle
 from fp8cli.training.batches import make_batch
 from fp8cli.training.config import StepConfig
-from fp8cli.training.data import Sample
 from fp8cli.training.loss import CausalLoss
 from fp8cli.training.packing import Packing, set_up_packing
 from fp8cli.training.step import Stepper, plan_for_training
 from tests.support import small_model, sqnr
 
 SAMPLES = [
-    Sample(line, np.random.default_rng(line).integers(3, 250, length))
+    Sample(f"a.jsonl, line {line}", np.random.default_rng(line).integers(3, 250, length))
     for line, length in enumerate((23, 5, 31, 2, 17, 40), start=1)
 ]
 ROWS = [SAMPLES[:3], SAMPLES[3:5], SAMPLES[5:]]
@@ -176,7 +176,7 @@ def test_a_step_that_is_not_finite_says_where_and_keeps_the_weights(device, faul
         token = SAMPLES[3].tokens[0]
         assert token not in SAMPLES[1].tokens
         model.model.embed_tokens.weight.data[token] = torch.nan
-        message = r"loss is (nan|inf) at step 2, micro-batch \d \(data lines .*first in model.embed_tokens.*--lr"
+        message = r"loss is (nan|inf) at step 2, micro-batch \d \(a.jsonl, line .*first in model.embed_tokens.*--lr"
     else:
         factors = iter([torch.inf])
         model.model.layers[1].mlp.up_proj.weight.register_hook(lambda gradient: gradient * next(factors, 1.0))

@@ -1,0 +1,43 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fp8cli.commands.options import TRUST, with_flags
+from fp8cli.commands.output import show
+
+# Below this, rounding has undone a noticeable part of the training.
+_ADAPTER_KEPT = 0.9
+
+
+@with_flags(TRUST)
+def export(
+    folder: Annotated[str, typer.Argument(help="A run, a model or a LoRA adapter.", metavar="DIR")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.", metavar="DIR")],
+    format: Annotated[str, typer.Option(help="bf16, fp8-dynamic or fp8-block.")] = "bf16",
+    base: Annotated[
+        str | None, typer.Option(help="An adapter's model, if not the one that it names.", metavar="MODEL")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the model in that folder.")] = False,
+    **flags: Any,
+) -> None:
+    """Write a checkpoint for serving, with any LoRA adapter merged, and read it back."""
+    from fp8cli.export import exporting
+
+    trusted = bool(flags["trust_remote_code"])
+    done = exporting.export(folder, output, format, base=base, overwrite=overwrite, trust_remote_code=trusted)
+    readback, (worst, worst_key) = done.readback, done.readback.worst
+    if done.base:
+        kept = readback.change_kept / readback.change if readback.change else 1.0
+        remark = ": the rest is too small for this format. Serve the adapter unmerged" if kept < _ADAPTER_KEPT else ""
+        show(
+            f"Merged     into {done.base}; {kept:.0%} of the adapter's change is kept{remark}", "yellow" * bool(remark)
+        )
+    if done.float8_layers:
+        show(f"Float8     {done.float8_layers} layers, {done.float8_share:.0%} of the weights; the rest is bf16")
+    at_most = f", at most {worst:.2%} in {worst_key}" if worst else ""
+    which = "the float8 weights" if done.float8_layers else "the weights"
+    show(f"Read back  relative error {readback.relative_error:.2%} over {which}{at_most}")
+    show(f"Wrote      {output}: {format}, {done.bytes / 1e6:,.1f} MB")
+    if format == "fp8-dynamic":
+        show("To load it in transformers: pip install compressed-tensors")

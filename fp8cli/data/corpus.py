@@ -1,0 +1,68 @@
+"""Reads a whole source once, before training: every fault shows at the start, and the number of steps is known."""
+
+import logging
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from fp8cli.data.encoding import Encoder
+from fp8cli.data.layouts import Layouts
+from fp8cli.data.sources import Source
+from fp8cli.data.store import SampleStore
+from fp8cli.data.tally import Tally
+from fp8cli.errors import Fp8Error
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 15
+
+
+@dataclass(frozen=True)
+class Corpus:
+    source: Source
+    layouts: tuple[str, ...]
+    tally: Tally
+    store: SampleStore
+
+    def facts(self) -> dict[str, Any]:
+        """For run.json."""
+        return {
+            "layouts": list(self.layouts),
+            "records": self.tally.records,
+            "dropped": self.tally.dropped.total(),
+            "truncated": self.tally.truncated,
+            "samples": self.store.count,
+            "tokens": self.store.tokens,
+            "fingerprint": self.store.fingerprint,
+        }
+
+
+def read_corpus(source: Source, layouts: Layouts, encoder: Encoder, store: SampleStore, vocabulary: float) -> Corpus:
+    tally, last_line = Tally(), time.monotonic()
+    for sample in encoder.samples(source.examples(layouts), tally):
+        # On a GPU, an unknown token is a device-side assertion that names nothing.
+        arrays = (sample.tokens, sample.labels) if encoder.task == "seq2seq" else (sample.tokens,)
+        if not all(array is not None and len(array) for array in arrays):
+            tally.drop(sample.place, "of which the tokenizer keeps nothing")
+            continue
+        if (largest := max(array.max() for array in arrays if array is not None)) >= vocabulary:
+            raise Fp8Error(
+                f"{sample.place}: the tokenizer gives the token {largest}, but the model embeds only {vocabulary}. "
+                "Use the tokenizer that belongs to this model."
+            )
+        try:
+            store.append(sample)
+        except OSError as error:
+            raise Fp8Error(
+                f"Cannot keep the tokens of {source.name} in {store.folder or 'the temporary folder'}: "
+                f"{error.strerror}. Free some space, or put -o on a larger disk."
+            ) from error
+        if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            log.info("Reading %s: %s tokens so far.", sample.place, f"{store.tokens:,}")
+    if not store.count:
+        reasons = "; ".join(f"{count:,} dropped, {why}" for why, count in tally.dropped.items()) or "it has no records"
+        remedy = "Raise --seq-len" if "--seq-len" in reasons else "Give data with something to learn"
+        raise Fp8Error(f"{source.name} holds no text to train on ({reasons}). {remedy}.")
+    tally.announce(source.name)
+    return Corpus(source, tuple(layouts.found), tally, store)

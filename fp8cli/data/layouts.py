@@ -1,0 +1,178 @@
+"""Finds out from a record's columns what it holds: text, a prompt and its completion, a chat, or a labelled text."""
+
+import functools
+import itertools
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from fp8cli.data.cells import Cells
+from fp8cli.data.examples import Example
+from fp8cli.data.records import Record, column_name, is_blank
+from fp8cli.errors import Fp8Error, UsageError, suggest
+
+log = logging.getLogger(__name__)
+
+
+class _Form(NamedTuple):
+    layout: str
+    columns: tuple[str, ...]  # all needed
+    optional: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return " and ".join(self.columns)
+
+
+def _forms(layout: str, *choices: str, optional: str = "") -> list[_Form]:
+    """Each choice lists the names that one column may have."""
+    combinations = itertools.product(*(choice.split() for choice in choices))
+    return [_Form(layout, columns, tuple(optional.split())) for columns in combinations]
+
+
+# Of two forms that share a column, the earlier one wins.
+_FORMS = (
+    *_forms("text", "text"),
+    *_forms("chat", "messages conversations conversation", optional="system tools"),
+    *_forms("alpaca", "instruction question", "output response answer", optional="input context system history"),
+    *_forms("prompt-completion", "prompt", "completion response answer output target", optional="system tools"),
+    *_forms("prompt-completion", "input source", "output target"),
+    *_forms("prompt-completion", "document article dialogue text", "summary"),
+    *_forms("labelled", "text sentence", "label labels", optional="text_pair"),
+    *_forms("labelled", "sentence1", "sentence2", "label labels"),
+    *_forms("labelled", "premise", "hypothesis", "label labels"),
+)
+_ROLES = (
+    *("text", "text_pair", "label"),
+    *("prompt", "completion", "instruction", "input", "output"),
+    *("messages", "system", "tools"),
+)
+_LAYOUTS_OF_TASK = {
+    "causal": ("text", "chat", "alpaca", "prompt-completion"),
+    "seq2seq": ("alpaca", "prompt-completion"),
+    "mlm": ("text",),
+    "classification": ("labelled",),
+}
+
+_cached_column_name = functools.lru_cache(maxsize=256)(column_name)
+
+
+def read_columns(columns: Sequence[str]) -> dict[str, str]:
+    """From `--column ROLE=NAME`: the name of the column that plays each role."""
+    names: dict[str, str] = {}
+    for column in columns:
+        role, _, name = map(column_name, column.partition("="))
+        if not name:
+            raise UsageError(f"--column takes ROLE=NAME, as in text=body, not '{column}'.")
+        if role not in _ROLES:
+            raise UsageError(f"--column has no role '{role}'. {suggest(role, _ROLES)}")
+        if names.setdefault(role, name) != name:
+            raise UsageError(f"--column gives the role '{role}' twice. Remove one.")
+    return names
+
+
+class Layouts:
+    """The layouts that a task and the flags allow. A file keeps the one that its first record has."""
+
+    def __init__(self, task: str, layout: str = "auto", columns: Sequence[str] = (), has_template: bool = False):
+        self.task, self.layout, self.renamed, self.has_template = task, layout, read_columns(columns), has_template
+        allowed = _LAYOUTS_OF_TASK[task]
+        if layout not in ("auto", *allowed):
+            raise UsageError(f"--layout {layout} does not suit the task {task}, which takes {', '.join(allowed)}.")
+        # Any question and answer can be a chat.
+        wanted = allowed if layout == "auto" else allowed[1:] if layout == "chat" else (layout,)
+        self._forms = [
+            form for form in _FORMS if form.layout in wanted and set(self.renamed) <= {*form.columns, *form.optional}
+        ]
+        if not self._forms:
+            roles = " and ".join(self.renamed)
+            raise UsageError(f"No layout for the task {task} has the roles {roles}. Change --column or --layout.")
+        self.found: dict[str, None] = {}  # descriptions of the layouts met, in order
+
+    def may_use(self, name: str) -> bool:
+        return name in self.renamed.values() or any(name in form.columns + form.optional for form in self._forms)
+
+    def recognises(self, names: Iterable[str]) -> bool:
+        return bool(self._matching(self._fields(dict.fromkeys(names, "")), self._forms))
+
+    def accept_plain_text(self, place: str) -> None:
+        if self._forms[0].layout != "text":
+            raise Fp8Error(f"{place} is plain text, and this run needs the columns {self._forms[0]}. Give a table.")
+        self.found["text"] = None
+
+    def examples(self, records: Iterable[Record]) -> Iterator[Example]:
+        """Of one file."""
+        forms: list[_Form] = []
+        for record in records:
+            fields = self._fields(record.fields)
+            if not forms:
+                layout = self._detect(record, fields).layout
+                forms = [form for form in self._forms if form.layout == layout]
+            matching = self._matching(fields, forms)
+            if not matching:
+                raise Fp8Error(
+                    f"{record.place}: this record has {_listed(record)}, where the file's first one is "
+                    f"{forms[0].layout}, as in {forms[0]}. Mend it, or give each layout a file of its own."
+                )
+            yield self._example(Cells(record.place, fields, *matching[0][1:]), matching[0].layout)
+
+    def _example(self, cells: Cells, layout: str) -> Example:
+        if layout == "text":
+            return cells.document()
+        if layout == "labelled":
+            return cells.labelled()
+        if layout == "chat" or (self.task == "causal" and cells.has_messages):
+            return cells.chat()
+        if self.task == "causal" and (self.layout == "chat" or (layout == "alpaca" and self.has_template)):
+            return cells.question_as_chat()
+        return cells.pair(headings=self.task == "causal" and layout == "alpaca")
+
+    def _fields(self, written: Mapping[str, Any]) -> dict[str, Any]:
+        fields = {_cached_column_name(name): value for name, value in written.items()}
+        fields |= {name: value for name, value in written.items() if name in fields}  # the exact spelling wins
+        kept = {name: value for name, value in fields.items() if name not in self.renamed}
+        return kept | {role: fields[name] for role, name in self.renamed.items() if name in fields}
+
+    def _matching(self, fields: Mapping[str, Any], forms: Sequence[_Form]) -> list[_Form]:
+        """Forms whose columns are all filled, or else those whose columns are there."""
+        if not all(role in fields for role in self.renamed):
+            return []
+        present = [form for form in forms if all(name in fields for name in form.columns)]
+        return [form for form in present if not any(is_blank(fields[name]) for name in form.columns)] or present
+
+    def _detect(self, record: Record, fields: Mapping[str, Any]) -> _Form:
+        matching = self._matching(fields, self._forms)
+        if not matching:
+            expected = dict.fromkeys(str(next(f for f in self._forms if f.layout == x.layout)) for x in self._forms)
+            wanted = ", ".join(self.renamed.values()) + " (from --column)" if self.renamed else "; or ".join(expected)
+            raise Fp8Error(
+                f"{record.place}: this record has {_listed(record)}, and the task {self.task} needs {wanted}. "
+                f"Name your columns with --column ROLE=NAME, as in --column {self._forms[0].columns[0]}=body."
+            )
+        form = matching[0]
+        others = [other for other in matching if other.layout == form.layout or form.layout != self.layout]
+        rival = next((other for other in others if not {*form.columns, *form.optional} & {*other.columns}), None)
+        if rival and form.layout != "text":  # `text` is as a rule a rendering of the other columns
+            raise Fp8Error(
+                f"{record.place}: this record has {form} as well as {rival}. "
+                "Say which to train on with --layout or --column."
+            )
+        description = form.layout if form.layout == "text" else f"{form.layout} ({form})"
+        if description not in self.found:
+            self.found[description] = None
+            if rival:
+                hint = "%s: training on all of 'text'. To learn only the answers in %s, add --layout %s."
+                log.warning(hint, record.place, rival, rival.layout)
+            elif form.layout == "text" and "label" in fields:
+                log.warning("%s: 'label' is not used. To learn it, add --task classification.", record.place)
+            elif self._is_joined_raw(form, fields):
+                log.info("Prompts and completions are joined as they are. --layout chat uses the chat template.")
+        return form
+
+    def _is_joined_raw(self, form: _Form, fields: Mapping[str, Any]) -> bool:
+        could_be_chat = self.task == "causal" and self.has_template and self.layout == "auto"
+        return could_be_chat and form.layout == "prompt-completion" and isinstance(fields[form.columns[0]], str)
+
+
+def _listed(record: Record) -> str:
+    names = [f"'{name[:40]}'" for name in itertools.islice(record.fields, 8)]
+    return ", ".join(names) + (", ..." if len(record.fields) > len(names) else "") or "no fields"

@@ -1,0 +1,94 @@
+"""What `--data` names: a file, a folder, a glob or a dataset on the Hub."""
+
+import glob
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from fp8cli.data.arrow_tables import read_hub, read_parquet
+from fp8cli.data.csv_files import read_csv
+from fp8cli.data.examples import Document, Example
+from fp8cli.data.json_files import read_json
+from fp8cli.data.layouts import Layouts
+from fp8cli.data.records import Record
+from fp8cli.data.text_files import read_document
+from fp8cli.errors import Fp8Error
+
+log = logging.getLogger(__name__)
+
+_FORMATS = {
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "csv",
+    ".parquet": "parquet",
+    ".txt": "text",
+    ".md": "text",
+}
+_KNOWN = f"{', '.join(_FORMATS)}, or one of these with .gz"
+_HUB_DATASET = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+){0,2}")
+# What stands beside the data in a dataset's folder.
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\..*)?", re.IGNORECASE)
+
+
+class Source:
+    def __init__(self, spec: Path, held_out: "Source | None" = None, is_held_out: bool = False) -> None:
+        """Files of `held_out` are kept out of a folder or a glob."""
+        self.name, self.is_held_out = str(spec), is_held_out
+        self.files: Sequence[Path] = () if is_on_the_hub(spec) else _find_files(spec)
+        theirs = {path.resolve() for path in held_out.files} if held_out else set()
+        ours = [path for path in self.files if path.resolve() not in theirs]
+        if 0 < len(ours) < len(self.files):
+            log.info("%s: not training on the %d files that --eval-data names.", spec, len(self.files) - len(ours))
+            self.files = ours
+
+    def examples(self, layouts: Layouts) -> Iterator[Example]:
+        if not self.files:
+            yield from layouts.examples(read_hub(self.name, self.is_held_out))
+        for path in self.files:
+            if _format_of(path) == "text":
+                layouts.accept_plain_text(str(path))
+                yield Document(str(path), read_document(path))
+            else:
+                yield from layouts.examples(_records(path, layouts))
+
+
+def is_on_the_hub(spec: Path) -> bool:
+    """A mistyped path must not fetch a stranger's data, so the name's first part may not be a folder here."""
+    return bool(_HUB_DATASET.fullmatch(str(spec))) and not _format_of(spec) and not Path(spec.parts[0]).exists()
+
+
+def _records(path: Path, layouts: Layouts) -> Iterator[Record]:
+    kind = _format_of(path)
+    return read_json(path) if kind == "json" else (read_csv if kind == "csv" else read_parquet)(path, layouts)
+
+
+def _format_of(path: Path) -> str | None:
+    return _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+
+
+def _find_files(spec: Path) -> list[Path]:
+    if spec.exists() and not spec.is_dir():
+        if not _format_of(spec):
+            raise Fp8Error(f"Cannot tell the format of {spec}. Give it a name that ends in {_KNOWN}.")
+        return [spec]
+    if not spec.exists() and not re.search(r"[*?[]", str(spec)):
+        raise Fp8Error(f"Cannot read {spec}: No such file or directory. Check the path.")
+    matches = [spec] if spec.exists() else _glob(str(spec))
+    found = sorted({path for match in matches for path in _files_under(match)})
+    files = [path for path in found if _format_of(path) and not _ABOUT_THE_DATA.fullmatch(path.name)]
+    if not files:
+        raise Fp8Error(f"{spec} has no data files. Their names must end in {_KNOWN}.")
+    if others := sorted(set(found) - set(files)):
+        log.warning("%s: %d of %d files are not read as data, such as %s.", spec, len(others), len(found), others[0])
+    return files
+
+
+def _files_under(path: Path) -> list[Path]:
+    return [entry for entry in _glob(f"{glob.escape(str(path))}/**") if not entry.is_dir()] if path.is_dir() else [path]
+
+
+def _glob(pattern: str) -> list[Path]:
+    return [Path(name) for name in glob.glob(pattern, recursive=True)]  # noqa: PTH207 (this one skips hidden files)

@@ -1,0 +1,77 @@
+"""Reads a LoRA adapter folder, for merging."""
+
+import json
+import math
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fp8cli.checkpoints.weights import Weights
+from fp8cli.errors import Fp8Error, first_line
+
+CONFIG = "adapter_config.json"
+USE_PEFT = "Merge it with peft's merge_and_unload, save the result, and export that"
+
+_PREFIX = "base_model.model."
+_FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
+# With any of these, merging is more than adding a product to a weight.
+_VARIANTS = (
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "target_parameters", "layer_replication"),
+    *("alora_invocation_tokens", "trainable_token_indices", "arrow_config", "monteclora_config", "kasa_config"),
+)
+
+
+class Adapter:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        try:
+            self.settings: dict[str, Any] = dict(json.loads((folder / CONFIG).read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise Fp8Error(f"{folder / CONFIG} is broken ({first_line(error)}). Restore it.") from error
+        self._require_plain_lora()
+        self._weights = Weights(str(folder), {}, [folder / "adapter_model.safetensors"])
+        self.factors: dict[str, dict[str, str]] = defaultdict(dict)  # by the weight's name, the keys of A and B
+        self.replacements: dict[str, str] = {}  # by name, the keys of tensors that were trained whole
+        for key in self._weights.shapes:
+            name = key.removeprefix(_PREFIX)
+            if match := _FACTOR.fullmatch(name):
+                self.factors[f"{match[1]}.weight"][match[2]] = key
+            else:
+                self.replacements[name.replace(".base_layer.", ".")] = key
+
+    def shapes(self, transposed: set[str]) -> dict[str, tuple[int, ...]]:
+        """Of each tensor that it changes. Weights in `transposed` are stored [in, out]."""
+        shapes = {name: self._weights.shapes[key] for name, key in self.replacements.items()}
+        for name, keys in self.factors.items():
+            a, b = (self._weights.shapes[keys[factor]] if factor in keys else () for factor in "AB")
+            if len(a) != 2 or len(b) != 2 or a[0] != b[1]:
+                raise Fp8Error(f"The adapter in {self.folder} is no pair of matrices for {name}. {USE_PEFT}.")
+            shapes[name] = (a[1], b[0]) if name in transposed else (b[0], a[1])
+        return shapes
+
+    def replacement(self, name: str, rows: slice) -> torch.Tensor:
+        return self._weights.read(self.replacements[name], rows)
+
+    def change(self, name: str, rows: slice, transposed: bool) -> torch.Tensor:
+        """What the adapter adds to these rows of a weight, in float32."""
+        a, b = (self._weights.read(self.factors[name][factor]).float() for factor in "AB")  # [r, in], [out, r]
+        module, rank = name.removesuffix(".weight"), len(a)
+        alphas = (self.settings.get("alpha_pattern") or {}).items()
+        alpha = next((alpha for key, alpha in alphas if re.fullmatch(rf"(.*\.)?({key})", module)), None)
+        alpha = self.settings["lora_alpha"] if alpha is None else alpha
+        left, right = (a.t(), b.t()) if transposed else (b, a)
+        return (left[rows] @ right).mul_(alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank))
+
+    def _require_plain_lora(self) -> None:
+        settings = self.settings
+        odd = [name for name in _VARIANTS if settings.get(name)]
+        if settings.get("peft_type") != "LORA" or not isinstance(settings.get("lora_alpha"), int | float):
+            odd.append(f"peft_type {settings.get('peft_type')}")
+        # The other ways to start an adapter change the base's weights too.
+        if settings.get("init_lora_weights", True) not in (True, False, "gaussian", "eva", "orthogonal"):
+            odd.append(f"init_lora_weights {settings['init_lora_weights']}")
+        if odd:
+            raise Fp8Error(f"The adapter in {self.folder} is no plain LoRA ({odd[0]}). {USE_PEFT}.")

@@ -1,0 +1,74 @@
+"""How each format stores a weight, and describes itself in config.json."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from fp8cli.kernels.cast import SMALLEST_MAXIMUM
+
+FLOAT8 = torch.float8_e4m3fn  # for every arch: on fnuz cards, servers convert it as they load
+BLOCK = 128
+
+_LIMIT = torch.finfo(FLOAT8).max
+
+
+class Float8Format(NamedTuple):
+    scale_suffix: str
+    multiple: int  # of both of a weight's sizes
+    # From float32 rows of a weight to their float8 data, and the scales that multiply it.
+    quantize: Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
+    describe: Callable[[list[str]], dict[str, Any]]  # from the layers that stay in bf16
+
+
+def _cast(values: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    return (values / scale).clamp_(-_LIMIT, _LIMIT).to(FLOAT8)
+
+
+def _scale_for(maximum: torch.Tensor) -> torch.Tensor:
+    return maximum.clamp(min=SMALLEST_MAXIMUM) / _LIMIT
+
+
+def _by_row(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    # transformers rounds these scales to the model's dtype, so the data is made for the rounded ones.
+    scale = _scale_for(rows.abs().amax(dim=1, keepdim=True)).bfloat16()
+    return _cast(rows, scale.float()), scale
+
+
+def _by_block(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    blocks = rows.reshape(rows.shape[0] // BLOCK, BLOCK, rows.shape[1] // BLOCK, BLOCK)
+    scale = _scale_for(blocks.abs().amax(dim=(1, 3), keepdim=True))
+    return _cast(blocks, scale).reshape(rows.shape), scale[:, 0, :, 0]
+
+
+def _describe_dynamic(left: list[str]) -> dict[str, Any]:
+    float8 = {"num_bits": 8, "type": "float", "symmetric": True}
+    group = {
+        "targets": ["Linear"],
+        "weights": {**float8, "strategy": "channel", "dynamic": False},
+        "input_activations": {**float8, "strategy": "token", "dynamic": True},
+    }
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "quantization_status": "compressed",
+        "ignore": left,
+        "config_groups": {"group_0": group},
+    }
+
+
+def _describe_block(left: list[str]) -> dict[str, Any]:
+    return {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "fmt": "e4m3",
+        "weight_block_size": [BLOCK, BLOCK],
+        "modules_to_not_convert": left,
+    }
+
+
+FORMATS: dict[str, Float8Format | None] = {
+    "bf16": None,
+    "fp8-dynamic": Float8Format("_scale", 1, _by_row, _describe_dynamic),
+    "fp8-block": Float8Format("_scale_inv", BLOCK, _by_block, _describe_block),
+}

@@ -1,0 +1,164 @@
+"""All of a run that needs no weights: the task, the plan and the data. `--dry-run` stops here."""
+
+import contextlib
+import datetime
+import functools
+import logging
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from fp8cli.checkpoints.loading import build_model, load_config, load_tokenizer
+from fp8cli.checkpoints.quantization import refuse_quantized
+from fp8cli.checkpoints.tasks import AUTO_CLASSES, name_classes, own_task
+from fp8cli.data.classes import Classes
+from fp8cli.data.corpus import Corpus, read_corpus
+from fp8cli.data.encoding import Encoder
+from fp8cli.data.examples import Sample
+from fp8cli.data.layouts import Layouts, read_columns
+from fp8cli.data.rows import Row, Rows
+from fp8cli.data.sources import Source
+from fp8cli.data.store import SampleStore
+from fp8cli.data.text_files import read_document
+from fp8cli.errors import Fp8Error
+from fp8cli.kernels.cast import padded
+from fp8cli.planning.plan import Plan
+from fp8cli.planning.planner import Request, settle
+from fp8cli.training.batches import Batch, Batcher, make_batch, make_padded_batch
+from fp8cli.training.config import TrainConfig
+from fp8cli.training.lora import require_peft
+from fp8cli.training.masking import Masker
+from fp8cli.training.step import is_compiled, plan_for_training, sequence_length
+from fp8cli.training.task import choose_task
+from fp8cli.training.trackers import require_trackers
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Job:
+    config: TrainConfig  # with its task, seq_len and compile settled
+    started: datetime.datetime
+    request: Request
+    plan: Plan
+    model_config: PreTrainedConfig
+    auto_class: str | None  # for a head that may be new
+    outline: PreTrainedModel  # on the meta device
+    tokenizer: PreTrainedTokenizerBase
+    corpus: Corpus
+    held_out: Corpus | None
+    classes: Sequence[str]
+    finish: Callable[[Sample, Sequence[int]], Sample]
+    resources: contextlib.ExitStack
+
+    def batcher(self, corpus: Corpus, can_pack: bool, fixed_shape: bool) -> Batcher:
+        """`fixed_shape` lets one compiled graph serve every batch."""
+        config, store = self.config, corpus.store
+        assert config.seq_len
+        rows = self.resources.enter_context(contextlib.closing(Rows(store, config.seq_len if can_pack else None)))
+        width = config.seq_len if can_pack else min(padded(store.longest), config.seq_len)
+        collate: Callable[[Sequence[Row]], Batch]
+        if config.task == "causal":
+            shape = (config.batch_size, width) if fixed_shape else None
+            collate = functools.partial(make_batch, packed=rows.is_packed, shape=shape)
+        else:
+            labels = {"mlm": width, "classification": 1}.get(config.task, store.longest_labels)
+            sizes = (config.batch_size, width, labels) if fixed_shape else None
+            collate = functools.partial(make_padded_batch, pad_token=self.tokenizer.pad_token_id or 0, shape=sizes)
+        return Batcher(rows, config.batch_size, collate, self.finish)
+
+    def steps(self, batcher: Batcher) -> int:
+        config = self.config
+        return config.steps or math.ceil((config.epochs or 1) * batcher.steps_per_epoch(config.micro_batches))
+
+
+def prepare(
+    config: TrainConfig, planning: Mapping[str, Any], started: datetime.datetime, resources: contextlib.ExitStack
+) -> Job:
+    """The quickest checks come first. The data's files last as long as `resources`."""
+    read_columns(config.column)
+    require_trackers(config.tracker)
+    if config.lora:
+        require_peft()
+    request, trusted = settle(planning, "train", config.model), config.trust_remote_code
+    held_out_source = Source(config.eval_data, is_held_out=True) if config.eval_data else None
+    source = Source(config.data, held_out_source)
+    model_config = load_config(config.model, trusted)
+    refuse_quantized(config.model, model_config)
+
+    outline = build_model(model_config, "meta", torch.bfloat16, trusted)
+    task, had = choose_task(outline, config, source), own_task(outline)
+    auto_class = AUTO_CLASSES[task] if task != had or task == "classification" else None
+    if task != had:
+        outline = build_model(model_config, "meta", torch.bfloat16, trusted, auto_class)
+    seq_len = sequence_length(outline, config)
+    plan = plan_for_training(outline, request, config) if task == "causal" else None
+    tokenizer = _tokenizer(config)
+    if task != "causal" and not config.seq_len:
+        seq_len = int(min(seq_len, tokenizer.model_max_length))
+    vocabulary = getattr(outline.get_input_embeddings(), "num_embeddings", math.inf)
+    encoder = Encoder(task, tokenizer, seq_len, started)
+    finish: Callable[[Sample, Sequence[int]], Sample] = Masker(tokenizer, vocabulary) if task == "mlm" else _unchanged
+
+    def read(source: Source) -> Corpus:
+        layouts = Layouts(task, config.layout, config.column, has_template=bool(tokenizer.chat_template))
+        store = resources.enter_context(contextlib.closing(SampleStore(_scratch_folder(config.output))))
+        return read_corpus(source, layouts, encoder, store, vocabulary)
+
+    corpus = read(source)
+    if task == "classification":
+        _settle_classes(encoder.classes, source, model_config, tokenizer, is_classifier=had == task)
+        outline = build_model(model_config, "meta", torch.bfloat16, trusted, auto_class)
+        finish = functools.partial(_with_models_class, encoder.classes)
+    held_out = read(held_out_source) if held_out_source else None
+    # Rows that are not packed are only as wide as the data makes them.
+    plan = plan or plan_for_training(outline, request, config, corpus.store.longest)
+    settled: dict[str, Any] = {"task": task, "seq_len": seq_len, "compile": is_compiled(config, request.target)}
+    return Job(
+        *(replace(config, **settled), started, request, plan, model_config, auto_class, outline, tokenizer),
+        *(corpus, held_out, encoder.classes.names, finish, resources),
+    )
+
+
+def _tokenizer(config: TrainConfig) -> PreTrainedTokenizerBase:
+    tokenizer = load_tokenizer(config.model, config.trust_remote_code)
+    if config.chat_template:
+        tokenizer.chat_template = "".join(read_document(config.chat_template))
+    return tokenizer
+
+
+def _scratch_folder(output: Path | None) -> Path | None:
+    """On the run's own disk: the system's temporary folder may be small, or be memory."""
+    path = (output or Path("runs")).absolute()
+    nearest = next(folder for folder in (path, *path.parents) if folder.is_dir())
+    return nearest if os.access(nearest, os.W_OK) else None
+
+
+def _settle_classes(
+    classes: Classes, source: Source, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, is_classifier: bool
+) -> None:
+    own = [str(name) for _, name in sorted((config.id2label or {}).items())] if is_classifier else []
+    classes.settle(source.name, own)
+    if own and not classes.are_the_models:
+        log.warning("The labels are not among the model's classes (%s), so they replace them.", ", ".join(own[:5]))
+    if tokenizer.pad_token_id is None:
+        if tokenizer.eos_token is None:
+            raise Fp8Error("This tokenizer has no padding token, which a classifier needs. Add one to it.")
+        tokenizer.pad_token = tokenizer.eos_token
+    name_classes(config, classes.names, tokenizer.pad_token_id)
+
+
+def _unchanged(sample: Sample, _seed: Sequence[int]) -> Sample:
+    return sample
+
+
+def _with_models_class(classes: Classes, sample: Sample, _seed: Sequence[int]) -> Sample:
+    assert sample.labels is not None
+    return sample._replace(labels=np.array([classes.outputs[sample.labels[0]]]))

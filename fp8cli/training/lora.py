@@ -1,0 +1,82 @@
+"""LoRA through peft. Plans name layers as they were before they got adapters, as `fp8 inspect` does."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from fp8cli.checkpoints.loading import is_in_head
+from fp8cli.errors import Fp8Error
+from fp8cli.extras import require_extra
+from fp8cli.planning.block_linears import block_linears
+from fp8cli.planning.plan import Plan
+from fp8cli.training.config import StepConfig
+
+_PEFT_TASKS = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "classification": "SEQ_CLS", "mlm": None}
+
+
+def require_peft() -> None:
+    require_extra("peft", "lora", "--lora")
+
+
+def add_adapters(model: PreTrainedModel, config: StepConfig, task: str = "causal", new: Sequence[str] = ()) -> Any:
+    """Changes the model in place, and returns the PEFT model that saves its adapters. `new` names fresh parameters."""
+    from peft import LoraConfig, get_peft_model
+
+    layers = block_linears(model)
+    if not layers:
+        raise Fp8Error(f"{type(model).__name__} has no block linears that can take an adapter. Leave out --lora.")
+    if new and task != "classification":
+        raise Fp8Error(f"This model has no trained {new[0]}, which LoRA would leave random. Leave out --lora.")
+    assert config.lora
+    settings = LoraConfig(
+        r=config.lora,
+        lora_alpha=config.alpha,  # type: ignore[arg-type]
+        target_modules=_shortest_names(model, [layer.name for layer in layers]),
+        fan_in_fan_out=all(layer.kind == "conv1d" for layer in layers),
+        modules_to_save=_head_modules(model, new) if task == "classification" else None,
+        task_type=_PEFT_TASKS[task],
+    )
+    with warnings.catch_warnings(action="ignore"):  # of fan_in_fan_out in mixed models, which peft puts right itself
+        adapted = get_peft_model(model, settings, autocast_adapter_dtype=False)  # else they would be float32
+    if adapted.peft_config["default"].target_parameters:
+        raise Fp8Error("This peft puts adapters on stacked experts, which were not planned. Run: pip install -U peft")
+    if model.name_or_path and Path(model.name_or_path).is_dir():  # so that the adapter loads from any working directory
+        adapted.peft_config["default"].base_model_name_or_path = str(Path(model.name_or_path).resolve())
+    return adapted
+
+
+def plan_under_adapters(model: nn.Module, plan: Plan) -> Plan:
+    """The same plan, with the names that its layers have inside peft's wrappers."""
+
+    def renamed(name: str) -> str:
+        parts: list[str] = []
+        for part in name.split("."):
+            parts.append(part)
+            children = model.get_submodule(".".join(parts))._modules
+            parts += ["base_layer"] * ("base_layer" in children)
+            parts += ["modules_to_save", "default"] * ("modules_to_save" in children)
+        return ".".join(parts)
+
+    return replace(plan, layers=tuple(replace(layer, name=renamed(layer.name)) for layer in plan.layers))
+
+
+def _shortest_names(model: nn.Module, names: list[str]) -> list[str]:
+    """`q_proj` and the like, as servers expect, unless peft would take that for other modules or stacked experts."""
+    everything = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
+    for parts in (1, 2):
+        endings = {".".join(name.split(".")[-parts:]) for name in names}
+        if {name for name in everything if ".".join(name.split(".")[-parts:]) in endings} == set(names):
+            return sorted(endings)
+    return names
+
+
+def _head_modules(model: PreTrainedModel, new: Sequence[str]) -> list[str]:
+    """A classifier's head is trained whole, and so is a pooler that is new."""
+    outside = [name for name, _ in model.named_parameters() if is_in_head(model, name) and ".pooler." not in name]
+    poolers = [f"{name.partition('.pooler.')[0]}.pooler" for name in new if ".pooler." in name]
+    return sorted({*(name.partition(".")[0] for name in outside), *poolers})

@@ -1,0 +1,137 @@
+"""Finds the run that `--resume` means, and holds the new command to what that run was."""
+
+import glob
+import logging
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from fp8cli.errors import UsageError
+from fp8cli.planning.layers import find_layers
+from fp8cli.planning.options import WORKLOAD, PlanOptions
+from fp8cli.planning.plan import Plan
+from fp8cli.planning.saved import fit_to_model, read_plan
+from fp8cli.settings import field_names, flag, plain, read_settings
+from fp8cli.training.config import PLANNING_KEYS, TrainConfig
+from fp8cli.training.run_folder import DEFAULT_PARENT, RECORD, REPLACEMENT, RunFolder, folder_stem, read_record
+
+log = logging.getLogger(__name__)
+
+# These may move. It is their contents that must stay.
+INPUTS = ("model", "data", "eval_data", "chat_template")
+# Said anew each time. Above all, a folder from someone else must not be able to ask for remote code.
+_NEVER_INHERITED = ("output", "overwrite", "resume", "dry_run", "trust_remote_code", "plan")
+_BATCH = ("batch_size", "grad_accum", "global_batch_size")
+_MAY_CHANGE = ("save_every", "keep_checkpoints", "tracker", "compile", "activation_checkpointing", "emulate")
+
+
+def absolute(name: str | Path) -> str:
+    """A Hub id stays as it is."""
+    path = Path(name).expanduser()
+    return str(path.resolve()) if path.exists() or glob.has_magic(str(name)) else str(name)
+
+
+def find_run(given: Mapping[str, Any]) -> RunFolder | None:
+    """The run in -o, or else the one under runs/ that was written to last."""
+    settings = read_settings(TrainConfig, {name: given.get(name) for name in ("output", "model")})
+    path = settings.get("output")
+    if path is None:
+        stem = re.escape(folder_stem(settings["model"])) if "model" in settings else ".+"
+        numbered = [x for x in DEFAULT_PARENT.glob(f"*/{RECORD}") if re.fullmatch(rf"{stem}-\d+", x.parent.name)]
+        path = max(numbered, key=lambda record: record.stat().st_mtime, default=DEFAULT_PARENT / RECORD).parent
+    for live in (path / REPLACEMENT, path):
+        if (live / RECORD).is_file():
+            run = RunFolder(path, live, read_record(live))
+            is_replaced = given.get("overwrite") and run.record.get("status") == "finished" and _conflicts(run, given)
+            return None if is_replaced else run
+    if not {"model", "data"} <= given.keys():
+        raise UsageError(f"{path} holds no run to resume. Name a run's folder with -o.")
+    log.info("%s holds no run to resume, so this one starts at step 1.", path)
+    return None
+
+
+def resumed_settings(run: RunFolder, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The run's own settings, with those changes that leave its course as it was."""
+    if conflicts := _conflicts(run, given):
+        raise conflict(run, *conflicts)
+    known, saved = (*field_names(TrainConfig), *PLANNING_KEYS), run.record["config"]
+    settings = {name: value for name, value in saved.items() if name in known and name not in _NEVER_INHERITED}
+    # From another working directory, the full paths hold. In a project that has moved whole, those as written do.
+    moved = {name: path for name, path in run.record.get("paths", {}).items() if absolute(saved[name]) != path}
+    settings |= {name: path for name, path in moved.items() if _is_there(path)}
+    settings |= {name: given[name] for name in (*INPUTS, *_NEVER_INHERITED, *_MAY_CHANGE) if name in given}
+    rows, batch_size = saved["batch_size"] * saved["grad_accum"], _batch_size(saved, _plain(given))
+    batch = {"batch_size": batch_size, "grad_accum": None, "global_batch_size": rows}
+    return settings | batch | {"epochs": None, "output": run.path}
+
+
+def conflict(run: RunFolder, *differences: str) -> UsageError:
+    return UsageError(
+        f"Cannot resume {run.path}: {'; '.join(differences)}. Resume it as it was, or start a new run with another -o."
+    )
+
+
+def require_same_data(run: RunFolder, name: str, now: Mapping[str, Any] | None) -> None:
+    """`now` has the facts of `data` or `eval_data`, as just read."""
+    was = run.record.get(name)
+    if "data" not in run.record or (was and was["fingerprint"]) == (now and now["fingerprint"]):
+        return
+
+    def size(facts: Mapping[str, Any] | None) -> str:
+        return f"{facts['records']:,} records of {facts['tokens']:,} tokens" if facts else "not given"
+
+    how = f"was {size(was)}, and is now {size(now)}" if size(was) != size(now) else "now gives other tokens"
+    raise conflict(run, f"{flag(name)} {how} (the files, the tokenizer or the chat template changed)")
+
+
+def require_same_plan(run: RunFolder, model: nn.Module, plan: Plan, given: Path) -> None:
+    for was, now in zip(plan.layers, fit_to_model(read_plan(given), find_layers(model)), strict=True):
+        if was.products != now.products:
+            raise conflict(run, f"--plan {given} runs {now.name} otherwise than the run did")
+
+
+def _is_there(path: str) -> bool:
+    return Path(path).exists() or any(glob.iglob(path, recursive=True))  # noqa: PTH207
+
+
+def _plain(given: Mapping[str, Any]) -> dict[str, Any]:
+    """As run.json would hold them."""
+    values = read_settings(TrainConfig, {name: given.get(name) for name in field_names(TrainConfig)})
+    options = {name: given.get(name) for name in field_names(PlanOptions) if name not in WORKLOAD}
+    return {name: plain(value) for name, value in (values | read_settings(PlanOptions, options)).items()}
+
+
+def _batch_size(saved: Mapping[str, Any], given: Mapping[str, Any]) -> int:
+    rows = saved["batch_size"] * saved["grad_accum"]
+    implied = rows // given["grad_accum"] if given.get("grad_accum", 0) > 0 else saved["batch_size"]
+    return max(given.get("batch_size", implied), 1)
+
+
+def _conflicts(run: RunFolder, given: Mapping[str, Any]) -> list[str]:
+    saved, values = run.record["config"], _plain(given)
+    differences = []
+    for name, value in values.items():
+        was = saved.get(name, plain(getattr(TrainConfig, name, None)))
+        if name in INPUTS:
+            # Nothing is read for a finished run, so there the names must do.
+            was, value = run.record.get("paths", {}).get(name, was and absolute(was)), absolute(value)
+            agrees = value == was or run.record.get("status") != "finished"
+        else:
+            agrees = value == was or name in (*_NEVER_INHERITED, *_BATCH, *_MAY_CHANGE)
+            agrees = agrees or (name, value) in (("task", "auto"), ("recipe", run.record.get("recipe")))
+        if not agrees:
+            differences.append(
+                f"{'the model' if name == 'model' else flag(name)} was {_shown(was)}, not {_shown(value)}"
+            )
+    rows, batch_size = saved["batch_size"] * saved["grad_accum"], _batch_size(saved, values)
+    now = values.get("global_batch_size") or batch_size * values.get("grad_accum", max(rows // batch_size, 1))
+    if now != rows:
+        differences.append(f"--global-batch-size (--batch-size times --grad-accum) was {rows}, not {now}")
+    return differences
+
+
+def _shown(value: Any) -> str:
+    return "not given" if value in (None, []) else " ".join(map(str, value)) if isinstance(value, list) else str(value)

@@ -1,0 +1,49 @@
+"""Turns SIGTERM and Ctrl-C into a request that the loop answers between steps."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+# A launcher passes on the Ctrl-C that the terminal has already sent to its whole group.
+_ECHO_SECONDS = 1.0
+
+
+class Stopped(Exception):
+    """The run was told to stop, and did."""
+
+    def __init__(self, signal_number: int, message: str = "") -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
+@dataclass
+class StopRequest:
+    signal_number: int = 0  # until one comes
+    since: float = 0.0
+
+    def check(self) -> None:
+        if self.signal_number:
+            raise Stopped(self.signal_number)
+
+
+@contextlib.contextmanager
+def deferring_signals() -> Iterator[StopRequest]:
+    """A second Ctrl-C stops at once."""
+    request = StopRequest()
+
+    def handle(number: int, _frame: object) -> None:
+        if not request.signal_number:
+            request.signal_number, request.since = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - request.since > _ECHO_SECONDS:
+            raise KeyboardInterrupt
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    earlier = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield request
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler or signal.SIG_DFL)

@@ -1,0 +1,43 @@
+"""Chooses what to train a model for, from its config and the data."""
+
+import contextlib
+
+from transformers import PreTrainedModel
+
+from fp8cli.checkpoints.tasks import has_class_for, own_task
+from fp8cli.data.layouts import Layouts
+from fp8cli.data.sources import Source
+from fp8cli.errors import Fp8Error
+from fp8cli.training.config import TrainConfig
+
+_OWN_LOOP = "train it in your own loop with fp8cli.convert"
+
+
+def default_task(model: PreTrainedModel) -> str:
+    """From the config alone."""
+    is_encoder = not getattr(model.config, "is_encoder_decoder", False) and has_class_for(model.config, "mlm")
+    if task := own_task(model) or ("mlm" if is_encoder else None):
+        return task
+    raise Fp8Error(f"fp8 train knows no task for a {type(model).__name__}. Name one with --task, or {_OWN_LOOP}.")
+
+
+def choose_task(model: PreTrainedModel, config: TrainConfig, source: Source) -> str:
+    task: str = config.task
+    if task == "auto":
+        task = "classification" if config.layout == "labelled" else default_task(model)
+        if task == "mlm" and _has_labels(config, source):
+            task = "classification"
+    if task != own_task(model) and not has_class_for(model.config, task):
+        raise Fp8Error(
+            f"transformers has no {model.config.model_type} model for {task}. Change --task, or {_OWN_LOOP}."
+        )
+    return task
+
+
+def _has_labels(config: TrainConfig, source: Source) -> bool:
+    """By the first record's columns. Any fault in it is reported when the data is read."""
+    layouts = None
+    with contextlib.suppress(Fp8Error):
+        layouts = Layouts("classification", config.layout, config.column)
+        next(source.examples(layouts), None)
+    return bool(layouts and layouts.found)

@@ -1,0 +1,42 @@
+import datetime
+import itertools
+import math
+
+import pytest
+
+from fp8cli.data.corpus import read_corpus
+from fp8cli.data.encoding import Encoder
+from fp8cli.data.layouts import Layouts
+from fp8cli.data.sources import Source
+from fp8cli.data.store import SampleStore
+from tests.support import TEMPLATE, byte_tokenizer
+
+
+@pytest.fixture
+def read(request):
+    """A corpus, by the byte tokenizer unless another is given."""
+
+    def run(path, task="causal", seq_len=512, template=TEMPLATE, tokenizer=None, day=1, **flags):
+        tokenizer = tokenizer or byte_tokenizer(chat_template=template)
+        encoder, store = Encoder(task, tokenizer, seq_len, datetime.datetime(2026, 3, day)), SampleStore()
+        request.addfinalizer(store.close)
+        layouts = Layouts(task, has_template=bool(tokenizer.chat_template), **flags)
+        return read_corpus(Source(path), layouts, encoder, store, math.inf)
+
+    return run
+
+
+@pytest.fixture
+def texts(read):
+    """Each sample as text. Where only the answers are learnt, they stand in «»."""
+
+    def run(path, **settings):
+        store, tokenizer, found = read(path, **settings).store, settings.get("tokenizer") or byte_tokenizer(), []
+        for sample in map(store.__getitem__, range(store.count)):
+            marks = [False] * len(sample.tokens) if sample.labels is None else sample.labels == sample.tokens
+            runs = itertools.groupby(zip(sample.tokens.tolist(), marks, strict=True), key=lambda pair: pair[1])
+            parts = [(learnt, tokenizer.decode([token for token, _ in run])) for learnt, run in runs]
+            found.append("".join(f"«{text}»" if learnt else text for learnt, text in parts))
+        return found
+
+    return run

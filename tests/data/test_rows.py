@@ -1,0 +1,85 @@
+import contextlib
+import functools
+import itertools
+import tracemalloc
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fp8cli.data import encoding, rows
+from fp8cli.data.examples import Sample
+from fp8cli.data.rows import Rows, shuffled
+from fp8cli.data.store import SampleStore
+from fp8cli.training.batches import Batcher, Position, make_batch, make_padded_batch
+from tests.support import write_jsonl
+
+
+def test_the_layout_of_a_packed_batch():
+    first, third = Sample("a", np.array([5, 6])), Sample("c", np.array([3, 4]))
+    second = Sample("b", np.array([7, 8, 9]), labels=np.array([7, -100, 9]))
+    batch = make_batch([[first, second], [third]], packed=True, shape=(2, 6))
+    assert batch.input_ids.tolist() == [[5, 6, 7, 8, 9, 0], [3, 4, 0, 0, 0, 0]]
+    assert batch.labels.tolist() == [[-100, 6, -100, -100, 9, -100], [-100, 4, -100, -100, -100, -100]]
+    assert batch.position_ids.tolist() == [[0, 1, 0, 1, 2, 3], [0, 1, 2, 3, 4, 5]]
+    assert batch.boundaries.tolist() == [0, 2, 6, 12]
+    assert (batch.tokens, batch.labelled, batch.places) == (7, 3, ("a", "b", "c"))
+
+
+def test_the_layout_of_a_padded_batch():
+    first = Sample("a", np.array([5, 6]), np.array([1]), segments=np.array([0, 1]))
+    batch = make_padded_batch([[first], [Sample("b", np.array([7]), np.array([2, 3]))]], pad_token=9, shape=(3, 3, 2))
+    assert batch.input_ids.tolist() == [[5, 6, 9], [7, 9, 9], [5, 6, 9]]
+    assert batch.attention_mask.tolist() == [[1, 1, 0], [1, 0, 0], [1, 1, 0]]
+    assert batch.token_type_ids.tolist() == [[0, 1, 0], [0, 0, 0], [0, 1, 0]]
+    assert (batch.labels.tolist(), batch.tokens, batch.labelled) == ([[1, -100], [2, 3], [-100, -100]], 3, 3)
+
+
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.integers(2, 32), min_size=1, max_size=60), st.integers(1, 4), st.integers(1, 3))
+def test_each_epoch_has_every_sample_once_however_a_step_is_split(lengths, batch_size, micro_batches):
+    with contextlib.closing(SampleStore()) as store:
+        for line, length in enumerate(lengths, start=1):
+            store.append(Sample(str(line), np.full(length, line)))
+        packed = Rows(store, 32)
+        sizes = [sum(len(sample.tokens) for sample in packed[index]) for index in range(len(packed))]
+        assert sum(size <= 16 for size in sizes) <= 1  # two such would be merged
+
+        def steps(size, count, start):
+            collate = functools.partial(make_batch, packed=True, shape=(size, 32))
+            for batches, position in Batcher(packed, size, collate, lambda sample, _: sample).steps(count, 0, start):
+                tokens = np.concatenate([batch.input_ids.flatten().numpy() for batch in batches])
+                yield tokens[tokens > 0].tolist(), position
+
+        per_epoch = -(-len(packed) // (batch_size * micro_batches))
+        taken = list(itertools.islice(steps(batch_size, micro_batches, Position()), 2 * per_epoch))
+        for epoch in (taken[:per_epoch], taken[per_epoch:]):
+            assert np.bincount([token for tokens, _ in epoch for token in tokens])[1:].tolist() == lengths
+        resumed = steps(1, batch_size * micro_batches, start=taken[0][1])
+        assert list(itertools.islice(resumed, len(taken) - 1)) == taken[1:]
+        packed.close()
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 16, 17, 1000])
+def test_the_shuffle_is_a_permutation(count):
+    assert sorted(shuffled(position, count, "0 0") for position in range(count)) == list(range(count))
+
+
+def test_the_shuffle_mixes_and_depends_on_its_key():
+    first, second = ([shuffled(position, 1000, key) for position in range(1000)] for key in ("0 0", "0 1"))
+    assert np.abs(np.corrcoef([range(1000), first, second]) - np.eye(3)).max() < 0.1
+
+
+def test_memory_does_not_grow_with_the_corpus(read, tmp_path, monkeypatch):
+    monkeypatch.setattr(rows, "WINDOW", 64)
+    monkeypatch.setattr(encoding, "_GROUP_ITEMS", 64)
+    peaks = []
+    for count in (500, 6_000, 16_000):  # the first run fills caches, and the second the read buffers
+        path = write_jsonl(tmp_path / "a.jsonl", (f"{'word ' * (index % 9)}{index}" for index in range(count)))
+        tracemalloc.start()
+        with contextlib.closing(Rows(read(path).store, 512)) as packed:
+            assert sum(len(packed[index]) for index in range(len(packed))) == count
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < peaks[1] + 8 * 10_000  # less than one number for each further sample

@@ -1,0 +1,229 @@
+import json
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
+
+from fp8cli.training import checkpoint, loop
+from fp8cli.training.run_folder import locked
+from fp8cli.training.step import Stepper
+from tests.launching import FP8, launch
+from tests.support import TEMPLATE, read_run, save_folder, small_model, snapshot, write_jsonl
+
+HERE = Path(__file__).parent
+
+
+def course(folder):
+    return [(line["step"], line["loss"], line["grad_norm"], line["lr"], line["tokens"]) for line in read_run(folder)[1]]
+
+
+def weights(folder):
+    (path,) = folder.glob("*model.safetensors")
+    return path.read_bytes()
+
+
+def checkpoints(folder):
+    return sorted(path.name for path in (folder / "checkpoints").iterdir())
+
+
+@pytest.fixture
+def train(chat_folder, chats):
+    """Three steps an epoch, the last one short."""
+    batch = ["--seq-len", 112, "--batch-size", 2, "--grad-accum", 2]
+    return ["train", chat_folder, "--data", chats, *batch, "--lr", 3e-3, "--steps", 7]
+
+
+@pytest.fixture
+def stop_at(fp8, monkeypatch):
+    """Runs a command that gets SIGTERM during a step."""
+
+    def run(step, *command):
+        def signalling(stepper, *arguments, original=Stepper.step):
+            if stepper.steps_taken + 1 == step:
+                os.kill(os.getpid(), signal.SIGTERM)
+            return original(stepper, *arguments)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Stepper, "step", signalling)
+            return fp8(*command, code=143)
+
+    return run
+
+
+@pytest.mark.parametrize("overwriting", [False, True], ids=["fresh", "overwriting"])
+def test_a_kill_at_any_change_to_a_file_loses_nothing(fp8, train, tmp_path, overwriting):
+    command = [*train, "--steps", 5, "--save-every", 2, "--keep-checkpoints", 1, "--overwrite"]
+    fp8(*train, "--steps", 1, "--save-every", 1, "-o", "old")
+    no_threads = {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}  # as it forks
+    launch(tmp_path, FP8[0], HERE / "kill_everywhere.py", "old" * overwriting, *command, variables=no_threads)
+    *resumed, unbroken = sorted(tmp_path.glob("killed-*"), key=lambda path: int(path.name.partition("-")[2]))
+    assert [line[0] for line in course(unbroken)] == [1, 2, 3, 4, 5] and checkpoints(unbroken) == ["step-000004"]
+    for folder in resumed:
+        assert (course(folder), weights(folder)) == (course(unbroken), weights(unbroken)), folder
+        assert read_run(folder)[0]["status"] == "finished"
+    assert {step for folder in resumed for step in read_run(folder)[0].get("resumed_at", ())} == {0, 2, 4}
+
+
+def test_signals_from_outside_save_first_and_a_kill_repeats_no_line(fp8, train, tmp_path):
+    command, metrics = [*train, "--steps", 100, "--save-every", 7], tmp_path / "run" / "metrics.jsonl"
+    for number, lines, code in ((signal.SIGINT, 2, 130), (signal.SIGKILL, 18, -9), (signal.SIGTERM, 30, 143)):
+        arguments = [*FP8, *map(str, command), "-o", "run", "--resume"]
+        with subprocess.Popen(arguments, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
+            while process.poll() is None and not (metrics.exists() and metrics.read_text().count("\n") >= lines):
+                time.sleep(0.005)
+            process.send_signal(number)
+            said = process.communicate(timeout=120)[1]
+        assert process.returncode == code, said
+        if code > 0:
+            record, done = read_run(tmp_path / "run")
+            assert (record["status"], checkpoints(tmp_path / "run")[-1]) == ("interrupted", f"step-{len(done):06}")
+            assert f"saved at step {len(done)} of 100. To go on: fp8 train --resume -o run" in said
+    with metrics.open("a") as file:
+        file.write('{"step": 3')
+    fp8("train", "--resume", "-o", "run")
+    fp8(*command, "-o", "unbroken")
+    assert course(tmp_path / "run") == course(tmp_path / "unbroken")
+    assert checkpoints(tmp_path / "run") == ["step-000091", "step-000098"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--lora", 4]], ids=["full", "lora"])
+def test_a_resumed_run_ends_as_an_unbroken_one(fp8, train, chats, stop_at, tmp_path, monkeypatch, flags, device):
+    command = [*train, *flags, "--eval-data", chats, "--layers", "all", "--no-compile"]
+    monkeypatch.setattr(checkpoint, "FILE_BYTES", 20_000)
+    fp8(*command, "-o", "unbroken")
+    stop_at(2, *command)
+    stop_at(7, "train", "--resume")
+    (run,) = (tmp_path / "runs").iterdir()
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    assert "Held-out loss" in fp8("train", "--resume", "-o", run).stdout
+    (record, _), (unbroken, _) = read_run(run), read_run(tmp_path / "unbroken")
+    assert (record["resumed_at"], record["fp8_layers"]) == ([2, 7], 15) and not (run / "checkpoints").exists()
+    if device == "cuda":  # a GPU's attention adds up its gradients in no fixed order
+        assert torch.allclose(torch.tensor(course(run)), torch.tensor(course(tmp_path / "unbroken")), rtol=0.03)
+        return
+    assert (course(run), weights(run)) == (course(tmp_path / "unbroken"), weights(tmp_path / "unbroken"))
+    assert [record[key] for key in ("initial_eval_loss", "eval_loss")] == [
+        unbroken[key] for key in ("initial_eval_loss", "eval_loss")
+    ]
+    before = snapshot(run)
+    assert "has finished already" in fp8(*command, "--resume", "-o", run).stdout and snapshot(run) == before
+
+
+def test_a_resume_keeps_the_global_batch_and_takes_moved_data(fp8, train, chats, stop_at, tmp_path):
+    command = [*train, "--recipe", "bf16"]
+    fp8(*command, "-o", "unbroken")
+    stop_at(2, *command, "-o", "run")
+    (tmp_path / "moved.json").write_text(chats.read_text(), encoding="utf-16")
+    fp8("train", "--resume", "-o", "run", "--batch-size", 1, "--data", "moved.json", "--activation-checkpointing")
+    assert read_run(tmp_path / "run")[0]["config"].items() >= {"batch_size": 1, "grad_accum": 4}.items()
+    assert [line[-1] for line in course(tmp_path / "run")] == [line[-1] for line in course(tmp_path / "unbroken")]
+
+
+def test_a_conflict_is_named_and_changes_nothing(fp8, fails, train, chat_folder, chats, data, stop_at, tmp_path):
+    stop_at(2, *train, "-o", "run")
+    before, resume = snapshot(tmp_path / "run"), ["train", "--resume", "-o", "run"]
+    other = save_folder(small_model(seed=1, max_position_embeddings=128), tmp_path / "other", chat_template=TEMPLATE)
+    (tmp_path / "edited.jsonl").write_text(chats.read_text().replace("rained", "snowed"))
+    fp8("convert", chat_folder, "-o", "planned", "--exclude", "*.o_proj")
+    for flags, message in [
+        (["--lr", 1e-3, "--seed", 1], "--lr was 0.003, not 0.001; --seed was 0, not 1"),
+        (["--steps", 9], "--steps was 7, not 9"),
+        (["--lora", 4], "--lora was not given, not 4"),
+        (["--exclude", "*.o_proj"], "--exclude was not given, not *.o_proj"),
+        (["--batch-size", 2, "--grad-accum", 1], "--global-batch-size (--batch-size times --grad-accum) was 4, not 2"),
+        (["--data", "edited.jsonl"], "--data now gives other tokens"),
+        (["--eval-data", data], "--eval-data was not given, and is now 24 records"),
+        (["--plan", "planned/fp8-plan.yaml"], "runs model.layers.0.self_attn.o_proj otherwise"),
+        ([other], "are not those that it began with"),
+    ]:
+        assert message in fails(*resume, *flags, code=2)
+    assert "with a checkpoint at step 2. Add --resume" in fails(*train, "-o", "run")
+    with locked(tmp_path / "run"):
+        assert "still going" in fails(*resume) and "still going" in fails(*train, "-o", "run", "--overwrite")
+    assert "2 are done" in fp8(*resume, "--dry-run").stdout
+    assert snapshot(tmp_path / "run") == before
+    assert "no run to resume" in fails("train", "--resume", "-o", "absent", code=2)
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(fp8, train, stop_at, tmp_path):
+    command = [*train, "--save-every", 2, "--keep-checkpoints", 1]
+    stop_at(2, *command, "-o", "run")
+    before = snapshot(tmp_path / "run" / "checkpoints")
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+    for flags, message in (([], "The one of step 2 is whole"), (["--save-every", 0], "Cannot write the model to run")):
+        said = launch(tmp_path, *FP8, "train", "--resume", "-o", "run", *flags, code=1, preexec_fn=limit).stderr
+        assert message in said.splitlines()[-1] and "File too large" in said and "Traceback" not in said
+        assert snapshot(tmp_path / "run" / "checkpoints") == before
+    fp8("train", "--resume", "-o", "run")
+    fp8(*command, "-o", "unbroken")
+    assert course(tmp_path / "run") == course(tmp_path / "unbroken")
+
+
+def test_a_damaged_checkpoint_is_passed_over_and_a_newer_format_is_refused(fp8, fails, train, stop_at, tmp_path):
+    stop_at(4, *train, "--save-every", 2, "-o", "run")
+    older, newer = sorted((tmp_path / "run" / "checkpoints").iterdir())
+    os.truncate(next(newer.glob("*.safetensors")), 100)
+    state = (older / "checkpoint.json").read_text()
+    for content, message in (("{", "No checkpoint"), (state.replace('"schema": 1', '"schema": 2'), "Upgrade fp8cli")):
+        (older / "checkpoint.json").write_text(content)
+        assert message in fails("train", "--resume", "-o", "run")
+    (older / "checkpoint.json").write_text(state)
+    said = fp8("train", "--resume", "-o", "run").stderr
+    assert "step-000004 is damaged" in said and "Resuming after step 2" in said
+    fp8(*train, "-o", "unbroken")
+    assert course(tmp_path / "run") == course(tmp_path / "unbroken")
+
+
+def test_a_checkpoint_is_keyed_by_name_and_holds_no_pickle(train, stop_at, tmp_path):
+    stop_at(4, *train, "--lora", 2, "-o", "run")
+    folder = tmp_path / "run" / "checkpoints" / "step-000004"
+    assert {path.suffix for path in folder.iterdir()} == {".json", ".yaml", ".safetensors"}
+    state = json.loads((folder / "checkpoint.json").read_text())
+    assert (state["schema"], state["position"]) == (1, {"epoch": 1, "row": 4}) and state["rows"] % 4
+    keys = dcp.HuggingFaceStorageReader(str(folder)).read_metadata().state_dict_metadata.keys()
+    assert "optimizer.model.layers.1.mlp.up_proj.lora_B.default.weight.exp_avg_sq" in keys
+    assert len(keys) == 2 * 7 * 2 * 3, "adapters and their moments, and none of the frozen base"
+
+
+def test_checkpoints_come_by_the_clock_unless_told_otherwise(fails, train, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr(loop, "revert", lambda _: 1 / 0)
+    fails(*train, "-o", "run")
+    assert checkpoints(tmp_path / "run") == ["step-000006", "step-000007"]
+
+
+def test_a_run_folder_cannot_ask_for_remote_code(fp8, train, stop_at, tmp_path):
+    stop_at(2, *train, "-o", "run", "--trust-remote-code")
+    fp8("train", "--resume", "-o", "run")
+    assert read_run(tmp_path / "run")[0]["config"]["trust_remote_code"] is False
+
+
+def test_a_stored_checkpoint_of_schema_1_resumes(fp8, tmp_path):
+    shutil.copytree(HERE / "checkpoint-schema-1", tmp_path, dirs_exist_ok=True)
+    fp8("train", "--resume", "-o", "run")
+    expected = [json.loads(line) for line in (tmp_path / "unbroken.jsonl").read_text().splitlines()]
+    record, metrics = read_run(tmp_path / "run")
+    assert record["resumed_at"] == [3]
+    assert [line["tokens"] for line in metrics] == [line["tokens"] for line in expected]
+    assert [line["loss"] for line in metrics] == pytest.approx([line["loss"] for line in expected], rel=2e-3)
+
+
+def test_a_run_from_before_there_were_checkpoints_starts_again(fp8, llama_folder, tmp_path):
+    (tmp_path / "run").mkdir()
+    shutil.copytree(llama_folder, tmp_path / "model")
+    shutil.copy(HERE / "run-schema-1.json", tmp_path / "run" / "run.json")
+    write_jsonl(tmp_path / "train.jsonl", ["The cat sat."])
+    assert "starts again at step 1" in fp8("train", "--resume", "-o", "run").stderr
+    assert len(course(tmp_path / "run")) == 3 and load_file(tmp_path / "run" / "model.safetensors")

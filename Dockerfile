@@ -10,7 +10,8 @@ COPY plugins /opt/fp8cli/plugins
 
 # Holding torch at the image's version stops pip from replacing a ROCm build with a CUDA one.
 RUN python3 -c "import importlib.metadata as m; print('torch==' + m.version('torch'))" > /tmp/constraints.txt \
-    && PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --no-cache-dir --constraint /tmp/constraints.txt /opt/fp8cli
+    && PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --no-cache-dir --constraint /tmp/constraints.txt \
+    "/opt/fp8cli[lora,datasets]"
 
 WORKDIR /workspace
 ENTRYPOINT ["fp8"]

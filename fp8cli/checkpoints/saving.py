@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from fp8cli.errors import Fp8Error, first_line
 from fp8cli.planning.plan import PLAN_FILE, Plan
@@ -54,7 +54,7 @@ def contents_of(folder: Path) -> set[str]:
 def write_model(folder: Path, model: Any, plan: Plan, preprocessor: Any | None) -> None:
     """`model` is a transformers or a PEFT model, and `preprocessor` a tokenizer or processor."""
     if isinstance(model, PreTrainedModel):
-        model.save_pretrained(folder)
+        _save_pretrained(model, folder)
     else:
         model.save_pretrained(folder, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # an empty form, which would replace the user's own
@@ -105,6 +105,19 @@ def write_failure(error: BaseException) -> str | None:
         return error.strerror or first_line(error)
     match = re.search(r"\(os error (\d+)\)", str(error))
     return os.strerror(int(match[1])) if match else None
+
+
+def _save_pretrained(model: PreTrainedModel, folder: Path) -> None:
+    """Some releases of transformers load sampling settings that they then refuse to save, after the whole run."""
+    if not model.can_generate():
+        model.save_pretrained(folder)
+        return
+    settings, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        model.save_pretrained(folder)
+    finally:
+        model.generation_config = settings
+    settings.to_json_file(folder / "generation_config.json", use_diff=True)
 
 
 def _move_in(staging: Path, folder: Path) -> None:

@@ -12,9 +12,10 @@ _COLUMNS, _ROWS = 60, 8
 
 
 def show_run(folder: RunFolder) -> None:
-    record, losses, tokens, seconds = folder.record, [], 0.0, 0.0
+    record, losses, speeds, tokens, seconds = folder.record, [], [], 0.0, 0.0
     for line in folder.metrics():
         losses.append(line["loss"])
+        speeds.append(line["tokens_per_second"])
         tokens += line["tokens"]
         seconds += line["tokens"] / max(line["tokens_per_second"], 0.1)
     if losses:
@@ -22,7 +23,9 @@ def show_run(folder: RunFolder) -> None:
             show(row)
         show(f"Training loss: {losses[0]:.4f} at the first step, {losses[-1]:.4f} at the last")
         time = datetime.timedelta(seconds=round(seconds))
-        show(f"Steps: {len(losses):,}, with {tokens:,.0f} tokens in {time} ({tokens / seconds:,.0f} tokens/s)")
+        show(
+            f"Steps: {len(losses):,}, with {tokens:,.0f} tokens in {time}; median {statistics.median(speeds):,.0f} tokens/s"
+        )
     for name, style in (("loss", ".4f"), ("accuracy", ".1%")):
         if f"eval_{name}" in record:
             before, after = (record.get(f"{prefix}_{name}") for prefix in ("initial_eval", "eval"))

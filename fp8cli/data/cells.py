@@ -46,7 +46,7 @@ class Cells(NamedTuple):
         history = _history(self.place, self._optional("history"))
         return self._lack() or self._chat(history + asked, _as_messages("assistant", answer))
 
-    def pair(self, headings: bool) -> Example:
+    def pair(self, headings: bool, needs_prompt: bool) -> Example:
         """`headings` mark the parts of an instruction, for a model that has no chat template."""
         (question, answer), context = map(self._text, self.columns), self._context()
         if not is_blank(self._optional("history")):
@@ -54,17 +54,18 @@ class Cells(NamedTuple):
         parts = [question, context]
         if headings:
             parts = [f"### Instruction:\n{question}", context.strip() and f"### Input:\n{context}", "### Response:\n"]
-        return self._lack() or Pair(self.place, _paragraphs(self._text("system"), *parts), answer)
+        return self._lack(needs_prompt) or Pair(self.place, _paragraphs(self._text("system"), *parts), answer)
 
     def _chat(self, prompt: list[Any], rest: Any) -> Example:
         chat = read_chat(self.place, prompt, rest, self._text("system"), self._optional("tools"))
         return chat if chat.answers else Empty(self.place, _NO_ANSWER)
 
-    def _lack(self) -> Empty | None:
+    def _lack(self, needs_prompt: bool = True) -> Empty | None:
         question, answer = map(self._text, self.columns)
         if not answer.strip():
             return Empty(self.place, _NO_ANSWER)
-        return None if (question + self._context()).strip() else Empty(self.place, "whose prompt is empty")
+        has_prompt = bool((question + self._context()).strip())
+        return Empty(self.place, "whose prompt is empty") if needs_prompt and not has_prompt else None
 
     def _context(self) -> str:
         return self._text("input") if "input" in self.optional and self._text("input") else self._text("context")

@@ -101,7 +101,7 @@ class Encoder:
     def _answered(self, examples: Iterable[Pair | Chat], tally: Tally) -> Iterator[Sample]:
         def rendered(example: Pair | Chat) -> _Answered:
             if isinstance(example, Chat):
-                return _Answered(example.place, *self.template.render(example), is_chat=True)
+                return _Answered(example.place, *self.template.render(self._within_reach(example)), is_chat=True)
             text = example.prompt + example.completion
             return _Answered(example.place, text, [(len(example.prompt), len(text))], is_chat=False)
 
@@ -120,6 +120,14 @@ class Encoder:
                 if was_cut or learnt[self.seq_len :].any():
                     tally.truncate(item.place)
                 yield Sample(item.place, tokens, np.where(kept, tokens, IGNORED))
+
+    def _within_reach(self, chat: Chat) -> Chat:
+        """Up to the first answer that is sure to be cut off. Finding each answer takes a rendering of all before it."""
+        starts = list(itertools.accumulate((len(message["content"]) for message in chat.messages), initial=0))
+        last = next((at for at in chat.answers if at > self.seq_len or starts[at] > self._longest_text), None)
+        if last is None:
+            return chat
+        return chat._replace(messages=chat.messages[: last + 1], answers=[at for at in chat.answers if at <= last])
 
     def _with_masks(self, group: Sequence[_Answered]) -> Iterator[tuple[list[int], np.ndarray]]:
         """Each text's tokens, and which of them reach into an answer."""
@@ -172,6 +180,7 @@ class Encoder:
             else:
                 alone = {name: values[index] for name, values in arguments.items()}
                 yield dict(self.tokenizer(**alone, truncation=True, max_length=self.seq_len)), True
+                self._ids([""])  # a tokenizer keeps its last call's truncation, and would be saved with it
 
 
 def _array(ids: Sequence[int]) -> np.ndarray:

@@ -124,7 +124,8 @@ class Layouts:
             return cells.chat()
         if self.task == "causal" and (self.layout == "chat" or (layout == "alpaca" and self.has_template)):
             return cells.question_as_chat()
-        return cells.pair(headings=self.task == "causal" and layout == "alpaca")
+        is_causal, is_alpaca = self.task == "causal", layout == "alpaca"
+        return cells.pair(headings=is_causal and is_alpaca, needs_prompt=is_alpaca or not is_causal)
 
     def _fields(self, written: Mapping[str, Any]) -> dict[str, Any]:
         fields = {_cached_column_name(name): value for name, value in written.items()}

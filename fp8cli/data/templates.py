@@ -1,6 +1,7 @@
 """Renders a chat through the model's template, and finds the answers in the result."""
 
 import ast
+import copy
 import datetime
 import json
 import logging
@@ -29,7 +30,10 @@ class ChatTemplate:
         added = (token.content for token in tokenizer.added_tokens_decoder.values())
         self._markers = tuple(sorted(filter(str.strip, {*added, *tokenizer.all_special_tokens}), key=len, reverse=True))
         self._sources: dict[bool, str] = {}  # by whether there are tools
-        self._warned_of_tools = False
+        # Templates for images may take content only as a list of parts, and write nothing for a string.
+        self._takes_parts = False
+        self._takes_parts = not self._shows_content()
+        self._takes_parts &= self._shows_content()
 
     def render(self, chat: Chat) -> tuple[str, list[Span]]:
         """Each span ends with the token that ends its turn, so that the model learns to stop."""
@@ -41,33 +45,41 @@ class ChatTemplate:
         try:
             text = self._apply(chat, chat.messages)
         except Exception as error:
-            raise Fp8Error(
-                f"{chat.place}: the chat template refuses this chat ({first_line(error)}). "
-                f"Mend the record, or add {_ANOTHER_TEMPLATE}."
-            ) from error
+            chat = chat._replace(messages=[_with_arguments_as_text(message) for message in chat.messages])
+            if not (text := self._try(chat, chat.messages)):
+                raise Fp8Error(
+                    f"{chat.place}: the chat template refuses this chat ({first_line(error)}). "
+                    f"Mend the record, or add {_ANOTHER_TEMPLATE}."
+                ) from error
         text_of(chat.place, "messages", text)
         spans: list[Span] = []
         for index in chat.answers:
             spans.append(self._locate(chat, index, text, spans[-1][1] if spans else 0))
-        self._check_tools(chat)
         start, end = spans[-1]
         if not text[end:].strip() and not text.endswith(self._markers, start, end) and self.tokenizer.eos_token:
             text = text[:end] + self.tokenizer.eos_token
             spans[-1] = start, len(text)
         return text, spans
 
-    def _apply(self, chat: Chat, messages: list[dict[str, Any]], prompting: bool = False) -> str:
+    def _shows_content(self) -> bool:
+        probe = Chat("", [{"role": "user", "content": _STAND_IN}], [])
+        return _STAND_IN in self._try(probe, probe.messages)
+
+    def _source(self, chat: Chat) -> str:
         if bool(chat.tools) not in self._sources:
             source = self.tokenizer.get_chat_template(tools=chat.tools)
+            if chat.tools and "tools" not in source:
+                log.warning("%s: the chat template does not show 'tools' to the model.", chat.place)
             self._sources[bool(chat.tools)] = _TODAY.sub(
                 lambda call: json.dumps(self.now.strftime(ast.literal_eval(call[1]))), source
             )
-        source = self._sources[bool(chat.tools)]
-        return str(
-            self.tokenizer.apply_chat_template(
-                messages, tools=chat.tools, chat_template=source, add_generation_prompt=prompting, tokenize=False
-            )
-        )
+        return self._sources[bool(chat.tools)]
+
+    def _apply(self, chat: Chat, messages: list[dict[str, Any]], prompting: bool = False) -> str:
+        if self._takes_parts:
+            messages = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
+        options: dict[str, Any] = {"chat_template": self._source(chat), "add_generation_prompt": prompting}
+        return str(self.tokenizer.apply_chat_template(messages, tools=chat.tools, tokenize=False, **options))
 
     def _try(self, chat: Chat, messages: list[dict[str, Any]], prompting: bool = False) -> str:
         """Templates may refuse a part of a chat that they take whole."""
@@ -77,44 +89,55 @@ class ChatTemplate:
             return ""
 
     def _locate(self, chat: Chat, index: int, text: str, earliest: int) -> Span:
-        message = chat.messages[index]
+        start, end = self._find(chat, index, text, earliest) or (0, 0)
+        written = text[start:end]
+        if any(call["function"]["name"] not in written for call in chat.messages[index].get("tool_calls", ())):
+            raise Fp8Error(f"{chat.place}: the chat template leaves tool calls out. Give another: {_ANOTHER_TEMPLATE}.")
+        if start < earliest or not written.strip():
+            raise Fp8Error(f"{chat.place}: the chat template leaves an answer out. Give another: {_ANOTHER_TEMPLATE}.")
+        if written.rstrip().endswith(self._markers):
+            return start, start + len(written.rstrip())  # what follows is the template's to write
+        return start, self._past_marker(text, end)
+
+    def _find(self, chat: Chat, index: int, text: str, earliest: int) -> Span | None:
         prompt = self._try(chat, chat.messages[:index], prompting=True)
         answered = text if index == len(chat.messages) - 1 else self._try(chat, chat.messages[: index + 1])
         turn = answered[len(prompt) :] if prompt and answered.startswith(prompt) else ""
-        span = None
         if turn and text.startswith(answered):
-            span = len(prompt), len(answered)
-        else:
-            # The template writes a turn otherwise once more follow, as those that drop earlier reasoning do.
-            span = self._by_difference(chat, index, text)
-            if span and text.startswith(prompt) and earliest < len(prompt) < span[0]:
-                span = len(prompt), span[1]
-            elif not span and turn and turn in text[earliest:]:
-                span = text.index(turn, earliest), text.index(turn, earliest) + len(turn)
-        written = text[span[0] : span[1]] if span else ""
-        if any(call["function"]["name"] not in written for call in message.get("tool_calls", ())):
-            raise Fp8Error(f"{chat.place}: the chat template leaves tool calls out. Give another: {_ANOTHER_TEMPLATE}.")
-        if not span or span[0] < earliest or not written.strip():
-            raise Fp8Error(f"{chat.place}: the chat template leaves an answer out. Add {_ANOTHER_TEMPLATE}.")
-        # What follows the end of the turn is the template's to write, not the model's.
-        return span[0], span[0] + len(written.rstrip()) if written.rstrip().endswith(self._markers) else span[1]
+            return len(prompt), len(answered)
+        # The template writes a turn otherwise once more follow, as those that drop earlier reasoning do.
+        span = self._difference(chat, index, text)
+        if span is None:
+            start = text.find(turn, earliest) if turn else -1
+            return (start, start + len(turn)) if start >= 0 else None
+        start, end = span[0], self._past_marker(text, span[1])
+        if text.startswith(prompt) and earliest < len(prompt) < start:
+            start = len(prompt)
+        if index + 1 < len(chat.messages) and chat.messages[index + 1]["role"] == "tool":
+            end = min(end, (self._difference(chat, index + 1, text) or (end,))[0])  # some put a result in its call
+        return start, end
 
-    def _by_difference(self, chat: Chat, index: int, text: str) -> Span | None:
-        """What changes when the answer is replaced, and the marker that follows it."""
+    def _difference(self, chat: Chat, index: int, text: str) -> Span | None:
+        """What changes when a message is replaced."""
         kept = {name: value for name, value in chat.messages[index].items() if name not in ("tool_calls", *REASONING)}
         other = self._try(chat, [*chat.messages[:index], {**kept, "content": _STAND_IN}, *chat.messages[index + 1 :]])
         if _STAND_IN not in other:
             return None
         start = _common_start(text, other)
-        end = len(text) - _common_start(text[start:][::-1], other[start:][::-1])
+        return start, len(text) - _common_start(text[start:][::-1], other[start:][::-1])
+
+    def _past_marker(self, text: str, end: int) -> int:
         rest = text[end:].lstrip()
         marker = next((marker for marker in self._markers if rest.startswith(marker)), None)
-        return start, len(text) - len(rest) + len(marker) if marker else end
+        return len(text) - len(rest) + len(marker) if marker else end
 
-    def _check_tools(self, chat: Chat) -> None:
-        if chat.tools and not self._warned_of_tools and "tools" not in self._sources[True]:
-            self._warned_of_tools = True
-            log.warning("%s: the chat template does not show 'tools' to the model.", chat.place)
+
+def _with_arguments_as_text(message: dict[str, Any]) -> dict[str, Any]:
+    """As a few templates want them."""
+    message = copy.deepcopy(message)
+    for call in message.get("tool_calls", ()):
+        call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return message
 
 
 def _common_start(first: str, second: str) -> int:

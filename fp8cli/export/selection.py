@@ -22,6 +22,9 @@ def select(source: Source, name: str, format: Float8Format) -> Selection:
     blocks = block_linears(model)
     # Loaders swap plain linears alone, and look for each one's scale under its key.
     plain = [x for x in blocks if type(model.get_submodule(x.name)) is nn.Linear and f"{x.name}.weight" in keys]
+    # transformers never swaps those that a model wants in high precision, and would ignore their scales.
+    precise = {*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())}
+    plain = [x for x in plain if f"{x.name}.weight" not in source.tied and not any(part in x.name for part in precise)]
     misfits = [x for x in plain if x.in_features % format.multiple or x.out_features % format.multiple]
     # Servers join the layers that share an input, such as q, k and v, and need one format for them all.
     joined = {_parent(x.name) for x in misfits if x.sharing_input > 1}

@@ -16,7 +16,7 @@ from fp8cli.export.formats import BLOCK, FLOAT8, Float8Format
 from fp8cli.export.source import Source
 
 SHARD_BYTES = 10**9
-CHUNK_ELEMENTS = 2**23  # worked on at once, in float32
+CHUNK_ELEMENTS = 2**22  # worked on at once, in float32
 
 
 @dataclass
@@ -78,9 +78,9 @@ class ShardWriter:
         for rows in _chunks(shape):
             values, _ = self.source.read(key, rows)
             if self.format and key in self.float8_keys:
-                if not values.isfinite().all():
-                    raise Fp8Error(f"{key} is not finite, so it has no scale. Export a model that trained well.")
                 values, scale = self.format.quantize(values.float())
+                if not scale.isfinite().all():
+                    raise Fp8Error(f"{key} is not finite, so it has no scale. Export a model that trained well.")
                 scales.append(scale)
             elif values.is_floating_point() and not any(part in key for part in self._keep_float32):
                 values = values.bfloat16()

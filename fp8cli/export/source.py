@@ -44,6 +44,9 @@ class Source:
         self.names = _names_in_model(self.outline, list(self._weights.shapes))
         self.shapes = dict(self._weights.shapes)
         self._transposed = {f"{name}.weight" for name, x in self.outline.named_modules() if isinstance(x, Conv1D)}
+        parameters = dict(self.outline.named_parameters(remove_duplicate=False))
+        uses = Counter(parameters.values())
+        self.tied = {name for name, parameter in parameters.items() if uses[parameter] > 1}
         if self.adapter:
             self._fit(self.adapter)
 
@@ -75,15 +78,13 @@ class Source:
         if self.config_changes:  # the old head goes
             self.names = {key: name for key, name in self.names.items() if name is None or name in self._own}
         keys = {name: key for key, name in self.names.items()}
-        parameters = dict(self.outline.named_parameters(remove_duplicate=False))
-        uses = Counter(parameters.values())
         for name, shape in adapter.shapes(self._transposed).items():
             if self._own.get(name) != shape:
                 raise Fp8Error(
                     f"The adapter in {adapter.folder} has {name} {shape}, and {self.base} does not. "
                     f"Name the model that it was trained on with --base. Or: {USE_PEFT}."
                 )
-            if (name in parameters and uses[parameters[name]] > 1) or (name in adapter.factors and name not in keys):
+            if name in self.tied or (name in adapter.factors and name not in keys):
                 raise Fp8Error(f"{name} is tied, or not one tensor in the files of {self.base}. {USE_PEFT}.")
             self.names[keys.get(name, name)], self.shapes[keys.get(name, name)] = name, shape
         self.shapes = {key: self.shapes[key] for key in self.names}

@@ -42,7 +42,7 @@ def add_adapters(model: PreTrainedModel, config: StepConfig, task: str = "causal
         task_type=_PEFT_TASKS[task],
     )
     with warnings.catch_warnings(action="ignore"):  # of fan_in_fan_out in mixed models, which peft puts right itself
-        adapted = get_peft_model(model, settings, autocast_adapter_dtype=False)  # else they would be float32
+        adapted: Any = get_peft_model(model, settings, autocast_adapter_dtype=False)  # else they would be float32
     if adapted.peft_config["default"].target_parameters:
         raise Fp8Error("This peft puts adapters on stacked experts, which were not planned. Run: pip install -U peft")
     if model.name_or_path and Path(model.name_or_path).is_dir():  # so that the adapter loads from any working directory

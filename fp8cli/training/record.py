@@ -54,6 +54,7 @@ def describe_run(job: Job, stepper: Stepper, steps: int, rows: int, output: Path
         "started": job.started.isoformat(timespec="seconds"),
         "config": settings | options | resolved,
         "paths": {name: absolute(getattr(config, name)) for name in INPUTS if getattr(config, name)},
+        "plan_file": absolute(job.request.saved.source) if job.request.saved else None,
         "versions": versions(*["peft"] * bool(config.lora)),
         "device": target.gpu.name if target.gpu else "cpu",
         "dtype": str(stepper.model.dtype).removeprefix("torch."),

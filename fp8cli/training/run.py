@@ -47,8 +47,10 @@ def prepared(
             latest = earlier.checkpoints.latest()
         else:
             check_output(config.output, config.overwrite)
-        own_plan = {"plan": latest.path / PLAN_FILE, "emulate": planning.get("emulate")} if latest else None
-        job = prepare(config, own_plan or planning, started, resources)
+        own = {"plan": earlier and earlier.record.get("plan_file"), **planning}
+        if latest:  # its plan holds, whatever `auto` would choose today
+            own = {"plan": latest.path / PLAN_FILE, "emulate": planning.get("emulate")}
+        job = prepare(config, own, started, resources)
         if earlier:
             require_same_data(earlier, "data", job.corpus.facts())
             require_same_data(earlier, "eval_data", job.held_out.facts() if job.held_out else None)
@@ -118,7 +120,7 @@ def _open(folder: RunFolder, facts: dict[str, Any], done: int, is_resumed: bool)
     if is_resumed:
         record = folder.record
         facts["config"] |= {name: record["config"].get(name) for name in ("epochs", "global_batch_size")}
-        facts |= {name: record[name] for name in ("id", "fp8_layers") if name in record}
+        facts |= {name: record[name] for name in ("id", "plan_file", "fp8_layers") if name in record}
         facts["resumed_at"] = [*record.get("resumed_at", ()), done]
     folder.note(**facts)
     folder.cut_metrics(done)

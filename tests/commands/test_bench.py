@@ -8,6 +8,7 @@ from fp8cli.benchmark.peers import convert_with_torchao, peer_step, share_our_at
 from fp8cli.data.examples import Sample
 from fp8cli.training.batches import make_batch
 from fp8cli.training.config import StepConfig
+from fp8cli.training.lora import add_adapters
 from tests.support import small_model
 
 
@@ -21,8 +22,8 @@ def test_times_real_steps_from_a_config_alone(fp8, tmp_path):
 
 
 def test_the_table_never_passes_emulation_off_as_speed(fp8, llama_folder):
-    text = fp8("bench", llama_folder, "--steps", 1, "--only", "fp8-bf16", "--only", "fp8").stdout
-    assert "say nothing about sm90" in text and "float8's own share" in text
+    text = fp8("bench", llama_folder, "--steps", 1, "--only", "fp8-bf16", "--only", "fp8", "--lora", 2).stdout
+    assert "LoRA rank 2" in text and "say nothing about sm90" in text and "float8's own share" in text
 
 
 @pytest.mark.parametrize(
@@ -32,14 +33,16 @@ def test_the_presets_have_their_models_sizes(name, parameters):
     assert Job(name, StepConfig(), {}, 1).build("meta", torch.bfloat16).num_parameters() == parameters
 
 
-@pytest.mark.parametrize(("with_head", "converted"), [(False, 14), (True, 15)])
-def test_torchaos_step_really_trains(with_head, converted):
+@pytest.mark.parametrize(("with_head", "lora", "converted"), [(False, None, 14), (True, None, 15), (False, 16, 14)])
+def test_torchaos_step_really_trains(with_head, lora, converted):
     pytest.importorskip("torchao")
-    model, config = small_model(vocab_size=272), StepConfig(lr=1e-2)
+    model, config = small_model(vocab_size=272), StepConfig(lr=1e-2, lora=lora)
+    if lora:
+        add_adapters(model, config)
     batch = make_batch([[Sample("", torch.arange(32).numpy())]], packed=False)
     share_our_attention(model, config)
     assert convert_with_torchao(model, with_head, emulated=True) == converted
     before = model(batch.input_ids, labels=batch.labels).loss
     with torch.compiler.set_stance("force_eager"):
         peer_step(model, config, compiled=True)([batch])
-    assert model(batch.input_ids, labels=batch.labels).loss < 0.9 * before
+    assert model(batch.input_ids, labels=batch.labels).loss < (0.97 if lora else 0.9) * before

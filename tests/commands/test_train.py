@@ -99,6 +99,13 @@ def test_a_held_out_loss_that_is_not_finite_fails_but_keeps_the_model(fails, lla
     assert (tmp_path / "run" / "model.safetensors").exists()
 
 
+def test_sampling_settings_that_transformers_loads_but_will_not_save(fp8, data, tmp_path):
+    folder = save_folder(small_model(), tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"do_sample": false, "temperature": 0.6}')
+    fp8("train", folder, "--data", data, "--steps", 1, "-o", "run")
+    assert AutoModelForCausalLM.from_pretrained("run").generation_config.temperature == 0.6
+
+
 def test_weights_that_are_not_finite_are_named_at_step_one(fails, data, tmp_path):
     model = small_model()
     model.model.layers[1].mlp.up_proj.weight.data[0, 0] = torch.nan

@@ -118,6 +118,7 @@ def test_parquet_with_nulls_and_structs_of_different_fields(texts, read, tmp_pat
         ("a.parquet", b"text\na\n", "as Parquet"),
         ("a.xlsx", b"PK", "ends in .jsonl"),
     ],
+    ids=lambda value: "" if isinstance(value, bytes) else value,
 )
 def test_bad_files_name_the_place(read, tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)

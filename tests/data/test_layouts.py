@@ -1,4 +1,7 @@
+import importlib.util
 import json
+import re
+from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer, ByT5Tokenizer
@@ -31,6 +34,7 @@ def sharegpt(*turns):
     ("record", "settings", "expected"),
     [
         ({"prompt": "2+2=", "completion": 4}, {}, "2+2=«4<eos>»"),
+        ({"prompt": "", "completion": "AB"}, {}, "«AB<eos>»"),
         ({"input": "Q", "output": "A<eos>"}, {}, "Q«A<eos>»"),
         ({"prompt": "Q", "response": "A"}, {"layout": "chat"}, RENDERED),
         ({"prompt": chat("Q"), "completion": chat("", "A")[1:]}, {}, RENDERED),
@@ -120,6 +124,31 @@ def test_answers_are_found_in_awkward_templates(rendered, template, expected):
     assert rendered({"messages": chat("A", "A", "Q", "B")}, template=template) == [expected]
 
 
+@pytest.mark.parametrize(
+    ("family", "has_tools"),
+    [
+        *(
+            (family, True)
+            for family in ("qwen2_5", "qwen3", "llama3_1", "gptoss", "glm4moe", "deepseekv3", "gemma4_v9")
+        ),
+        *((family, False) for family in ("gemma3", "phi3", "mistral", "idefics3", "llava_next")),
+    ],
+)
+def test_real_models_templates(rendered, family, has_tools):
+    """As TRL collects them."""
+    trl = importlib.util.find_spec("trl") or pytest.skip("needs TRL")
+    template = (Path(trl.origin).parent / "chat_templates" / f"{family}.jinja").read_text()
+    tokenizer = byte_tokenizer(chat_template=template, bos_token="<s>")
+    tokenizer.add_tokens(sorted(set(re.findall(r"<[^\w\s/<][^\s<>{}]+>|<end_of_\w+>|<\w+\|>|</s>", template))))
+    call, result = WITH_TOOLS[1:3]
+    turns = [*chat("Q1"), *[call, {**result, "tool_call_id": "1"}] * has_tools, *chat("", "A1", "Q2", "A2")[1:]]
+    (text,) = rendered({"messages": turns}, tokenizer=tokenizer, seq_len=4096)
+    *calls, first, second = re.findall("«(.*?)»", text, re.DOTALL)
+    assert ["Oslo" in call for call in calls] == [True] * has_tools
+    assert re.search(r"A1\s?<.+>$", first) and re.search(r"A2\s?<.+>$", second, re.DOTALL)
+    assert all(part in re.sub("«.*?»", "", text, flags=re.DOTALL) for part in ["Q1", "Q2", *["wet"] * has_tools])
+
+
 def test_a_templates_date_is_the_runs_own(rendered):
     template = "{% if strftime_now is defined %}{{ strftime_now('%d %b') }}{% endif %}" + TEMPLATE
     assert rendered({"messages": chat("Q", "A")}, template=template, day=7) == [f"07 Mar{RENDERED}"]
@@ -199,6 +228,12 @@ def test_dropped_and_truncated_records_are_counted_aloud(rendered, read, tmp_pat
     assert facts.items() >= {"records": 5, "dropped": 3, "truncated": 1, "samples": 2, "tokens": 13}.items()
     with pytest.raises(Fp8Error, match=r"1 dropped, whose answer starts beyond --seq-len\). Raise --seq-len"):
         rendered(records[1], seq_len=8)
+
+
+def test_an_endless_chat_is_rendered_only_as_far_as_it_is_kept(rendered, caplog):
+    template = "{% if messages[99:] %}{{ raise_exception('Too far') }}{% endif %}" + TEMPLATE
+    (text,) = rendered({"messages": chat(*["Q", "A"] * 5000)}, template=template, seq_len=46)
+    assert text == RENDERED * 2 and "truncated 1 of 1" in caplog.text
 
 
 def test_a_long_text_is_cut_up_and_not_cut_short(texts, tmp_path, caplog):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, T5Config, T5ForConditionalGeneration
 
 from fp8cli.export import shards
 from tests.launching import FP8, launch
@@ -15,6 +15,12 @@ from tests.support import TEMPLATE, save_folder, small_model, snapshot, sqnr
 IDS = torch.arange(3, 40)[None]
 ALIGNED = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64}
 FLOAT8 = torch.float8_e4m3fn
+
+
+@pytest.fixture(autouse=True)
+def _no_gpu(monkeypatch):
+    """Where it sees one, transformers runs fp8-block with kernels from the Hub."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
 
 def logits(model):
@@ -105,6 +111,17 @@ def test_fp8_block_leaves_sizes_that_would_load_wrongly_in_bf16(fp8, tmp_path, s
     }
     assert plain == names - {"lm_head.weight"} and {key.split(".")[-2][:-5] for key in plain} == left
     assert sqnr(logits(tmp_path / "out"), logits(model)) > 22
+
+
+@pytest.mark.parametrize("name", ["fp8-dynamic", "fp8-block"])
+def test_layers_that_a_model_wants_in_high_precision_stay_in_bf16(fp8, tmp_path, name):
+    sizes = {"d_model": 128, "d_kv": 64, "num_heads": 2, "d_ff": 128, "num_layers": 1}
+    model = T5ForConditionalGeneration(T5Config(vocab_size=257, decoder_start_token_id=0, **sizes)).eval()
+    fp8("export", save_folder(model, tmp_path / "model"), "-o", "out", "--format", name)
+    float8 = {key.split(".")[-2] for key, value in tensors(tmp_path / "out").items() if value.dtype == FLOAT8}
+    assert float8 == {"q", "k", "v", "o", "wi"}
+    found = T5ForConditionalGeneration.from_pretrained(tmp_path / "out")
+    assert sqnr(found(IDS, labels=IDS).logits, model(IDS, labels=IDS).logits) > 20
 
 
 def test_a_model_with_nothing_that_fits_is_refused(fails, llama_folder, tmp_path):

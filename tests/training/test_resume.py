@@ -204,6 +204,17 @@ def test_checkpoints_come_by_the_clock_unless_told_otherwise(fails, train, tmp_p
     assert checkpoints(tmp_path / "run") == ["step-000006", "step-000007"]
 
 
+@pytest.mark.parametrize("has_checkpoint", [False, True])
+def test_an_edited_plan_still_holds_after_a_resume(fp8, train, chat_folder, stop_at, tmp_path, has_checkpoint):
+    fp8("convert", chat_folder, "-o", "planned")
+    plan = tmp_path / "planned" / "fp8-plan.yaml"
+    plan.write_text(plan.read_text().replace("action: convert", "action: skip", 3))
+    stop_at(2, *train, "--plan", plan, "-o", "run")
+    shutil.rmtree(plan.parent if has_checkpoint else tmp_path / "run" / "checkpoints")
+    fp8("train", "--resume", "-o", "run")
+    assert read_run(tmp_path / "run")[0]["fp8_layers"] == 12
+
+
 def test_a_run_folder_cannot_ask_for_remote_code(fp8, train, stop_at, tmp_path):
     stop_at(2, *train, "-o", "run", "--trust-remote-code")
     fp8("train", "--resume", "-o", "run")

@@ -1,5 +1,7 @@
 """Sequence-to-sequence, masked language models and classifiers."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -129,7 +131,8 @@ def test_the_task_can_be_named_and_data_that_does_not_suit_it_is_refused(fp8, fa
     assert "eval.jsonl, line 2: the label 'so-so'" in fails("train", bert, "--data", reviews, "--eval-data", held_out)
     roberta = tiny("roberta", tmp_path / "roberta", max_position_embeddings=257 + 1 + 16)
     assert "16 positions" in fails("train", roberta, "--data", text, "--seq-len", 17)
-    assert "truncated 5 of 12 records" in fp8("train", roberta, "--data", reviews, "--steps", 3).stderr
+    assert "truncated 5 of 12 records" in fp8("train", roberta, "--data", reviews, "--steps", 3, "-o", "run").stderr
+    assert json.loads((tmp_path / "run" / "tokenizer.json").read_text())["truncation"] is None
 
 
 def test_masking_follows_berts_recipe():

@@ -106,7 +106,7 @@ def main() -> None:
         apart(write_small_model, work / "model")
         for name, megabytes in itertools.product(arguments.files, (100, 1000)):
             apart(write_data, work / name, megabytes)
-            flags = ["--steps", 2, "--seq-len", 1024, "--batch-size", 1, "-o", work / "run", "--overwrite"]
+            flags = ["--steps", 2, "--seq-len", 256, "--batch-size", 1, "-o", work / "run", "--overwrite"]
             measure(f"{name}, {megabytes} MB", "train", work / "model", "--data", work / name, *flags)
             (work / name).unlink()
         return

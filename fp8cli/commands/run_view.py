@@ -22,10 +22,8 @@ def show_run(folder: RunFolder) -> None:
         for row in loss_curve(losses, "•" if stdout.encoding.startswith("utf") else "*"):
             show(row)
         show(f"Training loss: {losses[0]:.4f} at the first step, {losses[-1]:.4f} at the last")
-        time = datetime.timedelta(seconds=round(seconds))
-        show(
-            f"Steps: {len(losses):,}, with {tokens:,.0f} tokens in {time}; median {statistics.median(speeds):,.0f} tokens/s"
-        )
+        time, speed = datetime.timedelta(seconds=round(seconds)), statistics.median(speeds)
+        show(f"Steps: {len(losses):,}, with {tokens:,.0f} tokens in {time}; median {speed:,.0f} tokens/s")
     for name, style in (("loss", ".4f"), ("accuracy", ".1%")):
         if f"eval_{name}" in record:
             before, after = (record.get(f"{prefix}_{name}") for prefix in ("initial_eval", "eval"))

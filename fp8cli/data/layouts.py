@@ -22,6 +22,9 @@ class _Form(NamedTuple):
     def __str__(self) -> str:
         return " and ".join(self.columns)
 
+    def overlaps(self, other: "_Form") -> bool:
+        return not {*self.columns, *self.optional}.isdisjoint(other.columns)
+
 
 def _forms(layout: str, *choices: str, optional: str = "") -> list[_Form]:
     """Each choice lists the names that one column may have."""
@@ -134,24 +137,25 @@ class Layouts:
         return kept | {role: fields[name] for role, name in self.renamed.items() if name in fields}
 
     def _matching(self, fields: Mapping[str, Any], forms: Sequence[_Form]) -> list[_Form]:
-        """Forms whose columns are all filled, or else those whose columns are there."""
+        """Of those whose columns are there, the ones that are filled: a table has every column in every row."""
         if not all(role in fields for role in self.renamed):
             return []
         present = [form for form in forms if all(name in fields for name in form.columns)]
-        return [form for form in present if not any(is_blank(fields[name]) for name in form.columns)] or present
+        distinct = [x for at, x in enumerate(present) if not any(earlier.overlaps(x) for earlier in present[:at])]
+        return [form for form in distinct if not any(is_blank(fields[name]) for name in form.columns)] or distinct
 
     def _detect(self, record: Record, fields: Mapping[str, Any]) -> _Form:
         matching = self._matching(fields, self._forms)
         if not matching:
             expected = dict.fromkeys(str(next(f for f in self._forms if f.layout == x.layout)) for x in self._forms)
-            wanted = ", ".join(self.renamed.values()) + " (from --column)" if self.renamed else "; or ".join(expected)
+            absent = [name for role, name in self.renamed.items() if role not in fields]
+            wanted = f"{', '.join(absent)} (from --column)" if absent else "; or ".join(expected)
             raise Fp8Error(
                 f"{record.place}: this record has {_listed(record)}, and the task {self.task} needs {wanted}. "
                 f"Name your columns with --column ROLE=NAME, as in --column {self._forms[0].columns[0]}=body."
             )
         form = matching[0]
-        others = [other for other in matching if other.layout == form.layout or form.layout != self.layout]
-        rival = next((other for other in others if not {*form.columns, *form.optional} & {*other.columns}), None)
+        rival = next((x for x in matching[1:] if x.layout == form.layout or form.layout != self.layout), None)
         if rival and form.layout != "text":  # `text` is as a rule a rendering of the other columns
             raise Fp8Error(
                 f"{record.place}: this record has {form} as well as {rival}. "

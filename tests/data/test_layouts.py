@@ -79,6 +79,13 @@ def test_messages_and_conversations_read_alike_whatever_else_the_rows_hold(rende
     assert rendered(*records) == [RENDERED] * 3
 
 
+def test_a_blank_cell_does_not_change_which_columns_are_read(rendered):
+    alpaca = [{"instruction": "", "input": "Q", "output": "A"}, {"instruction": "Q", "input": "", "output": "A"}]
+    assert rendered(*alpaca) == [RENDERED] * 2
+    pairs = [{"prompt": "Q", "completion": answer, "response": "unused"} for answer in ("", "A")]
+    assert rendered(*pairs) == ["Q«A<eos>»"]
+
+
 def test_text_beside_another_layout_is_trained_whole_and_says_so(rendered, caplog):
     assert rendered({"instruction": "Q", "output": "A", "text": "T"}) == ["T<eos>"]
     assert "--layout alpaca" in caplog.text

@@ -1,5 +1,8 @@
 """Scaled-mm as a GPU that is not there would run it: the same numbers, and the same refusals."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 
 from fp8cli.errors import Fp8Error
@@ -39,9 +42,21 @@ def emulated_scaled_mm(
         raise Fp8Error(f"{arch} would refuse this float8 product: {fault}.")
     with torch.autocast(a.device.type, enabled=False):
         if a.device.type == "cpu":
-            return torch._scaled_mm(a, b, scale_a, scale_b, bias=bias, out_dtype=out_dtype)
+            with _without_onednn():
+                return torch._scaled_mm(a, b, scale_a, scale_b, bias=bias, out_dtype=out_dtype)
         out = (a.float() * scale_a) @ (b.float() * scale_b)
     return (out if bias is None else out + bias).to(out_dtype)
+
+
+@contextlib.contextmanager
+def _without_onednn() -> Iterator[None]:
+    """On a CPU with AMX, torch gives scaled-mm to oneDNN, which refuses the fnuz types."""
+    was_enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(was_enabled)
 
 
 # For compiled graphs: opaque, so that the rules are checked against the strides that the compiler really chose.

@@ -49,3 +49,12 @@ def test_the_real_sm90_agrees():
     operands, out = product(dtypes=(E5, E4), bias=torch.bfloat16, device="cuda")
     real = torch._scaled_mm(*operands, out_dtype=out)
     torch.testing.assert_close(emulated_scaled_mm(*operands, out, "sm90"), real, rtol=1e-2, atol=1e-2)
+
+
+def test_the_product_never_goes_to_onednn_which_has_no_fnuz_types(monkeypatch):
+    """It would only on a CPU with AMX, so the switch is what is checked."""
+    enabled = []
+    monkeypatch.setattr(torch, "_scaled_mm", lambda *_, **__: enabled.append(torch.backends.mkldnn.enabled))
+    operand, scale = torch.ones(16, 16).to(torch.float8_e4m3fnuz), torch.ones(())
+    emulated_scaled_mm(operand, operand.t(), scale, scale, None, torch.float32, "gfx942")
+    assert enabled == [False] and torch.backends.mkldnn.enabled

@@ -1,6 +1,5 @@
 """Reads Parquet files and Hub datasets, whose rows both come from Arrow."""
 
-import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,8 +8,6 @@ from fp8cli.data.layouts import Layouts
 from fp8cli.data.records import LARGEST_RECORD, Record, column_name, too_large
 from fp8cli.errors import Fp8Error, first_line
 from fp8cli.extras import require_extra
-
-log = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE = 64
 _READ_BYTES = 2**20  # without a buffer, a whole row group is read at once, and that may be the whole file

@@ -32,8 +32,7 @@ class ChatTemplate:
         self._sources: dict[bool, str] = {}  # by whether there are tools
         # Templates for images may take content only as a list of parts, and write nothing for a string.
         self._takes_parts = False
-        self._takes_parts = not self._shows_content()
-        self._takes_parts &= self._shows_content()
+        self._takes_parts = not self._shows(_STAND_IN) and self._shows(_as_parts(_STAND_IN))
 
     def render(self, chat: Chat) -> tuple[str, list[Span]]:
         """Each span ends with the token that ends its turn, so that the model learns to stop."""
@@ -61,8 +60,8 @@ class ChatTemplate:
             spans[-1] = start, len(text)
         return text, spans
 
-    def _shows_content(self) -> bool:
-        probe = Chat("", [{"role": "user", "content": _STAND_IN}], [])
+    def _shows(self, content: object) -> bool:
+        probe = Chat("", [{"role": "user", "content": content}], [])
         return _STAND_IN in self._try(probe, probe.messages)
 
     def _source(self, chat: Chat) -> str:
@@ -77,7 +76,7 @@ class ChatTemplate:
 
     def _apply(self, chat: Chat, messages: list[dict[str, Any]], prompting: bool = False) -> str:
         if self._takes_parts:
-            messages = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
+            messages = [{**message, "content": _as_parts(message["content"])} for message in messages]
         options: dict[str, Any] = {"chat_template": self._source(chat), "add_generation_prompt": prompting}
         return str(self.tokenizer.apply_chat_template(messages, tools=chat.tools, tokenize=False, **options))
 
@@ -130,6 +129,10 @@ class ChatTemplate:
         rest = text[end:].lstrip()
         marker = next((marker for marker in self._markers if rest.startswith(marker)), None)
         return len(text) - len(rest) + len(marker) if marker else end
+
+
+def _as_parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]
 
 
 def _with_arguments_as_text(message: dict[str, Any]) -> dict[str, Any]:

@@ -68,7 +68,7 @@ def train(job: Job, earlier: RunFolder | None, latest: Checkpoint | None, progre
         log.info("%d tensors of the head start from random values, such as %s.", len(new), new[0])
     fingerprint = model_fingerprint(model, new)
     if earlier:
-        _require_same_model(earlier, config, fingerprint)
+        _require_same_model(earlier, config, fingerprint, has_checkpoint=latest is not None)
     preprocessor = load_processor(config.model, model, config.trust_remote_code) or job.tokenizer
     if config.chat_template:
         preprocessor.chat_template = job.tokenizer.chat_template
@@ -101,9 +101,9 @@ def train(job: Job, earlier: RunFolder | None, latest: Checkpoint | None, progre
     return folder
 
 
-def _require_same_model(earlier: RunFolder, config: TrainConfig, fingerprint: str) -> None:
+def _require_same_model(earlier: RunFolder, config: TrainConfig, fingerprint: str, has_checkpoint: bool) -> None:
     # A run that overwrites its own model may have been killed just as it did so. Its checkpoint has every weight.
-    is_in_place = absolute(config.model) == absolute(earlier.path)
+    is_in_place = has_checkpoint and absolute(config.model) == absolute(earlier.path)
     if earlier.record.get("model_fingerprint", fingerprint) != fingerprint and not is_in_place:
         was = earlier.record["config"]["model"]
         raise conflict(earlier, f"the weights of the model {config.model} are not those that it began with, from {was}")
@@ -111,6 +111,7 @@ def _require_same_model(earlier: RunFolder, config: TrainConfig, fingerprint: st
 
 def _new_folder(job: Job) -> RunFolder:
     path = job.config.output or fresh_folder(job.config.model)
+    check_output(path, job.config.overwrite)  # again: another run may have come and gone while the data was read
     path.mkdir(parents=True, exist_ok=True)
     job.resources.enter_context(locked(path))
     return RunFolder.fresh(path)

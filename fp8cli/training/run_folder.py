@@ -35,16 +35,13 @@ def check_output(path: Path | None, overwrite: bool) -> None:
         return
     with locked(path):
         status, step = _record_or_nothing(path).get("status"), max(CheckpointFolder(path).steps(), default=None)
-    if overwrite:
+    if overwrite or (status in ("failed", "interrupted") and _holds_only_logs(path)):
         return
-    if status in ("failed", "interrupted") and _holds_only_logs(path):
-        log.info("Starting again in %s, whose last run left no model.", path)
-    elif status and status != "finished":
+    if status and status != "finished":
         held = f"holds a run that stopped{f', with a checkpoint at step {step}' if step else ''}"
         raise Fp8Error(f"{path} {held}. Add --resume to go on with it, or --overwrite to replace it.")
-    else:
-        held = "holds a finished run" if status else "is not empty"
-        raise Fp8Error(f"{path} {held}. Choose another -o, or add --overwrite.")
+    held = "holds a finished run" if status else "is not empty"
+    raise Fp8Error(f"{path} {held}. Choose another -o, or add --overwrite.")
 
 
 @contextlib.contextmanager
@@ -117,6 +114,8 @@ class RunFolder:
             # The record goes first: without it, nothing else here is taken for a run.
             (live / RECORD).unlink(missing_ok=True)
             CheckpointFolder(live).remove_all()
+        elif (path / RECORD).exists():
+            log.info("Starting again in %s, whose last run left no model.", path)
         live.mkdir(parents=True, exist_ok=True)
         return cls(path, live, {"schema": SCHEMA})
 

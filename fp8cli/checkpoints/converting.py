@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from fp8cli.checkpoints.loading import build_model, load_config, load_model, load_processor, load_tokenizer
 from fp8cli.checkpoints.quantization import refuse_quantized
-from fp8cli.checkpoints.saving import contents_of, replacing_model, write_model
+from fp8cli.checkpoints.saving import replacing_model, require_empty, write_model
 from fp8cli.errors import Fp8Error, first_line
 from fp8cli.float8.convert import apply_plan, revert
 from fp8cli.float8.operands import watch_float8
@@ -27,8 +27,7 @@ CHECK_TOKENS = 15  # odd, so that the check covers the padding of tokens
 def convert_folder(
     source: str, output: Path, planning: Mapping[str, Any], *, overwrite: bool, trust_remote_code: bool
 ) -> Plan:
-    if contents_of(output) and not overwrite:
-        raise Fp8Error(f"{output} is not empty. Choose another -o, or add --overwrite.")
+    require_empty(output, overwrite)
     request = settle(planning, "convert", source)
     config = load_config(source, trust_remote_code)
     refuse_quantized(source, config)

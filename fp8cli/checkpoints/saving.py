@@ -2,11 +2,12 @@
 
 import contextlib
 import errno
+import json
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ from transformers import GenerationConfig, PreTrainedModel
 from fp8cli.errors import Fp8Error, first_line
 from fp8cli.planning.plan import PLAN_FILE, Plan
 
-STAGING = ".saving-"
+RECORD, METRICS = "run.json", "metrics.jsonl"
+_STAGING = ".saving-"
 
 # An earlier model's files, which loaders would mix with the new one's or prefer to them.
 _MODEL_FILES = (
@@ -40,8 +42,8 @@ _MODEL_FILES = (
     "vocab.txt",
     "merges.txt",
     PLAN_FILE,
-    "run.json",
-    "metrics.jsonl",
+    RECORD,
+    METRICS,
 )
 
 
@@ -49,6 +51,32 @@ def contents_of(folder: Path) -> set[str]:
     if folder.exists() and not folder.is_dir():
         raise Fp8Error(f"{folder} is a file. Give -o a folder.")
     return {path.name for path in folder.iterdir()} if folder.exists() else set()
+
+
+def require_empty(folder: Path, overwrite: bool) -> None:
+    if contents_of(folder) and not overwrite:
+        raise Fp8Error(f"{folder} is not empty. Choose another -o, or add --overwrite.")
+
+
+def record_in(folder: Path) -> dict[str, Any]:
+    """Empty where there is none that can be read."""
+    try:
+        return dict(json.loads((folder / RECORD).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def split_into_files(sizes: Mapping[str, int], limit: int) -> list[list[str]]:
+    """The keys in their order. A tensor larger than `limit` bytes has a file to itself."""
+    files: list[list[str]] = []
+    filled = 0
+    for key, size in sizes.items():
+        if not files or filled + size > limit:
+            files.append([])
+            filled = 0
+        files[-1].append(key)
+        filled += size
+    return files
 
 
 def write_model(folder: Path, model: Any, plan: Plan, preprocessor: Any | None) -> None:
@@ -66,12 +94,12 @@ def write_model(folder: Path, model: Any, plan: Plan, preprocessor: Any | None) 
 @contextlib.contextmanager
 def replacing_model(folder: Path) -> Iterator[Path]:
     """Yields where to write the model. Files in `folder` that belong to no model are left alone."""
-    for abandoned in folder.glob(f"{STAGING}*"):
+    for abandoned in folder.glob(f"{_STAGING}*"):
         shutil.rmtree(abandoned)
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        with tempfile.TemporaryDirectory(prefix=STAGING, dir=folder) as temporary:
+        with tempfile.TemporaryDirectory(prefix=_STAGING, dir=folder) as temporary:
             staging = Path(temporary)
             try:
                 yield staging

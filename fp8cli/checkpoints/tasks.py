@@ -14,6 +14,7 @@ AUTO_CLASSES = {
     "mlm": "AutoModelForMaskedLM",
     "classification": CLASSIFIER,
 }
+PEFT_TASKS = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "classification": "SEQ_CLS"}  # it has none for mlm
 
 
 def own_task(model: PreTrainedModel) -> str | None:

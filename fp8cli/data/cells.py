@@ -68,7 +68,7 @@ class Cells(NamedTuple):
         return Empty(self.place, "whose prompt is empty") if needs_prompt and not has_prompt else None
 
     def _context(self) -> str:
-        return self._text("input") if "input" in self.optional and self._text("input") else self._text("context")
+        return ("input" in self.optional and self._text("input")) or self._text("context")
 
     def _optional(self, name: str) -> Any:
         return self.fields.get(name) if name in self.optional else None

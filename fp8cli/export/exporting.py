@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from huggingface_hub import snapshot_download
 from transformers.utils import cached_file
 
-from fp8cli.checkpoints.saving import contents_of, replacing_model
-from fp8cli.errors import Fp8Error, UsageError, suggest
+from fp8cli.checkpoints.saving import replacing_model, require_empty
+from fp8cli.errors import UsageError, suggest
 from fp8cli.export.formats import FORMATS
 from fp8cli.export.selection import Selection, select
 from fp8cli.export.shards import Readback, ShardWriter
@@ -40,8 +40,7 @@ def export(
     if name not in FORMATS:
         raise UsageError(f"--format cannot be '{name}'. {suggest(name, FORMATS)}")
     _require_another_folder(output, location)
-    if contents_of(output) and not overwrite:
-        raise Fp8Error(f"{output} is not empty. Choose another -o, or add --overwrite.")
+    require_empty(output, overwrite)
     source, format = Source(location, base, trust_remote_code), FORMATS[name]
     _require_another_folder(output, source.base)
     selection = select(source, name, format) if format else Selection(set(), [], [])

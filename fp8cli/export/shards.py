@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
+from fp8cli.checkpoints.saving import split_into_files
 from fp8cli.checkpoints.weights import Weights
 from fp8cli.errors import Fp8Error
 from fp8cli.export.formats import BLOCK, FLOAT8, Float8Format
@@ -42,7 +43,8 @@ class ShardWriter:
         self._keep_float32 = getattr(source.outline, "_keep_in_fp32_modules_strict", None) or ()
 
     def write(self, folder: Path, quantization: dict[str, Any], report: Callable[[int, int], None]) -> None:
-        shards = self._shards()
+        sizes = {key: math.prod(x) * (1 if key in self.float8_keys else 2) for key, x in self.source.shapes.items()}
+        shards = split_into_files(sizes, SHARD_BYTES)
         files: dict[str, str] = {}
         for number, keys in enumerate(shards, start=1):
             name = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else "model.safetensors"
@@ -54,18 +56,6 @@ class ShardWriter:
         if shards[1:]:
             index = {"metadata": {"total_size": self.bytes_written}, "weight_map": files}
             (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
-
-    def _shards(self) -> list[list[str]]:
-        shards: list[list[str]] = []
-        size = math.inf
-        for key, shape in self.source.shapes.items():
-            needed = math.prod(shape) * (1 if key in self.float8_keys else 2)
-            if size + needed > SHARD_BYTES:
-                shards.append([])
-                size = 0
-            shards[-1].append(key)
-            size += needed
-        return shards
 
     def _write_shard(self, path: Path, keys: list[str]) -> list[str]:
         tensors = {name: tensor for key in keys for name, tensor in self._stored(key).items()}

@@ -1,6 +1,5 @@
 """The model to export: a checkpoint's tensors, under its own keys, with an adapter merged in as they are read."""
 
-import json
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -13,12 +12,13 @@ from transformers.pytorch_utils import Conv1D
 
 from fp8cli.checkpoints.loading import build_model, load_config
 from fp8cli.checkpoints.quantization import quantization_of, refuse_quantized, without_quantization
-from fp8cli.checkpoints.tasks import AUTO_CLASSES, name_classes, own_task
+from fp8cli.checkpoints.saving import record_in
+from fp8cli.checkpoints.tasks import AUTO_CLASSES, PEFT_TASKS, name_classes, own_task
 from fp8cli.checkpoints.weights import Weights
 from fp8cli.errors import Fp8Error, UsageError
 from fp8cli.export.adapter import CONFIG, USE_PEFT, Adapter
 
-_TASK_OF_PEFT = {"CAUSAL_LM": "causal", "SEQ_2_SEQ_LM": "seq2seq", "SEQ_CLS": "classification"}
+_TASK_OF_PEFT = {name: task for task, name in PEFT_TASKS.items()}
 
 
 class Source:
@@ -62,10 +62,7 @@ class Source:
 
     def _take_adapters_head(self, adapter: Adapter, config: PreTrainedConfig, trust_remote_code: bool) -> None:
         """An adapter's config has no room for a new head's class and labels. The run's record has them."""
-        try:
-            record = dict(json.loads((adapter.folder / "run.json").read_bytes()))
-        except (OSError, ValueError, TypeError):
-            record = {}
+        record = record_in(adapter.folder)
         task = record.get("task") or _TASK_OF_PEFT.get(str(adapter.settings.get("task_type")))
         if task not in AUTO_CLASSES or (task == own_task(self.outline) and "classes" not in record):
             return

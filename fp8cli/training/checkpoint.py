@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 import torch.distributed.checkpoint as dcp
 
-from fp8cli.checkpoints.saving import write_failure
+from fp8cli.checkpoints.saving import split_into_files, write_failure
 from fp8cli.errors import Fp8Error, first_line
 from fp8cli.planning.plan import PLAN_FILE, Plan
 from fp8cli.training.batches import Position
@@ -81,12 +81,8 @@ def _tensors(stepper: Stepper, stepped: Iterable[str]) -> dict[str, torch.Tensor
 
 
 def _file_numbers(tensors: Mapping[str, torch.Tensor]) -> dict[str, int]:
-    numbers, number, size = {}, 1, 0
-    for key, tensor in tensors.items():
-        if size and size + tensor.nbytes > FILE_BYTES:
-            number, size = number + 1, 0
-        numbers[key], size = number, size + tensor.nbytes
-    return numbers
+    files = split_into_files({key: tensor.nbytes for key, tensor in tensors.items()}, FILE_BYTES)
+    return {key: number for number, keys in enumerate(files, start=1) for key in keys}
 
 
 @contextlib.contextmanager

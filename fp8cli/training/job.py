@@ -122,8 +122,19 @@ def prepare(
     plan = plan or plan_for_training(outline, request, config, corpus.store.longest)
     settled: dict[str, Any] = {"task": task, "seq_len": seq_len, "compile": is_compiled(config, request.target)}
     return Job(
-        *(replace(config, **settled), started, request, plan, model_config, auto_class, outline, tokenizer),
-        *(corpus, held_out, encoder.classes.names, finish, resources),
+        config=replace(config, **settled),
+        started=started,
+        request=request,
+        plan=plan,
+        model_config=model_config,
+        auto_class=auto_class,
+        outline=outline,
+        tokenizer=tokenizer,
+        corpus=corpus,
+        held_out=held_out,
+        classes=encoder.classes.names,
+        finish=finish,
+        resources=resources,
     )
 
 

@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from fp8cli.checkpoints.saving import sync
+from fp8cli.checkpoints.saving import METRICS, sync
 from fp8cli.float8.convert import revert
 from fp8cli.training import checkpoint
 from fp8cli.training.batches import Batch, Batcher, Position
 from fp8cli.training.job import Job
-from fp8cli.training.run_folder import METRICS, RunFolder
+from fp8cli.training.run_folder import RunFolder
 from fp8cli.training.step import Stepper, StepResult
 from fp8cli.training.stopping import Stopped, StopRequest
 from fp8cli.training.trackers import Trackers

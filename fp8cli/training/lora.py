@@ -10,13 +10,12 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from fp8cli.checkpoints.loading import is_in_head
+from fp8cli.checkpoints.tasks import PEFT_TASKS
 from fp8cli.errors import Fp8Error
 from fp8cli.extras import require_extra
 from fp8cli.planning.block_linears import block_linears
 from fp8cli.planning.plan import Plan
 from fp8cli.training.config import StepConfig
-
-_PEFT_TASKS = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "classification": "SEQ_CLS", "mlm": None}
 
 
 def require_peft() -> None:
@@ -39,7 +38,7 @@ def add_adapters(model: PreTrainedModel, config: StepConfig, task: str = "causal
         target_modules=_shortest_names(model, [layer.name for layer in layers]),
         fan_in_fan_out=all(layer.kind == "conv1d" for layer in layers),
         modules_to_save=_head_modules(model, new) if task == "classification" else None,
-        task_type=_PEFT_TASKS[task],
+        task_type=PEFT_TASKS.get(task),
     )
     with warnings.catch_warnings(action="ignore"):  # of fan_in_fan_out in mixed models, which peft puts right itself
         adapted: Any = get_peft_model(model, settings, autocast_adapter_dtype=False)  # else they would be float32

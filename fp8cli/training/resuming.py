@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from fp8cli.checkpoints.saving import RECORD
 from fp8cli.errors import UsageError
 from fp8cli.planning.layers import find_layers
 from fp8cli.planning.options import WORKLOAD, PlanOptions
@@ -16,7 +17,7 @@ from fp8cli.planning.plan import Plan
 from fp8cli.planning.saved import fit_to_model, read_plan
 from fp8cli.settings import field_names, flag, plain, read_settings
 from fp8cli.training.config import PLANNING_KEYS, TrainConfig
-from fp8cli.training.run_folder import DEFAULT_PARENT, RECORD, REPLACEMENT, RunFolder, folder_stem, read_record
+from fp8cli.training.run_folder import DEFAULT_PARENT, REPLACEMENT, RunFolder, folder_stem, read_record
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fp8cli.checkpoints.saving import contents_of, replacing_model, write_model
+from fp8cli.checkpoints.saving import METRICS, RECORD, contents_of, record_in, replacing_model, write_model
 from fp8cli.errors import Fp8Error
 from fp8cli.planning.plan import Plan
 from fp8cli.training.checkpoint_folder import FOLDER, CheckpointFolder
@@ -20,7 +20,6 @@ from fp8cli.training.checkpoint_folder import FOLDER, CheckpointFolder
 log = logging.getLogger(__name__)
 
 SCHEMA = 1
-RECORD, METRICS = "run.json", "metrics.jsonl"
 DEFAULT_PARENT = Path("runs")
 # Where a run that overwrites keeps its files, so that the old run stays whole until the new one has finished.
 REPLACEMENT = "in-progress"
@@ -34,7 +33,7 @@ def check_output(path: Path | None, overwrite: bool) -> None:
     if path is None or not contents_of(path) - {_DRAFT}:
         return
     with locked(path):
-        status, step = _record_or_nothing(path).get("status"), max(CheckpointFolder(path).steps(), default=None)
+        status, step = record_in(path).get("status"), max(CheckpointFolder(path).steps(), default=None)
     if overwrite or (status in ("failed", "interrupted") and _holds_only_logs(path)):
         return
     if status and status != "finished":
@@ -89,13 +88,6 @@ def fresh_folder(model: str) -> Path:
             continue
         return path
     raise AssertionError
-
-
-def _record_or_nothing(folder: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads((folder / RECORD).read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return {}
 
 
 def _holds_only_logs(folder: Path) -> bool:
@@ -170,5 +162,5 @@ class RunFolder:
     def _remove_replaced_run(self) -> None:
         """Its checkpoints and curves would pass for the new run's."""
         CheckpointFolder(self.path).remove_all()
-        if "tensorboard" in _record_or_nothing(self.path).get("config", {}).get("tracker", ()):
+        if "tensorboard" in record_in(self.path).get("config", {}).get("tracker", ()):
             shutil.rmtree(self.path / "tensorboard", ignore_errors=True)

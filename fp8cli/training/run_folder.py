@@ -162,5 +162,6 @@ class RunFolder:
     def _remove_replaced_run(self) -> None:
         """Its checkpoints and curves would pass for the new run's."""
         CheckpointFolder(self.path).remove_all()
-        if "tensorboard" in record_in(self.path).get("config", {}).get("tracker", ()):
+        config = record_in(self.path).get("config")  # the file may be another program's
+        if isinstance(config, dict) and "tensorboard" in (config.get("tracker") or ()):
             shutil.rmtree(self.path / "tensorboard", ignore_errors=True)

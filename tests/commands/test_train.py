@@ -174,3 +174,11 @@ def test_the_real_gpt2_trains_its_48_conv1d_layers(fp8, data, tmp_path, arch, dt
     assert record["eval_loss"] < 0.9 * record["initial_eval_loss"]
     assert repr(fp8cli.load("run").transformer.h[0]).count("Float8Conv1D") == 4
     assert f"dtypes: {{forward: {dtype}," in (tmp_path / "run" / "fp8-plan.yaml").read_text()
+
+
+def test_another_programs_run_json_is_overwritten(fp8, llama_folder, data, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / "run.json").write_text('{"config": "base.yaml"}')
+    (tmp_path / "run" / "base.yaml").touch()
+    fp8("train", llama_folder, "--data", data, "--steps", 1, "-o", "run", "--overwrite")
+    assert read_run(tmp_path / "run")[0]["status"] == "finished"

@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 
 import fp8cli
 from fp8cli.cli import app
+from fp8cli.float8 import probe
 from fp8cli.hardware import target
 from fp8cli.hardware.archs import arch_named
 from tests.support import SENTENCES, TEMPLATE, chat, save_folder, small_model, write_jsonl, write_records
@@ -43,8 +44,14 @@ def device(request):
 
 @pytest.fixture
 def pretend_gpu(monkeypatch):
-    """For planning, which never touches the device."""
-    return lambda name, arch: monkeypatch.setattr(target, "detect_gpu", lambda: target.Gpu(name, arch_named(arch)))
+    """For planning. The probe runs on the CPU, under that arch's rules."""
+
+    def pretend(name, arch):
+        monkeypatch.setattr(target, "detect_gpu", lambda: target.Gpu(name, arch_named(arch), "cpu"))
+        probe._probe.cache_clear()
+
+    yield pretend
+    probe._probe.cache_clear()
 
 
 @pytest.fixture

@@ -9,6 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from fp8cli import Float8Layer
+from fp8cli.hardware.target import detect_gpu
+from fp8cli.planning.recipes import recipes_of
 
 SMALL = {
     "vocab_size": 257,
@@ -45,6 +47,14 @@ def small_model(model_type="llama", seed=0, **changes):
     torch.manual_seed(seed)
     settings = {name: value for name, value in {**SMALL, **changes}.items() if value is not ...}
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
+
+
+def target_for(recipe, device):
+    """The device's own arch if that has the recipe, and else an emulated one that has."""
+    gpu = detect_gpu() if device == "cuda" else None
+    if gpu and recipe in recipes_of(gpu.arch):
+        return {}
+    return {"arch": "sm100" if recipe == "mxfp8" else "sm90", "emulate": True}
 
 
 def float8_names(model):

@@ -14,7 +14,7 @@ from fp8cli.benchmark.measure import Job, is_preset, load_libraries, measure
 from fp8cli.benchmark.workloads import CONTENDERS, PRESETS
 from fp8cli.checkpoints.tasks import own_task
 from fp8cli.errors import Fp8Error, UsageError, first_line, suggest
-from fp8cli.planning.planner import settle
+from fp8cli.planning.planner import Request, settle
 from fp8cli.settings import read_settings
 from fp8cli.training.config import StepConfig
 from fp8cli.training.lora import require_peft
@@ -34,7 +34,7 @@ def compare(
     job = Job(model, config, dict(planning), steps)
     request = settle(planning, "train", model)
     target = request.target
-    names = _contenders(only, is_compiled(config, target), request.options.head)
+    names = _contenders(only, is_compiled(config, target), request)
     outline = job.build("meta", torch.bfloat16)
     if own_task(outline) != "causal":
         raise Fp8Error(f"fp8 bench takes causal language models, and this is a {type(outline).__name__}. Name another.")
@@ -64,6 +64,7 @@ def compare(
         "device": target.gpu.name if target.gpu else "cpu",
         "arch": plan.arch,
         "emulated": plan.emulated,
+        "recipe": plan.recipe,
         "versions": versions("torchao", *["peft"] * bool(config.lora)),
         "batch_size": config.batch_size,
         "seq_len": sequence_length(outline, config),
@@ -78,7 +79,7 @@ def compare(
     }
 
 
-def _contenders(only: Sequence[str], compiled: bool, head: str) -> list[str]:
+def _contenders(only: Sequence[str], compiled: bool, request: Request) -> list[str]:
     has_torchao = importlib.util.find_spec("torchao") is not None
     for name in only:
         if name not in CONTENDERS:
@@ -89,7 +90,8 @@ def _contenders(only: Sequence[str], compiled: bool, head: str) -> list[str]:
     if compiled and not only:
         wanted |= {"bf16-compiled", "fp8-eager"}
         if has_torchao:
-            wanted |= {"torchao", "torchao-head"} if head == "fp8" else {"torchao"}
+            peer = "torchao-rowwise" if request.recipe.name == "rowwise" else "torchao"
+            wanted |= {peer, f"{peer}-head"} if request.options.head == "fp8" else {peer}
         else:
             log.info("torchao is not installed, so it is not timed.")
     return [name for name in CONTENDERS if name in wanted]

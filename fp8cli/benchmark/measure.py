@@ -24,6 +24,7 @@ from fp8cli.data.examples import Sample
 from fp8cli.errors import Fp8Error
 from fp8cli.planning.cost import GIB
 from fp8cli.planning.planner import settle
+from fp8cli.planning.recipes import RECIPES
 from fp8cli.training.batches import Batch, make_batch
 from fp8cli.training.clock import Moment
 from fp8cli.training.config import StepConfig
@@ -73,8 +74,8 @@ def _measure(job: Job, contender: str) -> dict[str, Any]:
     config, planning = job.config, job.planning
     if contender == "fp8-eager":
         config = replace(config, compile=False)
-    elif contender == "fp8-bf16":
-        planning = {**planning, "recipe": "bf16"}
+    elif (recipe := contender.removeprefix("fp8-")) in ("bf16", *RECIPES):
+        planning = {**planning, "recipe": recipe}
     request = settle(planning, "train", job.model)
     target = request.target
     torch.manual_seed(config.seed)
@@ -93,7 +94,8 @@ def _measure(job: Job, contender: str) -> dict[str, Any]:
     else:
         share_our_attention(model, config)
         if contender.startswith("torchao"):
-            float8_layers = convert_with_torchao(model, contender == "torchao-head", target.emulated)
+            recipe = "rowwise" if "rowwise" in contender else "tensorwise"
+            float8_layers = convert_with_torchao(model, contender.endswith("-head"), target.emulated, recipe)
         step = peer_step(model, config, compiled=contender != "bf16-eager")
 
     steps = _random_batches(model, config, WARMUP_STEPS + job.steps, contender == "fp8-packed")

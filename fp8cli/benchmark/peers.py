@@ -1,6 +1,7 @@
 """The peers' training step, at its best: stock transformers in bf16, with or without torchao's float8."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +17,7 @@ from fp8cli.training.packing import set_up_packing
 from fp8cli.training.step import sequence_length
 
 
-def convert_with_torchao(model: PreTrainedModel, with_head: bool, emulated: bool) -> int:
+def convert_with_torchao(model: PreTrainedModel, with_head: bool, emulated: bool, recipe: str = "tensorwise") -> int:
     """Returns how many layers it converted."""
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
     from torchao.float8.float8_linear import Float8Linear
@@ -27,7 +28,8 @@ def convert_with_torchao(model: PreTrainedModel, with_head: bool, emulated: bool
         is_wanted = (with_head or module is not head) and ".lora_" not in name
         return is_wanted and not any(size % MULTIPLE for size in module.weight.shape)
 
-    convert_to_float8_training(model, module_filter_fn=fits, config=Float8LinearConfig(emulate=emulated))
+    config = replace(Float8LinearConfig.from_recipe_name(recipe), emulate=emulated)
+    convert_to_float8_training(model, module_filter_fn=fits, config=config)
     return sum(isinstance(module, Float8Linear) for module in model.modules())
 
 

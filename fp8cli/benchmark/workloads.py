@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from fp8cli.planning.recipes import RECIPES
+
 
 class Preset(NamedTuple):
     config: dict[str, Any]
@@ -55,7 +57,9 @@ CONTENDERS = {
     "bf16-compiled": "the same, with each block compiled, and the head compiled with its loss",
     "torchao": "bf16-compiled with torchao's tensorwise float8, head in bf16",
     "torchao-head": "torchao with the head in float8 too",
-    "fp8-bf16": "fp8 train --recipe bf16",
+    "torchao-rowwise": "bf16-compiled with torchao's rowwise float8, head in bf16",
+    "torchao-rowwise-head": "torchao-rowwise with the head in float8 too",
+    **{f"fp8-{recipe}": f"fp8 train --recipe {recipe}" for recipe in ("bf16", *RECIPES)},
     "fp8-eager": "fp8 train --no-compile",
     "fp8-packed": "fp8 train on rows packed with samples of random lengths",
     "fp8": "fp8 train",

@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+from fp8cli.planning.recipes import RECIPES
+
 Command = Callable[..., None]
 
 
@@ -24,9 +26,9 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 TRUST = {"trust_remote_code": option(bool, "Run Python code that comes with the model.", "--trust-remote-code")}
 PLANNING = {
     "arch": _planning(str, "auto (default), an arch such as sm90 or gfx942, or a card such as h100 or mi300x."),
-    "recipe": _planning(str, "auto (default), tensorwise, or bf16 for no float8."),
+    "recipe": _planning(str, f"auto (default), {', '.join(RECIPES)}, or bf16 for no float8."),
     "layers": _planning(str, "auto (default): those that get faster; or all."),
-    "misfit": _planning(str, "For sizes that are no multiple of 16: auto (default), pad, skip or error."),
+    "misfit": _planning(str, "For sizes that the recipe cannot take: auto (default), pad, skip or error."),
     "head": _planning(str, "auto (default), bf16, backward (exact loss, float8 gradients) or fp8."),
     "include": _planning(list[str], "Convert only layers that match. Repeatable.", metavar="GLOB"),
     "exclude": _planning(list[str], "Leave layers that match in bf16. Repeatable.", metavar="GLOB"),

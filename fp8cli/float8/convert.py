@@ -6,9 +6,8 @@ import torch
 from torch import nn
 
 from fp8cli.float8.linear import Float8Conv1D, Float8Layer, Float8Linear
-from fp8cli.float8.operands import DtypePair, Spec
-from fp8cli.hardware.archs import arch_named
-from fp8cli.planning.plan import Plan, Product
+from fp8cli.float8.spec import Spec, make_spec
+from fp8cli.planning.plan import Plan
 from fp8cli.planning.sharding import own_class, set_own_class
 
 
@@ -16,12 +15,18 @@ def apply_plan(model: nn.Module, plan: Plan, classes: Iterable[type[Float8Layer]
     """`plan` must have been made for this model. `classes` are a plugin's own float8 layers."""
     revert(model)
     known: list[type[Float8Layer]] = [Float8Linear, Float8Conv1D, *classes]
-    float8_class: dict[type, type] = {cls.plain_class: cls for cls in known}
+    float8_class: dict[type, type[Float8Layer]] = {cls.plain_class: cls for cls in known}
     for layer in plan.float8_layers:
         module = model.get_submodule(layer.name)
-        set_own_class(module, float8_class[own_class(module)])
-        dtypes = map(_dtypes, layer.products)
-        vars(module)["float8"] = Spec(plan.arch, plan.emulated, arch_named(plan.arch).fast_accumulation, *dtypes)
+        convert_layer(module, float8_class[own_class(module)], make_spec(plan.arch, plan.emulated, layer.products))
+
+
+def convert_layer(module: nn.Module, cls: type[Float8Layer], spec: Spec) -> None:
+    set_own_class(module, cls)
+    assert isinstance(module, Float8Layer)
+    vars(module)["float8"] = spec
+    if spec.is_delayed:
+        module._place_float8_history(module.weight.device)
 
 
 def revert(model: nn.Module) -> None:
@@ -29,8 +34,11 @@ def revert(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, Float8Layer):
             del module.float8
+            vars(module).pop("_float8_history", None)
             set_own_class(module, module.plain_class)
 
 
-def _dtypes(product: Product | None) -> DtypePair | None:
-    return (getattr(torch, product.dtypes[0]), getattr(torch, product.dtypes[1])) if product else None
+def scaling_histories(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The live history of each layer that has delayed scaling, by its name."""
+    layers = ((name, module) for name, module in model.named_modules() if isinstance(module, Float8Layer))
+    return {name: layer._float8_history for name, layer in layers if layer._float8_history is not None}

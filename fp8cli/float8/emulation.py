@@ -2,31 +2,18 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from fp8cli.errors import Fp8Error
-from fp8cli.hardware.archs import MULTIPLE, arch_named, dtype_pair_fault
+from fp8cli.hardware.archs import MULTIPLE, Arch, arch_named
+from fp8cli.hardware.scalings import output_dtypes, product_fault, size_multiples
+from fp8cli.kernels.layouts import dequantized, scale_shape
 
-
-def rule_broken(
-    a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, out_dtype: torch.dtype, arch: str
-) -> str | None:
-    """Which of the arch's rules `a` [M, K] x `b` [K, N] breaks. The CPU's own op checks none."""
-    names = (str(operand.dtype).removeprefix("torch.") for operand in (a, b))
-    if fault := dtype_pair_fault(arch_named(arch), *names):
-        return fault
-    if b.shape[0] % MULTIPLE or b.shape[1] % MULTIPLE:
-        return f"K ({b.shape[0]}) and N ({b.shape[1]}) must be divisible by {MULTIPLE}"
-    if a.stride(1) != 1 or b.stride(0) != 1:
-        return "the first operand must be row-major and the second column-major"
-    if a.stride(0) % MULTIPLE or b.stride(1) % MULTIPLE:
-        return f"leading dimensions must be divisible by {MULTIPLE}"
-    if out_dtype not in (torch.bfloat16, torch.float16, torch.float32):
-        return f"the output cannot be {out_dtype}"
-    if bias is not None and (out_dtype == torch.float32 or bias.dtype != out_dtype or bias.numel() != b.shape[1]):
-        return "a bias needs N elements, in the dtype of a 16-bit output"
-    return None
+_CPU_HAS_ROWWISE = torch.__version__ >= "2.13"
+_BLOCK_GRAINS = {F.ScalingType.BlockWise1x128: "1x128", F.ScalingType.BlockWise128x128: "128x128"}
 
 
 def emulated_scaled_mm(
@@ -38,14 +25,89 @@ def emulated_scaled_mm(
     out_dtype: torch.dtype,
     arch: str,
 ) -> torch.Tensor:
-    if fault := rule_broken(a, b, bias, out_dtype, arch):
-        raise Fp8Error(f"{arch} would refuse this float8 product: {fault}.")
+    """`torch._scaled_mm` of a [M, K] and b [K, N], tensorwise or rowwise. The CPU's own op checks no GPU's rules."""
+    scaling = "tensorwise" if scale_a.numel() == scale_b.numel() == 1 else "rowwise"
+    _check(arch, _operand_fault(arch_named(arch), scaling, a, b, out_dtype))
+    if scaling == "rowwise":
+        _check(arch, _layout_fault(scale_a, (a.shape[0], 1)) or _layout_fault(scale_b, (1, b.shape[1])))
+    if not scale_a.dtype == scale_b.dtype == torch.float32:
+        _check(arch, "the scales must be float32")
+    if bias is not None and (out_dtype == torch.float32 or bias.dtype != out_dtype or bias.numel() != b.shape[1]):
+        _check(arch, "a bias needs N elements, in the dtype of a 16-bit output")
     with torch.autocast(a.device.type, enabled=False):
-        if a.device.type == "cpu":
+        if a.device.type == "cpu" and (scaling == "tensorwise" or _CPU_HAS_ROWWISE):
             with _without_onednn():
                 return torch._scaled_mm(a, b, scale_a, scale_b, bias=bias, out_dtype=out_dtype)
         out = (a.float() * scale_a) @ (b.float() * scale_b)
     return (out if bias is None else out + bias).to(out_dtype)
+
+
+def emulated_block_scaled_mm(
+    arch: str,
+    mat_a: torch.Tensor,
+    mat_b: torch.Tensor,
+    scale_a: torch.Tensor,
+    scale_recipe_a: Any,
+    scale_b: torch.Tensor,
+    scale_recipe_b: Any,
+    swizzle_a: Any,
+    swizzle_b: Any,
+    output_dtype: torch.dtype,
+) -> torch.Tensor:
+    """`F.scaled_mm` with block scales, which torch has for no CPU."""
+    target, recipes = arch_named(arch), (scale_recipe_a, scale_recipe_b)
+    is_mx = all(recipe == F.ScalingType.BlockWise1x32 for recipe in recipes)
+    _check(arch, _operand_fault(target, "mxfp8" if is_mx else "blockwise", mat_a, mat_b, output_dtype))
+    if not is_mx and (F.ScalingType.BlockWise1x128 not in recipes or any(x not in _BLOCK_GRAINS for x in recipes)):
+        _check(arch, "one operand must be scaled 1x128, and the other 1x128 or 128x128")
+    values = []
+    for data, scale, recipe, swizzle in (
+        (mat_a, scale_a, scale_recipe_a, swizzle_a),
+        (mat_b.t(), scale_b, scale_recipe_b, swizzle_b),
+    ):
+        grain, dtype = _BLOCK_GRAINS.get(recipe), torch.float32
+        if grain is None:
+            wanted = F.SwizzleType.NO_SWIZZLE if target.is_amd else F.SwizzleType.SWIZZLE_32_4_4
+            _check(arch, None if swizzle == wanted else f"the scales must be passed as {wanted.name}")
+            grain, dtype = "mx" if target.is_amd else "mx-swizzled", torch.float8_e8m0fnu
+        _check(arch, None if scale.dtype == dtype else f"the scales must be {_name(dtype)}")
+        stored = scale.view(torch.uint8) if is_mx else scale.t()
+        _check(arch, _layout_fault(stored, scale_shape(grain, *data.shape)))
+        values.append(dequantized(data, stored, grain))
+    with torch.autocast(mat_a.device.type, enabled=False):
+        return (values[0] @ values[1].t()).to(output_dtype)
+
+
+def _check(arch: str, fault: str | None) -> None:
+    if fault:
+        raise Fp8Error(f"{arch} would refuse this float8 product: {fault}.")
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _operand_fault(arch: Arch, scaling: str, a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype) -> str | None:
+    if fault := product_fault(arch, scaling, _name(a.dtype), _name(b.dtype)):
+        return fault
+    sizes = {"M": a.shape[0], "K": b.shape[0], "N": b.shape[1]}
+    for name, multiple in size_multiples(arch, scaling).items():
+        if sizes[name] % multiple:
+            return f"{name} ({sizes[name]}) must be divisible by {multiple}"
+    if a.stride(1) != 1 or b.stride(0) != 1:
+        return "the first operand must be row-major and the second column-major"
+    if a.stride(0) % MULTIPLE or b.stride(1) % MULTIPLE:
+        return f"leading dimensions must be divisible by {MULTIPLE}"
+    if _name(out_dtype) not in output_dtypes(arch, scaling):
+        return f"the output of a {scaling} product cannot be {_name(out_dtype)}"
+    return None
+
+
+def _layout_fault(scale: torch.Tensor, shape: tuple[int, ...]) -> str | None:
+    # A dimension of 1 counts too, except in the single column of rowwise scales.
+    if scale.shape == shape and (scale.stride() == (shape[1], 1) or (shape[1] == 1 and scale.is_contiguous())):
+        return None
+    return f"its scales must lie in memory as {list(shape)}, not as {list(scale.shape)} with strides {scale.stride()}"
 
 
 @contextlib.contextmanager

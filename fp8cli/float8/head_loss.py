@@ -1,7 +1,7 @@
 """The head and its cross-entropy as one autograd function.
 
-Logits exist a chunk of tokens at a time. Their gradient is written at once, straight into the float8 layouts that
-the backward products read; it needs no maximum, as softmax minus one-hot lies in [-1, 1].
+Logits exist a chunk of tokens at a time. Their gradient is written at once. For tensorwise e5m2 it goes straight into
+the layouts that the backward products read, and needs no maximum, as softmax minus one-hot lies in [-1, 1].
 """
 
 from collections.abc import Callable
@@ -11,13 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fp8cli.float8.history import remember
 from fp8cli.float8.linear import Float8Linear
-from fp8cli.float8.operands import Operand, Spec, cast_operands, is_emulated
-from fp8cli.float8.products import Call, backward_products, cast_for_forward, describe_call, scaled_product
+from fp8cli.float8.operands import Operand, cast_operands, rows_of
+from fp8cli.float8.products import Call, Saved, backward, cast_for_forward, describe_call, float8_backward
+from fp8cli.float8.scaled_mm import scaled_product
+from fp8cli.float8.spec import Spec, is_emulated
 from fp8cli.kernels import cross_entropy
-from fp8cli.kernels.cast import padded
 from fp8cli.kernels.cross_entropy import IGNORED, gradient_limit, log_denominator
 from fp8cli.kernels.dispatch import uses_triton
+from fp8cli.kernels.layouts import padded
 
 CHUNK_ELEMENTS = 2**28  # of logits: 512 MiB in bf16
 _CHUNK_MULTIPLE = 128
@@ -26,19 +29,26 @@ _NO_FLOAT8 = Spec("", False, False, None, None, None)
 
 
 def can_fuse(head: nn.Module | None) -> bool:
+    return type(head) is Float8Linear or (type(head) is nn.Linear and "forward" not in vars(head))
+
+
+def _constant_scale_dtype(spec: Spec) -> torch.dtype | None:
     """A constant scale needs e5m2's range, and one gradient must serve both backward products."""
-    if type(head) is not Float8Linear:
-        return type(head) is nn.Linear and "forward" not in vars(head)
-    gradients = {pair and pair[0] for pair in (head.float8.grad_input, head.float8.grad_weight)}
-    return gradients in ({None}, {torch.float8_e5m2}, {torch.float8_e5m2fnuz})
+    if spec.grad_input is None or spec.grad_input != spec.grad_weight:
+        return None
+    grain, dtype, _ = spec.grad_input[0]
+    return dtype if grain == "tensor" and dtype in (torch.float8_e5m2, torch.float8_e5m2fnuz) else None
 
 
 def head_loss(head: nn.Linear, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     """The summed cross-entropy of `head(hidden)` [..., V] against `targets` [...], in float32."""
-    spec = head.float8 if isinstance(head, Float8Linear) else _NO_FLOAT8
+    spec, history = _NO_FLOAT8, None
+    if isinstance(head, Float8Linear):
+        spec, history = head.float8, head._float8_history_beside(hidden)
     call = describe_call(hidden, head.weight, spec, weight_is_transposed=False)
     wants_grad_bias = head.bias is not None and head.bias.requires_grad and torch.is_grad_enabled()
-    return _HeadLoss.apply(hidden.flatten(0, -2), head.weight, head.bias, targets.flatten(), call, wants_grad_bias)
+    x = hidden.flatten(0, -2)
+    return _HeadLoss.apply(x, head.weight, head.bias, targets.flatten(), history, call, wants_grad_bias)
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -49,19 +59,19 @@ class _HeadLoss(torch.autograd.Function):
         weight: torch.Tensor,
         bias: torch.Tensor | None,
         targets: torch.Tensor,
+        history: torch.Tensor | None,
         call: Call,
         wants_grad_bias: bool,
     ) -> torch.Tensor:
         tokens, vocabulary = x.shape[0], weight.shape[0]
-        x8, w8, saved = cast_for_forward(x, weight, call)
+        x8, w8, saved = cast_for_forward(x, weight, call, history)
         logits_of = _chunked_logits(x, weight, bias, x8, w8, call)
         block_sums, write_gradient = _kernels(x, call.spec)
 
         # The gradient of the logits: [T, Vp], and for float8 also [Vp, Tp].
         straight = transposed = None
         wants_sum_over_tokens = call.wants_grad_weight or wants_grad_bias
-        if call.spec.grad_input:
-            dtype = call.spec.grad_input[0]
+        if dtype := _constant_scale_dtype(call.spec):
             if call.wants_grad_input:
                 straight = x.new_empty((tokens, padded(vocabulary)), dtype=dtype)
             if wants_sum_over_tokens:
@@ -86,34 +96,41 @@ class _HeadLoss(torch.autograd.Function):
                 )
             del logits  # before the next chunk is allocated
         ctx.save_for_backward(straight, transposed, *saved)
-        ctx.call, ctx.tokens, ctx.wants_grad_bias = call, tokens, wants_grad_bias
+        ctx.call, ctx.history, ctx.tokens, ctx.wants_grad_bias = call, history, tokens, wants_grad_bias
         return torch.cat(losses).masked_fill(targets == IGNORED, 0.0).sum()
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        straight, transposed, *saved = ctx.saved_tensors
-        call, weight = ctx.call, saved[0]
-        vocabulary, grad_bias = weight.shape[0], None
-        if not call.spec.grad_input:
-            # `upstream` scales the results, which are far smaller than the gradient of the logits.
+        straight, transposed, *tensors = ctx.saved_tensors
+        call, saved = ctx.call, Saved(*tensors)
+        spec, vocabulary, grad_bias = call.spec, saved.weight.shape[0], None
+        dtype = _constant_scale_dtype(spec)
+        if dtype is None:
+            # `upstream` scales the smallest tensors that it can: the gradient of the logits is the largest.
             dy = straight[:, :vocabulary]
-            if saved[1] is not None:
-                saved[1] = saved[1] * upstream
-            grad_input, grad_weight = backward_products(tuple(saved), call, dy, None, None)
+            if saved.x is not None:
+                saved = saved._replace(x=saved.x * upstream)
+            grad_input, grad_weight = backward(saved, call, dy, ctx.history)
+            if grad_input is not None:
+                grad_input *= upstream
+            if grad_weight is not None and saved.x is None:
+                grad_weight *= upstream
             if ctx.wants_grad_bias:
                 grad_bias = dy.sum(0, dtype=torch.float32) * upstream
-            return None if grad_input is None else grad_input * upstream, grad_weight, grad_bias, None, None, None
+            return grad_input, grad_weight, grad_bias, None, None, None, None
 
-        scale = upstream / gradient_limit(call.spec.grad_input[0])
+        remember(ctx.history, (saved.x_seen, saved.w_seen, None))
+        scale = upstream / gradient_limit(dtype)
         dy8 = (straight, scale) if call.wants_grad_input else None
         dy8_t = (transposed, scale) if call.wants_grad_weight else None
-        grad_input, grad_weight = backward_products(tuple(saved), call, None, dy8, dy8_t)
+        grad_input, grad_weight = float8_backward(saved, call, ctx.tokens, dy8, dy8_t)
         if ctx.wants_grad_bias:
             # The sum over tokens, as a product with ones: torch cannot add up float8.
-            _, ones = cast_operands(weight.new_ones(ctx.tokens, 1), call.spec, None, call.spec.grad_weight[1])
+            _, ones, _ = cast_operands(saved.weight.new_ones(ctx.tokens, 1), spec, None, spec.grad_weight[1])
             assert ones is not None
-            grad_bias = scaled_product((transposed, scale), ones, call.spec, torch.float32)[:vocabulary, 0]
-        return grad_input, grad_weight, grad_bias, None, None, None
+            sums = scaled_product((transposed, scale), ones, spec.grad_weight, spec, vocabulary, torch.float32)
+            grad_bias = sums[:, 0]
+        return grad_input, grad_weight, grad_bias, None, None, None, None
 
 
 def _chunked_logits(
@@ -121,8 +138,10 @@ def _chunked_logits(
 ) -> Callable[[slice], torch.Tensor]:
     """A function from a range of tokens to their logits [t, Vp]."""
     spec, dtype = call.spec, call.out_dtype
-    if x8 is not None and w8 is not None:
-        return lambda rows: scaled_product((x8[0][rows], x8[1]), w8, spec, dtype, bias, spec.fast_accumulation)
+    if x8 is not None and w8 is not None and (formats := spec.forward):
+        return lambda rows: scaled_product(
+            rows_of(x8, formats[0], rows), w8, formats, spec, len(x[rows]), dtype, bias, spec.fast_accumulation
+        )
     x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
     # An odd vocabulary would put the bf16 product, and the kernels that read it, on their slow paths.
     if extra := padded(weight.shape[0]) - weight.shape[0]:

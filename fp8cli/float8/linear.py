@@ -1,6 +1,6 @@
 """The float8 linear: one autograd function, and a module class for each class that it replaces."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
@@ -8,43 +8,47 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from fp8cli.errors import Fp8Error
-from fp8cli.float8.operands import Spec, cast_operands
-from fp8cli.float8.products import (
-    Call,
-    backward_products,
-    cast_for_forward,
-    describe_call,
-    scaled_product,
-    without_padding,
-)
+from fp8cli.float8.history import placed
+from fp8cli.float8.products import Call, backward, cast_for_forward, describe_call, without_padding
+from fp8cli.float8.scaled_mm import scaled_product
+from fp8cli.float8.spec import Spec
 
 
 class _Float8LinearFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, call: Call) -> torch.Tensor:
-        x8, w8, saved = cast_for_forward(x, weight, call)
+    def forward(
+        ctx: Any,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        history: torch.Tensor | None,
+        call: Call,
+    ) -> torch.Tensor:
+        x8, w8, saved = cast_for_forward(x, weight, call, history)
         ctx.save_for_backward(*saved)
-        ctx.call = call
+        ctx.call, ctx.history = call, history
         ctx.bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
-        matrix, dtype = weight.t() if call.weight_is_transposed else weight, call.out_dtype
-        if x8 is None or w8 is None:
+        spec, matrix, dtype = call.spec, weight.t() if call.weight_is_transposed else weight, call.out_dtype
+        if x8 is None or w8 is None or spec.forward is None:
             return F.linear(x.to(dtype), matrix.to(dtype), None if bias is None else bias.to(dtype))
         # Fast accumulation's error grows with the contracted size, so the gradients (tokens, vocabulary) go without.
-        out = scaled_product(x8, w8, call.spec, dtype, bias, call.spec.fast_accumulation)
+        out = scaled_product(x8, w8, spec.forward, spec, x.shape[0], dtype, bias, spec.fast_accumulation)
         return without_padding(out, matrix.shape[0])
 
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        saved, call = ctx.saved_tensors, ctx.call
-        _, straight, transposed = call.dtypes(0)
-        dy8, dy8_t = cast_operands(dy, call.spec, straight, transposed, owner=saved[0])
-        grad_input, grad_weight = backward_products(saved, call, dy, dy8, dy8_t)
+        grad_input, grad_weight = backward(ctx.saved_tensors, ctx.call, dy, ctx.history)
         grad_bias = None if ctx.bias_dtype is None else dy.sum(0, dtype=ctx.bias_dtype)
-        return grad_input, grad_weight, grad_bias, None
+        return grad_input, grad_weight, grad_bias, None, None
 
 
 def float8_linear(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, spec: Spec, weight_is_transposed: bool = False
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    spec: Spec,
+    history: torch.Tensor | None = None,
+    weight_is_transposed: bool = False,
 ) -> torch.Tensor:
     if hasattr(weight, "placements"):
         raise Fp8Error("This float8 layer was split by tensor parallelism, which it cannot run under. --exclude it.")
@@ -52,7 +56,7 @@ def float8_linear(
         return F.linear(x, weight.t() if weight_is_transposed else weight, bias)
     call = describe_call(x, weight, spec, weight_is_transposed)
     # Reshaped out here: a view made inside an autograd function may not be changed in place afterwards.
-    out = _Float8LinearFunction.apply(x.reshape(-1, x.shape[-1]), weight, bias, call)
+    out = _Float8LinearFunction.apply(x.reshape(-1, x.shape[-1]), weight, bias, history, call)
     return out.view(*x.shape[:-1], out.shape[1])
 
 
@@ -64,12 +68,31 @@ class Float8Layer(nn.Module):
 
     plain_class: ClassVar[type[nn.Module]]
     float8: Spec
+    _float8_history: torch.Tensor | None = None  # for delayed scaling
     weight: Any
     bias: Any
 
     def float8_product(self, x: torch.Tensor) -> torch.Tensor:
         """`F.linear(x, self.weight, self.bias)`, as the plan has it."""
-        return float8_linear(x, self.weight, self.bias, self.float8)
+        return float8_linear(x, self.weight, self.bias, self.float8, self._float8_history_beside(x))
+
+    def _float8_history_beside(self, x: torch.Tensor) -> torch.Tensor | None:
+        history = self._float8_history
+        if history is None or history.device == x.device:
+            return history
+        # The weights got there without `.to()`: by assignment, or offloading.
+        return history.to("meta") if x.is_meta else self._place_float8_history(x.device)
+
+    @torch.compiler.disable
+    def _place_float8_history(self, device: torch.device) -> torch.Tensor:
+        self._float8_history = placed(self._float8_history, device, self.float8.emulated)
+        return self._float8_history
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        super()._apply(*args, **kwargs)
+        if self._float8_history is not None:
+            self._place_float8_history(self.weight.device)
+        return self
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, (super().extra_repr(), _summary(self.float8))))
@@ -88,7 +111,9 @@ class Float8Conv1D(Float8Layer, Conv1D):
     plain_class = Conv1D
 
     def float8_product(self, x: torch.Tensor) -> torch.Tensor:
-        return float8_linear(x, self.weight, self.bias, self.float8, weight_is_transposed=True)
+        return float8_linear(
+            x, self.weight, self.bias, self.float8, self._float8_history_beside(x), weight_is_transposed=True
+        )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.float8_product(x)
@@ -98,5 +123,6 @@ class Float8Conv1D(Float8Layer, Conv1D):
 
 
 def _summary(spec: Spec) -> str:
-    products = "+".join(name for name in ("forward", "grad_input", "grad_weight") if getattr(spec, name))
-    return f"float8={products}, arch={spec.arch}{' (emulated)' if spec.emulated else ''}"
+    products = {name: pair for name in ("forward", "grad_input", "grad_weight") if (pair := getattr(spec, name))}
+    grains = "+".join(dict.fromkeys(first.grain for first, _ in products.values()))
+    return f"float8={'+'.join(products)}, scales={grains}, arch={spec.arch}{' (emulated)' if spec.emulated else ''}"

@@ -1,32 +1,19 @@
 """Casts a tensor into the operands of float8 products, eager or compiled."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
 from fp8cli.errors import Fp8Error
+from fp8cli.float8.spec import Format, Spec, is_emulated
 from fp8cli.hardware.target import gpu_at
-from fp8cli.kernels.cast import Cast, Layouts, cast_twin, empty_cast
+from fp8cli.kernels.cast import cast_delayed_twin, cast_twin
+from fp8cli.kernels.cast_fine import cast_fine_twin
 from fp8cli.kernels.dispatch import uses_triton
+from fp8cli.kernels.layouts import Layouts, empty_cast
 
-DtypePair = tuple[torch.dtype, torch.dtype]
-
-
-class Spec(NamedTuple):
-    """How one layer runs. Constants only, so that blocks which run alike share one compiled graph."""
-
-    arch: str
-    emulated: bool  # also on a GPU; a CPU always emulates
-    fast_accumulation: bool
-    # The dtypes of each product's two operands; None keeps it in high precision.
-    forward: DtypePair | None
-    grad_input: DtypePair | None
-    grad_weight: DtypePair | None
-
-
-# Padded float8 data, and the scale that gives its values back.
+# Padded float8 data, and the scales that give its values back.
 Operand = tuple[torch.Tensor, torch.Tensor]
 
 # Each is called with a layer's weight and the tensor being cast for it: the weight itself, or the output's gradient.
@@ -48,74 +35,127 @@ def watch_float8() -> Iterator[set[int]]:
         watchers.remove(watcher)
 
 
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """For products of our own, which must not pass for a model's."""
+    paused, watchers[:] = list(watchers), []
+    try:
+        yield
+    finally:
+        watchers[:] = paused
+
+
+def _layouts(straight: str | None, transposed: str | None, pad_rows: bool, multiple: int) -> Layouts:
+    grains = (straight or transposed or "", transposed or straight or "")
+    return Layouts(straight is not None, transposed is not None, pad_rows, multiple, grains)
+
+
 def _cast(
     x: torch.Tensor,
-    maximum: torch.Tensor | None,
+    known: Sequence[torch.Tensor],
     owner: torch.Tensor | None,
     dtype: torch.dtype,
-    straight: bool,
-    transposed: bool,
+    straight: str | None,
+    transposed: str | None,
     pad_rows: bool,
+    multiple: int,
     arch: str | None,
-) -> Cast:
-    """`owner` is the layer's weight, there to be seen by watchers. `arch` is None under emulation."""
+) -> Sequence[torch.Tensor]:
+    """`known` holds maxima, or a history. `owner` is the layer's weight, for watchers. `arch` is None if emulated."""
     if owner is not None:
         for watcher in watchers:
             watcher(owner, x)
-    layouts = Layouts(straight, transposed, pad_rows)
+    layouts = _layouts(straight, transposed, pad_rows, multiple)
+    has_one_scale = layouts.grains in (("tensor", "tensor"), ("delayed", "delayed"))
     if arch and (gpu := gpu_at(x.device)).arch.name != arch:
         raise Fp8Error(f"This layer was converted for {arch}, but runs on {gpu.arch.name}. Convert the model again.")
     if arch and uses_triton(x):
-        from fp8cli.kernels import cast_triton
+        from fp8cli.kernels import cast_fine_triton, cast_triton
 
-        return cast_triton.cast(x, dtype, layouts, maximum)
-    return cast_twin(x, dtype, layouts, maximum)
+        return (cast_triton.cast if has_one_scale else cast_fine_triton.cast)(x, dtype, layouts, *known)
+    if not has_one_scale:
+        return cast_fine_twin(x, dtype, layouts, *known)
+    return (cast_twin if "tensor" in layouts.grains else cast_delayed_twin)(x, dtype, layouts, *known)
 
 
 # To the compiler the cast is one opaque, pure op. Equal casts are then merged (q, k and v share one), and the body
 # above runs on every step. torch.library.custom_op would do the same with more overhead on each call.
 _library = torch.library.Library("fp8cli", "FRAGMENT")
 _library.define(
-    "cast(Tensor x, Tensor? maximum, Tensor? owner, ScalarType dtype, bool straight, bool transposed, "
-    "bool pad_rows, str? arch) -> (Tensor, Tensor, Tensor)"
+    "cast(Tensor x, Tensor[] known, Tensor? owner, ScalarType dtype, str? straight, str? transposed, "
+    "bool pad_rows, int multiple, str? arch) -> Tensor[]"
 )
 _library.impl("cast", _cast, "CompositeExplicitAutograd")
 torch.library.register_fake(
     "fp8cli::cast",
-    lambda x, maximum, owner, dtype, straight, transposed, pad_rows, arch: empty_cast(
-        x, dtype, Layouts(straight, transposed, pad_rows)
+    lambda x, known, owner, dtype, straight, transposed, pad_rows, multiple, arch: list(
+        empty_cast(x, dtype, _layouts(straight, transposed, pad_rows, multiple))
     ),
     lib=_library,
 )
 
 
-def is_emulated(x: torch.Tensor, spec: Spec) -> bool:
-    return spec.emulated or x.device.type in ("cpu", "meta")
-
-
 def cast_operands(
     x: torch.Tensor,
     spec: Spec,
-    straight: torch.dtype | None,
-    transposed: torch.dtype | None,
+    straight: Format | None,
+    transposed: Format | None,
+    history: torch.Tensor | None = None,
     *,
     owner: torch.Tensor | None = None,
     is_weight: bool = False,
-) -> tuple[Operand | None, Operand | None]:
-    """`x` [R, C] as [R, Cp] and as [Cp, Rp], each in its dtype or not at all. A weight's rows are padded in both."""
-    if straight is None and transposed is None:
-        return None, None
-    arch = None if is_emulated(x, spec) else spec.arch
-    cast, maximum = _cast, None
+) -> tuple[Operand | None, Operand | None, torch.Tensor | None]:
+    """`x` [R, C] as [R, Cp] and as [Cp, Rp], each in its format or not at all; and its maximum, if that is delayed.
+
+    A weight's rows are padded in both, as are those of any tensor that has block scales.
+    """
+    format = straight if straight is not None else transposed
+    if format is None:
+        return None, None, None
+    if straight is not None and transposed is not None and not _share_a_read(straight, transposed):
+        first, _, seen = cast_operands(x, spec, straight, None, history, owner=owner, is_weight=is_weight)
+        _, second, seen_too = cast_operands(x, spec, None, transposed, history, owner=owner, is_weight=is_weight)
+        return first, second, seen_too if seen is None else seen
+
+    grains = (None if straight is None else straight.grain, None if transposed is None else transposed.grain)
+    cast, known = _cast, []
     if torch.compiler.is_compiling():
         cast = torch.ops.fp8cli.cast
-        # Left to the compiler, row maxima fuse into the kernel that makes x. Nothing makes a weight.
-        maximum = None if is_weight else x.abs().amax(dim=1).amax().float()
-    if straight is not None and transposed is not None and straight != transposed:
-        first, _, first_scale = cast(x, maximum, owner, straight, True, False, is_weight, arch)
-        _, second, second_scale = cast(x, maximum, owner, transposed, False, True, is_weight, arch)
-        return (first, first_scale), (second, second_scale)
-    dtype = straight if straight is not None else transposed
-    assert dtype is not None
-    first, second, scale = cast(x, maximum, owner, dtype, straight is not None, transposed is not None, is_weight, arch)
-    return None if straight is None else (first, scale), None if transposed is None else (second, scale)
+        known = [] if is_weight else _fused_maxima(x, *grains)  # nothing makes a weight
+    if format.grain == "delayed":
+        assert history is not None
+        known = [history]
+    pad_rows = is_weight or has_block_scales(format)
+    arch = None if is_emulated(x, spec) else spec.arch
+    data, data_t, scale, *rest = cast(x, known, owner, format.dtype, *grains, pad_rows, format.multiple, arch)
+    seen = rest[0] if format.grain == "delayed" else None
+    scale_t = rest[0] if rest and seen is None else scale
+    return None if straight is None else (data, scale), None if transposed is None else (data_t, scale_t), seen
+
+
+def has_block_scales(format: Format) -> bool:
+    return format.grain not in ("tensor", "delayed", "row")
+
+
+def rows_of(operand: Operand, format: Format, rows: slice) -> Operand:
+    """With block scales, the range must begin at a multiple of 128, and end at one or beyond the last row."""
+    data, scale = operand
+    if format.grain == "1x128":  # with one block, a slice would pass for contiguous and keep its stride
+        return data[rows], scale[:, rows].clone(memory_format=torch.contiguous_format)
+    return data[rows], scale[rows] if scale.ndim else scale
+
+
+def _share_a_read(straight: Format, transposed: Format) -> bool:
+    mixable = ("row", "tensor")
+    is_mix = straight.dtype == transposed.dtype and straight.grain in mixable and transposed.grain in mixable
+    return is_mix or straight == transposed
+
+
+def _fused_maxima(x: torch.Tensor, straight: str | None, transposed: str | None) -> list[torch.Tensor]:
+    """Left to the compiler, row maxima fuse into the kernel that makes x. Column maxima would not."""
+    if straight not in (None, "tensor", "row") or transposed not in (None, "tensor"):
+        return []
+    by_row = x.abs().amax(dim=1)
+    if straight != "row":
+        return [by_row.amax().float()]
+    return [by_row.float()] if transposed is None else [by_row.float(), by_row.amax().float()]

@@ -8,13 +8,15 @@ contracted dimension contiguous in both operands, so every tensor is needed once
     grad_weight  dYt [O, Tp] . Xt [Ip, Tp]      dY comes first in both, as only the first may be e5m2 everywhere
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 
-from fp8cli.float8.emulation import emulated_scaled_mm, emulated_scaled_mm_op
-from fp8cli.float8.operands import Operand, Spec, cast_operands, is_emulated
+from fp8cli.float8 import history as past
+from fp8cli.float8.operands import Operand, cast_operands
+from fp8cli.float8.scaled_mm import scaled_product
+from fp8cli.float8.spec import Format, Spec
 
 
 class Call(NamedTuple):
@@ -27,14 +29,27 @@ class Call(NamedTuple):
     wants_grad_input: bool
     wants_grad_weight: bool
 
-    def dtypes(self, operand: int) -> tuple[torch.dtype | None, torch.dtype | None, torch.dtype | None]:
-        """That operand's dtype in each of the three products; None where it is bf16 or will not run."""
+    def formats(self, operand: int) -> tuple[Format | None, Format | None, Format | None]:
+        """That operand's format in each of the three products; None where it is bf16 or will not run."""
         spec = self.spec
         return (
             spec.forward[operand] if spec.forward else None,
             spec.grad_input[operand] if spec.grad_input and self.wants_grad_input else None,
             spec.grad_weight[operand] if spec.grad_weight and self.wants_grad_weight else None,
         )
+
+
+class Saved(NamedTuple):
+    """What the forward pass leaves for the backward products. Each but the first may be None."""
+
+    weight: torch.Tensor
+    x: Any
+    w8_t: Any
+    w_scale: Any
+    x8_t: Any
+    x_scale: Any
+    x_seen: Any  # maxima, for the history
+    w_seen: Any
 
 
 def describe_call(x: torch.Tensor, weight: torch.Tensor, spec: Spec, weight_is_transposed: bool) -> Call:
@@ -52,77 +67,58 @@ def describe_call(x: torch.Tensor, weight: torch.Tensor, spec: Spec, weight_is_t
     )
 
 
-def scaled_product(
-    a: Operand,
-    b: Operand,
-    spec: Spec,
-    out_dtype: torch.dtype,
-    bias: torch.Tensor | None = None,
-    fast_accumulation: bool = False,
-) -> torch.Tensor:
-    """a [M, Kp] . b [Np, Kp] + bias -> [M, Np]."""
-    (a_data, a_scale), (b_data, b_scale) = a, b
-    if bias is not None:
-        bias = bias.to(out_dtype)
-        if bias.shape[0] != b_data.shape[0]:
-            bias = F.pad(bias, (0, b_data.shape[0] - bias.shape[0]))
-    # Scaled-mm has no float64 output, and takes a bias only with a 16-bit one.
-    is_narrow = out_dtype in (torch.bfloat16, torch.float16)
-    fused_bias, dtype = (bias, out_dtype) if is_narrow else (None, torch.float32)
-    if is_emulated(a_data, spec):
-        emulate = emulated_scaled_mm_op if torch.compiler.is_compiling() or a_data.is_meta else emulated_scaled_mm
-        out = emulate(a_data, b_data.t(), a_scale, b_scale, fused_bias, dtype, spec.arch)
-    else:
-        out = torch._scaled_mm(
-            a_data, b_data.t(), a_scale, b_scale, bias=fused_bias, out_dtype=dtype, use_fast_accum=fast_accumulation
-        )
-    # Never a .to() that changes nothing. Compiled by torch 2.11, an autograd function whose output is an alias of
-    # one of its intermediates gets a zero gradient, with no error.
-    if out.dtype != out_dtype:
-        out = out.to(out_dtype)
-    return out if is_narrow or bias is None else out + bias
-
-
 def without_padding(out: torch.Tensor, columns: int) -> torch.Tensor:
     return out if out.shape[1] == columns else out[:, :columns].clone(memory_format=torch.contiguous_format)
 
 
 def cast_for_forward(
-    x: torch.Tensor, weight: torch.Tensor, call: Call
-) -> tuple[Operand | None, Operand | None, list[torch.Tensor | None]]:
-    """The forward product's two operands, and the tensors that `backward_products` needs saved."""
-    x_forward, _, _ = call.dtypes(0)
-    w_forward, w_backward, x_backward = call.dtypes(1)
-    x8, x8_t = cast_operands(x, call.spec, x_forward, x_backward)
+    x: torch.Tensor, weight: torch.Tensor, call: Call, history: torch.Tensor | None
+) -> tuple[Operand | None, Operand | None, Saved]:
+    """The forward product's two operands, and the tensors to save."""
+    x_forward, _, _ = call.formats(0)
+    w_forward, w_backward, x_backward = call.formats(1)
+    x8, x8_t, x_seen = cast_operands(x, call.spec, x_forward, x_backward, past.of(history, past.INPUT))
+    formats = (w_backward, w_forward) if call.weight_is_transposed else (w_forward, w_backward)
+    w8, w8_t, w_seen = cast_operands(
+        weight, call.spec, *formats, past.of(history, past.WEIGHT), owner=weight, is_weight=True
+    )
     if call.weight_is_transposed:
-        w8_t, w8 = cast_operands(weight, call.spec, w_backward, w_forward, owner=weight, is_weight=True)
-    else:
-        w8, w8_t = cast_operands(weight, call.spec, w_forward, w_backward, owner=weight, is_weight=True)
+        w8, w8_t = w8_t, w8
     plain_x = x if call.wants_grad_weight and x8_t is None else None
-    return x8, w8, [weight, plain_x, *(w8_t or (None, None)), *(x8_t or (None, None))]
+    (w_data, w_scale), (x_data, x_scale) = w8_t or (None, None), x8_t or (None, None)
+    return x8, w8, Saved(weight, plain_x, w_data, w_scale, x_data, x_scale, x_seen, w_seen)
 
 
-def backward_products(
-    saved: tuple[torch.Tensor, ...],
-    call: Call,
-    dy: torch.Tensor | None,
-    dy8: Operand | None,
-    dy8_t: Operand | None,
+def backward(
+    tensors: Sequence[torch.Tensor], call: Call, dy: torch.Tensor, history: torch.Tensor | None
 ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-    """(grad_input, grad_weight). A product runs in float8 when its layout of dY is given, and else from `dy`."""
-    weight, x, w8_t, w_scale, x8_t, x_scale = saved
-    matrix = weight.t() if call.weight_is_transposed else weight
-    out_features, in_features = matrix.shape
-    grad_input = grad_weight = None
-    if dy8 is not None:
-        grad_input = without_padding(scaled_product(dy8, (w8_t, w_scale), call.spec, call.input_dtype), in_features)
-    elif call.wants_grad_input and dy is not None:
+    """(grad_input, grad_weight), from what was saved."""
+    saved = Saved(*tensors)
+    _, straight, transposed = call.formats(0)
+    dy8, dy8_t, seen = cast_operands(
+        dy, call.spec, straight, transposed, past.of(history, past.GRADIENT), owner=saved.weight
+    )
+    past.remember(history, (saved.x_seen, saved.w_seen, seen))
+    grad_input, grad_weight = float8_backward(saved, call, dy.shape[0], dy8, dy8_t)
+    if grad_input is None and call.wants_grad_input:
+        matrix = saved.weight.t() if call.weight_is_transposed else saved.weight
         grad_input = (dy @ matrix.to(dy.dtype)).to(call.input_dtype)
-    if dy8_t is not None:
-        first = (dy8_t[0][:out_features], dy8_t[1])
-        grad_weight = without_padding(scaled_product(first, (x8_t, x_scale), call.spec, weight.dtype), in_features)
-    elif call.wants_grad_weight and dy is not None:
-        grad_weight = (dy.t() @ x.to(dy.dtype)).to(weight.dtype)
-    if grad_weight is not None and call.weight_is_transposed:
-        grad_weight = grad_weight.t()
+    if grad_weight is None and call.wants_grad_weight:
+        grad_weight = (dy.t() @ saved.x.to(dy.dtype)).to(saved.weight.dtype)
+    return grad_input, grad_weight.t() if grad_weight is not None and call.weight_is_transposed else grad_weight
+
+
+def float8_backward(
+    saved: Saved, call: Call, tokens: int, dy8: Operand | None, dy8_t: Operand | None
+) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    """[T, I] and [O, I], each if its layout of dY is given."""
+    spec, weight = call.spec, saved.weight
+    out_features, in_features = (weight.t() if call.weight_is_transposed else weight).shape
+    grad_input = grad_weight = None
+    if dy8 is not None and spec.grad_input:
+        out = scaled_product(dy8, (saved.w8_t, saved.w_scale), spec.grad_input, spec, tokens, call.input_dtype)
+        grad_input = without_padding(out, in_features)
+    if dy8_t is not None and spec.grad_weight:
+        out = scaled_product(dy8_t, (saved.x8_t, saved.x_scale), spec.grad_weight, spec, out_features, weight.dtype)
+        grad_weight = without_padding(out, in_features)
     return grad_input, grad_weight

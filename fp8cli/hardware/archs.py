@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fp8cli.errors import UsageError, suggest
 
-# Every scaled-mm wants K and N to be multiples of this; M is free.
+# Every scaled-mm wants K and N to be multiples of this; those with block scales want more.
 MULTIPLE = 16
 
 OCP = ("float8_e4m3fn", "float8_e5m2")
@@ -18,6 +18,11 @@ class Arch:
     dtypes: tuple[str, str] | None  # (e4m3, e5m2); None without a float8 GEMM
     card: str  # whose figures are used when only the arch is named
     fast_accumulation: bool = False
+    block_scaling: str | None = None  # blockwise or mxfp8
+
+    @property
+    def is_amd(self) -> bool:
+        return self.name.startswith("gfx")
 
 
 @dataclass(frozen=True)
@@ -38,20 +43,20 @@ ARCHS = {
         Arch("sm80", None, "a100"),
         Arch("sm86", None, "rtx-a6000"),
         Arch("sm89", OCP, "l40s", fast_accumulation=True),
-        Arch("sm90", OCP, "h100", fast_accumulation=True),
-        Arch("sm100", OCP, "b200"),
-        Arch("sm103", OCP, "b300"),
-        Arch("sm120", OCP, "rtx-5090"),
+        Arch("sm90", OCP, "h100", fast_accumulation=True, block_scaling="blockwise"),
+        Arch("sm100", OCP, "b200", block_scaling="mxfp8"),
+        Arch("sm103", OCP, "b300", block_scaling="mxfp8"),
+        Arch("sm120", OCP, "rtx-5090", block_scaling="mxfp8"),
         Arch("gfx90a", None, "mi250x"),
         Arch("gfx942", FNUZ, "mi300x"),
-        Arch("gfx950", OCP, "mi355x"),
+        Arch("gfx950", OCP, "mi355x", block_scaling="mxfp8"),
         Arch("gfx1201", OCP, "rx-9070-xt"),
         Arch("xpu", OCP, "arc-b580"),
         # No figures for these: predictions borrow a relative's, and name it.
-        Arch("sm110", OCP, "rtx-5090"),
-        Arch("sm121", OCP, "rtx-5090"),
+        Arch("sm110", OCP, "rtx-5090", block_scaling="mxfp8"),
+        Arch("sm121", OCP, "rtx-5090", block_scaling="mxfp8"),
         Arch("gfx1200", OCP, "rx-9070-xt"),
-        Arch("gfx1250", OCP, "mi355x"),
+        Arch("gfx1250", OCP, "mi355x", block_scaling="mxfp8"),
     )
 }
 
@@ -107,8 +112,10 @@ def _squeeze(name: str) -> str:
 
 
 def arch_named(name: str) -> Arch:
-    """The table's entry; an arch that it does not know is taken to have no float8."""
-    return ARCHS.get(name, Arch(name, None, "a100"))
+    """The table's entry. An arch that is newer than the table gets what all share, for the probe to confirm."""
+    if name in ARCHS:
+        return ARCHS[name]
+    return Arch(name, None, "a100") if re.fullmatch(_WITHOUT_FLOAT8, name) else Arch(name, OCP, "h100")
 
 
 def look_up(name: str) -> tuple[Arch, Card]:
@@ -132,16 +139,3 @@ def card_of_device(arch: Arch, device_name: str) -> Card:
         if card.arch == arch.name and all(word in _squeeze(device_name) for word in card.name.split("-"))
     ]
     return max(mentioned, key=lambda card: len(card.name), default=CARDS[arch.card])
-
-
-def dtype_pair_fault(arch: Arch, a: str, b: str) -> str | None:
-    """Why `a x b` cannot run on this arch, or None if it can."""
-    if arch.dtypes is None:
-        return f"{arch.name} has no float8 matrix product"
-    for dtype in (a, b):
-        if dtype not in arch.dtypes:
-            return f"{arch.name} takes {' and '.join(arch.dtypes)}, not {dtype}"
-    # Banned on NVIDIA, and not known to work anywhere else.
-    if a == b == arch.dtypes[1]:
-        return f"{arch.name} cannot multiply {a} by {b}"
-    return None

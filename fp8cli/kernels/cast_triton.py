@@ -1,55 +1,54 @@
-"""Triton version of `cast.cast_twin`."""
+"""Triton versions of the twins in `cast`."""
 
 import torch
 import triton
 import triton.language as tl
 
-from fp8cli.kernels.cast import SMALLEST_MAXIMUM, Cast, Layouts, empty_cast, padded
+from fp8cli.kernels.layouts import Cast, Layouts, empty_cast, padded
+from fp8cli.kernels.tiles_triton import (
+    INF_BITS,
+    TILE,
+    kernel_input,
+    load_tile,
+    magnitude_bits,
+    multiplied,
+    multiplier_and_scale,
+    store_tile,
+    tile_count,
+)
 
-TILE = 128
 PARTIAL_MAXIMA = 512
 MAXIMUM_BLOCK = 8192
 
-
-@triton.jit
-def _magnitude_bits(x: tl.tensor) -> tl.tensor:
-    # As integers, magnitudes keep their order and NaN sorts above inf. That spares the NaN-propagating
-    # float maximum, which Triton 3.8 has miscompiled beside a transposed one-byte store.
-    return x.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
+NAN_BITS = tl.constexpr(0x7FC00000)
 
 
 @triton.jit
-def maxima_kernel(x_ptr: tl.tensor, maxima_ptr: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
-    """One partial maximum a program. The cast finishes the reduction, so nothing needs atomics or zeroing."""
+def maxima_kernel(
+    x_ptr: tl.tensor,
+    maxima_ptr: tl.tensor,
+    history_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    seen_ptr: tl.tensor,
+    size: tl.tensor,
+    HISTORY: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One partial maximum a program; the cast finishes the reduction. A history that is not empty spares the read."""
     largest = tl.zeros((BLOCK,), tl.int32)
     start = tl.program_id(0).to(tl.int64) * BLOCK
+    if HISTORY:
+        remembered = tl.max(magnitude_bits(tl.load(history_ptr + tl.arange(0, HISTORY))))
+        largest += remembered
+        start = tl.where(remembered > 0, size, start)
+        if tl.program_id(0) == 0:  # for the cast's atomics
+            tl.store(scale_ptr, 0.0)
+            tl.store(seen_ptr, 0.0)
     while start < size:
         offsets = start + tl.arange(0, BLOCK)
-        largest = tl.maximum(largest, _magnitude_bits(tl.load(x_ptr + offsets, mask=offsets < size, other=0.0)))
+        largest = tl.maximum(largest, magnitude_bits(tl.load(x_ptr + offsets, mask=offsets < size, other=0.0)))
         start += tl.num_programs(0) * BLOCK
     tl.store(maxima_ptr + tl.program_id(0), tl.max(largest).to(tl.float32, bitcast=True))
-
-
-@triton.jit
-def store_tile(
-    out_ptr: tl.tensor,
-    tile: tl.tensor,
-    first_row: tl.tensor,
-    first_col: tl.tensor,
-    rows: tl.tensor,
-    cols: tl.tensor,
-    stride: tl.tensor,
-    TILE: tl.constexpr,
-) -> None:
-    """Rounds a square float32 tile, and writes the part of it that lies inside a row-major [rows, cols] matrix."""
-    row, col = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
-    inside = (first_row + row < rows) & (first_col + col < cols)
-    # The `where` keeps the compiler from merging the conversions of two stores. When one float8 conversion feeds
-    # both a straight and a transposed store, ptxas 12.8 fills part of the transposed one from stale registers.
-    data = tl.where(inside, tile, 0.0).to(out_ptr.dtype.element_ty)
-    # Only the tile's corner needs 64 bits.
-    corner = out_ptr + first_row.to(tl.int64) * stride + first_col
-    tl.store(corner + (row * stride + col), data, mask=inside)
 
 
 @triton.jit
@@ -59,70 +58,71 @@ def cast_kernel(
     straight_ptr: tl.tensor,
     transposed_ptr: tl.tensor,
     scale_ptr: tl.tensor,
+    seen_ptr: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
     straight_rows: tl.tensor,
     padded_rows: tl.tensor,
     padded_cols: tl.tensor,
     LIMIT: tl.constexpr,
-    SMALLEST: tl.constexpr,
     MAXIMA: tl.constexpr,
     STRAIGHT: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    DELAYED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    tiles_across = tl.cdiv(padded_cols, TILE)
-    first_row = tl.program_id(0) // tiles_across * TILE
-    first_col = tl.program_id(0) % tiles_across * TILE
-    row, col = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
-    corner = x_ptr + first_row.to(tl.int64) * cols + first_col
-    x = tl.load(corner + (row * cols + col), mask=(first_row + row < rows) & (first_col + col < cols), other=0.0)
+    x, first_row, first_col = load_tile(x_ptr, rows, cols, TILE)
+    bits = tl.max(magnitude_bits(tl.load(maxima_ptr + tl.arange(0, MAXIMA))))
+    multiplier, scale = multiplier_and_scale(bits, LIMIT)
+    if DELAYED:
+        seen = tl.minimum(tl.max(magnitude_bits(x)), INF_BITS)
+        tl.atomic_max(seen_ptr.to(tl.pointer_type(tl.int32)), seen, sem="relaxed")
+        if (tl.program_id(0) == 0) | (seen == INF_BITS):
+            scale_bits = tl.where(seen == INF_BITS, NAN_BITS, magnitude_bits(scale))
+            tl.atomic_max(scale_ptr.to(tl.pointer_type(tl.int32)), scale_bits, sem="relaxed")
+        x = tl.where(x == x, x, 0.0)
+    elif tl.program_id(0) == 0:
+        tl.store(scale_ptr, scale)
 
-    bits = tl.max(_magnitude_bits(tl.load(maxima_ptr + tl.arange(0, MAXIMA))))
-    finite = bits < 0x7F800000
-    maximum = tl.maximum(bits.to(tl.float32, bitcast=True), tl.full((), SMALLEST, tl.float32))
-    multiplier = tl.div_rn(tl.full((), LIMIT, tl.float32), maximum)
-    if tl.program_id(0) == 0:
-        tl.store(scale_ptr, tl.where(finite, tl.div_rn(tl.full((), 1.0, tl.float32), multiplier), float("nan")))
-
-    scaled = tl.minimum(tl.maximum(x.to(tl.float32) * multiplier, -LIMIT), LIMIT)
-    data = tl.where(finite, scaled, 0.0)
+    data = multiplied(x, multiplier, bits, LIMIT)
     if STRAIGHT:
-        store_tile(straight_ptr, data, first_row, first_col, straight_rows, padded_cols, padded_cols, TILE)
+        store_tile(straight_ptr, data, first_row, first_col, straight_rows, padded_cols, padded_cols)
     if TRANSPOSED:
-        store_tile(transposed_ptr, tl.trans(data), first_col, first_row, padded_cols, padded_rows, padded_rows, TILE)
+        store_tile(transposed_ptr, tl.trans(data), first_col, first_row, padded_cols, padded_rows, padded_rows)
 
 
-def tile_count(rows: int, cols: int) -> int:
-    return -(-rows // TILE) * -(-cols // TILE)
-
-
-def cast(x: torch.Tensor, dtype: torch.dtype, layouts: Layouts, maximum: torch.Tensor | None = None) -> Cast:
-    x = x.contiguous()
+def cast(x: torch.Tensor, dtype: torch.dtype, layouts: Layouts, known: torch.Tensor | None = None) -> Cast:
+    """`known` is the maximum; for the delayed grain it is the history, whose length is a power of two."""
+    x = kernel_input(x)
     rows, cols = x.shape
     padded_rows, padded_cols = padded(rows), padded(cols)
-    straight, transposed, scale = empty_cast(x, dtype, layouts)
+    outputs = straight, transposed, scale, *rest = empty_cast(x, dtype, layouts)
+    maxima, history, seen = (None, known, rest[0]) if rest else (known, None, None)
     with torch.cuda.device_of(x):
-        if maximum is None:
-            maximum = x.new_empty(PARTIAL_MAXIMA, dtype=torch.float32)
-            maxima_kernel[(PARTIAL_MAXIMA,)](x, maximum, rows * cols, MAXIMUM_BLOCK, num_warps=8)
+        if maxima is None:
+            maxima = x.new_empty(PARTIAL_MAXIMA, dtype=torch.float32)
+            length = 0 if history is None else history.numel()
+            maxima_kernel[(PARTIAL_MAXIMA,)](
+                x, maxima, history, scale, seen, rows * cols, length, MAXIMUM_BLOCK, num_warps=8
+            )
         cast_kernel[(tile_count(rows, cols),)](
             x,
-            maximum,
+            maxima,
             straight,
             transposed,
             scale,
+            seen,
             rows,
             cols,
             padded_rows if layouts.pad_rows else rows,
             padded_rows,
             padded_cols,
             torch.finfo(dtype).max,
-            SMALLEST_MAXIMUM,
-            maximum.numel(),
+            maxima.numel(),
             layouts.straight,
             layouts.transposed,
+            seen is not None,
             TILE,
             num_warps=8,
         )
-    return straight, transposed, scale
+    return outputs

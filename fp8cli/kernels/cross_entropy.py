@@ -5,7 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from fp8cli.kernels.cast import Layouts, lay_out
+from fp8cli.kernels.layouts import Layouts, lay_out
 
 IGNORED = -100  # the label of a token that has no loss
 LOG2_E = math.log2(math.e)

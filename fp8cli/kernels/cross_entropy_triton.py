@@ -4,8 +4,6 @@ import torch
 import triton
 import triton.language as tl
 
-from fp8cli.kernels.cast import padded
-from fp8cli.kernels.cast_triton import TILE, store_tile, tile_count
 from fp8cli.kernels.cross_entropy import (
     FIXED_POINT,
     IGNORED,
@@ -14,6 +12,8 @@ from fp8cli.kernels.cross_entropy import (
     VOCABULARY_BLOCK,
     gradient_limit,
 )
+from fp8cli.kernels.layouts import padded
+from fp8cli.kernels.tiles_triton import TILE, store_tile, tile_count
 
 
 @triton.jit
@@ -75,12 +75,10 @@ def gradient_kernel(
     gradient = tl.where(word == label, probability - 1.0, probability) * LIMIT
     data = tl.where(label == IGNORED, 0.0, gradient)
     if STRAIGHT:
-        store_tile(straight_ptr, data, first_token, first_word, tokens, padded_vocabulary, padded_vocabulary, TILE)
+        store_tile(straight_ptr, data, first_token, first_word, tokens, padded_vocabulary, padded_vocabulary)
     if TRANSPOSED:
         data = tl.trans(data)
-        store_tile(
-            transposed_ptr, data, first_word, first_token, padded_vocabulary, padded_tokens, transposed_stride, TILE
-        )
+        store_tile(transposed_ptr, data, first_word, first_token, padded_vocabulary, padded_tokens, transposed_stride)
 
 
 def block_sums(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -66,6 +66,8 @@ class Converter:
         if plan is None:
             return set()
         self._record(plugin, model, plan, recipe, by="library")
+        if (named := self.options.get("recipe", "auto")) != "auto" and not recipe.endswith(f" {named}"):
+            self.note(plugin, f"--recipe {named} does not apply: the script's own layers run, in {recipe}.")
         return {model.get_submodule(layer.name) for layer in plan.float8_layers}
 
     def note(self, plugin: str, text: str) -> None:

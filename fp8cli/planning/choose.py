@@ -5,91 +5,105 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from fp8cli.errors import Fp8Error, UsageError
-from fp8cli.hardware.archs import MULTIPLE, Arch
-from fp8cli.kernels.cast import padded
+from fp8cli.hardware.archs import Arch
+from fp8cli.kernels.layouts import padded
 from fp8cli.planning.cost import CostModel
 from fp8cli.planning.layers import Layer
 from fp8cli.planning.options import PlanOptions
-from fp8cli.planning.plan import LayerPlan, Products, tensorwise_products
+from fp8cli.planning.plan import LayerPlan
+from fp8cli.planning.recipes import Products, Recipe
 
 # A predicted gain smaller than this is within the cost model's error, and not worth any loss of accuracy.
 WORTHWHILE = 1.02
 
 
-def layer_plan(layer: Layer, products: Products, reason: str) -> LayerPlan:
-    action = "skip" if not any(products) else "pad" if layer.misfits else "convert"
-    return LayerPlan(
-        layer.name, layer.kind, layer.in_features, layer.out_features, not layer.misfits, action, reason, products
-    )
+def layer_plan(layer: Layer, products: Products, reason: str, multiple: int) -> LayerPlan:
+    fits = not layer.misfits(multiple)
+    action = "skip" if not any(products) else "convert" if fits else "pad"
+    return LayerPlan(layer.name, layer.kind, layer.in_features, layer.out_features, fits, action, reason, products)
 
 
-def skipped(layer: Layer, reason: str) -> LayerPlan:
-    return layer_plan(layer, Products(), reason)
+def converted(layer: Layer, products: Products, arch: Arch, recipe: Recipe) -> LayerPlan:
+    """The reason names whatever differs from the recipe's ordinary layer."""
+    multiple, remarks = products.multiple(arch), ["fits"]
+    if misfits := layer.misfits(multiple):
+        sizes = " and ".join(str(padded(size, multiple)) for size in misfits.values())
+        remarks = [f"{_misfit(layer, multiple)}; padded to {sizes}"]
+    differences = {
+        name: ours.scaling if ours else "bf16"
+        for name, ours, usual in zip(Products._fields, products, recipe.layer, strict=True)
+        if (ours and ours.scaling) != (usual and usual.scaling)
+    }
+    if differences.get("grad_input", "") == differences.get("grad_weight"):
+        differences["backward"] = differences.pop("grad_input")
+        del differences["grad_weight"]
+    remarks += [f"{name} stays in bf16" if how == "bf16" else f"{name} is {how}" for name, how in differences.items()]
+    return layer_plan(layer, products, "; ".join(remarks), multiple)
 
 
-def converted(layer: Layer, products: Products) -> LayerPlan:
-    reason = "fits"
-    if layer.misfits:
-        reason = f"{_misfit(layer)}; padded to {' and '.join(str(padded(size)) for size in layer.misfits.values())}"
-    return layer_plan(layer, products, reason + ("" if products.forward else "; forward stays in bf16"))
+def skipped(layer: Layer, reason: str, arch: Arch, recipe: Recipe) -> LayerPlan:
+    return layer_plan(layer, Products(), reason, recipe.products(layer.kind, "auto").multiple(arch))
 
 
-def choose(layers: Sequence[Layer], options: PlanOptions, arch: Arch, cost: CostModel, timed: bool) -> list[LayerPlan]:
+def choose(
+    layers: Sequence[Layer], options: PlanOptions, arch: Arch, recipe: Recipe, cost: CostModel, timed: bool
+) -> list[LayerPlan]:
     """`timed` is off under emulation, where speed means nothing and `auto` takes every layer."""
     _check_patterns(layers, options)
     if not timed:
         options = replace(options, layers="all", misfit="pad" if options.misfit == "auto" else options.misfit)
-    chosen = [_choose_one(layer, options, arch, cost) for layer in layers]
+    chosen = []
+    for layer in layers:
+        products = recipe.products(layer.kind, options.head)
+        reason = _why_skip(layer, products, options, arch, cost)
+        chosen.append(skipped(layer, reason, arch, recipe) if reason else converted(layer, products, arch, recipe))
 
     gain = cost.predict([entry.products for entry in chosen]).float8_gain
     if options.layers == "auto" and gain < WORTHWHILE:
         # Layers can win on the GPU while the step does not: a small model waits for the host to launch kernels.
         reason = f"the whole step would not gain: predicted {gain:.2f}x"
         chosen = [
-            entry if entry.action == "skip" or _head_is_named(layer, options) else skipped(layer, reason)
+            entry if entry.action == "skip" or _head_is_named(layer, options) else skipped(layer, reason, arch, recipe)
             for layer, entry in zip(layers, chosen, strict=True)
         ]
     return chosen
 
 
-def _choose_one(layer: Layer, options: PlanOptions, arch: Arch, cost: CostModel) -> LayerPlan:
-    if options.recipe == "bf16" or arch.dtypes is None:
-        return skipped(layer, "--recipe bf16")
+def _why_skip(layer: Layer, products: Products, options: PlanOptions, arch: Arch, cost: CostModel) -> str | None:
+    if not any(products):
+        return "--recipe bf16" if options.recipe == "bf16" else "no float8 recipe runs on this GPU"
     if layer.obstacle:
-        return skipped(layer, layer.obstacle)
+        return layer.obstacle
     if options.include and not any(_matches(layer, pattern) for pattern in options.include):
-        return skipped(layer, "not matched by --include")
+        return "not matched by --include"
     if any(_matches(layer, pattern) for pattern in options.exclude):
-        return skipped(layer, "matched by --exclude")
+        return "matched by --exclude"
     if layer.kind == "head" and options.head == "bf16":
-        return skipped(layer, "--head bf16")
-    if layer.misfits and options.misfit == "error":
+        return "--head bf16"
+    multiple = products.multiple(arch)
+    if layer.misfits(multiple) and options.misfit == "error":
         raise Fp8Error(
-            f"{layer.name or 'The layer'} does not fit {arch.name}: {_misfit(layer)}. "
+            f"{layer.name or 'The layer'} does not fit {arch.name}: {_misfit(layer, multiple)}. "
             "Use --misfit pad or --misfit skip, or --exclude it."
         )
-    if layer.misfits and options.misfit == "skip":
-        return skipped(layer, _misfit(layer))
-
-    # Nearly all of float8's error arises in the forward pass, and the head is where it costs most.
-    products = tensorwise_products(arch.dtypes, forward=layer.kind != "head" or options.head == "fp8")
+    if layer.misfits(multiple) and options.misfit == "skip":
+        return _misfit(layer, multiple)
     if not _head_is_named(layer, options):
         unpadded, actual = cost.layer_speedup(layer, products, padding=False), cost.layer_speedup(layer, products)
         if options.layers == "auto" and unpadded < WORTHWHILE:
-            verdict = "slower" if actual < 1 else "no faster"
-            return skipped(layer, f"{verdict} in float8: predicted {actual:.2f}x")
+            return f"{'slower' if actual < 1 else 'no faster'} in float8: predicted {actual:.2f}x"
         if options.misfit == "auto" and actual < WORTHWHILE <= unpadded:
-            return skipped(layer, f"{_misfit(layer)}, and padding would not pay: predicted {actual:.2f}x")
-    return converted(layer, products)
+            return f"{_misfit(layer, multiple)}, and padding would not pay: predicted {actual:.2f}x"
+    return None
 
 
 def _head_is_named(layer: Layer, options: PlanOptions) -> bool:
     return layer.kind == "head" and options.head != "auto"
 
 
-def _misfit(layer: Layer) -> str:
-    sizes = " and ".join(f"{name} {size}" for name, size in layer.misfits.items())
-    return f"{sizes} {'is not a multiple' if len(layer.misfits) == 1 else 'are not multiples'} of {MULTIPLE}"
+def _misfit(layer: Layer, multiple: int) -> str:
+    sizes = [f"{name} {size}" for name, size in layer.misfits(multiple).items()]
+    return f"{' and '.join(sizes)} {'is not a multiple' if len(sizes) == 1 else 'are not multiples'} of {multiple}"
 
 
 def _matches(layer: Layer, pattern: str) -> bool:

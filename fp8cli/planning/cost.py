@@ -3,15 +3,19 @@
 The constants describe an H100 and are applied to every card; docs/performance.md says how far to trust them.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
-from fp8cli.hardware.archs import Card
+from fp8cli.hardware.scalings import multiple_of
+from fp8cli.hardware.target import Target
+from fp8cli.kernels.layouts import padded
 from fp8cli.planning.layers import Layer
 from fp8cli.planning.options import PlanOptions
-from fp8cli.planning.plan import Prediction, Products
+from fp8cli.planning.plan import Prediction
+from fp8cli.planning.recipes import Product, Products
 
 # Shares of the datasheet's rates that real kernels reach.
 BF16_EFFICIENCY = 0.70
@@ -20,6 +24,8 @@ ATTENTION_EFFICIENCY = 0.35
 BANDWIDTH_EFFICIENCY = 0.86
 GEMM_LATENCY = 5e-6
 CAST_LATENCY = 5e-6
+# Each scaling's GEMM rate beside tensorwise's, forward and backward. MX is native where it exists, and not measured.
+RELATIVE_RATES = {"rowwise": (0.97, 0.94), "blockwise": (0.82, 0.89)}
 
 # Keyed by --compile. Norms, activations and residuals, for each element that enters or leaves a linear:
 ELEMENTWISE_BYTES = {True: 7.0, False: 26.0}
@@ -58,12 +64,23 @@ def default_sequence(model: nn.Module) -> int:
     return min(DEFAULT_SEQUENCE, context_limit(model) or DEFAULT_SEQUENCE)
 
 
+def _sharing_cast(layer: Layer, products: Products, compiled: bool) -> int:
+    """Compiled, siblings share one cast of their input, unless each goes by a history of its own."""
+    is_delayed = any(product and product.scaling == "delayed" for product in products)
+    return layer.sharing_input if compiled and not is_delayed else 1
+
+
 class CostModel:
     def __init__(
-        self, model: nn.Module, layers: Sequence[Layer], card: Card, options: PlanOptions, in_framework: bool = False
+        self,
+        model: nn.Module,
+        layers: Sequence[Layer],
+        target: Target,
+        options: PlanOptions,
+        in_framework: bool = False,
     ) -> None:
         """`in_framework` is for someone else's training loop, which has its own loss."""
-        self.in_framework = in_framework
+        self.in_framework, self.arch, card = in_framework, target.arch, target.card
         self.layers, self.options, self.tokens = layers, options, options.tokens
         self.bf16_rate = card.bf16_tflops * 1e12 * BF16_EFFICIENCY
         self.float8_rate = (card.float8_tflops or card.bf16_tflops) * 1e12 * FLOAT8_EFFICIENCY
@@ -88,6 +105,9 @@ class CostModel:
         """Of the layer's own GPU time, casts included."""
         compiled = self.options.compile
         return self._layer_seconds(layer, BF16, compiled) / self._layer_seconds(layer, products, compiled, padding)
+
+    def layer_seconds(self, layer: Layer, products: Products) -> float:
+        return self._layer_seconds(layer, products, self.options.compile)
 
     def predict(self, chosen: Sequence[Products]) -> Prediction:
         """`chosen` has an entry for each layer."""
@@ -120,30 +140,36 @@ class CostModel:
     def _layer_seconds(self, layer: Layer, products: Products, compiled: bool, padding: bool = True) -> float:
         inputs, outputs = self._elements(layer)
         flops = 2 * self.tokens * layer.token_share * layer.weights
-        forward, grad_input, grad_weight = map(bool, products)
-        grad_weight &= self._trains(layer)
+        forward, grad_input, grad_weight = products if self._trains(layer) else products._replace(grad_weight=None)
         passes = self._forward_passes(layer)
 
-        def product(float8: bool, read: float, written: float) -> float:
-            traffic = read * (1 if float8 else 2) + written * 2
-            if float8 and padding and layer.misfits:
+        def product(float8: Product | None, read: float, written: float, is_backward: bool = True) -> float:
+            if float8 is None:
+                return GEMM_LATENCY + max(flops / self.bf16_rate, 2 * (read + written) / self.bandwidth)
+            traffic, work, multiple = read + 2 * written, flops, multiple_of(self.arch, float8.scaling)
+            if padding and (misfits := layer.misfits(multiple)):
                 traffic += written * 4  # cutting the padding off copies the result
-            rate = self.float8_rate if float8 else self.bf16_rate
-            return GEMM_LATENCY + max(flops / rate, traffic / self.bandwidth)
+                work *= math.prod(padded(size, multiple) / size for size in misfits.values())
+            rate = self.float8_rate * RELATIVE_RATES.get(float8.scaling, (1, 1))[is_backward]
+            return GEMM_LATENCY + max(work / rate, traffic / self.bandwidth)
 
-        def cast(elements: float, layouts: int, reads: float) -> float:
-            return CAST_LATENCY + elements * (2 * reads + layouts) / self.bandwidth if layouts else 0.0
+        def cast(elements: float, straight: Product | None, transposed: Product | None, is_weight: bool) -> float:
+            scalings = [use.scaling for use in (straight, transposed) if use]
+            # Compiled, maxima of rows mostly come from the kernel that made the tensor.
+            fused = compiled and not is_weight and not (transposed and transposed.scaling == "rowwise")
+            kernels = {"maxima" if scaling in ("tensorwise", "rowwise") else scaling for scaling in scalings}
+            reads = len(kernels) + ("maxima" in kernels) * (0.25 if fused else 1)
+            return len(kernels) * CAST_LATENCY + elements * (2 * reads + len(scalings)) / self.bandwidth
 
-        seconds = passes * product(forward, inputs + layer.weights, outputs)
+        seconds = passes * product(forward, inputs + layer.weights, outputs, is_backward=False)
         seconds += product(grad_input, outputs + layer.weights, inputs)
         if self._trains(layer):
             seconds += product(grad_weight, inputs + outputs, layer.weights)
-        # Compiled, the maximum mostly comes from the kernel that made the tensor, and siblings share a cast.
-        reads, sharing = (1.25, layer.sharing_input) if compiled else (2, 1)
-        seconds += passes * cast(inputs, forward + grad_weight, reads) / sharing
-        seconds += passes * cast(layer.weights, forward + grad_input, 2)
-        if layer.kind != "head" or self.in_framework:  # the fused loss writes its gradient in float8 to begin with
-            seconds += cast(outputs, grad_input + grad_weight, reads)
+        seconds += passes * cast(inputs, forward, grad_weight, False) / _sharing_cast(layer, products, compiled)
+        seconds += passes * cast(layer.weights, forward, grad_input, True)
+        # The fused loss writes its gradient in float8 to begin with, if that serves both products.
+        if layer.kind != "head" or self.in_framework or products.grad_input != products.grad_weight:
+            seconds += cast(outputs, grad_input, grad_weight, False)
         return seconds
 
     def _step_seconds(self, chosen: Sequence[Products], compiled: bool) -> float:
@@ -170,7 +196,7 @@ class CostModel:
                 head += saved + 2 * layer.weights * self._trains(layer)
                 continue
             if products.grad_weight and self._trains(layer):
-                saved += inputs / (layer.sharing_input if compiled else 1)
+                saved += inputs / _sharing_cast(layer, products, compiled)
             else:
                 saved += 2 * inputs / layer.sharing_input
             blocks += saved + (inputs + outputs) * SAVED_BYTES[compiled]

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from fp8cli.hardware.archs import MULTIPLE
 from fp8cli.planning.names import without_wrappers
 from fp8cli.planning.sharding import is_gathered_for_use, own_class
 from fp8cli.planning.usage import children_sharing_input, reads_weight
@@ -33,10 +32,9 @@ class Layer:
     token_share: float = 1.0  # of the tokens that each weight sees: under 1 for experts
     sharing_input: int = 1  # how many layers read its input
 
-    @property
-    def misfits(self) -> dict[str, int]:
+    def misfits(self, multiple: int) -> dict[str, int]:
         sizes = {"in_features": self.in_features, "out_features": self.out_features}
-        return {name: size for name, size in sizes.items() if size % MULTIPLE}
+        return {name: size for name, size in sizes.items() if size % multiple}
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,9 @@ WORKLOAD = ("tokens", "lora", "compile", "activation_checkpointing")
 @dataclass(frozen=True)
 class PlanOptions:
     arch: str = "auto"
-    recipe: Literal["auto", "tensorwise", "bf16"] = "auto"
+    recipe: Literal[
+        "auto", "tensorwise", "delayed", "rowwise-forward", "rowwise", "rowwise-hp-wgrad", "blockwise", "mxfp8", "bf16"
+    ] = "auto"
     layers: Literal["auto", "all"] = "auto"
     misfit: Literal["auto", "pad", "skip", "error"] = "auto"
     head: Literal["auto", "bf16", "backward", "fp8"] = "auto"

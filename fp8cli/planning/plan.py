@@ -3,12 +3,13 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 
 from fp8cli.hardware.archs import arch_named
 from fp8cli.planning.options import PlanOptions
+from fp8cli.planning.recipes import Products, make_recipe
 from fp8cli.settings import to_plain
 
 SCHEMA = 1
@@ -18,27 +19,9 @@ _FILE_HEADER = """\
 # An fp8 plan. What gets applied is each layer's action and products, and those are yours to edit:
 #   action: skip        leaves the layer in bf16; convert turns it on
 #   forward: null       runs that one product in bf16 (likewise grad_input and grad_weight)
+#   scaling: rowwise    or tensorwise, delayed, blockwise or mxfp8, where the arch has it
 # The rest records how the plan was made. To change an option, give its flag.
 """
-
-
-class Product(NamedTuple):
-    scaling: str
-    dtypes: tuple[str, str]  # of the first operand (input, or output gradient) and the second
-
-
-class Products(NamedTuple):
-    """How the three products of a linear run. None is bf16."""
-
-    forward: Product | None = None  # input x weight
-    grad_input: Product | None = None  # output gradient x weight
-    grad_weight: Product | None = None  # output gradient x input
-
-
-def tensorwise_products(dtypes: tuple[str, str], *, forward: bool = True) -> Products:
-    e4m3, e5m2 = dtypes
-    backward = Product("tensorwise", (e5m2, e4m3))
-    return Products(Product("tensorwise", (e4m3, e4m3)) if forward else None, backward, backward)
 
 
 @dataclass(frozen=True)
@@ -93,8 +76,8 @@ class Plan:
 
     @property
     def dtypes(self) -> dict[str, str]:
-        float8 = arch_named(self.arch).dtypes
-        forward, gradient = float8 if float8 and self.recipe != "bf16" else ("bfloat16", "bfloat16")
+        products = make_recipe(self.recipe, arch_named(self.arch)).layer
+        forward, gradient = (product.dtypes[0] if product else "bfloat16" for product in products[:2])
         return {"forward": forward, "gradient": gradient}
 
     @property

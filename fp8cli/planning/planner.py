@@ -15,12 +15,14 @@ from fp8cli.planning.cost import CostModel
 from fp8cli.planning.layers import Hints, find_layers
 from fp8cli.planning.options import PlanOptions
 from fp8cli.planning.plan import PLAN_FILE, Plan
+from fp8cli.planning.recipes import Recipe, make_recipe
+from fp8cli.planning.runnable import failure, require_runnable, settle_recipe
 from fp8cli.planning.saved import SavedPlan, fit_to_model, read_plan
 from fp8cli.settings import flag, read_settings
 
 log = logging.getLogger(__name__)
 
-Purpose = Literal["inspect", "convert", "train", "run"]
+Purpose = Literal["inspect", "convert", "train", "run", "check"]
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Request:
     options: PlanOptions
     target: Target
     purpose: Purpose
+    recipe: Recipe
     saved: SavedPlan | None  # applied as it is, in place of choosing afresh
 
 
@@ -51,24 +54,28 @@ def settle(given: Mapping[str, Any], purpose: Purpose, folder: str | None = None
         saved = None
     elif saved and not isinstance(source, Plan):
         log.info("Using the plan in %s.", saved.source)
-    return Request(options, target, purpose, saved)
+    if saved:
+        return Request(options, target, purpose, make_recipe(saved.recipe, target.arch), saved)
+    may_use_bf16 = purpose in ("inspect", "convert", "train") and options.layers == "auto"
+    return Request(options, target, purpose, settle_recipe(options.recipe, target, may_use_bf16), None)
 
 
 def make_plan(model: nn.Module, request: Request, hints: Hints | None = None, **workload: Any) -> Plan:
     """`workload` overrides the options' own, for a caller that knows what it is about to run."""
     options, target = replace(request.options, **workload), request.target
     layers = find_layers(model, hints)
-    cost = CostModel(model, layers, target.card, options, in_framework=request.purpose == "run")
+    cost = CostModel(model, layers, target, options, in_framework=request.purpose == "run")
     if request.saved:
         chosen = fit_to_model(request.saved, layers)
+        require_runnable(chosen, target, request.saved.source)
     else:
         timed = not target.emulated or (options.arch != "auto" and request.purpose in ("inspect", "convert"))
-        chosen = choose(layers, options, target.arch, cost, timed)
+        chosen = choose(layers, options, target.arch, request.recipe, cost, timed)
     plan = Plan(
         arch=target.arch.name,
         card=target.card.name,
         emulated=target.emulated,
-        recipe=request.saved.recipe if request.saved else "bf16" if options.recipe == "bf16" else "tensorwise",
+        recipe=request.recipe.name,
         options=options,
         layers=tuple(chosen),
         prediction=cost.predict([layer.products for layer in chosen]),
@@ -119,4 +126,8 @@ def _why_plan_afresh(saved: SavedPlan, named: Mapping[str, Any], target: Target)
         return f"it was made with --arch auto for {'an emulated ' if saved.emulated else ''}{saved.arch}"
     if target.arch.name != saved.arch:
         raise UsageError(f"In {saved.source}: 'arch' and 'options' disagree. To change the arch, use --arch.")
+    if named.get("recipe", saved.options.recipe) == "auto" and failure(
+        make_recipe(saved.recipe, target.arch).layer, target
+    ):
+        return f"its recipe, {saved.recipe}, fails on this GPU"
     return None

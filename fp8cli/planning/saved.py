@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from fp8cli.errors import UsageError, suggest
-from fp8cli.hardware.archs import Arch, arch_named, dtype_pair_fault
+from fp8cli.hardware.archs import Arch, arch_named
+from fp8cli.hardware.scalings import SCALINGS, product_fault
 from fp8cli.planning.choose import converted, layer_plan, skipped
 from fp8cli.planning.layers import Layer
 from fp8cli.planning.options import PlanOptions
-from fp8cli.planning.plan import SCHEMA, LayerPlan, Plan, Product, Products, tensorwise_products
+from fp8cli.planning.plan import SCHEMA, LayerPlan, Plan
+from fp8cli.planning.recipes import RECIPES, Product, Products, make_recipe, recipes_of
 from fp8cli.settings import field_names, read_settings
 from fp8cli.yaml_files import read_mapping
 
@@ -36,8 +38,11 @@ def read_plan(plan: Plan | Path) -> SavedPlan:
             raise UsageError(f"its schema is {content['schema']!r}, and this release reads {SCHEMA}. Upgrade fp8cli.")
         _check_keys(content, _REQUIRED, _RECORDED, "the plan")
         _check_keys(content["options"], (), field_names(PlanOptions), "'options'")
-        if content["recipe"] not in ("tensorwise", "bf16"):
-            raise UsageError(f"the recipe must be tensorwise or bf16, not {content['recipe']!r}.")
+        recipe, arch = content["recipe"], arch_named(str(content["arch"]))
+        if recipe not in (*RECIPES, "bf16"):
+            raise UsageError(f"the recipe cannot be {recipe!r}. {suggest(recipe, [*RECIPES, 'bf16'])}")
+        if recipe not in (runnable := [*recipes_of(arch), "bf16"]):
+            raise UsageError(f"{arch.name} cannot run the {recipe} recipe. It can run: {', '.join(runnable)}.")
         if not isinstance(content["layers"], list):
             raise UsageError("'layers' must be a list.")
         entries: dict[str, dict[str, Any]] = {}
@@ -48,7 +53,7 @@ def read_plan(plan: Plan | Path) -> SavedPlan:
         options = PlanOptions(**read_settings(PlanOptions, content["options"]))
     except UsageError as error:
         raise UsageError(f"In {source}: {error}") from error
-    return SavedPlan(source, str(content["arch"]), bool(content.get("emulated")), content["recipe"], options, entries)
+    return SavedPlan(source, arch.name, bool(content.get("emulated")), recipe, options, entries)
 
 
 def fit_to_model(saved: SavedPlan, layers: Sequence[Layer]) -> list[LayerPlan]:
@@ -77,18 +82,18 @@ def _fit_entry(entry: dict[str, Any], layer: Layer, saved: SavedPlan) -> LayerPl
     arch, action = arch_named(saved.arch), entry["action"]
     if action not in _ACTIONS:
         raise UsageError(f"has the action {action!r}. {suggest(action, _ACTIONS)}")
-    products = _read_products(entry.get("products") or {}, arch)
+    products, recipe = _read_products(entry.get("products") or {}, arch), make_recipe(saved.recipe, arch)
     if action == "skip":
         edited = any(products) or "reason" not in entry
-        return skipped(layer, "skipped in the saved plan" if edited else str(entry["reason"]))
+        return skipped(layer, "skipped in the saved plan" if edited else str(entry["reason"]), arch, recipe)
     if layer.obstacle:
         raise UsageError(f"cannot be converted ({layer.obstacle}). Set its action to skip.")
     if saved.recipe == "bf16" or arch.dtypes is None:
         raise UsageError("is converted, but the plan's recipe is bf16. Plan afresh with --recipe tensorwise.")
     if any(products):
-        return converted(layer, products)
-    products = tensorwise_products(arch.dtypes, forward=layer.kind != "head" or saved.options.head == "fp8")
-    return layer_plan(layer, products, "turned on in the saved plan")
+        return converted(layer, products, arch, recipe)
+    products = recipe.products(layer.kind, saved.options.head)
+    return layer_plan(layer, products, "turned on in the saved plan", products.multiple(arch))
 
 
 def _read_products(written: Any, arch: Arch) -> Products:
@@ -98,14 +103,14 @@ def _read_products(written: Any, arch: Arch) -> Products:
         if product is None:
             continue
         _check_keys(product, Product._fields, (), f"'{name}'")
-        dtypes = product["dtypes"]
-        if product["scaling"] != "tensorwise":
-            raise UsageError(f"has {name} scaled {product['scaling']!r}. Use tensorwise, or null for bf16.")
+        scaling, dtypes = product["scaling"], product["dtypes"]
+        if scaling not in SCALINGS:
+            raise UsageError(f"has {name} scaled {scaling!r}. {suggest(scaling, SCALINGS)}")
         if not isinstance(dtypes, list) or len(dtypes) != 2:
             raise UsageError(f"needs a list of two dtypes for {name}.")
-        if fault := dtype_pair_fault(arch, *dtypes):
-            raise UsageError(f"cannot run {name}: {fault}. Change its dtypes, or plan afresh with --arch.")
-        products[name] = Product("tensorwise", (dtypes[0], dtypes[1]))
+        if fault := product_fault(arch, scaling, *dtypes):
+            raise UsageError(f"cannot run {name}: {fault}. Change it, or plan afresh with --arch.")
+        products[name] = Product(scaling, (dtypes[0], dtypes[1]))
     return Products(**products)
 
 

@@ -1,5 +1,6 @@
 """Compiles and checkpoints a model block by block."""
 
+import contextlib
 import functools
 from collections.abc import Iterator
 
@@ -26,6 +27,20 @@ def prepare_blocks(model: nn.Module, *, compiled: bool, checkpointed: bool) -> N
         for module in model.modules():
             if module not in inside and type(module).__name__.endswith("RMSNorm"):
                 module.compile()
+
+
+def kinds_of_block(model: nn.Module) -> int:
+    """In how many ways the plan runs the blocks."""
+    return len({tuple(getattr(module, "float8", None) for module in block.modules()) for block in _blocks(model)})
+
+
+def room_for_graphs(kinds: int) -> contextlib.AbstractContextManager[object]:
+    """Past its limit on the graphs of one function, the compiler would leave the remaining blocks uncompiled."""
+    if kinds <= 1:
+        return contextlib.nullcontext()
+    config = torch._dynamo.config
+    limit = kinds * config.recompile_limit
+    return config.patch(recompile_limit=limit, accumulated_recompile_limit=limit + config.accumulated_recompile_limit)
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:

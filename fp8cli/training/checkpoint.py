@@ -75,6 +75,7 @@ def _tensors(stepper: Stepper, stepped: Iterable[str]) -> dict[str, torch.Tensor
     trained, stored = _trained(stepper), stepper.model.state_dict().keys()
     buffers = {name: buffer for name, buffer in stepper.model.named_buffers() if name in stored}
     tensors = {f"model.{name}": tensor for name, tensor in (trained | buffers).items()}
+    tensors |= {f"scaling.{name}": history for name, history in stepper.convert().items()}
     for name in stepped:
         tensors |= {f"optimizer.{name}.{moment}": stepper.adamw.state[trained[name]][moment] for moment in _MOMENTS}
     return {key: torch.atleast_1d(tensor.detach()) for key, tensor in tensors.items() if tensor.numel()}

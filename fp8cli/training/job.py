@@ -28,7 +28,7 @@ from fp8cli.data.sources import Source
 from fp8cli.data.store import SampleStore
 from fp8cli.data.text_files import read_document
 from fp8cli.errors import Fp8Error
-from fp8cli.kernels.cast import padded
+from fp8cli.kernels.layouts import padded
 from fp8cli.planning.plan import Plan
 from fp8cli.planning.planner import Request, settle
 from fp8cli.training.batches import Batch, Batcher, make_batch, make_padded_batch

@@ -13,7 +13,7 @@ from accelerate import Accelerator
 from transformers import PreTrainedModel
 
 from fp8cli.errors import Fp8Error
-from fp8cli.float8.convert import apply_plan
+from fp8cli.float8.convert import apply_plan, scaling_histories
 from fp8cli.float8.operands import watch_float8
 from fp8cli.float8.proof import prove_float8_ran, prove_optimized
 from fp8cli.hardware.target import Target
@@ -21,7 +21,7 @@ from fp8cli.planning.cost import context_limit, default_sequence
 from fp8cli.planning.plan import Plan
 from fp8cli.planning.planner import Request, make_plan
 from fp8cli.training.batches import Batch
-from fp8cli.training.blocks import prepare_blocks
+from fp8cli.training.blocks import kinds_of_block, prepare_blocks, room_for_graphs
 from fp8cli.training.clock import Moment
 from fp8cli.training.config import StepConfig
 from fp8cli.training.diagnosis import non_finite_error
@@ -114,7 +114,8 @@ class Stepper:
         prepare_blocks(model, compiled=self.compiled, checkpointed=config.activation_checkpointing)
         self.steps_taken = 0
         self.float8_layers = 0  # seen to run, on this process's first step
-        self._is_converted = False
+        self._is_proven, self._kinds_of_block = False, 1
+        self._histories: dict[str, torch.Tensor] | None = None
         self.runs_ahead = target.gpu is not None
         self._queued: _QueuedStep | None = None
 
@@ -128,7 +129,7 @@ class Stepper:
         start = self._queued.end if self._queued else Moment(device)
         batches = [batch.to(device) for batch in batches]
         self._seed_dropout()
-        is_first = not self._is_converted
+        is_first = not self._is_proven
         losses = self._first_backward(batches) if is_first else self._backward(batches)
         values = torch.stack([self.adamw.clip(self.config.clip), *losses]).to("cpu", non_blocking=True)
         queued = _QueuedStep(batches, lr, values, self.adamw.gradient_norms, start, Moment(device))
@@ -154,6 +155,16 @@ class Stepper:
         speed = round(tokens / queued.end.seconds_since(queued.start), 1)
         return [StepResult(self.steps_taken, queued.lr, sum(losses), grad_norm, tokens, speed)]
 
+    def convert(self) -> dict[str, torch.Tensor]:
+        """Applies the plan the first time. Returns the histories of delayed scaling, which outlive `revert`."""
+        if self._histories is None:
+            apply_plan(self.model, self.plan)
+            self._histories = scaling_histories(self.model)
+            self._kinds_of_block = kinds_of_block(self.model) if self.compiled else 1
+            if self._kinds_of_block > 1:
+                log.info("The plan runs blocks in %d different ways, and each is compiled.", self._kinds_of_block)
+        return self._histories
+
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
         """The mean loss, and a classifier's accuracy, of the model as it stands. Nothing is compiled for it."""
         totals: dict[str, float] = defaultdict(float)
@@ -177,15 +188,16 @@ class Stepper:
     def _backward(self, batches: Sequence[Batch]) -> list[torch.Tensor]:
         """Each micro-batch's share of the mean over all the step's labelled tokens."""
         labelled, losses = sum(batch.labelled for batch in batches), []
-        for batch in batches:
-            loss = self.loss(batch) / labelled
-            self.accelerator.backward(loss)
-            losses.append(loss.detach())
+        with room_for_graphs(self._kinds_of_block):
+            for batch in batches:
+                loss = self.loss(batch) / labelled
+                self.accelerator.backward(loss)
+                losses.append(loss.detach())
         return losses
 
     def _first_backward(self, batches: Sequence[Batch]) -> list[torch.Tensor]:
-        apply_plan(self.model, self.plan)
-        self._is_converted = True
+        self.convert()
+        self._is_proven = True
         with watch_float8() as seen:
             losses = self._backward(batches)
         prove_optimized(self.model, self.plan, self.adamw.parameters())

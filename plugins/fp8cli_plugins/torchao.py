@@ -49,7 +49,7 @@ def convert_to_float8_training(
         # As in torchao, a second call adds to the first.
         leave = {layer: reason for layer, reason in leave.items() if not isinstance(layer, fp8cli.Float8Layer)}
         fp8cli.revert(module)
-        context.convert(module, leave=leave, **_AS_ASKED, emulate=_emulates(config))
+        context.convert(module, leave=leave, recipe="tensorwise", **_AS_ASKED, emulate=_emulates(config))
         return module
     chosen = _select(context, module, config, leave)
     return original(module, module_filter_fn=lambda layer, _: layer in chosen, config=config, **kwargs)

@@ -1,5 +1,6 @@
 import copy
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ from torch import nn
 import fp8cli
 from fp8cli.float8 import head_loss as module
 from fp8cli.float8.head_loss import head_loss
-from tests.support import ScaledMmCalls, sqnr
+from fp8cli.hardware.archs import arch_named
+from fp8cli.planning.recipes import make_recipe
+from tests.support import ScaledMmCalls, sqnr, target_for
 
 
 class Model(nn.Module):
@@ -21,11 +24,11 @@ class Model(nn.Module):
         return self.head
 
 
-def both_ways(device, mode, vocabulary=1001, bias=True, frozen=False, dtype=torch.float32):
+def both_ways(device, mode, vocabulary=1001, bias=True, frozen=False, dtype=torch.float32, **options):
     """(loss, gradients...) from the fused function, and from the plain formula."""
     model = Model(vocabulary, bias).to(device, dtype).requires_grad_(not frozen)
     exact = copy.deepcopy(model.head)
-    fp8cli.convert(model, head=mode)
+    fp8cli.convert(model, **options or {"head": mode})
     x = (3 * torch.randn(3, 99, 72, device=device)).to(dtype)
     targets = torch.randint(vocabulary, (3, 99), device=device)
     targets[:, ::7] = -100
@@ -66,6 +69,20 @@ def test_in_bf16_with_a_gpt2_vocabulary(device, mode):
     for gradient, expected in zip(ours[1:], exact[1:], strict=True):
         assert gradient.dtype == torch.bfloat16
         assert sqnr(gradient, expected) > (40 if mode == "bf16" else 22)
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "rowwise", "rowwise-hp-wgrad", "blockwise", "mxfp8"])
+@pytest.mark.parametrize("gradients", ["tensorwise", "the recipe's"])
+def test_every_recipe_across_chunks(device, monkeypatch, recipe, gradients):
+    monkeypatch.setattr(module, "CHUNK_ELEMENTS", 128 * 1024)
+    target = target_for(recipe, device)
+    plan = fp8cli.plan(Model(1001, True), recipe=recipe, head="fp8", **target)
+    if gradients != "tensorwise":
+        products = make_recipe(recipe, arch_named(plan.arch)).layer
+        plan = replace(plan, layers=(replace(plan.layers[0], products=products),))
+    ours, exact = both_ways(device, "fp8", plan=plan, **target)
+    assert ours[0].item() == pytest.approx(exact[0].item(), rel=3e-3)
+    assert min(map(sqnr, ours[1:], exact[1:])) > 20
 
 
 def test_a_frozen_head_runs_one_backward_product(device):

@@ -7,13 +7,18 @@ import torch
 
 from fp8cli.kernels import cross_entropy
 from fp8cli.kernels.adamw import Update, adamw_twin
-from fp8cli.kernels.cast import Layouts, cast_twin, padded
+from fp8cli.kernels.cast import cast_delayed_twin, cast_twin
+from fp8cli.kernels.cast_fine import cast_fine_twin
+from fp8cli.kernels.layouts import Layouts, padded
+from tests.kernels.cases import DELAYED, FINE, case_name
 
 pytestmark = pytest.mark.gpu
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
+tl = triton.language
 
 from fp8cli.hardware.target import detect_gpu  # noqa: E402
-from fp8cli.kernels import adamw_triton, cast_triton, cross_entropy_triton  # noqa: E402
+from fp8cli.kernels import adamw_triton, cast_fine_triton, cast_triton, cross_entropy_triton  # noqa: E402
+from fp8cli.kernels.tiles_triton import rounded_to_odd  # noqa: E402
 
 SHAPES = [(1, 1), (33, 1), (1, 33), (15, 32), (17, 250), (127, 129), (128, 128), (1000, 712), (3, 50257), (4096, 4112)]
 
@@ -83,6 +88,69 @@ def test_cast_of_a_value_that_is_not_finite(bad):
     assert scale.isnan() and twin_scale.isnan()
     for part, twin_part in zip(actual, expected, strict=True):
         assert_same_bits(part, twin_part)
+
+
+def assert_same_cast(actual, expected, layouts):
+    """NaN has many spellings, and the scale of a layout that was not asked for has no meaning."""
+    for index, (part, twin_part) in enumerate(zip(actual, expected, strict=True)):
+        if index >= 2 and layouts.grains != DELAYED and not layouts[index - 2]:
+            continue
+        if part.dtype == torch.float32:
+            part, twin_part = part.nan_to_num(-1.0, math.inf), twin_part.nan_to_num(-1.0, math.inf)
+        assert_same_bits(part, twin_part)
+
+
+def hard_inputs():
+    base = wide_ranging((300, 400), torch.float32)
+    spoilt = base.bfloat16()
+    spoilt[271, 133], spoilt[5, 390], spoilt[140, 7] = math.inf, math.nan, -math.inf
+    return [base * 0, base * 1e-38, base * 1e35, base[:, 3:150], base.t(), base.half(), spoilt]
+
+
+@pytest.mark.parametrize("layouts", FINE, ids=case_name)
+def test_fine_cast(layouts):
+    shapes = [(1, 1), (1, 33), (33, 1), (2, 2), (17, 250), (384, 640), (1000, 712), (4096, 4112)]
+    for x in [wide_ranging(shape, torch.bfloat16) for shape in shapes for _ in range(3)] + hard_inputs():
+        poison_free_memory()
+        actual = cast_fine_triton.cast(x, float8("e4m3"), layouts)
+        assert_same_cast(actual, cast_fine_twin(x, float8("e4m3"), layouts), layouts)
+
+
+def test_rowwise_cast_by_given_maxima():
+    x, layouts = wide_ranging((300, 200), torch.bfloat16), Layouts(True, True, True, grains=("row", "tensor"))
+    maxima = (x.abs().amax(1).float() / 2, x.abs().amax().float() / 2)
+    actual = cast_fine_triton.cast(x, float8("e5m2"), layouts, *maxima)
+    assert_same_cast(actual, cast_fine_twin(x, float8("e5m2"), layouts, *maxima), layouts)
+
+
+@pytest.mark.parametrize("role", ["e4m3", "e5m2"])
+def test_delayed_cast(role):
+    layouts = Layouts(True, True, grains=DELAYED)
+    for x in [wide_ranging(shape, torch.bfloat16) for shape in [(1, 1), (4096, 4112)]] + hard_inputs():
+        for remembered in (0.0, 3.0, 1e4):
+            history = torch.zeros(64, device="cuda")
+            history[37], history[2] = remembered, remembered / 2
+            poison_free_memory()
+            actual = cast_triton.cast(x, float8(role), layouts, history)
+            assert_same_cast(actual, cast_delayed_twin(x, float8(role), layouts, history), layouts)
+
+
+@triton.jit
+def through_float16_kernel(x_ptr, out_ptr, ODD: tl.constexpr):
+    index = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    x = tl.load(x_ptr + index)
+    half = (rounded_to_odd(x) if ODD else x).to(tl.float16, fp_downcast_rounding="rtz")
+    tl.store(out_ptr + index, half.to(out_ptr.dtype.element_ty))
+
+
+@pytest.mark.parametrize("role", ["e4m3", "e5m2"])
+def test_sm89s_way_through_float16_rounds_once(role):
+    x = (torch.randn(2**22, device="cuda") * torch.rand(2**22, device="cuda").mul(-20).exp() * 40).clamp(-240, 240)
+    expected, plain, odd = (x.to(float8(role)) for _ in range(3))
+    through_float16_kernel[(2**12,)](x, plain, False)
+    through_float16_kernel[(2**12,)](x, odd.zero_(), True)
+    assert_same_bits(odd, expected)
+    assert not torch.equal(plain.float(), expected.float())
 
 
 def test_cast_beyond_32_bit_offsets():

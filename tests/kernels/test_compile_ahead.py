@@ -1,70 +1,153 @@
-"""Without a GPU, the kernels can at least be compiled for one."""
+"""Without a GPU, the kernels can be compiled for one. The real launchers run, on a driver that only names a target."""
+
+import re
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 triton = pytest.importorskip("triton")
 
 from triton.backends.compiler import GPUTarget  # noqa: E402
-from triton.compiler import ASTSource  # noqa: E402
 
-from fp8cli.kernels import adamw, adamw_triton, cast, cast_triton, cross_entropy, cross_entropy_triton  # noqa: E402
+from fp8cli import kernels  # noqa: E402
+from fp8cli.float8 import head_loss, linear, operands  # noqa: E402
+from fp8cli.float8.history import placed  # noqa: E402
+from fp8cli.float8.spec import make_spec  # noqa: E402
+from fp8cli.hardware.archs import ARCHS  # noqa: E402
+from fp8cli.hardware.target import Gpu  # noqa: E402
+from fp8cli.kernels import adamw_triton, cast_fine_triton, cast_triton, cross_entropy_triton  # noqa: E402
+from fp8cli.kernels.adamw import Update  # noqa: E402
+from fp8cli.kernels.cast_strips_triton import STRIP  # noqa: E402
+from fp8cli.kernels.layouts import Layouts  # noqa: E402
+from fp8cli.planning.recipes import make_recipe, recipes_of  # noqa: E402
+from tests.kernels.cases import FINE, case_name  # noqa: E402
 
-SM90, GFX942 = GPUTarget("cuda", 90, 32), GPUTarget("hip", "gfx942", 64)
-CONSTANTS = {
-    **vars(cross_entropy),
-    **vars(adamw),
-    "SMALLEST": cast.SMALLEST_MAXIMUM,
-    "LIMIT": 240.0,
-    "MAXIMA": cast_triton.PARTIAL_MAXIMA,
-    "TILE": cast_triton.TILE,
-    "BLOCK": 2048,
-    "STRAIGHT": True,
-    "TRANSPOSED": True,
+TARGETS = {
+    **{f"sm{number}": GPUTarget("cuda", number, 32) for number in (89, 90, 100, 120)},
+    **{name: GPUTarget("hip", name, 32 if name == "gfx1201" else 64) for name in ("gfx942", "gfx950", "gfx1201")},
 }
-TYPES = {
-    **dict.fromkeys(adamw.Update._fields, "fp32"),
-    **dict.fromkeys(["maxima_ptr", "scale_ptr", "log_denominators_ptr", "gradient_scale_ptr"], "*fp32"),
-    **dict.fromkeys(["sums_ptr", "labels_ptr"], "*i64"),
+# What rounds to e4m3, and to e5m2. On AMD the other family compiles too, into a long run of integer instructions.
+CONVERSIONS = {
+    "sm89": (r"cvt\.rn\.satfinite\.e4m3x2\.f16x2", r"cvt\.rn\.satfinite\.e5m2x2\.f16x2"),
+    **dict.fromkeys(("sm90", "sm100", "sm120"), (r"satfinite\.e4m3x2\.f32", r"satfinite\.e5m2x2\.f32")),
+    "gfx942": ("v_cvt_pk_fp8_f32", "v_cvt_pk_bf8_f32"),
+    "gfx950": ("v_cvt_scalef32_pk_fp8_f32", "v_cvt_scalef32_pk_bf8_f32"),
+    # Triton rounds in software there, so the family shows only in its largest values, as float32 bits.
+    "gfx1201": ("0x43e0000[01]", "0x476[0f][0f]{3}[01f]"),
 }
+IR_TYPES = {
+    torch.float8_e4m3fn: "f8E4M3FN",
+    torch.float8_e5m2: "f8E5M2",
+    torch.float8_e4m3fnuz: "f8E4M3FNUZ",
+    torch.float8_e5m2fnuz: "f8E5M2FNUZ",
+}
+SOURCE = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*_triton.py"))
+KERNELS = set(re.findall(r"def (\w+_kernel)\(", SOURCE))
 
 
-def assembly(kernel, target, out=None, source_type="*bf16", **options):
-    types = {**TYPES, "straight_ptr": out, "transposed_ptr": out}
-    signature = {
-        name: "constexpr" if name.isupper() else types.get(name, source_type if name.endswith("_ptr") else "i32")
-        for name in kernel.arg_names
-    }
-    source = ASTSource(kernel, signature, {name: CONSTANTS[name] for name in kernel.arg_names if name.isupper()})
-    compiled = triton.compile(source, target=target, options={"num_warps": 8, **options})
-    return compiled.asm["ptx" if target.backend == "cuda" else "amdgcn"]
+@pytest.fixture
+def compiled_for(monkeypatch):
+    """Turns each launch into a compilation for that arch. Returns the list that they are added to."""
+
+    def use(arch):
+        driver = SimpleNamespace(
+            get_current_device=lambda: arch, get_current_stream=lambda _: 0, get_current_target=lambda: TARGETS[arch]
+        )
+        launches, run = [], triton.JITFunction.run
+
+        def compile_only(kernel, *args, **kwargs):
+            compiled = run(kernel, *args, **kwargs | {"warmup": True})
+            assembly = compiled.asm["ptx" if arch.startswith("sm") else "amdgcn"]
+            dtypes = {x.dtype for x in args if isinstance(x, torch.Tensor) and x.dtype in IR_TYPES}
+            launches.append(
+                SimpleNamespace(
+                    name=compiled.name, assembly=assembly, ir=compiled.asm["ttir"], dtypes=dtypes, kernel=compiled
+                )
+            )
+
+        monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+        monkeypatch.setattr(triton.JITFunction, "run", compile_only)
+        return launches
+
+    return use
 
 
-@pytest.mark.parametrize(
-    ("kernel", "target", "out", "instruction"),
-    [
-        (cast_triton.cast_kernel, SM90, "*fp8e4nv", "cvt.rn.satfinite.e4m3x2.f32"),
-        (cast_triton.cast_kernel, GFX942, "*fp8e4b8", "v_cvt_pk_fp8_f32"),
-        (cross_entropy_triton.gradient_kernel, SM90, "*fp8e5", "cvt.rn.satfinite.e5m2x2.f32"),
-        (cross_entropy_triton.gradient_kernel, GFX942, "*fp8e5b16", "v_cvt_pk_bf8_f32"),
-        (cast_triton.maxima_kernel, SM90, None, "max.s32"),
-        (cross_entropy_triton.block_sums_kernel, SM90, None, "ex2.approx"),
-    ],
-    ids=["cast-sm90", "cast-gfx942", "gradient-sm90", "gradient-gfx942", "maxima", "block-sums"],
-)
-def test_kernels_compile_to_the_hardware_instruction(kernel, target, out, instruction):
-    assert instruction in assembly(kernel, target, out)
+def uses_the_family_of(arch, launch):
+    family = [getattr(torch, name) for name in ARCHS[arch].dtypes]
+    written = set(re.findall(r"tt\.fp_to_fp .*-> tensor<\d+x\d+x(f8\w+)>", launch.ir))
+    return written == {IR_TYPES[dtype] for dtype in launch.dtypes & set(family)} and all(
+        dtype in family and re.search(CONVERSIONS[arch][family.index(dtype)], launch.assembly)
+        for dtype in launch.dtypes
+    )
 
 
-@pytest.mark.parametrize("kernel", [cast_triton.cast_kernel, cross_entropy_triton.gradient_kernel])
-@pytest.mark.parametrize("source_type", ["*bf16", "*fp32"])
-def test_the_two_layouts_share_no_float8_conversion(kernel, source_type):
-    """ptxas 12.8 miscompiles a shared one."""
-    values_per_thread = cast_triton.TILE**2 // (8 * 32)
-    pairs_converted = assembly(kernel, SM90, "*fp8e5", source_type).count("cvt.rn.satfinite.e5m2x2.f32")
-    assert pairs_converted == 2 * (values_per_thread // 2)
+def adamw_step():
+    tensors = [torch.zeros(4096, dtype=torch.bfloat16) for _ in range(4)]
+    adamw_triton.adamw(*tensors, torch.ones(()), Update(0.9, 0.1, 0.95, 0.05, 1e-3, 1.0, 1e-8, 0.0), 7)
 
 
-def test_adamw_rounds_each_operation_as_its_twin_does():
-    ptx = assembly(adamw_triton.adamw_kernel, SM90, enable_fp_fusion=False)
-    assert "div.rn.f32" in ptx and "sqrt.rn.f32" in ptx
-    assert "fma." not in ptx
+@pytest.mark.parametrize("arch", TARGETS)
+def test_every_kernel_of_every_recipe_compiles_to_the_targets_own_float8(compiled_for, monkeypatch, arch):
+    launches = compiled_for(arch)
+    for module in (operands, head_loss):
+        monkeypatch.setattr(module, "uses_triton", lambda _: True)
+        monkeypatch.setattr(module, "is_emulated", lambda *_: False)
+    monkeypatch.setattr(operands, "gpu_at", lambda _: Gpu("ahead of time", ARCHS[arch]))
+    x, weight = (torch.zeros(256, 384, dtype=torch.bfloat16, requires_grad=True) for _ in range(2))
+    for name in recipes_of(ARCHS[arch]):
+        spec, before = make_spec(arch, False, make_recipe(name, ARCHS[arch]).layer), len(launches)
+        history = placed(None, x.device, True) if spec.is_delayed else None
+        linear.float8_linear(x, weight, None, spec, history).sum().backward()
+        assert sum(bool(launch.dtypes) for launch in launches[before:]) == 3, name
+    head = make_spec(arch, False, make_recipe("tensorwise", ARCHS[arch]).head)
+    call = head_loss.describe_call(x, weight, head, weight_is_transposed=False)
+    head_loss._HeadLoss.apply(x, weight, None, torch.zeros(256, dtype=torch.int64), None, call, False)
+    adamw_step()
+
+    unused = set() if ARCHS[arch].block_scaling else {"cast_strips_kernel"}
+    assert {launch.name for launch in launches} == KERNELS - unused
+    assert [launch.name for launch in launches if not uses_the_family_of(arch, launch)] == []
+
+
+def test_the_other_family_would_compile_for_amd_and_is_caught(compiled_for):
+    launches = compiled_for("gfx942")
+    cast_triton.cast(torch.zeros(256, 384), torch.float8_e4m3fn, Layouts(True, False), torch.ones(()))
+    assert not uses_the_family_of("gfx942", launches[0])
+    assert not re.search(CONVERSIONS["gfx942"][0], launches[0].assembly)
+
+
+@pytest.mark.parametrize("layouts", [Layouts(True, True), *(x for x in FINE if x[0] and x[1])], ids=case_name)
+def test_no_float8_conversion_is_shared(compiled_for, layouts):
+    """ptxas 12.8 miscompiles a shared one. In a single column, it would share those of the zeros beside it."""
+    launches = compiled_for("sm90")
+    cast = cast_triton.cast if layouts.grains == ("tensor", "tensor") else cast_fine_triton.cast
+    for shape in ((256, 384), (33, 1)):
+        cast(torch.zeros(shape, dtype=torch.bfloat16), torch.float8_e4m3fn, layouts)
+        kernel = launches[-1].kernel
+        values = cast_triton.TILE * (STRIP if "strips" in kernel.name else cast_triton.TILE)
+        pairs_per_thread = values // (32 * kernel.metadata.num_warps) // 2
+        assert kernel.asm["sass"].count("SATFINITE.E4M3.F32") == 2 * pairs_per_thread
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_nor_do_those_of_the_heads_gradient_or_of_float32(compiled_for, dtype):
+    launches, logits = compiled_for("sm90"), torch.zeros(256, 384, dtype=dtype)
+    straight, transposed, _ = cast_triton.cast(logits, torch.float8_e5m2, Layouts(True, True), torch.ones(()))
+    cross_entropy_triton.write_gradient(logits, torch.zeros(256), torch.zeros(256).long(), straight, transposed)
+    assert [launch.assembly.count("satfinite.e5m2x2.f32") for launch in launches] == [64, 64]
+
+
+@pytest.mark.parametrize(("arch", "expected"), [("sm89", True), ("sm90", False)])
+def test_only_sm89_rounds_to_odd_first(compiled_for, arch, expected):
+    launches = compiled_for(arch)
+    cast_triton.cast(torch.zeros(256, 384), torch.float8_e4m3fn, Layouts(True, False), torch.ones(()))
+    assert ("dense<-65536>" in launches[0].ir) == ("cvt.rz.f16.f32" in launches[0].assembly) == expected
+
+
+def test_adamw_rounds_each_operation_as_its_twin_does(compiled_for):
+    launches = compiled_for("sm90")
+    adamw_step()
+    assert "div.rn.f32" in launches[0].assembly and "sqrt.rn.f32" in launches[0].assembly
+    assert "fma." not in launches[0].assembly

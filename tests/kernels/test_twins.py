@@ -3,8 +3,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fp8cli.kernels.cast import Layouts, cast_twin
+from fp8cli.kernels.cast import cast_twin
 from fp8cli.kernels.cross_entropy import block_sums_twin, log_denominator
+from fp8cli.kernels.layouts import Layouts
 from tests.support import sqnr
 
 LIMITS = {

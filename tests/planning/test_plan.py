@@ -233,7 +233,7 @@ def test_predictions_follow_the_workload():
     ("options", "message"),
     [
         ({"arch": "h1000"}, "Did you mean 'h100'"),
-        ({"recipe": "rowwise"}, "Choose from: auto, tensorwise, bf16"),
+        ({"recipe": "columnwise"}, "Choose from: auto, tensorwise, .*, bf16"),
         ({"layer": "all"}, "Did you mean 'layers'"),
         ({"tokens": 0}, "--tokens must be at least 1"),
         ({"compile": "no"}, "true or false"),

@@ -111,7 +111,10 @@ def test_a_named_plan_for_another_gpu_is_refused(edited, pretend_gpu):
         (lambda plan: plan["layers"][-1].update(in_features=128), "is 64 -> 257, not 128 -> 257"),
         (lambda plan: plan["layers"][-1].update(action="skp"), "Did you mean 'skip'"),
         (lambda plan: plan["layers"][-1]["products"]["grad_input"].update(dtypes=[E5M2, E5M2]), "cannot multiply"),
-        (lambda plan: plan["layers"][-1]["products"]["grad_input"].update(scaling="rowwise"), "Use tensorwise"),
+        (lambda plan: plan["layers"][-1]["products"]["grad_input"].update(scaling="rowise"), "Did you mean 'rowwise'"),
+        (lambda plan: plan["layers"][-1]["products"]["grad_input"].update(scaling="mxfp8"), "sm90 has no mxfp8"),
+        (lambda plan: plan["layers"][-1]["products"]["grad_input"].update(scaling="blockwise"), "only float8_e4m3fn"),
+        (lambda plan: plan.update(recipe="mxfp8"), "cannot run the mxfp8 recipe. It can run: tensorwise"),
     ],
 )
 def test_a_wrong_plan_is_refused_whole(edited, change, message):

@@ -1,0 +1,93 @@
+"""Tries a layer's products on the device at hand. No version number says that they run, or that they are right."""
+
+import contextlib
+import functools
+import logging
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from fp8cli.errors import caused_by, first_line
+from fp8cli.float8.history import placed
+from fp8cli.float8.linear import float8_linear
+from fp8cli.float8.operands import unwatched
+from fp8cli.float8.spec import Spec, make_spec
+from fp8cli.hardware.target import Target
+from fp8cli.planning.recipes import Products
+
+log = logging.getLogger(__name__)
+
+# No size is a multiple of 512, where misread block scales give right numbers, and the tokens need padding.
+TOKENS, IN_FEATURES, OUT_FEATURES = 201, 384, 640
+# Float8 rounding leaves about 24 dB with e5m2, and a misplaced scale less than 10.
+LEAST_DECIBELS = 20.0
+
+
+class Probe(NamedTuple):
+    status: str  # passes, fails, or unknown when the device can run nothing at the moment
+    detail: str
+
+
+def probe(products: Products, target: Target) -> Probe:
+    """A forward and backward pass, against float32."""
+    device = target.device
+    if device.type == "cuda" and target.gpu and (rank := os.environ.get("LOCAL_RANK", "")).isdigit():
+        # Before a framework has chosen this process's GPU, every rank would take memory on the first.
+        device = torch.device("cuda", int(rank)) if int(rank) < torch.cuda.device_count() else device
+    try:
+        return _probe(make_spec(target.arch.name, target.emulated, products), device)
+    except Exception as error:
+        return Probe("unknown", first_line(error))
+
+
+@functools.cache
+def _probe(spec: Spec, device: torch.device) -> Probe:
+    """Raises, and so is not remembered, where the fault is not float8's."""
+    with _apart_from_the_caller(device):
+        generator = torch.Generator().manual_seed(0)
+        shapes = ((TOKENS, IN_FEATURES), (OUT_FEATURES, IN_FEATURES), (TOKENS, OUT_FEATURES))
+        x, weight, dy = (_uneven(shape, generator) for shape in shapes)
+        exact = (x @ weight.t(), dy @ weight, dy.t() @ x)
+        x, weight, dy = (tensor.to(device, torch.bfloat16) for tensor in (x, weight, dy))
+        try:
+            history = placed(None, device, spec.emulated) if spec.is_delayed else None
+            for _ in range(2 if spec.is_delayed else 1):
+                y = float8_linear(x.requires_grad_(), weight.requires_grad_(), None, spec, history)
+                actual = [result.detach().cpu().float() for result in (y, *torch.autograd.grad(y, (x, weight), dy))]
+        except Exception as error:
+            if caused_by(error, torch.OutOfMemoryError):
+                raise
+            log.debug("The probe failed", exc_info=True)
+            return Probe("fails", first_line(error))
+
+    ratios = [(theirs.norm() / (ours - theirs).norm()) for ours, theirs in zip(actual, exact, strict=True)]
+    decibels = (20 * torch.stack(ratios).log10()).nan_to_num(-torch.inf, torch.inf, -torch.inf)
+    worst = decibels.min().item()
+    if worst < LEAST_DECIBELS:
+        product = Products._fields[int(decibels.argmin())]
+        return Probe("fails", f"its {product} product gives wrong numbers ({worst:.0f} dB against float32)")
+    return Probe("passes", f"{worst:.0f} dB against float32")
+
+
+@contextlib.contextmanager
+def _apart_from_the_caller(device: torch.device) -> Iterator[None]:
+    """It may run in the middle of someone else's script, under whatever modes and counters that has set."""
+    with (
+        unwatched(),
+        _disable_current_modes(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast(device.type, enabled=False),
+    ):
+        yield
+
+
+def _uneven(shape: tuple[int, int], generator: torch.Generator) -> torch.Tensor:
+    """Neighbouring rows, columns and blocks differ in size, so that none can pass with another's scale."""
+    rows, cols = (torch.arange(size, device="cpu") for size in shape)
+    size = 2.0 ** ((rows % 3 + rows // 128)[:, None] / 2 + (cols % 2 + cols // 32 % 3 + cols // 128 % 3) / 2)
+    return (torch.randn(shape, generator=generator, device="cpu", dtype=torch.float32) * size).bfloat16().float()

@@ -1,0 +1,117 @@
+"""One float8 product through torch's scaled-mm, real or emulated, by a call that every arch takes."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from fp8cli.float8.emulation import emulated_block_scaled_mm, emulated_scaled_mm, emulated_scaled_mm_op
+from fp8cli.float8.operands import Operand, has_block_scales, rows_of
+from fp8cli.float8.spec import Formats, Spec, is_emulated
+
+_SCALING_TYPES = {
+    "1x128": F.ScalingType.BlockWise1x128,
+    "128x128": F.ScalingType.BlockWise128x128,
+    "mx": F.ScalingType.BlockWise1x32,
+    "mx-swizzled": F.ScalingType.BlockWise1x32,
+}
+_SWIZZLES = {"mx": F.SwizzleType.NO_SWIZZLE, "mx-swizzled": F.SwizzleType.SWIZZLE_32_4_4}
+
+
+def scaled_product(
+    a: Operand,
+    b: Operand,
+    formats: Formats,
+    spec: Spec,
+    rows: int,
+    out_dtype: torch.dtype,
+    bias: torch.Tensor | None = None,
+    fast_accumulation: bool = False,
+) -> torch.Tensor:
+    """The first `rows` of a [Mp, Kp] . b [Np, Kp] + bias -> [rows, Np]."""
+    if bias is not None:
+        bias = bias.to(out_dtype)
+        if bias.shape[0] != b[0].shape[0]:
+            bias = F.pad(bias, (0, b[0].shape[0] - bias.shape[0]))
+    dtype = _product_dtype(formats[0].grain, out_dtype)
+    fused_bias = None
+    if has_block_scales(formats[0]):
+        arguments = (*a, *b, formats[0].grain, formats[1].grain, rows, dtype, spec.arch, is_emulated(a[0], spec))
+        out = (torch.ops.fp8cli.block_product if _is_traced(a[0]) else _block_product)(*arguments)
+    else:
+        # Scaled-mm takes a bias only with a 16-bit output.
+        fused_bias = bias if dtype == out_dtype != torch.float32 else None
+        first = a if a[0].shape[0] == rows else rows_of(a, formats[0], slice(rows))
+        out = _plain_product(first, b, spec, dtype, fused_bias, fast_accumulation)
+    # Never a .to() that changes nothing. Compiled by torch 2.11, an autograd function whose output is an alias of
+    # one of its intermediates gets a zero gradient, with no error.
+    if out.dtype != out_dtype:
+        out = out.to(out_dtype)
+    return out if bias is None or fused_bias is not None else out + bias
+
+
+def _product_dtype(grain: str, wanted: torch.dtype) -> torch.dtype:
+    """Rowwise and MX products write nothing but bf16 on some archs, and no product writes float64."""
+    if wanted == torch.bfloat16 or grain in ("row", "mx", "mx-swizzled"):
+        return torch.bfloat16
+    return torch.float16 if wanted == torch.float16 and grain != "1x128" else torch.float32
+
+
+def _is_traced(x: torch.Tensor) -> bool:
+    return torch.compiler.is_compiling() or x.is_meta
+
+
+def _plain_product(
+    a: Operand, b: Operand, spec: Spec, dtype: torch.dtype, bias: torch.Tensor | None, fast_accumulation: bool
+) -> torch.Tensor:
+    (a_data, a_scale), (b_data, b_scale) = a, b
+    if b_scale.ndim:
+        b_scale = b_scale.view(1, -1)
+    if is_emulated(a_data, spec):
+        emulate = emulated_scaled_mm_op if _is_traced(a_data) else emulated_scaled_mm
+        return emulate(a_data, b_data.t(), a_scale, b_scale, bias, dtype, spec.arch)
+    return torch._scaled_mm(
+        a_data, b_data.t(), a_scale, b_scale, bias=bias, out_dtype=dtype, use_fast_accum=fast_accumulation
+    )
+
+
+def block_arguments(a: Operand, b: Operand, a_grain: str, b_grain: str, dtype: torch.dtype) -> dict[str, Any]:
+    """For `F.scaled_mm`. The older `torch._scaled_mm` misreads 128x128 scales unless K is a multiple of 512."""
+    arguments: dict[str, Any] = {"mat_a": a[0], "mat_b": b[0].t(), "output_dtype": dtype}
+    for side, scale, grain in (("a", a[1], a_grain), ("b", b[1], b_grain)):
+        arguments[f"scale_{side}"] = scale.view(torch.float8_e8m0fnu) if grain in _SWIZZLES else scale.t()
+        arguments[f"scale_recipe_{side}"] = _SCALING_TYPES[grain]
+        arguments[f"swizzle_{side}"] = _SWIZZLES.get(grain)
+    return arguments
+
+
+def _block_product(
+    a: torch.Tensor,
+    a_scale: torch.Tensor,
+    b: torch.Tensor,
+    b_scale: torch.Tensor,
+    a_grain: str,
+    b_grain: str,
+    rows: int,
+    dtype: torch.dtype,
+    arch: str,
+    emulated: bool,
+) -> torch.Tensor:
+    arguments = block_arguments((a, a_scale), (b, b_scale), a_grain, b_grain, dtype)
+    out = emulated_block_scaled_mm(arch, **arguments) if emulated else F.scaled_mm(**arguments)
+    return out.resize_(rows, b.shape[0])  # drops the last rows, with neither a copy nor a view
+
+
+# Opaque, so that the compiler can change no stride of a scale, and meets no e8m0.
+_library = torch.library.Library("fp8cli", "FRAGMENT")
+_library.define(
+    "block_product(Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, str a_grain, str b_grain, SymInt rows, "
+    "ScalarType dtype, str arch, bool emulated) -> Tensor",
+    tags=(torch.Tag.needs_exact_strides,),
+)
+_library.impl("block_product", _block_product, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "fp8cli::block_product",
+    lambda a, a_scale, b, b_scale, a_grain, b_grain, rows, dtype, *_: a.new_empty((rows, b.shape[0]), dtype=dtype),
+    lib=_library,
+)

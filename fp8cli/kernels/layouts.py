@@ -1,0 +1,126 @@
+"""What a cast writes: up to two padded float8 copies of an [R, C] tensor, and their scales.
+
+A copy's grain says which of its elements share a scale. For a copy [rows, K], with K the contracted size:
+
+    tensor        all of them                   float32 []
+    delayed       all of them, by past maxima   float32 []
+    row           each row                      float32 [rows, 1]
+    1x128         128 along K                   float32 [K / 128, rows]
+    128x128       a square                      float32 [rows / 128, K / 128 rounded up to 4]
+    mx            32 along K                    e8m0 as uint8 [rows, K / 32]
+    mx-swizzled   the same, in NVIDIA's order   e8m0 as uint8 [rows rounded up to 128, K / 32 rounded up to 4]
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from fp8cli.hardware.archs import MULTIPLE
+
+BLOCK = 128
+MX_BLOCK = 32
+SCALES_ALIGNED = 4
+
+# data * scale gives the values back. A layout that was not asked for is empty.
+#   tensor: (straight, transposed, scale)
+#   delayed: (straight, transposed, scale, the maximum that was seen)
+#   the others: (straight, transposed, the straight one's scale, the transposed one's)
+Cast = tuple[torch.Tensor, ...]
+
+
+class Layouts(NamedTuple):
+    """Which copies to write. Rp and Cp are R and C rounded up to the multiple."""
+
+    straight: bool  # [R, Cp]
+    transposed: bool  # [Cp, Rp]
+    pad_rows: bool = False  # straight is [Rp, Cp], as the second operand of a product needs
+    multiple: int = MULTIPLE
+    grains: tuple[str, str] = ("tensor", "tensor")  # they differ only as `row` beside `tensor`
+
+    def shapes(self, rows: int, cols: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        padded_rows, padded_cols = padded(rows, self.multiple), padded(cols, self.multiple)
+        return (
+            (padded_rows if self.pad_rows else rows, padded_cols) if self.straight else (0,),
+            (padded_cols, padded_rows) if self.transposed else (0,),
+        )
+
+
+def padded(size: int, multiple: int = MULTIPLE) -> int:
+    return (size + multiple - 1) // multiple * multiple
+
+
+def scale_shape(grain: str, rows: int, inner: int) -> tuple[int, ...]:
+    match grain:
+        case "row":
+            return (rows, 1)
+        case "1x128":
+            return (inner // BLOCK, rows)
+        case "128x128":
+            return (rows // BLOCK, padded(inner // BLOCK, SCALES_ALIGNED))
+        case "mx":
+            return (rows, inner // MX_BLOCK)
+        case "mx-swizzled":
+            return (padded(rows, BLOCK), padded(inner // MX_BLOCK, SCALES_ALIGNED))
+    return ()
+
+
+def scale_dtype(grain: str) -> torch.dtype:
+    """Compilers and most ops take no e8m0, so it travels as bytes."""
+    return torch.uint8 if grain.startswith("mx") else torch.float32
+
+
+def empty_cast(x: torch.Tensor, dtype: torch.dtype, layouts: Layouts) -> Cast:
+    shapes = layouts.shapes(*x.shape)
+    copies = (x.new_empty(shapes[0], dtype=dtype), x.new_empty(shapes[1], dtype=dtype))
+    if layouts.grains == ("tensor", "tensor"):
+        return (*copies, x.new_empty((), dtype=torch.float32))
+    scales = (
+        x.new_empty(scale_shape(grain, *shape) if len(shape) == 2 else (), dtype=scale_dtype(grain))
+        for grain, shape in zip(layouts.grains, shapes, strict=True)
+    )
+    return (*copies, *scales)
+
+
+def zero_padded(source: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    if source.shape != shape:
+        # Few ops take float8, but a zero byte is zero in every format.
+        bits = source.view(torch.uint8) if source.itemsize == 1 else source
+        source = F.pad(bits, (0, shape[1] - source.shape[1], 0, shape[0] - source.shape[0])).view(source.dtype)
+    # A single row counts as contiguous whatever its stride, which the flat view resets.
+    return source.contiguous().view(-1).view(shape)
+
+
+def lay_out(data: torch.Tensor, layouts: Layouts) -> tuple[torch.Tensor, torch.Tensor]:
+    """The padded, contiguous copies of `data`."""
+    straight, transposed = layouts.shapes(*data.shape)
+    return (
+        zero_padded(data, straight) if layouts.straight else data.new_empty(0),
+        zero_padded(data.t(), transposed) if layouts.transposed else data.new_empty(0),
+    )
+
+
+def swizzled(scales: torch.Tensor) -> torch.Tensor:
+    """Tiles of 128 x 4 follow one another, and within one, (r, c) lies at r % 32 * 16 + r // 32 * 4 + c."""
+    rows, cols = scales.shape
+    return scales.view(rows // BLOCK, 4, 32, cols // 4, 4).transpose(1, 3).reshape(rows, cols)
+
+
+def unswizzled(scales: torch.Tensor) -> torch.Tensor:
+    rows, cols = scales.shape
+    return scales.view(rows // BLOCK, cols // 4, 32, 4, 4).transpose(1, 3).reshape(rows, cols)
+
+
+def dequantized(data: torch.Tensor, scale: torch.Tensor, grain: str) -> torch.Tensor:
+    """The float32 values of one copy."""
+    rows, inner = data.shape
+    if grain == "1x128":
+        scale = scale.t()
+    elif grain == "128x128":
+        scale = scale[:, : inner // BLOCK].repeat_interleave(BLOCK, dim=0)
+    elif grain.startswith("mx"):
+        scale = unswizzled(scale)[:rows, : inner // MX_BLOCK] if grain == "mx-swizzled" else scale
+        scale = scale.view(torch.float8_e8m0fnu).float()
+    else:
+        return data.float().mul_(scale)
+    return data.float().view(rows, scale.shape[1], -1).mul_(scale[..., None]).view(rows, inner)

@@ -1,0 +1,88 @@
+"""What the float8 kernels share: reading, scaling and writing one tile."""
+
+import torch
+import triton
+import triton.language as tl
+from triton.language import target_info
+
+from fp8cli.kernels.cast import SMALLEST_MAXIMUM
+from fp8cli.kernels.layouts import BLOCK
+
+TILE = BLOCK
+
+INF_BITS = tl.constexpr(0x7F800000)
+SMALLEST = tl.constexpr(SMALLEST_MAXIMUM)
+
+
+def kernel_input(x: torch.Tensor) -> torch.Tensor:
+    """Contiguous, and never one column: Triton makes a constant of 1, and ptxas then shares conversions of 0."""
+    return torch.nn.functional.pad(x, (0, 1)).contiguous() if x.shape[1] == 1 else x.contiguous()
+
+
+def tile_count(rows: int, cols: int) -> int:
+    return -(-rows // TILE) * -(-cols // TILE)
+
+
+@triton.jit
+def magnitude_bits(x: tl.tensor) -> tl.tensor:
+    # As integers, magnitudes keep their order and NaN sorts above inf. That spares the NaN-propagating
+    # float maximum, which Triton 3.8 has miscompiled beside a transposed one-byte store.
+    return x.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def load_tile(x_ptr: tl.tensor, rows: tl.tensor, cols: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This program's tile of a row-major matrix, with zeros beyond it; and the tile's first row and column."""
+    tiles_across = tl.cdiv(cols, TILE)
+    first_row = tl.program_id(0) // tiles_across * TILE
+    first_col = tl.program_id(0) % tiles_across * TILE
+    row, col = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
+    corner = x_ptr + first_row.to(tl.int64) * cols + first_col
+    x = tl.load(corner + (row * cols + col), mask=(first_row + row < rows) & (first_col + col < cols), other=0.0)
+    return x, first_row, first_col
+
+
+@triton.jit
+def multiplier_and_scale(maximum_bits: tl.tensor, LIMIT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    maximum = tl.maximum(maximum_bits.to(tl.float32, bitcast=True), tl.full((), SMALLEST, tl.float32))
+    multiplier = tl.div_rn(tl.full(maximum.shape, LIMIT, tl.float32), maximum)
+    scale = tl.div_rn(tl.full(maximum.shape, 1.0, tl.float32), multiplier)
+    return multiplier, tl.where(maximum_bits < INF_BITS, scale, float("nan"))
+
+
+@triton.jit
+def multiplied(x: tl.tensor, multiplier: tl.tensor, maximum_bits: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """Clamped to the float8 range; zeros where the maximum is not finite."""
+    scaled = tl.minimum(tl.maximum(x.to(tl.float32) * multiplier, -LIMIT), LIMIT)
+    return tl.where(maximum_bits < INF_BITS, scaled, 0.0)
+
+
+@triton.jit
+def rounded_to_odd(x: tl.tensor) -> tl.tensor:
+    """Eight bits, the last set if any after it was. Float16 holds them, and float8 rounds them as it would x."""
+    bits = x.to(tl.int32, bitcast=True)
+    return ((bits | ((bits & 0xFFFF) + 0xFFFF)) & -0x10000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def store_tile(
+    out_ptr: tl.tensor,
+    tile: tl.tensor,
+    first_row: tl.tensor,
+    first_col: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    stride: tl.tensor,
+) -> None:
+    """Rounds a float32 tile, and writes the part of it that lies inside a row-major [rows, cols] matrix."""
+    row, col = tl.arange(0, tile.shape[0])[:, None], tl.arange(0, tile.shape[1])[None, :]
+    inside = (first_row + row < rows) & (first_col + col < cols)
+    # On sm89, Triton truncates to float16 on the way, which would turn a value just past a tie into the tie.
+    if out_ptr.dtype.element_ty.is_fp8() and target_info.is_cuda() and not target_info.cuda_capability_geq(9, 0):
+        tile = rounded_to_odd(tile)
+    # The `where` keeps the compiler from merging the conversions of two stores. When one float8 conversion feeds
+    # both a straight and a transposed store, ptxas 12.8 fills part of the transposed one from stale registers.
+    data = tl.where(inside, tile, 0.0).to(out_ptr.dtype.element_ty)
+    # Only the tile's corner needs 64 bits.
+    corner = out_ptr + first_row.to(tl.int64) * stride + first_col
+    tl.store(corner + (row * stride + col), data, mask=inside)

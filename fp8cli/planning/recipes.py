@@ -1,0 +1,76 @@
+"""The recipes. Each is only a preset for how the three products of a layer run. Imports no torch."""
+
+from typing import NamedTuple
+
+from fp8cli.hardware.archs import MULTIPLE, Arch
+from fp8cli.hardware.scalings import multiple_of, scalings_of
+
+# The scaling of forward, grad_input and grad_weight.
+RECIPES: dict[str, tuple[str, str, str | None]] = {
+    "tensorwise": ("tensorwise", "tensorwise", "tensorwise"),
+    "delayed": ("delayed", "delayed", "delayed"),
+    "rowwise-forward": ("rowwise", "tensorwise", "tensorwise"),
+    "rowwise": ("rowwise", "rowwise", "rowwise"),
+    "rowwise-hp-wgrad": ("rowwise", "rowwise", None),
+    "blockwise": ("blockwise", "blockwise", "blockwise"),
+    "mxfp8": ("mxfp8", "mxfp8", "mxfp8"),
+}
+# What `auto` takes: the first that passes its probe. docs/recipes.md has the measurements.
+AUTO_ORDER = ("tensorwise", "rowwise", "mxfp8", "blockwise")
+
+
+class Product(NamedTuple):
+    scaling: str
+    dtypes: tuple[str, str]  # of the first operand (input, or output gradient) and the second
+
+
+class Products(NamedTuple):
+    """How the three products of a linear run. None is bf16."""
+
+    forward: Product | None = None  # input x weight
+    grad_input: Product | None = None  # output gradient x weight
+    grad_weight: Product | None = None  # output gradient x input
+
+    def multiple(self, arch: Arch) -> int:
+        """What the layer's sizes are padded to."""
+        return max((multiple_of(arch, product.scaling) for product in self if product), default=MULTIPLE)
+
+
+class Recipe(NamedTuple):
+    name: str
+    layer: Products
+    head: Products
+
+    def products(self, kind: str, head_option: str) -> Products:
+        """Nearly all of float8's error arises in the forward pass, and the head is where it costs most."""
+        if kind != "head":
+            return self.layer
+        return self.head if head_option == "fp8" else self.head._replace(forward=None)
+
+
+BF16 = Recipe("bf16", Products(), Products())
+
+
+def recipes_of(arch: Arch) -> list[str]:
+    return [name for name, scalings in RECIPES.items() if set(scalings) <= {*scalings_of(arch), None}]
+
+
+def make_product(arch: Arch, scaling: str, is_backward: bool = False) -> Product:
+    """Under one scale, a gradient needs e5m2's range. Finer scales leave room for e4m3's extra bit."""
+    assert arch.dtypes
+    e4m3, e5m2 = arch.dtypes
+    return Product(scaling, (e5m2 if is_backward and scaling in ("tensorwise", "delayed") else e4m3, e4m3))
+
+
+def make_recipe(name: str, arch: Arch) -> Recipe:
+    """The head's gradients are tensorwise in each: e4m3 would flush the small probabilities of a large vocabulary."""
+    if name == "bf16" or arch.dtypes is None:
+        return BF16
+    forward, grad_input, grad_weight = RECIPES[name]
+    layer = Products(
+        make_product(arch, forward),
+        make_product(arch, grad_input, is_backward=True),
+        make_product(arch, grad_weight, is_backward=True) if grad_weight else None,
+    )
+    wide = make_product(arch, "tensorwise", is_backward=True)
+    return Recipe(name, layer, Products(layer.forward, wide, wide if grad_weight else None))

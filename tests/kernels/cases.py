@@ -1,0 +1,25 @@
+"""The layouts that the recipes ask of the casts."""
+
+from fp8cli.kernels.layouts import Layouts
+
+DELAYED = ("delayed", "delayed")
+ROWWISE = [
+    Layouts(True, True, False, 16, ("row", "row")),
+    Layouts(True, True, True, 16, ("row", "tensor")),
+    Layouts(True, True, True, 16, ("tensor", "row")),
+    Layouts(True, False, False, 16, ("row", "row")),
+    Layouts(False, True, True, 16, ("row", "row")),
+]
+BLOCKWISE = [Layouts(True, True, True, 128, (grain, grain)) for grain in ("1x128", "128x128")]
+MX_AMD = Layouts(True, True, True, 128, ("mx", "mx"))
+MX_NVIDIA = Layouts(True, True, True, 32, ("mx-swizzled", "mx-swizzled"))
+ONE_LAYOUT = [
+    BLOCKWISE[0]._replace(straight=False),
+    BLOCKWISE[1]._replace(transposed=False),
+    MX_NVIDIA._replace(transposed=False),
+]
+FINE = [*ROWWISE, *BLOCKWISE, MX_AMD, MX_NVIDIA, *ONE_LAYOUT]
+
+
+def case_name(layouts):
+    return "+".join(grain if wanted else "none" for wanted, grain in zip(layouts, layouts.grains, strict=False))

@@ -1,4 +1,4 @@
-"""Trains a Llama from random weights on Python's standard library, in float8 and in bf16, and compares the two.
+"""Trains a Llama from random weights on Python's standard library, in each recipe and in bf16, and compares them.
 
     python benchmarks/convergence.py WORK_DIR --seeds 0 1 2
 
@@ -17,9 +17,11 @@ import torch
 from tokenizers import ByteLevelBPETokenizer
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
+from fp8cli.hardware.target import resolve_target
+from fp8cli.planning.recipes import recipes_of
+
 VOCABULARY = 8192
 HELD_OUT_SHARE = 0.05
-RECIPES = {"bf16": ["--recipe", "bf16"], "float8": ["--recipe", "tensorwise", "--layers", "all"]}
 
 
 def prepare(work: Path) -> int:
@@ -50,28 +52,29 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--recipes", nargs="+", help="default: all that this GPU has")
     arguments = parser.parse_args()
+    recipes = arguments.recipes or recipes_of(resolve_target("auto").arch)
     work = arguments.work.resolve()
     work.mkdir(parents=True)
     print(f"{prepare(work):,} parameters", flush=True)
 
     command = [sys.executable, "-m", "fp8cli", "train", work / "model", "--steps", arguments.steps]
     command += ["--data", work / "train.jsonl", "--eval-data", work / "eval.jsonl"]
-    command += ["--seq-len", 1024, "--batch-size", 8, "--lr", 3e-4, "--warmup", 0.1]
+    command += ["--seq-len", 1024, "--batch-size", 8, "--lr", 3e-4, "--warmup", 0.1, "--layers", "all"]
     runs = [
-        subprocess.Popen([*map(str, command), *flags, "--seed", str(seed), "-o", work / f"{name}-{seed}"])
+        subprocess.Popen([*map(str, command), "--recipe", name, "--seed", str(seed), "-o", work / f"{name}-{seed}"])
         for seed in arguments.seeds
-        for name, flags in RECIPES.items()
+        for name in ("bf16", *recipes)
     ]
     if any([run.wait() for run in runs]):  # noqa: C419 (waits for all of them)
         sys.exit("A run failed.")
     for seed in arguments.seeds:
-        bf16, float8 = (json.loads((work / f"{name}-{seed}" / "run.json").read_text()) for name in RECIPES)
-        print(
-            f"seed {seed} on {float8['device']}: held-out loss {bf16['initial_eval_loss']:.3f} at first; "
-            f"bf16 {bf16['eval_loss']:.4f}, float8 {float8['eval_loss']:.4f} "
-            f"({float8['eval_loss'] / bf16['eval_loss'] - 1:+.2%}), with {float8['fp8_layers']} layers in float8"
-        )
+        bf16, *others = (json.loads((work / f"{name}-{seed}" / "run.json").read_text()) for name in ("bf16", *recipes))
+        print(f"seed {seed} on {bf16['device']}: held-out loss {bf16['initial_eval_loss']:.3f} at first")
+        for run in (bf16, *others):
+            change = run["eval_loss"] / bf16["eval_loss"] - 1
+            print(f"  {run['recipe']:<18}{run['eval_loss']:.4f} ({change:+.2%}), {run['fp8_layers']} layers in float8")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from fp8cli import __version__
-from fp8cli.commands import bench, convert, export, inspect, plugins, run, train
+from fp8cli.commands import bench, check, convert, doctor, export, inspect, plugins, run, train
 from fp8cli.commands.options import Command, option, with_flags
 from fp8cli.commands.output import LogHandler, show, tell
 from fp8cli.errors import Fp8Error, UsageError, caused_by, first_line
@@ -85,7 +85,7 @@ def _with_error_boundary(command: Command) -> Command:
         if command is not run.run:  # its command gets the user's environment, not ours
             _set_up_libraries(debug, bool(arguments.get("trust_remote_code")))
         try:
-            if command in (train.train, bench.bench) and RunFolder.inherited():
+            if command in (train.train, bench.bench, check.check) and RunFolder.inherited():
                 raise UsageError("This command applies its own plan. Start it outside fp8 run and fp8cli.patch.")
             command(**arguments)
         except (BrokenPipeError, typer.Exit):
@@ -99,7 +99,16 @@ def _with_error_boundary(command: Command) -> Command:
     return guarded
 
 
-for _command in (inspect.inspect, convert.convert, train.train, export.export, bench.bench, plugins.plugins):
+for _command in (
+    inspect.inspect,
+    check.check,
+    convert.convert,
+    train.train,
+    export.export,
+    bench.bench,
+    doctor.doctor,
+    plugins.plugins,
+):
     app.command()(_with_error_boundary(_command))
 # Flags after the command's first word are the command's own, even without the --.
 app.command(context_settings={"allow_interspersed_args": False})(_with_error_boundary(run.run))

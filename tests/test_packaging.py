@@ -16,7 +16,7 @@ LAYERS = [
     {"planning", "float8", "data"},
     {"checkpoints"},
     {"training", "export", "patching"},
-    {"benchmark"},
+    {"benchmark", "checking", "doctor"},
     {"commands"},
 ]
 

@@ -47,6 +47,13 @@ WORKLOAD = {
     **EXECUTION,
 }
 LORA = {"lora": option(int, "Train LoRA adapters of this rank on a frozen base.", panel="LoRA", metavar="RANK")}
+TASK = {"task": option(str, "auto (default), causal, seq2seq, mlm or classification.")}
+DATA = {
+    "data": option(Path, "A file, a folder, a quoted glob, or a Hub dataset.", panel="Data", metavar="FILE"),
+    "layout": option(str, "auto (default), text, prompt-completion, alpaca, chat or labelled.", panel="Data"),
+    "column": option(list[str], "A column's role, as in text=body. Repeatable.", panel="Data", metavar="ROLE=NAME"),
+    "chat_template": option(Path, "A Jinja template, in place of the model's.", panel="Data", metavar="FILE"),
+}
 BATCH = {
     "seq_len": option(int, "Tokens a row. Default: 2048, or the model's limit.", panel="Step"),
     "batch_size": option(int, "Rows a micro-batch. Default: 4.", panel="Step"),

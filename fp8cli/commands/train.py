@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fp8cli.commands.options import BATCH, EXECUTION, LORA, PLANNING, TRUST, given, option, with_flags
+from fp8cli.commands.options import BATCH, DATA, EXECUTION, LORA, PLANNING, TASK, TRUST, given, option, with_flags
 from fp8cli.commands.output import show, tell
 from fp8cli.commands.progress import training_progress
 from fp8cli.settings import read_settings
@@ -19,16 +19,11 @@ RUN = {
     "overwrite": option(bool, "Replace the run in that folder, once this one has finished.", "--overwrite"),
     "steps": option(int, "Optimizer steps, in place of --epochs."),
     "epochs": option(float, "Passes over the data. Default: 1."),
-    "task": option(str, "auto (default), causal, seq2seq, mlm or classification."),
     "dry_run": option(bool, "Show the plan, the data and one sample with its loss mask, and stop.", "--dry-run"),
     "tracker": option(list[str], "Also log to tensorboard or wandb. Repeatable.", metavar="NAME"),
 }
-DATA = {
-    "data": option(Path, "A file, a folder, a quoted glob, or a Hub dataset.", panel="Data", metavar="FILE"),
+HELD_OUT = {
     "eval_data": option(Path, "Held-out data, evaluated before and after.", panel="Data", metavar="FILE"),
-    "layout": option(str, "auto (default), text, prompt-completion, alpaca, chat or labelled.", panel="Data"),
-    "column": option(list[str], "A column's role, as in text=body. Repeatable.", panel="Data", metavar="ROLE=NAME"),
-    "chat_template": option(Path, "A Jinja template, in place of the model's.", panel="Data", metavar="FILE"),
 }
 CHECKPOINTS = {
     "save_every": option(int, "Steps between checkpoints. Default: every 30 minutes.", panel="Checkpoints"),
@@ -46,7 +41,7 @@ OPTIMIZER = {
 }
 
 
-@with_flags(RUN, TRUST, DATA, LORA, ALPHA, CHECKPOINTS, BATCH, OPTIMIZER, PLANNING, EXECUTION)
+@with_flags(RUN, TASK, TRUST, DATA, HELD_OUT, LORA, ALPHA, CHECKPOINTS, BATCH, OPTIMIZER, PLANNING, EXECUTION)
 def train(
     model: Annotated[str | None, typer.Argument(help="A Hub id or a local folder.", metavar="MODEL")] = None,
     config: Annotated[Path | None, typer.Option(help="YAML with the flags as keys; flags win.", metavar="FILE")] = None,

@@ -1,6 +1,7 @@
 """Reads a whole source once, before training: every fault shows at the start, and the number of steps is known."""
 
 import logging
+import math
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -37,7 +38,14 @@ class Corpus:
         }
 
 
-def read_corpus(source: Source, layouts: Layouts, encoder: Encoder, store: SampleStore, vocabulary: float) -> Corpus:
+def read_corpus(
+    source: Source,
+    layouts: Layouts,
+    encoder: Encoder,
+    store: SampleStore,
+    vocabulary: float,
+    token_limit: float = math.inf,
+) -> Corpus:
     tally, last_line = Tally(), time.monotonic()
     for sample in encoder.samples(source.examples(layouts), tally):
         # On a GPU, an unknown token is a device-side assertion that names nothing.
@@ -57,6 +65,8 @@ def read_corpus(source: Source, layouts: Layouts, encoder: Encoder, store: Sampl
                 f"Cannot keep the tokens of {source.name} in {store.folder or 'the temporary folder'}: "
                 f"{error.strerror}. Free some space, or put -o on a larger disk."
             ) from error
+        if store.tokens >= token_limit:
+            break
         if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
             log.info("Reading %s: %s tokens so far.", sample.place, f"{store.tokens:,}")

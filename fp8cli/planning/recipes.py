@@ -15,8 +15,6 @@ RECIPES: dict[str, tuple[str, str, str | None]] = {
     "blockwise": ("blockwise", "blockwise", "blockwise"),
     "mxfp8": ("mxfp8", "mxfp8", "mxfp8"),
 }
-# What `auto` takes: the first that passes its probe. docs/recipes.md has the measurements.
-AUTO_ORDER = ("tensorwise", "rowwise", "mxfp8", "blockwise")
 
 
 class Product(NamedTuple):
@@ -55,6 +53,12 @@ def recipes_of(arch: Arch) -> list[str]:
     return [name for name, scalings in RECIPES.items() if set(scalings) <= {*scalings_of(arch), None}]
 
 
+def auto_order(arch: Arch) -> list[str]:
+    """`auto` takes the first that passes its probe. docs/recipes.md has the reasons."""
+    measured = ["rowwise-forward"] if arch.name == "sm90" else []
+    return [name for name in (*measured, "tensorwise", "rowwise", "mxfp8", "blockwise") if name in recipes_of(arch)]
+
+
 def make_product(arch: Arch, scaling: str, is_backward: bool = False) -> Product:
     """Under one scale, a gradient needs e5m2's range. Finer scales leave room for e4m3's extra bit."""
     assert arch.dtypes
@@ -73,4 +77,6 @@ def make_recipe(name: str, arch: Arch) -> Recipe:
         make_product(arch, grad_weight, is_backward=True) if grad_weight else None,
     )
     wide = make_product(arch, "tensorwise", is_backward=True)
-    return Recipe(name, layer, Products(layer.forward, wide, wide if grad_weight else None))
+    # Rowwise scales ruin some heads, such as GPT-2's, and this recipe is what `auto` takes.
+    head_forward = make_product(arch, "tensorwise") if name == "rowwise-forward" else layer.forward
+    return Recipe(name, layer, Products(head_forward, wide, wide if grad_weight else None))

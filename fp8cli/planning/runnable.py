@@ -8,7 +8,7 @@ from fp8cli.errors import Fp8Error
 from fp8cli.float8.probe import probe
 from fp8cli.hardware.target import Target
 from fp8cli.planning.plan import LayerPlan
-from fp8cli.planning.recipes import AUTO_ORDER, BF16, Products, Recipe, make_recipe, recipes_of
+from fp8cli.planning.recipes import BF16, Products, Recipe, auto_order, make_recipe, recipes_of
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def settle_recipe(name: str, target: Target, may_use_bf16: bool) -> Recipe:
     if name != "auto" and name not in recipes_of(arch):
         raise Fp8Error(f"{arch.name} cannot run the {name} recipe. It can run: {', '.join(recipes_of(arch))}.")
     failed = []
-    for candidate in [x for x in AUTO_ORDER if x in recipes_of(arch)] if name == "auto" else [name]:
+    for candidate in auto_order(arch) if name == "auto" else [name]:
         recipe = make_recipe(candidate, arch)
         if cause := failure(recipe.layer, target):
             failed.append(f"The {candidate} recipe fails on {_where(target)}: {cause}.")

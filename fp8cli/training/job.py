@@ -6,7 +6,7 @@ import functools
 import logging
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,7 @@ from fp8cli.data.text_files import read_document
 from fp8cli.errors import Fp8Error
 from fp8cli.kernels.layouts import padded
 from fp8cli.planning.plan import Plan
-from fp8cli.planning.planner import Request, settle
+from fp8cli.planning.planner import Request
 from fp8cli.training.batches import Batch, Batcher, make_batch, make_padded_batch
 from fp8cli.training.config import TrainConfig
 from fp8cli.training.lora import require_peft
@@ -80,14 +80,18 @@ class Job:
 
 
 def prepare(
-    config: TrainConfig, planning: Mapping[str, Any], started: datetime.datetime, resources: contextlib.ExitStack
+    config: TrainConfig,
+    request: Request,
+    started: datetime.datetime,
+    resources: contextlib.ExitStack,
+    token_limit: float = math.inf,
 ) -> Job:
     """The quickest checks come first. The data's files last as long as `resources`."""
     read_columns(config.column)
     require_trackers(config.tracker)
     if config.lora:
         require_peft()
-    request, trusted = settle(planning, "train", config.model), config.trust_remote_code
+    trusted = config.trust_remote_code
     held_out_source = Source(config.eval_data, is_held_out=True) if config.eval_data else None
     source = Source(config.data, held_out_source)
     model_config = load_config(config.model, trusted)
@@ -110,7 +114,7 @@ def prepare(
     def read(source: Source) -> Corpus:
         layouts = Layouts(task, config.layout, config.column, has_template=bool(tokenizer.chat_template))
         store = resources.enter_context(contextlib.closing(SampleStore(_scratch_folder(config.output))))
-        return read_corpus(source, layouts, encoder, store, vocabulary)
+        return read_corpus(source, layouts, encoder, store, vocabulary, token_limit)
 
     corpus = read(source)
     if task == "classification":

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import logging
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +16,7 @@ from fp8cli.float8.head_loss import can_fuse, head_loss
 from fp8cli.kernels.cross_entropy import IGNORED
 from fp8cli.planning.layers import head_of
 from fp8cli.training.batches import Batch
-from fp8cli.training.packing import Packing, probe_batch
+from fp8cli.training.packing import Packing, probe_batch, set_up_packing
 
 log = logging.getLogger(__name__)
 
@@ -25,11 +25,24 @@ def next_tokens(labels: torch.Tensor) -> torch.Tensor:
     return F.pad(labels[:, 1:], (0, 1), value=IGNORED)
 
 
+class Prediction(NamedTuple):
+    """For each of a batch's N labels."""
+
+    logits: torch.Tensor  # [N, V]
+    targets: torch.Tensor
+    rows: torch.Tensor  # the row of the batch that it is in
+
+
+def _labelled(logits: torch.Tensor, targets: torch.Tensor) -> Prediction:
+    rows, positions = (targets != IGNORED).nonzero(as_tuple=True)
+    return Prediction(logits[rows, positions], targets[rows, positions], rows)
+
+
 class Loss:
     """Calling it gives the loss summed over the batch's labels. This one is the model's own, on padded rows."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self.model = model
+        self.model, self.packing = model, Packing.NONE
         self.head: Any = head_of(model)
         self.why_not_fused: str | None = None
         model.train()  # auxiliary losses may be added in training only
@@ -49,6 +62,10 @@ class Loss:
         """What evaluation reports, each summed over the batch's labels."""
         return {"loss": self(batch)}
 
+    def predict(self, batch: Batch) -> Prediction:
+        # A sequence-to-sequence model makes its decoder's input from the labels.
+        return _labelled(self.model(**self._inputs(batch), labels=batch.labels).logits, batch.labels)
+
     def _inputs(self, batch: Batch) -> dict[str, Any]:
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask}
         if batch.token_type_ids is not None:
@@ -66,6 +83,9 @@ class ClassificationLoss(Loss):
         logits, classes = self.model(**self._inputs(batch)).logits.float(), batch.labels[:, 0]
         loss = F.cross_entropy(logits, classes, ignore_index=IGNORED, reduction="sum")
         return {"loss": loss, "accuracy": (logits.argmax(dim=1) == classes).sum()}
+
+    def predict(self, batch: Batch) -> Prediction:
+        return _labelled(self.model(**self._inputs(batch)).logits[:, None], batch.labels)
 
 
 class CausalLoss(Loss):
@@ -86,6 +106,9 @@ class CausalLoss(Loss):
             return self._fused(inputs, batch)
         labels = batch.labels if self.model_shifts_labels else next_tokens(batch.labels)
         return self.model(**inputs, labels=labels).loss.float() * batch.labelled
+
+    def predict(self, batch: Batch) -> Prediction:
+        return _labelled(self.model(**self.packing.model_inputs(batch)).logits, next_tokens(batch.labels))
 
     def _fused(self, inputs: dict[str, Any], batch: Batch) -> torch.Tensor:
         # The loss is taken inside the model's own forward, so whatever comes before the head still happens.
@@ -135,6 +158,12 @@ class CausalLoss(Loss):
             except (RuntimeError, ValueError, IndexError) as error:
                 log.debug("The fused loss fails: %s", error)
                 self.why_not_fused = "it needs its logits after the head"
+
+
+def make_loss(model: PreTrainedModel, task: str, seq_len: int) -> Loss:
+    if task == "causal":
+        return CausalLoss(model, set_up_packing(model, seq_len))
+    return ClassificationLoss(model) if task == "classification" else Loss(model)
 
 
 @contextlib.contextmanager

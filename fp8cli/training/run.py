@@ -14,6 +14,7 @@ import torch
 from fp8cli.checkpoints.loading import load_processor, load_with_head
 from fp8cli.errors import Fp8Error, UsageError
 from fp8cli.planning.plan import PLAN_FILE
+from fp8cli.planning.planner import settle
 from fp8cli.training import checkpoint
 from fp8cli.training.batches import Position
 from fp8cli.training.checkpoint_folder import Checkpoint
@@ -50,7 +51,7 @@ def prepared(
         own = {"plan": earlier and earlier.record.get("plan_file"), **planning}
         if latest:  # its plan holds, whatever `auto` would choose today
             own = {"plan": latest.path / PLAN_FILE, "emulate": planning.get("emulate")}
-        job = prepare(config, own, started, resources)
+        job = prepare(config, settle(own, "train", config.model), started, resources)
         if earlier:
             require_same_data(earlier, "data", job.corpus.facts())
             require_same_data(earlier, "eval_data", job.held_out.facts() if job.held_out else None)

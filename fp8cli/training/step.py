@@ -26,9 +26,8 @@ from fp8cli.training.clock import Moment
 from fp8cli.training.config import StepConfig
 from fp8cli.training.diagnosis import non_finite_error
 from fp8cli.training.lora import plan_under_adapters
-from fp8cli.training.loss import CausalLoss, ClassificationLoss, Loss
+from fp8cli.training.loss import make_loss
 from fp8cli.training.optimizer import AdamW
-from fp8cli.training.packing import Packing, set_up_packing
 
 log = logging.getLogger(__name__)
 
@@ -94,13 +93,8 @@ class Stepper:
         self.plan = plan_under_adapters(model, plan) if config.lora else plan
         self.config, self.compiled = config, is_compiled(config, target)
         self.model = self.accelerator.prepare(model)
-        self.loss: Loss
-        if task == "causal":
-            self.packing = set_up_packing(model, sequence_length(model, config))
-            self.loss = CausalLoss(model, self.packing)
-        else:
-            self.packing = Packing.NONE
-            self.loss = ClassificationLoss(model) if task == "classification" else Loss(model)
+        self.loss = make_loss(model, task, sequence_length(model, config))
+        self.packing = self.loss.packing
         if self.loss.why_not_fused:
             log.info("Using the model's own loss, not the fused one: %s.", self.loss.why_not_fused)
 

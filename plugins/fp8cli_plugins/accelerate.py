@@ -87,4 +87,5 @@ def _convert(context: PluginContext, accelerator: Any, model: nn.Module) -> None
     if bypasser and find_head and (head := find_head()) is not None:
         leave[head] = f"{bypasser} reads its .weight in place of calling it"
     will_compile = accelerator.state.dynamo_plugin.backend != "NO"
-    context.convert(model, leave=leave, compile=will_compile or None)
+    recipe = "tensorwise" if accelerator.ao_recipe_handler else None
+    context.convert(model, leave=leave, recipe=recipe, compile=will_compile or None)

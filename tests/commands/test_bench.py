@@ -33,15 +33,25 @@ def test_the_presets_have_their_models_sizes(name, parameters):
     assert Job(name, StepConfig(), {}, 1).build("meta", torch.bfloat16).num_parameters() == parameters
 
 
-@pytest.mark.parametrize(("with_head", "lora", "converted"), [(False, None, 14), (True, None, 15), (False, 16, 14)])
-def test_torchaos_step_really_trains(with_head, lora, converted):
+@pytest.mark.parametrize(
+    ("recipe", "with_head", "lora", "converted"),
+    [
+        ("tensorwise", False, None, 14),
+        ("tensorwise", True, None, 15),
+        ("tensorwise", False, 16, 14),
+        ("rowwise", False, None, 14),
+    ],
+)
+def test_torchaos_step_really_trains(recipe, with_head, lora, converted):
     pytest.importorskip("torchao")
     model, config = small_model(vocab_size=272), StepConfig(lr=1e-2, lora=lora)
     if lora:
         add_adapters(model, config)
     batch = make_batch([[Sample("", torch.arange(32).numpy())]], packed=False)
     share_our_attention(model, config)
-    assert convert_with_torchao(model, with_head, emulated=True) == converted
+    assert convert_with_torchao(model, with_head, emulated=True, recipe=recipe) == converted
+    cast = model.model.layers[0].mlp.up_proj.get_submodule("base_layer" if lora else "").config.cast_config_input
+    assert cast.scaling_granularity.value == {"rowwise": "axiswise"}.get(recipe, recipe)
     before = model(batch.input_ids, labels=batch.labels).loss
     with torch.compiler.set_stance("force_eager"):
         peer_step(model, config, compiled=True)([batch])

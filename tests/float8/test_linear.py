@@ -1,4 +1,4 @@
-"""Emulated on the CPU, and for real where there is a GPU."""
+"""The layer, in the tensorwise recipe. Emulated on the CPU, and for real where there is a GPU."""
 
 import copy
 import math
@@ -22,7 +22,7 @@ def pair(module, device="cpu", dtype=torch.float32, **options):
     """A converted module, and its exact copy."""
     module = module.to(device, dtype)
     exact = copy.deepcopy(module)
-    assert fp8cli.convert(module, layers="all", misfit="pad", **options).float8_layers
+    assert fp8cli.convert(module, recipe="tensorwise", layers="all", misfit="pad", **options).float8_layers
     return module, exact
 
 

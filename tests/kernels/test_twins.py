@@ -4,8 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fp8cli.kernels.cast import cast_twin
+from fp8cli.kernels.cast_fine import cast_fine_twin
 from fp8cli.kernels.cross_entropy import block_sums_twin, log_denominator
 from fp8cli.kernels.layouts import Layouts
+from tests.kernels.cases import MX_NVIDIA
 from tests.support import sqnr
 
 LIMITS = {
@@ -42,3 +44,18 @@ def test_block_sums_give_the_log_sum_exp(vocabulary):
     logits = 8 * torch.randn(5, vocabulary)
     exact = logits.double().logsumexp(1).float()
     torch.testing.assert_close(log_denominator(*block_sums_twin(logits)), exact, rtol=0, atol=1e-5)
+
+
+def test_mx_is_torchaos_bit_for_bit_in_nvidias_order():
+    mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
+    from torchao.prototype.mx_formats.utils import to_blocked
+
+    x = (torch.randn(224, 352) * torch.rand(224, 352).mul(-12).exp()).bfloat16()
+    x[7, :32], x[8, :32] = 448, 450  # a scale of exactly 1, and the first of 2
+    straight, transposed, *scales = cast_fine_twin(x, torch.float8_e4m3fn, MX_NVIDIA)
+    for matrix, data, scale in zip((x, x.t().contiguous()), (straight, transposed), scales, strict=True):
+        their_scale, their_data = mx.to_mx(matrix, torch.float8_e4m3fn, 32, mx.ScaleCalculationMode.RCEIL)
+        assert torch.equal(data.view(torch.uint8), their_data.view(torch.uint8))
+        # The padding is ours to fill: it only meets zeros.
+        is_real = to_blocked(torch.ones_like(their_scale.view(torch.uint8))).flatten() > 0
+        assert torch.equal(scale.flatten()[is_real], to_blocked(their_scale.view(torch.uint8)).flatten()[is_real])

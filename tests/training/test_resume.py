@@ -238,3 +238,20 @@ def test_a_run_from_before_there_were_checkpoints_starts_again(fp8, llama_folder
     write_jsonl(tmp_path / "train.jsonl", ["The cat sat."])
     assert "starts again at step 1" in fp8("train", "--resume", "-o", "run").stderr
     assert len(course(tmp_path / "run")) == 3 and load_file(tmp_path / "run" / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    "flags", [[], ["--lora", 2, "--activation-checkpointing", "--head", "fp8"]], ids=["full", "lora"]
+)
+def test_delayed_scaling_resumes_exactly_and_saves_an_ordinary_model(fp8, train, stop_at, tmp_path, flags):
+    command = [*train, "--recipe", "delayed", *flags]
+    fp8(*command, "-o", "unbroken")
+    stop_at(3, *command, "-o", "run")
+    (stored,) = (tmp_path / "run" / "checkpoints").glob("*/*.safetensors")
+    histories = [tensor for key, tensor in load_file(stored).items() if key.startswith("scaling.")]
+    assert len(histories) == 14 + bool(flags) and max(history[0].count_nonzero() for history in histories) == 3 * 2
+    fp8("train", "--resume", "-o", "run")
+    assert course(tmp_path / "run") == course(tmp_path / "unbroken")
+    assert weights(tmp_path / "run") == weights(tmp_path / "unbroken")
+    (saved,) = (tmp_path / "run").glob("*model.safetensors")
+    assert all(key.endswith(".weight") for key in load_file(saved))

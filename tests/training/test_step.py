@@ -1,11 +1,13 @@
 """Packing, the loss and accumulation, on real transformers models."""
 
 import copy
+import functools
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounter
 from torch._dynamo.utils import counters
 
 from fp8cli import Fp8Error
@@ -185,3 +187,14 @@ def test_a_step_that_is_not_finite_says_where_and_keeps_the_weights(device, faul
     with pytest.raises(Fp8Error, match=message):
         take_steps(stepper, [batches] + [[make_batch([[SAMPLES[1]]], True)]] * later_steps)
     assert torch.equal(model.lm_head.weight, before)
+
+
+def test_blocks_that_run_in_more_ways_than_the_compilers_limit_are_all_compiled(monkeypatch):
+    backend = CompileCounter()
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    exclude = ["*.0.mlp.up_proj", "*.1.mlp.down_proj"]
+    stepper = make_stepper(small_model(num_hidden_layers=4), {"include": "*.mlp.*", "exclude": exclude}, compile=True)
+    with torch._dynamo.config.patch(recompile_limit=1, fail_on_recompile_limit_hit=True):
+        stepper.step([make_batch(ROWS[:1], True)], lr=1e-3)
+        assert torch._dynamo.config.recompile_limit == 1
+    assert backend.frame_count == 3 + 1  # and the last norm

@@ -1,0 +1,1 @@
+"""`fp8 doctor`: this machine, its packages, and what is known to go wrong with them."""

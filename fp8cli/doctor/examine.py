@@ -1,0 +1,105 @@
+"""Looks at this machine. It must get as far as it can where torch or transformers is broken."""
+
+import contextlib
+import os
+import platform
+import re
+import subprocess
+from typing import TYPE_CHECKING, Any
+
+from fp8cli import __version__
+from fp8cli.doctor.problems import Machine, Problem, known_problems
+from fp8cli.errors import first_line
+from fp8cli.patching.discovery import version_of
+from fp8cli.planning.recipes import RECIPES, auto_order, make_recipe, recipes_of
+
+if TYPE_CHECKING:
+    from fp8cli.hardware.target import Target
+
+SCHEMA = 1
+PACKAGES = (
+    *("torch", "triton", "transformers", "accelerate", "huggingface_hub", "safetensors", "peft", "datasets"),
+    *("torchao", "torchtune", "torchtitan", "torchvision", "trl", "lightning"),
+)
+
+
+def examine(arch: str, emulate: bool) -> dict[str, Any]:
+    versions = {"fp8cli": __version__, "python": platform.python_version()}
+    versions |= {name: version for name in PACKAGES if (version := version_of(name))}
+    report: dict[str, Any] = {
+        "schema": SCHEMA,
+        "system": f"{platform.system()} {platform.release()} {platform.machine()}",
+        "versions": versions,
+        "driver": _nvidia_driver(),
+        "gpus": [],
+        "arch": None,
+        "emulated": None,
+        "recipes": [],
+        "auto": None,
+    }
+    problems, gpu = [], None
+    try:
+        import fp8cli.float8.probe  # noqa: F401
+    except Exception as error:
+        cause = f"torch or transformers cannot be imported ({type(error).__name__}: {first_line(error)})."
+        problems.append(Problem(cause, "Mend any other problem here, or install fp8cli into a new environment."))
+    else:
+        from fp8cli.hardware.target import resolve_target
+
+        target = resolve_target(arch, emulate=emulate, float8=False, runs_here=False)
+        versions |= _build()
+        report |= _describe(target)
+        gpu = target.gpu
+    machine = Machine(
+        versions,
+        platform.system(),
+        gpu.arch.name if gpu else None,
+        bool(gpu and gpu.arch.dtypes),
+        report["driver"],
+        hides_gpus=os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"),
+    )
+    return report | {"problems": [problem._asdict() for problem in (*problems, *known_problems(machine))]}
+
+
+def _build() -> dict[str, str]:
+    import torch
+
+    return {name: version for name, version in (("cuda", torch.version.cuda), ("rocm", torch.version.hip)) if version}
+
+
+def _describe(target: "Target") -> dict[str, Any]:
+    import torch
+
+    from fp8cli.float8.probe import Probe, probe
+
+    gpus = []
+    if target.gpu and target.gpu.device_type != "cpu":
+        from fp8cli.hardware.target import gpu_at
+
+        devices = torch.get_device_module(target.gpu.device_type)
+        for index in range(devices.device_count()):
+            gpu, memory = (
+                gpu_at(torch.device(target.gpu.device_type, index)),
+                devices.get_device_properties(index).total_memory,
+            )
+            gpus.append({"name": gpu.name, "arch": gpu.arch.name, "memory_gib": round(memory / 2**30)})
+    absent = Probe("absent", f"{target.arch.name} does not have it")
+    probes = {
+        name: probe(make_recipe(name, target.arch).layer, target) if name in recipes_of(target.arch) else absent
+        for name in RECIPES
+    }
+    return {
+        "gpus": gpus,
+        "arch": target.arch.name,
+        "emulated": target.emulated,
+        "recipes": [{"recipe": name, **result._asdict()} for name, result in probes.items()],
+        "auto": next((name for name in auto_order(target.arch) if probes[name].status != "fails"), "bf16"),
+    }
+
+
+def _nvidia_driver() -> str | None:
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+        answer = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout
+        return match[0] if (match := re.match(r"[\d.]+", answer)) else None
+    return None

@@ -63,7 +63,10 @@ def main() -> None:
     command += ["--data", work / "train.jsonl", "--eval-data", work / "eval.jsonl"]
     command += ["--seq-len", 1024, "--batch-size", 8, "--lr", 3e-4, "--warmup", 0.1, "--layers", "all"]
     runs = [
-        subprocess.Popen([*map(str, command), "--recipe", name, "--seed", str(seed), "-o", work / f"{name}-{seed}"])
+        subprocess.Popen(
+            [*map(str, command), "--recipe", name, "--seed", str(seed), "-o", work / f"{name}-{seed}"],
+            stdout=sys.stderr,
+        )
         for seed in arguments.seeds
         for name in ("bf16", *recipes)
     ]

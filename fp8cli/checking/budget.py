@@ -10,8 +10,9 @@ from fp8cli.planning.recipes import Products
 
 log = logging.getLogger(__name__)
 
-# Other data of the same kind must stay within the budget too, so a measurement counts with this many standard errors.
-STANDARD_ERRORS = 2
+# Other text must stay within the budget too. A measurement counts with its sampling error, and with what KL
+# varies by from one kind of text to another.
+STANDARD_ERRORS, HEADROOM = 2, 1.15
 # Another scaling must leave at most this share of a layer's KL. Less of a gain is the luck of today's rounding.
 MATERIAL = 2 / 3
 MEASUREMENTS = 8
@@ -34,7 +35,7 @@ class Step(NamedTuple):
 
 
 def upper_bound(divergence: Divergence) -> float:
-    return divergence.kl + STANDARD_ERRORS * divergence.error
+    return HEADROOM * divergence.kl + STANDARD_ERRORS * divergence.error
 
 
 def steps_by_price(options: Mapping[str, Sequence[Option]]) -> list[Step]:

@@ -104,13 +104,18 @@ def _within_budget(
     reference: Reference,
     errors: Mapping[str, LayerErrors],
 ) -> tuple[Plan, dict[str, Any]]:
-    """Layers are ranked on one sample, and the budget is kept on another."""
+    """Layers are ranked on one sample, and the search measures on another. The budget must hold on both."""
     log.info("Looking for the fastest plan with a KL of at most %g.", max_kl)
     request = subject.job.request
     variations = Variations(subject.job.outline, request, start)
     steps = steps_by_price(variations.options(errors, forward_products(request)))
     held_out = exact_predictions(subject, subject.held_out)
-    taken, divergence = fewest_steps(steps, max_kl, first_kl, lambda some: held_out.divergence(variations.plan(some)))
-    plan = variations.plan(taken)
+    for aim in (max_kl, 0.8 * max_kl, 0.5 * max_kl, 0.0):
+        taken, divergence = fewest_steps(steps, aim, first_kl, lambda some: held_out.divergence(variations.plan(some)))
+        plan = variations.plan(taken)
+        comparison = reference.compare(plan)
+        if comparison.divergence.kl <= max_kl:
+            break
+        log.info("On the first sample that plan's KL is %.4f, so the search aims lower.", comparison.divergence.kl)
     facts = report.describe_budget(plan, max_kl, divergence, subject.held_out)
-    return plan, facts | report.describe_result(plan, reference.compare(plan), reference)
+    return plan, facts | report.describe_result(plan, comparison, reference)

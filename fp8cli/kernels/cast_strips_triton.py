@@ -22,7 +22,7 @@ from fp8cli.kernels.tiles_triton import (
     tile_count,
 )
 
-STRIP, WARPS = 32, 4
+STRIP, WARPS = 64, 4
 
 MX = tl.constexpr(MX_BLOCK)
 ALIGNED = tl.constexpr(SCALES_ALIGNED)

@@ -65,7 +65,7 @@ def test_wandb_gets_the_settings_and_the_metrics(llama_folder, data, tmp_path):
     launch(tmp_path, *FP8, *command, variables=offline)
     record, metrics = read_run(tmp_path / "run")
     logged = next((tmp_path / "run" / "wandb").glob(f"offline-run-*/run-{record['id']}.wandb")).read_bytes()
-    assert b"tensorwise" in logged and all(repr(line["loss"]).encode() in logged for line in metrics)
+    assert b"rowwise-forward" in logged and all(repr(line["loss"]).encode() in logged for line in metrics)
 
 
 def test_a_tracker_that_is_missing_or_fails(fp8, fails, llama_folder, data, monkeypatch):

@@ -19,7 +19,7 @@ def test_a_run_lowers_the_loss_and_leaves_a_plain_folder(fp8, llama_folder, data
     folder = tmp_path / "runs" / f"{llama_folder.name}-1"
     record, metrics = read_run(folder)
     on_cpu = device == "cpu"
-    facts = {"schema": 1, "recipe": "tensorwise", "world_size": 1, "fp8_layers": 15, "status": "finished"}
+    facts = {"schema": 1, "recipe": "rowwise-forward", "world_size": 1, "fp8_layers": 15, "status": "finished"}
     assert record.items() >= {**facts, "emulated": on_cpu, "fused_loss": True, "packing": "boundaries"}.items()
     assert record["config"].items() >= {"seq_len": 64, "steps": 30, "layers": "all", "compile": not on_cpu}.items()
     assert ("emulated" in result.stdout) == on_cpu and "tokens/s" in result.stderr and "left" in result.stderr

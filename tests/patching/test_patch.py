@@ -217,7 +217,7 @@ def test_batches_far_smaller_than_planned_for_are_pointed_out(patch, pretend_gpu
     layer.weight = nn.Parameter(torch.randn(32, 16))
     layer(torch.randn(15, 16)).sum().backward()
     assert "chosen for 8192 tokens a batch, but the largest had 15" in patches.report()
-    assert "tensorwise on the CPU" in patches.report()
+    assert "rowwise-forward on the CPU" in patches.report()
     layer(torch.randn(5000, 16)).sum().backward()
     assert "chosen for" not in patches.report()
 

@@ -153,7 +153,7 @@ def test_a_broken_plugin_is_named_once_and_the_run_succeeds(tmp_path, site):
     result = fp8_run(tmp_path, "--", *python(TRAIN), path=site)
     assert result.stderr.count("'faulty' (faulty_plugin 1.0) is broken") == 1
     assert "[bold]no\\x1b[2J luck" in result.stderr
-    assert "fp8: rank 0 of 1: Linear (toy; tensorwise on sm90, emulated): 0 converted, 1 padded" in result.stderr
+    assert "fp8: rank 0 of 1: Linear (toy; rowwise-forward on sm90, emulated): 0 converted, 1 padded" in result.stderr
     assert result.stdout == ""
 
 

@@ -73,7 +73,12 @@ def test_each_product_can_be_chosen_alone(edited, chosen):
 
 @pytest.mark.parametrize(
     ("flags", "afresh"),
-    [({"arch": "sm90"}, False), ({"recipe": "tensorwise"}, False), ({"head": "fp8"}, True), ({"arch": "mi300x"}, True)],
+    [
+        ({"arch": "sm90"}, False),
+        ({"recipe": "rowwise-forward"}, False),
+        ({"head": "fp8"}, True),
+        ({"arch": "mi300x"}, True),
+    ],
 )
 def test_a_conflicting_flag_plans_afresh_and_says_so(edited, caplog, flags, afresh):
     plan = fp8cli.plan(small_model(), plan=edited(skip_first, layers="all", exclude="*.o_proj"), **flags)

@@ -99,7 +99,9 @@ def assert_adapters_trained(folder, checkpoint):
 
 def test_full_fine_tuning(tune, tmp_path, checkpoint):
     report = tune("full_finetune_single_device", model=FULL, optimizer_in_bwd=True).stderr
-    assert f"rank 0 of 1: TransformerDecoder (torchtune; tensorwise on sm90, emulated): {ALL_RAN.format(0)}" in report
+    assert (
+        f"rank 0 of 1: TransformerDecoder (torchtune; rowwise-forward on sm90, emulated): {ALL_RAN.format(0)}" in report
+    )
     assert "layers.*.mlp.w1 x2" in report and "_checkpoint_wrapped_module" not in report
     assert "output " in report and "forward stays in bf16" in report
     # The MLP's forward product, and its weight gradient over 15 tokens.
@@ -128,7 +130,7 @@ def test_full_fine_tuning_on_two_processes(tune, tmp_path, checkpoint):
     report = tune("full_finetune_distributed", processes=2, model=FULL, custom_sharded_layers=sharded).stderr
     for rank in (0, 1):
         assert (
-            f"rank {rank} of 2: TransformerDecoder (torchtune; tensorwise on sm90, emulated): {ALL_RAN.format(0)}"
+            f"rank {rank} of 2: TransformerDecoder (torchtune; rowwise-forward on sm90, emulated): {ALL_RAN.format(0)}"
             in report
         )
         assert {(15, 64, 256), (250, 16, 64)} <= set(products(tmp_path, rank))
@@ -184,7 +186,7 @@ def test_compiled_on_a_gpu(tune, tmp_path, checkpoint, method, processes):
         ("full_finetune_distributed", 2, {"enable_fp8_training": True}, "(torchao; torchao's tensorwise"),
         ("full_finetune_distributed", 1, {"enable_fp8_training": True}, "(torchao; tensorwise"),
         ("full_finetune_distributed", 2, {"enable_fp8_training": True, "fp8_recipe_name": "rowwise"}, "'s rowwise"),
-        ("full_finetune_distributed", 2, {}, "(torchtune; tensorwise"),
+        ("full_finetune_distributed", 2, {}, "(torchtune; rowwise-forward"),
         ("full_finetune_single_device", None, {"optimizer_in_bwd": True, "lr_scheduler": None}, "(torchtune;"),
     ],
 )

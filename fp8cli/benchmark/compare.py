@@ -53,6 +53,9 @@ def compare(
             log.info("Timing %s: %s.", name, CONTENDERS[name])
             try:
                 result = worker.submit(measure, job, name).result()
+                if "step_ms" in result:  # at once, so that a run which is stopped keeps what it has
+                    memory = f", {result['peak_memory_gib']} GiB" if result["peak_memory_gib"] else ""
+                    log.info("%s: %.1f ms a step%s.", name, result["step_ms"], memory)
             except Exception as error:  # one contender's failure must not cost the others' figures
                 log.debug("%s failed", name, exc_info=True)
                 result = {"error": first_line(error)}

@@ -24,7 +24,7 @@ ATTENTION_EFFICIENCY = 0.35
 BANDWIDTH_EFFICIENCY = 0.86
 GEMM_LATENCY = 5e-6
 CAST_LATENCY = 5e-6
-# Each scaling's GEMM rate beside tensorwise's, forward and backward. MX is native where it exists, and not measured.
+# Each scaling's GEMM rate beside tensorwise's, forward and backward. MX is taken to be as fast, unmeasured.
 RELATIVE_RATES = {"rowwise": (1.0, 0.94), "blockwise": (0.82, 0.89)}
 
 # Keyed by --compile. Norms, activations and residuals, for each element that enters or leaves a linear:

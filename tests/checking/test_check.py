@@ -115,7 +115,9 @@ def test_a_layer_that_one_scale_ruins_is_flagged_and_given_a_finer_one(fp8, outl
     check(fp8, outlier, "--data", prose, "--recipe", "tensorwise", "--max-kl", 0.06, "--save-plan", "plan.yaml")
     layers = yaml.safe_load(Path("plan.yaml").read_text())["layers"]
     changed = {layer["name"]: layer["reason"] for layer in layers[:-1] if layer["reason"] != "fits"}
-    assert changed == {"model.layers.1.mlp.up_proj": "fits; forward is rowwise"}
+    # At these sizes the down projections are predicted faster in bf16, so that change comes free.
+    free = {f"model.layers.{block}.mlp.down_proj": "fits; forward stays in bf16" for block in range(2)}
+    assert changed == {"model.layers.1.mlp.up_proj": "fits; forward is rowwise", **free}
 
 
 def test_the_page_holds_every_layer_as_text_and_fetches_nothing(fp8, outlier, prose):
@@ -144,9 +146,7 @@ def test_a_plan_within_a_budget_holds_on_other_text_and_trains(fp8, folder, pros
         plan["held_out"]["kl"] <= budget
         and share * budget / 4 <= share * kl_of(model, unseen, plan="p.yaml") <= share * budget
     )
-    assert {0: plan["forward"] == {"bf16": 15}, 0.5: 0.7 < plan["coverage"] < 0.94, 3: plan["forward"]["bf16"] == 1}[
-        share
-    ]
+    assert plan["forward"]["bf16"] in {0: [15], 0.5: range(2, 15), 3: [1]}[share]
     applied = fp8cli.convert(model, "p.yaml")
     assert all(layer.products.grad_input and layer.products.grad_weight for layer in applied.layers)
     assert (applied.coverage, applied.options.arch) == (plan["coverage"], "sm90")

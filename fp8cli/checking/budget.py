@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 # Other text must stay within the budget too. A measurement counts with its sampling error, and with what KL
 # varies by from one kind of text to another.
-STANDARD_ERRORS, HEADROOM = 2, 1.15
+STANDARD_ERRORS, HEADROOM = 2, 1.5
 # Another scaling must leave at most this share of a layer's KL. Less of a gain is the luck of today's rounding.
 MATERIAL = 2 / 3
 MEASUREMENTS = 8

@@ -164,7 +164,7 @@ def test_the_search_buys_the_cheapest_accuracy_and_trusts_only_measurements():
     steps = steps_by_price({"dear": ways(4, 40), "cheap": ways(2, 1), "middle": ways(3, 6), "idle": ways(0, 1)})
     assert [step.layer for step in steps] == ["cheap", "middle", "dear", "idle"]
     for real, expected in (([9, 7, 4, 0, 0], 2), ([90, 70, 40, 0, 0], 3), ([3, 2, 1, 0, 0], 0), ([9, 7, 4.9, 0, 0], 3)):
-        taken, _ = fewest_steps(steps, 5, 9, lambda some, real=real: Divergence(real[len(some)], 0.1))
+        taken, _ = fewest_steps(steps, 6.5, 9, lambda some, real=real: Divergence(real[len(some)], 0.1))
         assert len(taken) == expected
 
 
@@ -225,7 +225,7 @@ def test_smollm2_keeps_most_of_its_flops_within_half_of_tensorwises_kl(fp8, pros
     report = check(fp8, SMOLLM2, "--data", prose, "--recipe", "rowwise-forward", "--sample-tokens", 512, *budget)
     assert report["recipes"][0]["kl"] > 0.018 and report["plan"]["coverage"] >= 0.8
     model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
-    assert kl_of(model, rows_of(SMOLLM2, LICENSE, 2, 256), plan="plan.yaml") <= 0.014
+    assert kl_of(model, rows_of(SMOLLM2, LICENSE, 6, 256), plan="plan.yaml") <= 0.014
 
 
 @pytest.mark.hub

@@ -1,6 +1,7 @@
 """The public Python API. `options` are the planning flags as keywords; see docs/python.md."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,14 @@ from fp8cli.errors import Fp8Error, UsageError
 from fp8cli.float8.convert import apply_plan, revert
 from fp8cli.float8.linear import Float8Layer
 from fp8cli.planning.plan import PLAN_FILE, Plan
-from fp8cli.planning.planner import make_plan, settle
+from fp8cli.planning.planner import Purpose, Request, make_plan, settle
 
 __all__ = ["Float8Layer", "Plan", "convert", "load", "plan", "revert"]
 
 
 def plan(model: nn.Module, **options: Any) -> Plan:
     """What `convert` would do to the model. Changes nothing, and the model may be on the meta device."""
-    return make_plan(_checked(model), settle(options, "inspect"))
+    return make_plan(_checked(model), _request(options, "inspect"))
 
 
 def convert(model: nn.Module, plan: Plan | str | os.PathLike[str] | None = None, **options: Any) -> Plan:
@@ -28,7 +29,7 @@ def convert(model: nn.Module, plan: Plan | str | os.PathLike[str] | None = None,
 
     Parameters, state-dict keys, ties and hooks all stay, so an optimizer made earlier still works.
     """
-    applied = make_plan(_checked(model), settle({**options, "plan": plan}, "convert"))
+    applied = make_plan(_checked(model), _request({**options, "plan": plan}, "convert"))
     apply_plan(model, applied)
     return applied
 
@@ -44,10 +45,14 @@ def load(
     path = os.fspath(folder)
     if options.get("plan") is None and not Path(path, PLAN_FILE).is_file():
         raise Fp8Error(f"{path} has no {PLAN_FILE}. Make such a folder with fp8 convert, or call fp8cli.convert.")
-    request = settle(options, "convert", path)
+    request = _request(options, "convert", path)
     model = load_model(path, load_config(path, trust_remote_code), dtype, trust_remote_code)
     apply_plan(model, make_plan(model, request))
     return model
+
+
+def _request(options: dict[str, Any], purpose: Purpose, folder: str | None = None) -> Request:
+    return replace(settle(options, purpose, folder), is_own_loop=True)
 
 
 def _checked(model: nn.Module) -> nn.Module:

@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 # A package may import those in the rows above its own.
 LAYERS = [
     {"hardware", "kernels"},
-    {"planning", "float8", "data"},
+    {"planning", "float8", "fusion", "data"},
     {"checkpoints"},
     {"training", "export", "patching"},
     {"benchmark", "checking", "doctor"},

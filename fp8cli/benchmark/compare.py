@@ -26,12 +26,16 @@ log = logging.getLogger(__name__)
 SCHEMA = 1
 
 
+def make_job(model: str, step_flags: Mapping[str, Any], planning: Mapping[str, Any], steps: int) -> Job:
+    defaults = PRESETS[model].step if is_preset(model) else {}
+    return Job(model, StepConfig(**{**defaults, **read_settings(StepConfig, step_flags)}), dict(planning), steps)
+
+
 def compare(
     model: str, step_flags: Mapping[str, Any], planning: Mapping[str, Any], steps: int, only: Sequence[str]
 ) -> dict[str, Any]:
-    defaults = PRESETS[model].step if is_preset(model) else {}
-    config = StepConfig(**{**defaults, **read_settings(StepConfig, step_flags)})
-    job = Job(model, config, dict(planning), steps)
+    job = make_job(model, step_flags, planning, steps)
+    config = job.config
     request = settle(planning, "train", model)
     target = request.target
     names = _contenders(only, is_compiled(config, target), request)
@@ -75,6 +79,9 @@ def compare(
         "lora": config.lora,
         "clip": config.clip,
         "activation_checkpointing": config.activation_checkpointing,
+        "recompute_mlp": config.recompute_mlp,
+        "optimizer": config.optimizer,
+        "lora_base": config.lora_base,
         "steps": steps,
         "predicted_speedup": plan.predicted_speedup,
         "predicted_memory_gib": plan.prediction.memory_gib,

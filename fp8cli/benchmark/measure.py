@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from fp8cli.benchmark.workloads import PRESETS
 from fp8cli.checkpoints.loading import build_model, load_config
 from fp8cli.data.examples import Sample
 from fp8cli.errors import Fp8Error
-from fp8cli.planning.cost import GIB
+from fp8cli.planning.memory import GIB
 from fp8cli.planning.planner import settle
 from fp8cli.planning.recipes import RECIPES
 from fp8cli.training.batches import Batch, make_batch
@@ -34,6 +34,12 @@ from fp8cli.training.step import Stepper, plan_for_training, sequence_length, tr
 
 WARMUP_STEPS = 3
 SAMPLES_PER_PACKED_ROW = 8
+_STEP_CHANGES: dict[str, dict[str, Any]] = {
+    "fp8-eager": {"compile": False},
+    "fp8-unfused": {"fuse": False, "recompute_mlp": False},
+    "fp8-recompute-mlp": {"recompute_mlp": True},
+    "fp8-bf16": {"recompute_mlp": False, "lora_base": "bf16"},
+}
 
 
 @dataclass(frozen=True)
@@ -65,15 +71,24 @@ def measure(job: Job, contender: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="fp8-bench-", ignore_cleanup_errors=True) as cache:
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=str(Path(cache, "triton")))
         try:
-            return _measure(job, contender)
+            return time_contender(set_up(job, contender))
         except torch.OutOfMemoryError:
             return {"error": "out of GPU memory"}
 
 
-def _measure(job: Job, contender: str) -> dict[str, Any]:
+class Contender(NamedTuple):
+    step: Callable[[Sequence[Batch]], object]
+    steps: list[list[Batch]]  # those to warm up with, then those to time
+    device: torch.device
+    stepper: Stepper | None
+    peer_layers: int  # in float8
+
+
+def set_up(job: Job, contender: str) -> Contender:
     config, planning = job.config, job.planning
-    if contender == "fp8-eager":
-        config = replace(config, compile=False)
+    config = replace(config, **_STEP_CHANGES.get(contender, {}))
+    if contender == "fp8-head":
+        planning = {**planning, "head": "fp8"}
     elif (recipe := contender.removeprefix("fp8-")) in ("bf16", *RECIPES):
         planning = {**planning, "recipe": recipe}
     request = settle(planning, "train", job.model)
@@ -99,24 +114,31 @@ def _measure(job: Job, contender: str) -> dict[str, Any]:
         step = peer_step(model, config, compiled=contender != "bf16-eager")
 
     steps = _random_batches(model, config, WARMUP_STEPS + job.steps, contender == "fp8-packed")
-    started = time.perf_counter()
+    return Contender(step, steps, model.device, stepper, float8_layers)
+
+
+def time_contender(contender: Contender) -> dict[str, Any]:
+    step, steps, device, stepper, float8_layers = contender
+    is_gpu, started = device.type != "cpu", time.perf_counter()
     step(steps[0])
-    if target.gpu:
+    if is_gpu:
         torch.accelerator.synchronize()
     first_step = time.perf_counter() - started
     for batches in steps[1:WARMUP_STEPS]:
+        if is_gpu:  # before the last, as that is when a recorded step takes its memory
+            torch.accelerator.reset_peak_memory_stats()
         step(batches)
-    if target.gpu:
-        torch.accelerator.reset_peak_memory_stats()
-    seconds = _time_steps(step, steps[WARMUP_STEPS:], model.device)
+    seconds = _time_steps(step, steps[WARMUP_STEPS:], device)
     median = statistics.median(seconds)
     return {
         "step_ms": round(1e3 * median, 2),
         "step_ms_range": [round(1e3 * min(seconds), 2), round(1e3 * max(seconds), 2)],
         "tokens_per_second": round(sum(batch.tokens for batch in steps[0]) / median),
-        "peak_memory_gib": round(torch.accelerator.max_memory_allocated() / GIB, 2) if target.gpu else None,
+        "peak_memory_gib": round(torch.accelerator.max_memory_allocated() / GIB, 2) if is_gpu else None,
         "warmup_seconds": round(first_step, 2),
         "fp8_layers": stepper.float8_layers if stepper else float8_layers,
+        "fused_blocks": stepper.fused_blocks if stepper else 0,
+        "cuda_graph": bool(stepper and stepper.replayer and stepper.replayer.replays),
     }
 
 

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from fp8cli.checkpoints.loading import build_model, load_config, load_with_head
 from fp8cli.data.rows import shuffled
 from fp8cli.errors import Fp8Error
-from fp8cli.planning.cost import context_limit
+from fp8cli.planning.dimensions import context_limit
 from fp8cli.planning.planner import Request
 from fp8cli.training.batches import Batch, Batcher
 from fp8cli.training.config import TrainConfig

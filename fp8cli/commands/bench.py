@@ -3,12 +3,12 @@ from typing import Annotated, Any
 import typer
 
 from fp8cli.benchmark.workloads import CONTENDERS, PRESETS
-from fp8cli.commands.options import BATCH, EXECUTION, LORA, PLANNING, TRUST, Json, given, with_flags
+from fp8cli.commands.options import BATCH, EXECUTION, LORA, PLANNING, STORAGE, TRUST, Json, given, with_flags
 from fp8cli.commands.output import show, show_json, show_table
 from fp8cli.errors import Fp8Error
 
 
-@with_flags(TRUST, BATCH, LORA, PLANNING, EXECUTION)
+@with_flags(TRUST, BATCH, LORA, PLANNING, EXECUTION, STORAGE)
 def bench(
     model: Annotated[
         str, typer.Argument(help=f"A Hub id, a folder, or a shape: {', '.join(PRESETS)}.", metavar="MODEL")
@@ -70,7 +70,12 @@ def _show_report(report: dict[str, Any]) -> None:
     milliseconds = {row["name"]: row["step_ms"] for row in timed}
     peers = [name for name in CONTENDERS if name.startswith("torchao")]
     pairs = [("fp8", other) for other in (*peers, "fp8-bf16")]
-    pairs += [("fp8-rowwise", "torchao-rowwise"), ("fp8-eager", "bf16-eager")]
+    pairs += [
+        ("fp8-head", "torchao-head"),
+        ("fp8-recompute-mlp", "torchao"),
+        ("fp8-rowwise", "torchao-rowwise"),
+        ("fp8-eager", "bf16-eager"),
+    ]
     for ours, other in pairs:
         if ours in milliseconds and other in milliseconds:
             note = " (float8's own share of the gain)" if other == "fp8-bf16" else ""

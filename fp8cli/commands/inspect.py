@@ -1,10 +1,10 @@
 from typing import Any
 
-from fp8cli.commands.options import PLANNING, TRUST, WORKLOAD, Json, Model, given, with_flags
+from fp8cli.commands.options import PLANNING, STORAGE, TRUST, WORKLOAD, Json, Model, given, with_flags
 from fp8cli.commands.output import show, show_json
 
 
-@with_flags(TRUST, PLANNING, WORKLOAD)
+@with_flags(TRUST, PLANNING, WORKLOAD, STORAGE)
 def inspect(model: Model, as_json: Json = False, **flags: Any) -> None:
     """Show which layers would run in float8, why, and what it gains. Needs no weights and no GPU."""
     import torch
@@ -13,7 +13,7 @@ def inspect(model: Model, as_json: Json = False, **flags: Any) -> None:
     from fp8cli.checkpoints.quantization import refuse_quantized
     from fp8cli.commands.plan_view import show_next, show_plan
     from fp8cli.errors import Fp8Error
-    from fp8cli.planning.cost import default_sequence
+    from fp8cli.planning.dimensions import default_sequence
     from fp8cli.planning.planner import make_plan, settle
     from fp8cli.training.task import default_task
 

@@ -40,6 +40,14 @@ EXECUTION = {
     "activation_checkpointing": _planning(
         bool, "Recompute activations to save memory.", "--activation-checkpointing/--no-activation-checkpointing"
     ),
+    "fuse": _planning(bool, "Run Llama-like blocks through fused kernels. Default: on a GPU.", "--fuse/--no-fuse"),
+    "recompute_mlp": _planning(
+        bool, "Recompute only gate and up in fused blocks, to save memory.", "--recompute-mlp/--no-recompute-mlp"
+    ),
+}
+STORAGE = {
+    "optimizer": option(str, "adamw (default), or adamw-8bit for moments of a byte each.", panel="Memory"),
+    "lora_base": option(str, "bf16 (default), or fp8 to hold LoRA's frozen base in float8 alone.", panel="Memory"),
 }
 WORKLOAD = {
     "tokens": _planning(int, "Predict for this many tokens a micro-batch. Default: 8192."),

@@ -7,6 +7,7 @@ from typing import Any
 from fp8cli.commands.output import show, show_table
 from fp8cli.hardware.archs import CARDS
 from fp8cli.planning.choose import WORTHWHILE
+from fp8cli.planning.cost import CALIBRATED_CARDS
 from fp8cli.planning.names import fold_repeats
 from fp8cli.planning.plan import LayerPlan, Plan
 from fp8cli.planning.planner import why_no_float8
@@ -40,6 +41,8 @@ def _show_estimates(plan: Plan) -> None:
     workload = [f"{options.tokens} tokens a batch", "compiled" if options.compile else "eager"]
     workload += [f"LoRA rank {options.lora}"] * bool(options.lora)
     workload += ["activation checkpointing"] * options.activation_checkpointing
+    workload += ["MLPs recomputed"] * options.recompute_mlp + ["8-bit AdamW"] * (options.optimizer == "adamw-8bit")
+    workload += ["float8 base"] * (options.lora_base == "fp8")
     speed = f"{plan.predicted_speedup:.2f}x compiled bf16"
     if not options.compile:
         speed += f", {prediction.float8_gain:.2f}x eager bf16"
@@ -47,8 +50,12 @@ def _show_estimates(plan: Plan) -> None:
     if prediction.memory_gib > card.memory_gb:
         memory += f"; more than the card's {card.memory_gb:g} GB"
     show(f"Coverage  {plan.coverage:.1%} of linear FLOPs, in {len(plan.float8_layers)} of {len(plan.layers)} layers")
+    if prediction.fused_blocks:
+        show(f"Fused     {prediction.fused_blocks} blocks{'' if plan.fuses else ', on a GPU'}")
     show(f"Speed     {speed} (estimate for {plan.card}: {', '.join(workload)})")
     show(f"Memory    {memory}")
+    if plan.card not in CALIBRATED_CARDS:
+        show(f"          These estimates go by {plan.card}'s datasheet, and are not calibrated on that card.")
 
 
 def show_next(model: str, flags: Mapping[str, Any]) -> None:

@@ -3,7 +3,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fp8cli.commands.options import BATCH, DATA, EXECUTION, LORA, PLANNING, TASK, TRUST, given, option, with_flags
+from fp8cli.commands.options import (
+    BATCH,
+    DATA,
+    EXECUTION,
+    LORA,
+    PLANNING,
+    STORAGE,
+    TASK,
+    TRUST,
+    given,
+    option,
+    with_flags,
+)
 from fp8cli.commands.output import show, tell
 from fp8cli.commands.progress import training_progress
 from fp8cli.settings import read_settings
@@ -41,7 +53,7 @@ OPTIMIZER = {
 }
 
 
-@with_flags(RUN, TASK, TRUST, DATA, HELD_OUT, LORA, ALPHA, CHECKPOINTS, BATCH, OPTIMIZER, PLANNING, EXECUTION)
+@with_flags(RUN, TASK, TRUST, DATA, HELD_OUT, LORA, ALPHA, CHECKPOINTS, BATCH, OPTIMIZER, PLANNING, EXECUTION, STORAGE)
 def train(
     model: Annotated[str | None, typer.Argument(help="A Hub id or a local folder.", metavar="MODEL")] = None,
     config: Annotated[Path | None, typer.Option(help="YAML with the flags as keys; flags win.", metavar="FILE")] = None,

@@ -7,6 +7,9 @@ from torch import nn
 
 from fp8cli.float8.linear import Float8Conv1D, Float8Layer, Float8Linear
 from fp8cli.float8.spec import Spec, make_spec
+from fp8cli.float8.stored import Float8StoredLinear
+from fp8cli.fusion.block import FusedBlock, unfuse_block
+from fp8cli.fusion.fuse import fuse_blocks
 from fp8cli.planning.plan import Plan
 from fp8cli.planning.sharding import own_class, set_own_class
 
@@ -14,11 +17,13 @@ from fp8cli.planning.sharding import own_class, set_own_class
 def apply_plan(model: nn.Module, plan: Plan, classes: Iterable[type[Float8Layer]] = ()) -> None:
     """`plan` must have been made for this model. `classes` are a plugin's own float8 layers."""
     revert(model)
-    known: list[type[Float8Layer]] = [Float8Linear, Float8Conv1D, *classes]
+    known: list[type[Float8Layer]] = [Float8Linear, Float8Conv1D, Float8StoredLinear, *classes]
     float8_class: dict[type, type[Float8Layer]] = {cls.plain_class: cls for cls in known}
     for layer in plan.float8_layers:
         module = model.get_submodule(layer.name)
         convert_layer(module, float8_class[own_class(module)], make_spec(plan.arch, plan.emulated, layer.products))
+    if plan.fuses:
+        fuse_blocks(model, plan)
 
 
 def convert_layer(module: nn.Module, cls: type[Float8Layer], spec: Spec) -> None:
@@ -30,12 +35,14 @@ def convert_layer(module: nn.Module, cls: type[Float8Layer], spec: Spec) -> None
 
 
 def revert(model: nn.Module) -> None:
-    """Turns every float8 layer back into the class that it was, in place."""
+    """Turns every float8 layer and fused block back into the class that it was, in place."""
     for module in model.modules():
         if isinstance(module, Float8Layer):
             del module.float8
             vars(module).pop("_float8_history", None)
             set_own_class(module, module.plain_class)
+        elif isinstance(module, FusedBlock):
+            unfuse_block(module)
 
 
 def scaling_histories(model: nn.Module) -> dict[str, torch.Tensor]:

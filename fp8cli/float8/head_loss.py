@@ -18,12 +18,12 @@ from fp8cli.float8.products import Call, Saved, backward, cast_for_forward, desc
 from fp8cli.float8.scaled_mm import scaled_product
 from fp8cli.float8.spec import Spec, is_emulated
 from fp8cli.kernels import cross_entropy
-from fp8cli.kernels.cross_entropy import IGNORED, gradient_limit, log_denominator
+from fp8cli.kernels.cross_entropy import CHUNK_ELEMENTS, IGNORED, gradient_limit, log_denominator
 from fp8cli.kernels.dispatch import uses_triton
 from fp8cli.kernels.layouts import padded
 
-CHUNK_ELEMENTS = 2**28  # of logits: 512 MiB in bf16
 _CHUNK_MULTIPLE = 128
+_MOST_KEPT = 0.97  # of the tokens: above that, gathering them saves nothing
 
 _NO_FLOAT8 = Spec("", False, False, None, None, None)
 
@@ -40,15 +40,23 @@ def _constant_scale_dtype(spec: Spec) -> torch.dtype | None:
     return dtype if grain == "tensor" and dtype in (torch.float8_e5m2, torch.float8_e5m2fnuz) else None
 
 
-def head_loss(head: nn.Linear, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """The summed cross-entropy of `head(hidden)` [..., V] against `targets` [...], in float32."""
+def head_loss(
+    head: nn.Linear, hidden: torch.Tensor, targets: torch.Tensor, labelled: int | None = None
+) -> torch.Tensor:
+    """The summed cross-entropy of `head(hidden)` [..., V] against `targets` [...], in float32.
+
+    Told how many targets are not ignored, it leaves most of the others out, with no wait for the GPU.
+    """
     spec, history = _NO_FLOAT8, None
     if isinstance(head, Float8Linear):
         spec, history = head.float8, head._float8_history_beside(hidden)
     call = describe_call(hidden, head.weight, spec, weight_is_transposed=False)
     wants_grad_bias = head.bias is not None and head.bias.requires_grad and torch.is_grad_enabled()
-    x = hidden.flatten(0, -2)
-    return _HeadLoss.apply(x, head.weight, head.bias, targets.flatten(), history, call, wants_grad_bias)
+    x, targets = hidden.flatten(0, -2), targets.flatten()
+    if labelled and (count := padded(labelled, _CHUNK_MULTIPLE)) <= _MOST_KEPT * len(targets):
+        kept = (targets == IGNORED).argsort(stable=True)[:count]
+        x, targets = x.index_select(0, kept), targets[kept]
+    return _HeadLoss.apply(x, head.weight, head.bias, targets, history, call, wants_grad_bias)
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -64,14 +72,19 @@ class _HeadLoss(torch.autograd.Function):
         wants_grad_bias: bool,
     ) -> torch.Tensor:
         tokens, vocabulary = x.shape[0], weight.shape[0]
-        x8, w8, saved = cast_for_forward(x, weight, call, history)
+        dtype = _constant_scale_dtype(call.spec)
+        # Where nothing else reads the weight in float8, its cast waits until the logits are gone.
+        casts_late = bool(dtype) and call.wants_grad_input and call.spec.forward is None
+        x8, w8, saved = cast_for_forward(
+            x, weight, call._replace(wants_grad_input=False) if casts_late else call, history
+        )
         logits_of = _chunked_logits(x, weight, bias, x8, w8, call)
         block_sums, write_gradient = _kernels(x, call.spec)
 
         # The gradient of the logits: [T, Vp], and for float8 also [Vp, Tp].
         straight = transposed = None
         wants_sum_over_tokens = call.wants_grad_weight or wants_grad_bias
-        if dtype := _constant_scale_dtype(call.spec):
+        if dtype:
             if call.wants_grad_input:
                 straight = x.new_empty((tokens, padded(vocabulary)), dtype=dtype)
             if wants_sum_over_tokens:
@@ -95,6 +108,16 @@ class _HeadLoss(torch.autograd.Function):
                     None if transposed is None else transposed[:, rows],
                 )
             del logits  # before the next chunk is allocated
+        del logits_of, x8, w8
+        if dtype and straight is not None:
+            # The input's gradient is far smaller than what makes it, so it is made now, and scaled later.
+            if casts_late:
+                _, w8_t, _ = cast_operands(weight, call.spec, None, call.formats(1)[1], owner=weight, is_weight=True)
+                assert w8_t
+                saved = saved._replace(w8_t=w8_t[0], w_scale=w8_t[1])
+            scale = straight.new_full((), 1 / gradient_limit(dtype), dtype=torch.float32)
+            straight, _ = float8_backward(saved, call, tokens, (straight, scale), None)
+            saved = saved._replace(w8_t=None, w_scale=None)
         ctx.save_for_backward(straight, transposed, *saved)
         ctx.call, ctx.history, ctx.tokens, ctx.wants_grad_bias = call, history, tokens, wants_grad_bias
         return torch.cat(losses).masked_fill(targets == IGNORED, 0.0).sum()
@@ -121,9 +144,9 @@ class _HeadLoss(torch.autograd.Function):
 
         remember(ctx.history, (saved.x_seen, saved.w_seen, None))
         scale = upstream / gradient_limit(dtype)
-        dy8 = (straight, scale) if call.wants_grad_input else None
         dy8_t = (transposed, scale) if call.wants_grad_weight else None
-        grad_input, grad_weight = float8_backward(saved, call, ctx.tokens, dy8, dy8_t)
+        grad_input = straight * upstream if call.wants_grad_input else None
+        _, grad_weight = float8_backward(saved, call, ctx.tokens, None, dy8_t)
         if ctx.wants_grad_bias:
             # The sum over tokens, as a product with ones: torch cannot add up float8.
             _, ones, _ = cast_operands(saved.weight.new_ones(ctx.tokens, 1), spec, None, spec.grad_weight[1])

@@ -6,15 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from fp8cli.errors import Fp8Error
+from fp8cli.float8.kept import kept
 from fp8cli.float8.spec import Format, Spec, is_emulated
 from fp8cli.hardware.target import gpu_at
 from fp8cli.kernels.cast import cast_delayed_twin, cast_twin
 from fp8cli.kernels.cast_fine import cast_fine_twin
 from fp8cli.kernels.dispatch import uses_triton
-from fp8cli.kernels.layouts import Layouts, empty_cast
-
-# Padded float8 data, and the scales that give its values back.
-Operand = tuple[torch.Tensor, torch.Tensor]
+from fp8cli.kernels.layouts import Layouts, Operand, empty_cast
 
 # Each is called with a layer's weight and the tensor being cast for it: the weight itself, or the output's gradient.
 watchers: list[Callable[[torch.Tensor, torch.Tensor], None]] = []
@@ -45,6 +43,11 @@ def unwatched() -> Iterator[None]:
         watchers[:] = paused
 
 
+def require_arch(x: torch.Tensor, arch: str) -> None:
+    if (gpu := gpu_at(x.device)).arch.name != arch:
+        raise Fp8Error(f"This layer was converted for {arch}, but runs on {gpu.arch.name}. Convert the model again.")
+
+
 def _layouts(straight: str | None, transposed: str | None, pad_rows: bool, multiple: int) -> Layouts:
     grains = (straight or transposed or "", transposed or straight or "")
     return Layouts(straight is not None, transposed is not None, pad_rows, multiple, grains)
@@ -67,8 +70,8 @@ def _cast(
             watcher(owner, x)
     layouts = _layouts(straight, transposed, pad_rows, multiple)
     has_one_scale = layouts.grains in (("tensor", "tensor"), ("delayed", "delayed"))
-    if arch and (gpu := gpu_at(x.device)).arch.name != arch:
-        raise Fp8Error(f"This layer was converted for {arch}, but runs on {gpu.arch.name}. Convert the model again.")
+    if arch:
+        require_arch(x, arch)
     if arch and uses_triton(x):
         from fp8cli.kernels import cast_fine_triton, cast_triton
 
@@ -127,10 +130,24 @@ def cast_operands(
         known = [history]
     pad_rows = is_weight or has_block_scales(format)
     arch = None if is_emulated(x, spec) else spec.arch
-    data, data_t, scale, *rest = cast(x, known, owner, format.dtype, *grains, pad_rows, format.multiple, arch)
+    how = (format.dtype, *grains, pad_rows, format.multiple, arch)
+    if is_weight and not known and not torch.compiler.is_compiling():
+        data, data_t, scale, *rest = kept(x, how, lambda: cast(x, known, owner, *how))
+    else:
+        data, data_t, scale, *rest = cast(x, known, owner, *how)
     seen = rest[0] if format.grain == "delayed" else None
     scale_t = rest[0] if rest and seen is None else scale
     return None if straight is None else (data, scale), None if transposed is None else (data_t, scale_t), seen
+
+
+def cast_operands_by(
+    x: torch.Tensor, spec: Spec, format: Format, maximum: torch.Tensor | None, is_transposed_too: bool
+) -> tuple[Operand, Operand | None]:
+    """Eager and tensorwise, for a caller that may know the maximum."""
+    layouts = ("tensor", "tensor" if is_transposed_too else None, False, format.multiple)
+    arch = None if is_emulated(x, spec) else spec.arch
+    data, data_t, scale = _cast(x, [] if maximum is None else [maximum], None, format.dtype, *layouts, arch)
+    return (data, scale), (data_t, scale) if is_transposed_too else None
 
 
 def has_block_scales(format: Format) -> bool:

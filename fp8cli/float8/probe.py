@@ -15,7 +15,7 @@ from fp8cli.float8.history import placed
 from fp8cli.float8.linear import float8_linear
 from fp8cli.float8.operands import unwatched
 from fp8cli.float8.spec import Spec, make_spec
-from fp8cli.hardware.target import Target
+from fp8cli.hardware.target import Gpu, Target
 from fp8cli.planning.recipes import Products
 
 log = logging.getLogger(__name__)
@@ -31,12 +31,16 @@ class Probe(NamedTuple):
     detail: str
 
 
+def device_for_trials(gpu: Gpu) -> torch.device:
+    # Before a framework has chosen this process's GPU, every rank would take memory on the first.
+    rank = os.environ.get("LOCAL_RANK", "")
+    is_named = gpu.device_type == "cuda" and rank.isdigit() and int(rank) < torch.cuda.device_count()
+    return torch.device("cuda", int(rank)) if is_named else torch.device(gpu.device_type)
+
+
 def probe(products: Products, target: Target) -> Probe:
     """A forward and backward pass, against float32."""
-    device = target.device
-    if device.type == "cuda" and target.gpu and (rank := os.environ.get("LOCAL_RANK", "")).isdigit():
-        # Before a framework has chosen this process's GPU, every rank would take memory on the first.
-        device = torch.device("cuda", int(rank)) if int(rank) < torch.cuda.device_count() else device
+    device = device_for_trials(target.gpu) if target.gpu else target.device
     try:
         return _probe(make_spec(target.arch.name, target.emulated, products), device)
     except Exception as error:
@@ -46,7 +50,7 @@ def probe(products: Products, target: Target) -> Probe:
 @functools.cache
 def _probe(spec: Spec, device: torch.device) -> Probe:
     """Raises, and so is not remembered, where the fault is not float8's."""
-    with _apart_from_the_caller(device):
+    with apart_from_the_caller(device):
         generator = torch.Generator().manual_seed(0)
         shapes = ((TOKENS, IN_FEATURES), (OUT_FEATURES, IN_FEATURES), (TOKENS, OUT_FEATURES))
         x, weight, dy = (_uneven(shape, generator) for shape in shapes)
@@ -73,7 +77,7 @@ def _probe(spec: Spec, device: torch.device) -> Probe:
 
 
 @contextlib.contextmanager
-def _apart_from_the_caller(device: torch.device) -> Iterator[None]:
+def apart_from_the_caller(device: torch.device) -> Iterator[None]:
     """It may run in the middle of someone else's script, under whatever modes and counters that has set."""
     with (
         unwatched(),

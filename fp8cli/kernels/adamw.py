@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from fp8cli.kernels import moments
+
 # Odd multipliers of the integer hash, from MurmurHash3's finalizer.
 MIX_A, MIX_B = 0x85EBCA6B, 0xC2B2AE35
 _WORD = 0xFFFFFFFF
@@ -47,23 +49,35 @@ def adamw_twin(
     gradient_scale: torch.Tensor,
     update: Update,
     key: int,
+    scales: torch.Tensor | None = None,
 ) -> None:
-    """Updates the weight and both moments in place, unless `gradient_scale` is NaN. `key` seeds the rounding."""
+    """Updates the weight and both moments in place, unless `gradient_scale` is NaN. `key` seeds the rounding.
+
+    With `scales`, the moments are bytes.
+    """
     if gradient_scale.isnan():
         return
     # For float32 storage, .float() is the tensor itself, and the arithmetic happens in place.
     g = gradient.float() * gradient_scale
-    m = first.float().mul_(update.beta1).add_(g * update.one_minus_beta1)
-    v = second.float().mul_(update.beta2).add_(g.mul_(g).mul_(update.one_minus_beta2))
+    m, v = (first.float(), second.float()) if scales is None else moments.decode(first, second, scales)
+    m.mul_(update.beta1).add_(g * update.one_minus_beta1)
+    v.mul_(update.beta2).add_(g.mul_(g).mul_(update.one_minus_beta2))
     denominator = torch.sqrt(v, out=g).mul_(update.second_correction).add_(update.eps)
     change = torch.div(m, denominator, out=g).mul_(update.step_size)
     w = weight.float()
     if update.decay:
         change.add_(w * update.decay)
     w.sub_(change)
+    if weight.dtype != torch.bfloat16 and scales is None:
+        return
+    index = torch.arange(weight.numel(), device=weight.device).view(weight.shape)
+    noise = _mix((index + key) & _WORD)
     if weight.dtype == torch.bfloat16:
-        index = torch.arange(weight.numel(), device=weight.device).view(weight.shape)
-        noise = _mix((index + key) & _WORD)
         weight.copy_(_round_stochastically(w, noise))
+    if scales is not None:
+        encoded = moments.encode(m, v.sqrt_(), (noise >> 16, _mix(noise)))
+        for tensor, values in zip((first, second, scales), encoded, strict=True):
+            tensor.copy_(values)
+    else:
         first.copy_(_round_stochastically(m, noise >> 16))
         second.copy_(_round_stochastically(v, _mix(noise)))

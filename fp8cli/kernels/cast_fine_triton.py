@@ -13,6 +13,7 @@ from fp8cli.kernels.tiles_triton import (
     magnitude_bits,
     multiplied,
     multiplier_and_scale,
+    raise_maximum,
     store_tile,
     tile_count,
 )
@@ -35,12 +36,12 @@ def _raise_maxima(
     AXIS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    as_bits = maxima_ptr.to(tl.pointer_type(tl.int32))
     if GRAIN == "row":
         row = first_row + tl.arange(0, TILE)
+        as_bits = maxima_ptr.to(tl.pointer_type(tl.int32))
         tl.atomic_max(as_bits + row, tl.max(bits, AXIS), mask=row < rows, sem="relaxed")
     else:
-        tl.atomic_max(as_bits, tl.max(bits), sem="relaxed")
+        raise_maximum(maxima_ptr, tl.max(bits))
 
 
 @triton.jit

@@ -13,6 +13,7 @@ from fp8cli.kernels.tiles_triton import (
     magnitude_bits,
     multiplied,
     multiplier_and_scale,
+    raise_maximum,
     store_tile,
     tile_count,
 )
@@ -76,10 +77,10 @@ def cast_kernel(
     multiplier, scale = multiplier_and_scale(bits, LIMIT)
     if DELAYED:
         seen = tl.minimum(tl.max(magnitude_bits(x)), INF_BITS)
-        tl.atomic_max(seen_ptr.to(tl.pointer_type(tl.int32)), seen, sem="relaxed")
+        raise_maximum(seen_ptr, seen)
         if (tl.program_id(0) == 0) | (seen == INF_BITS):
             scale_bits = tl.where(seen == INF_BITS, NAN_BITS, magnitude_bits(scale))
-            tl.atomic_max(scale_ptr.to(tl.pointer_type(tl.int32)), scale_bits, sem="relaxed")
+            raise_maximum(scale_ptr, scale_bits)
         x = tl.where(x == x, x, 0.0)
     elif tl.program_id(0) == 0:
         tl.store(scale_ptr, scale)

@@ -10,6 +10,7 @@ from fp8cli.kernels.layouts import Layouts, lay_out
 IGNORED = -100  # the label of a token that has no loss
 LOG2_E = math.log2(math.e)
 VOCABULARY_BLOCK = 4096
+CHUNK_ELEMENTS = 2**28  # of logits that exist at a time: 512 MiB in bf16
 # Exponentials are summed as integers of this unit, so the order of summation cannot change a bit.
 FIXED_POINT = 2.0**30
 # Below this exponent a probability is zero: subnormal results differ between implementations of exp2.

@@ -13,7 +13,9 @@ from fp8cli.kernels.cross_entropy import (
     gradient_limit,
 )
 from fp8cli.kernels.layouts import padded
-from fp8cli.kernels.tiles_triton import TILE, store_tile, tile_count
+from fp8cli.kernels.tiles_triton import store_tile, tile_corner
+
+HEIGHT, WIDTH, STACK, WARPS = 64, 128, 8, 8
 
 
 @triton.jit
@@ -57,13 +59,13 @@ def gradient_kernel(
     IGNORED: tl.constexpr,
     STRAIGHT: tl.constexpr,
     TRANSPOSED: tl.constexpr,
-    TILE: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STACK: tl.constexpr,
 ) -> None:
-    tiles_across = tl.cdiv(padded_vocabulary, TILE)
-    first_token = tl.program_id(0) // tiles_across * TILE
-    first_word = tl.program_id(0) % tiles_across * TILE
-    row, col = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
-    token, word = first_token + tl.arange(0, TILE), first_word + col
+    first_token, first_word = tile_corner(tokens, vocabulary, HEIGHT, WIDTH, STACK)
+    row, col = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
+    token, word = first_token + tl.arange(0, HEIGHT), first_word + col
     corner = logits_ptr + first_token.to(tl.int64) * row_stride + first_word
     inside = (token < tokens)[:, None] & (word < vocabulary)
     x = tl.load(corner + (row * row_stride + col), mask=inside, other=-float("inf"))
@@ -104,7 +106,7 @@ def write_gradient(
     out = straight if straight is not None else transposed
     assert out is not None
     with torch.cuda.device_of(logits):
-        gradient_kernel[(tile_count(tokens, vocabulary),)](
+        gradient_kernel[(-(-tokens // HEIGHT) * -(-vocabulary // WIDTH),)](
             logits,
             log_denominators,
             labels,
@@ -122,6 +124,8 @@ def write_gradient(
             IGNORED,
             straight is not None,
             transposed is not None,
-            TILE,
-            num_warps=8,
+            HEIGHT,
+            WIDTH,
+            STACK,
+            num_warps=WARPS,
         )

@@ -22,6 +22,9 @@ BLOCK = 128
 MX_BLOCK = 32
 SCALES_ALIGNED = 4
 
+# Padded float8 data, and the scales that give its values back.
+Operand = tuple[torch.Tensor, torch.Tensor]
+
 # data * scale gives the values back. A layout that was not asked for is empty.
 #   tensor: (straight, transposed, scale)
 #   delayed: (straight, transposed, scale, the maximum that was seen)

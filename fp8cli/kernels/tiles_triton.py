@@ -36,10 +36,7 @@ def load_tile(x_ptr: tl.tensor, rows: tl.tensor, cols: tl.tensor, TILE: tl.const
     tiles_across = tl.cdiv(cols, TILE)
     first_row = tl.program_id(0) // tiles_across * TILE
     first_col = tl.program_id(0) % tiles_across * TILE
-    row, col = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
-    corner = x_ptr + first_row.to(tl.int64) * cols + first_col
-    x = tl.load(corner + (row * cols + col), mask=(first_row + row < rows) & (first_col + col < cols), other=0.0)
-    return x, first_row, first_col
+    return read_tile(x_ptr, first_row, first_col, rows, cols, cols, TILE, TILE), first_row, first_col
 
 
 @triton.jit
@@ -65,6 +62,47 @@ def rounded_to_odd(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def rounded_for(out_ptr: tl.tensor, x: tl.tensor) -> tl.tensor:
+    # On sm89, Triton truncates to float16 on the way, which would turn a value just past a tie into the tie.
+    if out_ptr.dtype.element_ty.is_fp8() and target_info.is_cuda() and not target_info.cuda_capability_geq(9, 0):
+        x = rounded_to_odd(x)
+    return x.to(out_ptr.dtype.element_ty)
+
+
+@triton.jit
+def raise_maximum(maximum_ptr: tl.tensor, bits: tl.tensor) -> None:
+    """Integer atomics give the same bits in any order."""
+    tl.atomic_max(maximum_ptr.to(tl.pointer_type(tl.int32)), bits, sem="relaxed")
+
+
+@triton.jit
+def tile_corner(
+    rows: tl.tensor, cols: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STACK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Programs go down STACK tiles before they go across, so that a transposed copy is written in longer runs too."""
+    band, within = tl.program_id(0) // (STACK * tl.cdiv(cols, WIDTH)), tl.program_id(0) % (STACK * tl.cdiv(cols, WIDTH))
+    height = tl.minimum(tl.cdiv(rows, HEIGHT) - band * STACK, STACK)
+    return (band * STACK + within % height) * HEIGHT, within // height * WIDTH
+
+
+@triton.jit
+def read_tile(
+    x_ptr: tl.tensor,
+    first_row: tl.tensor,
+    first_col: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    stride: tl.tensor,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """Of a row-major matrix, with zeros beyond it."""
+    row, col = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
+    corner = x_ptr + first_row.to(tl.int64) * stride + first_col
+    return tl.load(corner + (row * stride + col), mask=(first_row + row < rows) & (first_col + col < cols), other=0.0)
+
+
+@triton.jit
 def store_tile(
     out_ptr: tl.tensor,
     tile: tl.tensor,
@@ -77,12 +115,9 @@ def store_tile(
     """Rounds a float32 tile, and writes the part of it that lies inside a row-major [rows, cols] matrix."""
     row, col = tl.arange(0, tile.shape[0])[:, None], tl.arange(0, tile.shape[1])[None, :]
     inside = (first_row + row < rows) & (first_col + col < cols)
-    # On sm89, Triton truncates to float16 on the way, which would turn a value just past a tie into the tie.
-    if out_ptr.dtype.element_ty.is_fp8() and target_info.is_cuda() and not target_info.cuda_capability_geq(9, 0):
-        tile = rounded_to_odd(tile)
     # The `where` keeps the compiler from merging the conversions of two stores. When one float8 conversion feeds
     # both a straight and a transposed store, ptxas 12.8 fills part of the transposed one from stale registers.
-    data = tl.where(inside, tile, 0.0).to(out_ptr.dtype.element_ty)
+    data = rounded_for(out_ptr, tl.where(inside, tile, 0.0))
     # Only the tile's corner needs 64 bits.
     corner = out_ptr + first_row.to(tl.int64) * stride + first_col
     tl.store(corner + (row * stride + col), data, mask=inside)

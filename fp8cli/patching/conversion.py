@@ -119,6 +119,8 @@ class Converter:
         )
         count = f"{len(plan.float8_layers)} of {len(plan.layers)}"
         log.info("%s: %s layers of %s are now %s float8.", plugin, count, name, recipe)
+        if by == "fp8cli" and plan.fuses:
+            log.info("%s: %d of its blocks run fused.", plugin, plan.prediction.fused_blocks)
         if emulated:
             log.warning("Float8 is emulated here: %s's numerics and rules, none of its speed.", plan.arch)
         return number

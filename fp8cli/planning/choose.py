@@ -50,12 +50,12 @@ def choose(
 ) -> list[LayerPlan]:
     """`timed` is off under emulation, where speed means nothing and `auto` takes every layer."""
     _check_patterns(layers, options)
-    if not timed:
+    if not timed or options.lora_base == "fp8":  # the latter is for memory, not speed
         options = replace(options, layers="all", misfit="pad" if options.misfit == "auto" else options.misfit)
-    chosen = []
+    chosen, in_blocks = [], _in_fused_blocks(options, arch, recipe, cost)
     for layer in layers:
         products = recipe.products(layer.kind, options.head)
-        reason = _why_skip(layer, products, options, arch, cost)
+        reason = None if layer.name in in_blocks else _why_skip(layer, products, options, arch, cost)
         chosen.append(skipped(layer, reason, arch, recipe) if reason else converted(layer, products, arch, recipe))
 
     gain = cost.predict([entry.products for entry in chosen]).float8_gain
@@ -67,6 +67,16 @@ def choose(
             for layer, entry in zip(layers, chosen, strict=True)
         ]
     return chosen
+
+
+def _in_fused_blocks(options: PlanOptions, arch: Arch, recipe: Recipe, cost: CostModel) -> set[str]:
+    """Their layers are judged together: a narrow key projection loses alone, and gains as part of a wider product."""
+    names: set[str] = set()
+    for block in cost.work.blocks if recipe.layer in cost.work.fused_products else ():
+        is_free = not any(_why_skip(x, recipe.layer, replace(options, layers="all"), arch, cost) for x in block.layers)
+        if is_free and cost.block_speedup(block, recipe.layer) >= WORTHWHILE:
+            names.update(layer.name for layer in block.layers)
+    return names
 
 
 def _why_skip(layer: Layer, products: Products, options: PlanOptions, arch: Arch, cost: CostModel) -> str | None:

@@ -52,6 +52,10 @@ class Prediction:
     float8_gain: float  # over bf16 with the same --compile setting
     memory_gib: float
     bf16_memory_gib: float
+    fused_blocks: int = 0
+    # What `fp8 train` spends spare memory on.
+    keeps_casts: bool = False
+    is_replayed: bool = False
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,12 @@ class Plan:
         return self.prediction.speedup
 
     @property
+    def fuses(self) -> bool:
+        """Emulated, only when asked to: it gains nothing there."""
+        is_wanted = self.options.fuse or self.options.recompute_mlp or not self.emulated
+        return is_wanted and self.prediction.fused_blocks > 0
+
+    @property
     def dtypes(self) -> dict[str, str]:
         products = make_recipe(self.recipe, arch_named(self.arch)).layer
         forward, gradient = (product.dtypes[0] if product else "bfloat16" for product in products[:2])
@@ -96,6 +106,7 @@ class Plan:
             "coverage": self.coverage,
             "predicted_speedup": self.predicted_speedup,
             "predicted_memory_gib": self.prediction.memory_gib,
+            "fused_blocks": self.prediction.fused_blocks,
             "layers": [layer.to_dict() for layer in self.layers],
         }
 

@@ -13,11 +13,12 @@ from fp8cli.hardware.target import Target, resolve_target
 from fp8cli.planning.choose import choose
 from fp8cli.planning.cost import CostModel
 from fp8cli.planning.layers import Hints, find_layers
-from fp8cli.planning.options import PlanOptions
+from fp8cli.planning.options import MEMORY_OPTIONS, PlanOptions
 from fp8cli.planning.plan import PLAN_FILE, Plan
-from fp8cli.planning.recipes import Recipe, make_recipe
+from fp8cli.planning.recipes import FUSED_RECIPES, Recipe, make_recipe
 from fp8cli.planning.runnable import failure, require_runnable, settle_recipe
 from fp8cli.planning.saved import SavedPlan, fit_to_model, read_plan
+from fp8cli.planning.workload import Batching
 from fp8cli.settings import flag, read_settings
 
 log = logging.getLogger(__name__)
@@ -34,10 +35,14 @@ class Request:
     purpose: Purpose
     recipe: Recipe
     saved: SavedPlan | None  # applied as it is, in place of choosing afresh
+    is_own_loop: bool = False  # the caller's, through the Python API
 
 
-def settle(given: Mapping[str, Any], purpose: Purpose, folder: str | None = None) -> Request:
-    """`given` holds the planning options that the user named, `plan` and `emulate` among them."""
+def settle(given: Mapping[str, Any], purpose: Purpose, folder: str | None = None, is_resumed: bool = False) -> Request:
+    """`given` holds the planning options that the user named, `plan` and `emulate` among them.
+
+    A run that is resumed keeps its recipe, even one that `auto` chose and that fails here.
+    """
     named = dict(given)
     source, emulate = named.pop("plan", None), bool(named.pop("emulate", False))
     named = read_settings(PlanOptions, named)
@@ -49,9 +54,10 @@ def settle(given: Mapping[str, Any], purpose: Purpose, folder: str | None = None
     target = resolve_target(
         options.arch, emulate=emulate, float8=options.recipe != "bf16", runs_here=purpose != "inspect"
     )
-    if saved and (reason := _why_plan_afresh(saved, named, target)):
+    if saved and (reason := _why_plan_afresh(saved, named, target, is_resumed)):
         log.warning("Planning afresh, without any edits to %s: %s.", saved.source, reason)
         saved = None
+        options = replace(options, **{x: getattr(PlanOptions, x) for x in MEMORY_OPTIONS if x not in named})
     elif saved and not isinstance(source, Plan):
         log.info("Using the plan in %s.", saved.source)
     if saved:
@@ -60,16 +66,20 @@ def settle(given: Mapping[str, Any], purpose: Purpose, folder: str | None = None
     return Request(options, target, purpose, settle_recipe(options.recipe, target, may_use_bf16), None)
 
 
-def make_plan(model: nn.Module, request: Request, hints: Hints | None = None, **workload: Any) -> Plan:
+def make_plan(
+    model: nn.Module, request: Request, hints: Hints | None = None, batching: Batching | None = None, **workload: Any
+) -> Plan:
     """`workload` overrides the options' own, for a caller that knows what it is about to run."""
     options, target = replace(request.options, **workload), request.target
     layers = find_layers(model, hints)
-    cost = CostModel(model, layers, target, options, in_framework=request.purpose == "run")
+    timed = not target.emulated or (options.arch != "auto" and request.purpose in ("inspect", "convert"))
+    if request.is_own_loop and timed:
+        batching = Batching(can_replay=False)
+    cost = CostModel(model, layers, target, options, request.purpose == "run", batching)
     if request.saved:
         chosen = fit_to_model(request.saved, layers)
         require_runnable(chosen, target, request.saved.source)
     else:
-        timed = not target.emulated or (options.arch != "auto" and request.purpose in ("inspect", "convert"))
         chosen = choose(layers, options, target.arch, request.recipe, cost, timed)
     plan = Plan(
         arch=target.arch.name,
@@ -80,6 +90,8 @@ def make_plan(model: nn.Module, request: Request, hints: Hints | None = None, **
         layers=tuple(chosen),
         prediction=cost.predict([layer.products for layer in chosen]),
     )
+    if request.purpose != "check":
+        _require_memory_options(plan)
     if request.purpose in ("convert", "train"):
         _announce(plan, target)
     return plan
@@ -101,6 +113,23 @@ def why_no_float8(plan: Plan) -> str:
     return f"No layer is left to run in float8 ({'; '.join(reasons[:3])})"
 
 
+def _require_memory_options(plan: Plan) -> None:
+    """One that did nothing would show only as a lack of memory, later."""
+    options = plan.options
+    if options.recompute_mlp and not plan.prediction.fused_blocks:
+        raise UsageError(
+            f"--recompute-mlp needs fused blocks, and this plan has none: they are like Llama's, with every layer in "
+            f"{' or '.join(FUSED_RECIPES)}. Use --activation-checkpointing."
+        )
+    if options.lora_base == "fp8":
+        if not options.lora:
+            raise UsageError("--lora-base fp8 is for a frozen base. Add --lora RANK.")
+        stored = [layer.products for layer in plan.float8_layers if layer.kind != "head" and layer.products.forward]
+        ways = {(x.scaling, x.dtypes[1]) for products in stored for x in products[:2] if x}
+        if len({dtype for _, dtype in ways}) != 1 or {scaling for scaling, _ in ways} - {"tensorwise", "rowwise"}:
+            raise UsageError("--lora-base fp8 needs layers that are scaled tensorwise or rowwise. Use --recipe auto.")
+
+
 def _announce(plan: Plan, target: Target) -> None:
     """Nobody may take a plan for float8 on a GPU when it is neither."""
     if plan.recipe == "bf16":
@@ -114,20 +143,19 @@ def _announce(plan: Plan, target: Target) -> None:
         log.warning("Float8 is emulated on %s: %s's numerics and rules, none of its speed.", where, plan.arch)
 
 
-def _why_plan_afresh(saved: SavedPlan, named: Mapping[str, Any], target: Target) -> str | None:
+def _why_plan_afresh(saved: SavedPlan, named: Mapping[str, Any], target: Target, is_resumed: bool) -> str | None:
     for name, value in named.items():
         if name == "arch":
             agrees = target.arch.name == saved.arch
         else:
             agrees = value == getattr(saved.options, name) or (name, value) == ("recipe", saved.recipe)
-        if not agrees:
+        if not agrees and name not in ("fuse", *MEMORY_OPTIONS):  # any layers can run with or without these
             return f"{flag(name)} conflicts with it"
     if saved.options.arch == "auto" and (saved.arch, saved.emulated) != (target.arch.name, target.emulated):
         return f"it was made with --arch auto for {'an emulated ' if saved.emulated else ''}{saved.arch}"
     if target.arch.name != saved.arch:
         raise UsageError(f"In {saved.source}: 'arch' and 'options' disagree. To change the arch, use --arch.")
-    if named.get("recipe", saved.options.recipe) == "auto" and failure(
-        make_recipe(saved.recipe, target.arch).layer, target
-    ):
+    may_change = not is_resumed and named.get("recipe", saved.options.recipe) == "auto"
+    if may_change and failure(make_recipe(saved.recipe, target.arch).layer, target):
         return f"its recipe, {saved.recipe}, fails on this GPU"
     return None

@@ -15,6 +15,7 @@ RECIPES: dict[str, tuple[str, str, str | None]] = {
     "blockwise": ("blockwise", "blockwise", "blockwise"),
     "mxfp8": ("mxfp8", "mxfp8", "mxfp8"),
 }
+FUSED_RECIPES = ("tensorwise", "rowwise-forward")
 
 
 class Product(NamedTuple):
@@ -64,6 +65,11 @@ def make_product(arch: Arch, scaling: str, is_backward: bool = False) -> Product
     assert arch.dtypes
     e4m3, e5m2 = arch.dtypes
     return Product(scaling, (e5m2 if is_backward and scaling in ("tensorwise", "delayed") else e4m3, e4m3))
+
+
+def fused_products(arch: Arch) -> set[Products]:
+    """A block is fused if all its layers have the same one of these."""
+    return {make_recipe(name, arch).layer for name in FUSED_RECIPES if name in recipes_of(arch)}
 
 
 def make_recipe(name: str, arch: Arch) -> Recipe:

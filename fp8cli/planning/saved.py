@@ -17,7 +17,7 @@ from fp8cli.settings import field_names, read_settings
 from fp8cli.yaml_files import read_mapping
 
 _REQUIRED = ("schema", "arch", "recipe", "options", "layers")
-_RECORDED = ("card", "emulated", "dtypes", "coverage", "predicted_speedup", "predicted_memory_gib")
+_RECORDED = ("card", "emulated", "dtypes", "coverage", "predicted_speedup", "predicted_memory_gib", "fused_blocks")
 _ACTIONS = ("convert", "pad", "skip")
 
 

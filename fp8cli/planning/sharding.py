@@ -25,7 +25,9 @@ def set_own_class(module: nn.Module, cls: type) -> None:
 
 @functools.cache
 def _sharded_class(like: type, cls: type) -> type:
-    return type(f"FSDP{cls.__name__}", (*like.__bases__[:-1], cls), dict(vars(like)))
+    # transformers gives each subclass of a block a wrapper of the forward that it inherited.
+    members = {name: member for name, member in vars(like).items() if name != "forward"}
+    return type(f"FSDP{cls.__name__}", (*like.__bases__[:-1], cls), members)
 
 
 def is_gathered_for_use(weight: torch.Tensor, owners: Iterable[nn.Module]) -> bool:

@@ -9,7 +9,7 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from fp8cli.planning.cost import config_value
+from fp8cli.planning.dimensions import config_value
 
 PACKED_ATTENTION = "fp8cli_packed"
 

@@ -3,30 +3,45 @@
 import contextlib
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fp8cli.errors import Fp8Error
+from fp8cli.fusion.block import FusedBlock
+from fp8cli.fusion.formula import is_rms_norm
+from fp8cli.fusion.structure import epsilon_of
 
 
 def prepare_blocks(model: nn.Module, *, compiled: bool, checkpointed: bool) -> None:
-    """In place, so that names stay. Blocks that are alike share one graph, which is compiled once."""
+    """In place, so that names stay. Blocks that are alike share one compiled graph; fused ones need none."""
     blocks = list(_blocks(model))
-    if checkpointed and not blocks:
-        raise Fp8Error(f"{type(model).__name__} has no list of blocks. Leave out --activation-checkpointing.")
     for block in blocks:
-        if compiled:
+        if compiled and not isinstance(block, FusedBlock):
             block.forward = torch.compile(block.forward)
         # Outside the compiled graph. Inside, the side effects of transformers' wrappers would break it.
         if checkpointed:
             block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
-    if compiled:
-        inside = {module for block in blocks for module in block.modules()}
-        for module in model.modules():
-            if module not in inside and type(module).__name__.endswith("RMSNorm"):
+    inside = {module for block in blocks for module in block.modules()}
+    is_fused = any(isinstance(block, FusedBlock) for block in blocks)
+    for module in model.modules():
+        if module not in inside and type(module).__name__.endswith("RMSNorm"):
+            if is_fused and is_rms_norm(module):  # torch's own kernel spares starting the compiler
+                module.forward = functools.partial(_rms_norm, module)
+            elif compiled:
                 module.compile()
+
+
+def _rms_norm(norm: Any, x: torch.Tensor) -> torch.Tensor:
+    return F.rms_norm(x, norm.weight.shape, norm.weight, epsilon_of(norm))
+
+
+def require_blocks(model: nn.Module) -> None:
+    if next(_blocks(model), None) is None:
+        raise Fp8Error(f"{type(model).__name__} has no list of blocks. Leave out --activation-checkpointing.")
 
 
 def kinds_of_block(model: nn.Module) -> int:

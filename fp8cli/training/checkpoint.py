@@ -19,7 +19,6 @@ from fp8cli.training.checkpoint_folder import Checkpoint, CheckpointFolder
 from fp8cli.training.step import Stepper
 
 FILE_BYTES = 10**9  # the writer holds a whole file in memory
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def save(folder: CheckpointFolder, stepper: Stepper, plan: Plan, position: Position, rows: int, keep: int) -> None:
@@ -63,7 +62,7 @@ def restore(checkpoint: Checkpoint, stepper: Stepper) -> Position:
 
 
 def checkpoint_bytes(stepper: Stepper) -> int:
-    return (1 + len(_MOMENTS)) * sum(parameter.nbytes for parameter in _trained(stepper).values())
+    return stepper.adamw.state_bytes() + sum(parameter.nbytes for parameter in _trained(stepper).values())
 
 
 def _trained(stepper: Stepper) -> dict[str, torch.Tensor]:
@@ -77,7 +76,8 @@ def _tensors(stepper: Stepper, stepped: Iterable[str]) -> dict[str, torch.Tensor
     tensors = {f"model.{name}": tensor for name, tensor in (trained | buffers).items()}
     tensors |= {f"scaling.{name}": history for name, history in stepper.convert().items()}
     for name in stepped:
-        tensors |= {f"optimizer.{name}.{moment}": stepper.adamw.state[trained[name]][moment] for moment in _MOMENTS}
+        state = stepper.adamw.state[trained[name]]
+        tensors |= {f"optimizer.{name}.{part}": tensor for part, tensor in state.items() if part != "step"}
     return {key: torch.atleast_1d(tensor.detach()) for key, tensor in tensors.items() if tensor.numel()}
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fp8cli.errors import UsageError, suggest
-from fp8cli.planning.options import WORKLOAD, PlanOptions
+from fp8cli.planning.options import WORKLOAD, LoraBase, Optimizer, PlanOptions
 from fp8cli.settings import field_names, flag, read_settings, require_at_least
 from fp8cli.yaml_files import read_mapping
 
@@ -35,6 +35,10 @@ class StepConfig:
     lora_alpha: float | None = None  # twice the rank
     compile: bool | None = None  # on a GPU
     activation_checkpointing: bool = False
+    fuse: bool | None = None  # where float8 is not emulated
+    recompute_mlp: bool = False
+    optimizer: Optimizer = "adamw"
+    lora_base: LoraBase = "bf16"
     seed: int = 0
     trust_remote_code: bool = False
 

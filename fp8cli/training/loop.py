@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from fp8cli.checkpoints.saving import METRICS, sync
-from fp8cli.float8.convert import revert
 from fp8cli.training import checkpoint
 from fp8cli.training.batches import Batch, Batcher, Position
 from fp8cli.training.job import Job
@@ -48,10 +47,10 @@ class Loop:
             if not self.stepper.steps_taken:
                 self._evaluate("initial_eval_")
             if self.stepper.compiled:
-                log.info("The first step compiles the model's blocks, which takes a while.")
+                log.info("The first step compiles kernels, which takes a while.")
             with progress(self.stepper.steps_taken, steps) as report:
                 self._take_steps(steps, report)
-            revert(self.stepper.model)
+            self.stepper.finish()
             self._evaluate("eval_")
         except Stopped as stopped:
             log.info("Saving before the run stops. Ctrl-C again stops it at once.")
@@ -85,11 +84,12 @@ class Loop:
 
     def _note_proof(self, step: int) -> None:
         plan, ran = self.job.plan, self.stepper.float8_layers
-        self.folder.note(fp8_layers=ran, fused_loss=self.stepper.loss.is_fused)
+        self.folder.note(fp8_layers=ran, fused_blocks=self.stepper.fused_blocks, fused_loss=self.stepper.loss.is_fused)
         if planned := len(plan.float8_layers):
             how = "emulated float8" if plan.emulated else "float8"
             how += " under their adapters" if self.job.config.lora else " and are in the optimizer"
             rest = f"; the other {planned - ran} were not reached" if ran < planned else ""
+            rest += f"; {fused} blocks ran fused" if (fused := self.stepper.fused_blocks) else ""
             log.info("Step %d: %d of %d planned layers ran in %s%s.", step, ran, planned, how, rest)
 
     def _checkpoint_is_due(self, step: int) -> bool:

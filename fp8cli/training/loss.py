@@ -115,7 +115,7 @@ class CausalLoss(Loss):
         losses = []
 
         def take_loss(hidden: torch.Tensor) -> torch.Tensor:
-            losses.append(head_loss(self.head, hidden, next_tokens(batch.labels)))
+            losses.append(head_loss(self.head, hidden, next_tokens(batch.labels), batch.labelled))
             return hidden.new_empty((*hidden.shape[:-1], 0))
 
         with _forward_replaced(self.head, take_loss):

@@ -26,7 +26,16 @@ INPUTS = ("model", "data", "eval_data", "chat_template")
 # Said anew each time. Above all, a folder from someone else must not be able to ask for remote code.
 _NEVER_INHERITED = ("output", "overwrite", "resume", "dry_run", "trust_remote_code", "plan")
 _BATCH = ("batch_size", "grad_accum", "global_batch_size")
-_MAY_CHANGE = ("save_every", "keep_checkpoints", "tracker", "compile", "activation_checkpointing", "emulate")
+_MAY_CHANGE = (
+    "save_every",
+    "keep_checkpoints",
+    "tracker",
+    "compile",
+    "activation_checkpointing",
+    "emulate",
+    "fuse",
+    "recompute_mlp",
+)
 
 
 def absolute(name: str | Path) -> str:

@@ -51,7 +51,7 @@ def prepared(
         own = {"plan": earlier and earlier.record.get("plan_file"), **planning}
         if latest:  # its plan holds, whatever `auto` would choose today
             own = {"plan": latest.path / PLAN_FILE, "emulate": planning.get("emulate")}
-        job = prepare(config, settle(own, "train", config.model), started, resources)
+        job = prepare(config, settle(own, "train", config.model, is_resumed=bool(latest)), started, resources)
         if earlier:
             require_same_data(earlier, "data", job.corpus.facts())
             require_same_data(earlier, "eval_data", job.held_out.facts() if job.held_out else None)

@@ -13,21 +13,29 @@ from accelerate import Accelerator
 from transformers import PreTrainedModel
 
 from fp8cli.errors import Fp8Error
-from fp8cli.float8.convert import apply_plan, scaling_histories
+from fp8cli.float8.convert import apply_plan, revert, scaling_histories
+from fp8cli.float8.kept import KeptCasts
 from fp8cli.float8.operands import watch_float8
 from fp8cli.float8.proof import prove_float8_ran, prove_optimized
+from fp8cli.fusion.block import FusedBlock
 from fp8cli.hardware.target import Target
-from fp8cli.planning.cost import context_limit, default_sequence
+from fp8cli.planning.dimensions import context_limit, default_sequence
+from fp8cli.planning.options import WORKLOAD
 from fp8cli.planning.plan import Plan
 from fp8cli.planning.planner import Request, make_plan
+from fp8cli.planning.workload import Batching
 from fp8cli.training.batches import Batch
-from fp8cli.training.blocks import kinds_of_block, prepare_blocks, room_for_graphs
+from fp8cli.training.blocks import kinds_of_block, prepare_blocks, require_blocks, room_for_graphs
 from fp8cli.training.clock import Moment
 from fp8cli.training.config import StepConfig
 from fp8cli.training.diagnosis import non_finite_error
 from fp8cli.training.lora import plan_under_adapters
 from fp8cli.training.loss import make_loss
 from fp8cli.training.optimizer import AdamW
+from fp8cli.training.packing import Packing
+from fp8cli.training.replay import Replayer, warn_not_replayed
+from fp8cli.training.spare_memory import cast_bytes, passing_bytes, spare_bytes, weights_to_keep
+from fp8cli.training.storing import store_base
 
 log = logging.getLogger(__name__)
 
@@ -71,14 +79,11 @@ def sequence_length(model: PreTrainedModel, config: StepConfig) -> int:
 
 def plan_for_training(model: PreTrainedModel, request: Request, config: StepConfig, width: int | None = None) -> Plan:
     """`model` has no adapters yet. `width` is that of rows which are not packed."""
-    return make_plan(
-        model,
-        request,
-        tokens=config.batch_size * (width or sequence_length(model, config)),
-        lora=config.lora,
-        compile=is_compiled(config, request.target),
-        activation_checkpointing=config.activation_checkpointing,
-    )
+    is_packed, width = width is None, width or sequence_length(model, config)
+    workload = {name: getattr(config, name, None) for name in WORKLOAD}
+    workload |= {"tokens": config.batch_size * width, "compile": is_compiled(config, request.target)}
+    batching = Batching(width, config.micro_batches, can_replay=is_packed)
+    return make_plan(model, request, batching=batching, **workload)
 
 
 class Stepper:
@@ -92,6 +97,8 @@ class Stepper:
         self.accelerator.gradient_accumulation_steps = 1  # the loss is divided by tokens, not by micro-batches
         self.plan = plan_under_adapters(model, plan) if config.lora else plan
         self.config, self.compiled = config, is_compiled(config, target)
+        if config.lora_base == "fp8":
+            store_base(model, self.plan, self.accelerator.device)
         self.model = self.accelerator.prepare(model)
         self.loss = make_loss(model, task, sequence_length(model, config))
         self.packing = self.loss.packing
@@ -103,12 +110,17 @@ class Stepper:
             {"params": [p for p in trained if p.ndim >= 2], "weight_decay": config.weight_decay},
             {"params": [p for p in trained if p.ndim < 2]},  # norms and biases do not decay
         ]
-        self.adamw = AdamW(groups, config.lr, config.betas, seed=config.seed)
+        self.adamw = AdamW(
+            groups, config.lr, config.betas, seed=config.seed, in_8_bits=config.optimizer == "adamw-8bit"
+        )
         self.optimizer = self.accelerator.prepare(self.adamw)
-        prepare_blocks(model, compiled=self.compiled, checkpointed=config.activation_checkpointing)
+        if config.activation_checkpointing:
+            require_blocks(model)
         self.steps_taken = 0
-        self.float8_layers = 0  # seen to run, on this process's first step
+        self.float8_layers = self.fused_blocks = 0  # seen to run, on this process's first step
         self._is_proven, self._kinds_of_block = False, 1
+        self._kept = KeptCasts()
+        self.replayer: Replayer | None = None
         self._histories: dict[str, torch.Tensor] | None = None
         self.runs_ahead = target.gpu is not None
         self._queued: _QueuedStep | None = None
@@ -133,6 +145,8 @@ class Stepper:
         self.optimizer.step()
         self.optimizer.zero_grad(set_to_none=True)
         self.steps_taken += 1
+        if is_first:
+            self._spend_spare_memory()
         self._queued = queued
         return results if self.runs_ahead and not is_first else results + self.drain()
 
@@ -153,6 +167,7 @@ class Stepper:
         """Applies the plan the first time. Returns the histories of delayed scaling, which outlive `revert`."""
         if self._histories is None:
             apply_plan(self.model, self.plan)
+            prepare_blocks(self.model, compiled=self.compiled, checkpointed=self.config.activation_checkpointing)
             self._histories = scaling_histories(self.model)
             self._kinds_of_block = kinds_of_block(self.model) if self.compiled else 1
             if self._kinds_of_block > 1:
@@ -172,6 +187,26 @@ class Stepper:
         self.model.train()
         return {name: total / labelled for name, total in totals.items()}
 
+    def finish(self) -> None:
+        """Gives back the memory that was spent on speed, and unconverts the model."""
+        self._kept, self.replayer = KeptCasts(), None
+        revert(self.model)
+
+    def _spend_spare_memory(self) -> None:
+        device, micro_batches = self.accelerator.device, self.config.micro_batches
+        spare = spare_bytes(device) - self.adamw.state_bytes()  # the first step ran before that was made
+        weights = weights_to_keep(self.model, self.plan, micro_batches, spare)
+        self._kept = KeptCasts(weights)
+        if device.type != "cuda" or not self.plan.prediction.is_replayed:
+            return
+        if not self.loss.is_fused or self.packing is not Packing.BOUNDARIES:
+            warn_not_replayed("the model makes its own loss or attention mask")
+        elif passing_bytes(device, self.model) > spare - cast_bytes(weights):
+            # A recording holds its memory, and an epoch's short last step needs as much again.
+            warn_not_replayed("too little memory is free")
+        else:
+            self.replayer = Replayer(self.adamw.parameters(), micro_batches)
+
     def _seed_dropout(self) -> None:
         """From the seed and the step alone, so that a checkpoint needs no generator's state."""
         seed = zlib.crc32(f"dropout {self.config.seed} {self.steps_taken}".encode())
@@ -180,9 +215,15 @@ class Stepper:
             torch.cuda.manual_seed(seed)
 
     def _backward(self, batches: Sequence[Batch]) -> list[torch.Tensor]:
+        if self.replayer:
+            return self.replayer(self._passes, batches)
+        return self._passes(batches, sum(batch.labelled for batch in batches))
+
+    def _passes(self, batches: Sequence[Batch], labelled: int | torch.Tensor) -> list[torch.Tensor]:
         """Each micro-batch's share of the mean over all the step's labelled tokens."""
-        labelled, losses = sum(batch.labelled for batch in batches), []
-        with room_for_graphs(self._kinds_of_block):
+        losses = []
+        self._kept.forget(self.adamw.parameters())  # also those of a recording that failed, which were never made
+        with room_for_graphs(self._kinds_of_block), self._kept.in_use():
             for batch in batches:
                 loss = self.loss(batch) / labelled
                 self.accelerator.backward(loss)
@@ -196,4 +237,5 @@ class Stepper:
             losses = self._backward(batches)
         prove_optimized(self.model, self.plan, self.adamw.parameters())
         self.float8_layers = prove_float8_ran(self.model, self.plan, seen)
+        self.fused_blocks = sum(isinstance(x, FusedBlock) and x.ran_fused for x in self.model.modules())
         return losses

@@ -97,3 +97,16 @@ def test_a_bad_logit_shows_in_the_loss(device, bad):
     head = nn.Linear(8, 40, device=device)
     head.bias.data[17] = bad
     assert not head_loss(head, torch.randn(5, 8, device=device), torch.arange(5, device=device)).isfinite()
+
+
+def test_ignored_tokens_are_left_out_of_the_products():
+    head, results = nn.Linear(32, 48, bias=False), []
+    fp8cli.convert(head, recipe="tensorwise")
+    hidden, targets = torch.randn(2, 300, 32).clamp(-2, 2).requires_grad_(), torch.randint(48, (2, 300))
+    targets[torch.rand(2, 300) < 0.7] = -100
+    for labelled in (None, int((targets != -100).sum())):
+        with ScaledMmCalls() as record:
+            loss = head_loss(head, hidden, targets, labelled)
+            results.append((loss, *torch.autograd.grad(loss, (hidden, head.weight))))
+        assert len(record.calls[0][0]) == (256 if labelled else 600)
+    torch.testing.assert_close(*results)

@@ -8,7 +8,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import fp8cli
-from tests.support import ScaledMmCalls, float8_names
+from tests.support import ScaledMmCalls, float8_names, small_model
 
 
 @pytest.fixture
@@ -36,6 +36,27 @@ def test_a_sharded_layer_converts_and_reverts(mesh, sharded_first):
         assert len(record.calls) == products
         assert isinstance(model[0], FSDPModule) and model[0].weight.grad.full_tensor().any()
         fp8cli.revert(model)
+
+
+@pytest.mark.parametrize("order", ["fused first", "sharded first", "replicated"])
+def test_fused_blocks_give_the_same_gradients_sharded_or_replicated(mesh, order):
+    whole, model, tokens = small_model(), small_model(), torch.randint(256, (2, 15))
+    fp8cli.convert(whole, fuse=True)
+    if order != "sharded first":
+        fp8cli.convert(model, fuse=True)
+    if order != "replicated":
+        for part in (*model.model.layers, model):
+            fully_shard(part, mesh=mesh["dp"])
+    if order == "sharded first":
+        fp8cli.convert(model, fuse=True)
+    for module in (whole, nn.parallel.DistributedDataParallel(model) if order == "replicated" else model):
+        for _ in range(2):
+            module(tokens, labels=tokens).loss.backward()
+    assert all(block.ran_fused for block in model.model.layers)
+    for ours, expected in zip(model.parameters(), whole.parameters(), strict=True):
+        assert torch.equal(ours.grad if order == "replicated" else ours.grad.full_tensor(), expected.grad)
+    fp8cli.revert(model)
+    assert model(tokens).logits.isfinite().all() and not hasattr(model.model.layers[0], "ran_fused")
 
 
 @pytest.mark.parametrize("with_fsdp", [False, True])

@@ -1,5 +1,8 @@
 """The layouts that the recipes ask of the casts."""
 
+import torch
+
+from fp8cli.hardware.target import detect_gpu
 from fp8cli.kernels.layouts import Layouts
 
 DELAYED = ("delayed", "delayed")
@@ -23,3 +26,19 @@ FINE = [*ROWWISE, *BLOCKWISE, MX_AMD, MX_NVIDIA, *ONE_LAYOUT]
 
 def case_name(layouts):
     return "+".join(grain if wanted else "none" for wanted, grain in zip(layouts, layouts.grains, strict=False))
+
+
+def float8(role):
+    return getattr(torch, detect_gpu().arch.dtypes[role == "e5m2"])
+
+
+def assert_same_bits(actual, expected):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    different = actual.contiguous().view(-1).view(torch.uint8) != expected.contiguous().view(-1).view(torch.uint8)
+    assert not different.any(), f"{different.sum()} of {different.numel()} bytes differ"
+
+
+def poison_free_memory():
+    """So that an element which a kernel leaves unwritten cannot be right by chance."""
+    for size in (2**27, *[2**19] * 8):
+        torch.full((size,), 0x55, dtype=torch.uint8, device="cuda")

@@ -10,33 +10,17 @@ from fp8cli.kernels.adamw import Update, adamw_twin
 from fp8cli.kernels.cast import cast_delayed_twin, cast_twin
 from fp8cli.kernels.cast_fine import cast_fine_twin
 from fp8cli.kernels.layouts import Layouts, padded
-from tests.kernels.cases import DELAYED, FINE, case_name
+from fp8cli.kernels.moments import runs_in
+from tests.kernels.cases import DELAYED, FINE, assert_same_bits, case_name, float8, poison_free_memory
 
 pytestmark = pytest.mark.gpu
 triton = pytest.importorskip("triton")
 tl = triton.language
 
-from fp8cli.hardware.target import detect_gpu  # noqa: E402
 from fp8cli.kernels import adamw_triton, cast_fine_triton, cast_triton, cross_entropy_triton  # noqa: E402
 from fp8cli.kernels.tiles_triton import rounded_to_odd  # noqa: E402
 
 SHAPES = [(1, 1), (33, 1), (1, 33), (15, 32), (17, 250), (127, 129), (128, 128), (1000, 712), (3, 50257), (4096, 4112)]
-
-
-def float8(role):
-    return getattr(torch, detect_gpu().arch.dtypes[role == "e5m2"])
-
-
-def assert_same_bits(actual, expected):
-    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    different = actual.contiguous().view(-1).view(torch.uint8) != expected.contiguous().view(-1).view(torch.uint8)
-    assert not different.any(), f"{different.sum()} of {different.numel()} bytes differ"
-
-
-def poison_free_memory():
-    """So that an element which a kernel leaves unwritten cannot be right by chance."""
-    for size in (2**27, *[2**19] * 8):
-        torch.full((size,), 0x55, dtype=torch.uint8, device="cuda")
 
 
 def wide_ranging(shape, dtype):
@@ -199,14 +183,17 @@ def test_block_sums_of_a_logit_that_is_not_finite(bad):
 
 @pytest.mark.parametrize("shape", [(1,), (250,), (2049,), (712, 897), (4096, 1024)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_adamw(shape, dtype):
-    start = [torch.randn(shape, device="cuda").to(dtype), *(torch.zeros(shape, device="cuda", dtype=dtype),) * 2]
+@pytest.mark.parametrize("in_8_bits", [False, True])
+def test_adamw(shape, dtype, in_8_bits):
+    moment = torch.zeros(shape, device="cuda", dtype=torch.uint8 if in_8_bits else dtype)
+    start = [torch.randn(shape, device="cuda").to(dtype), moment, moment]
+    start += [torch.zeros(runs_in(moment.numel()), 2, device="cuda")] * in_8_bits
     kernel, twin = [x.clone() for x in start], [x.clone() for x in start]
     for step, scale in enumerate([1.0, 0.37, math.nan, 1.0, 0.01], start=1):
         gradient = wide_ranging(shape, dtype) * (torch.rand(shape, device="cuda") < 0.8)
         update = Update(0.9, 0.1, 0.95, 0.05, 1e-3 / (1 - 0.9**step), (1 - 0.95**step) ** -0.5, 1e-8, 1e-4 * (step % 2))
         shared = (torch.tensor(scale, device="cuda"), update, 2**31 - step)
-        adamw_triton.adamw(kernel[0], gradient, *kernel[1:], *shared)
-        adamw_twin(twin[0], gradient, *twin[1:], *shared)
+        adamw_triton.adamw(kernel[0], gradient, *kernel[1:3], *shared, *kernel[3:])
+        adamw_twin(twin[0], gradient, *twin[1:3], *shared, *twin[3:])
         for part, expected in zip(kernel, twin, strict=True):
             assert_same_bits(part, expected)

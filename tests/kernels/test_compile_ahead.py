@@ -11,18 +11,28 @@ triton = pytest.importorskip("triton")
 
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
+import fp8cli  # noqa: E402
 from fp8cli import kernels  # noqa: E402
 from fp8cli.float8 import head_loss, linear, operands  # noqa: E402
 from fp8cli.float8.history import placed  # noqa: E402
 from fp8cli.float8.spec import make_spec  # noqa: E402
+from fp8cli.fusion import block, projection  # noqa: E402
 from fp8cli.hardware.archs import ARCHS  # noqa: E402
 from fp8cli.hardware.target import Gpu  # noqa: E402
-from fp8cli.kernels import adamw_triton, cast_fine_triton, cast_triton, cross_entropy_triton  # noqa: E402
+from fp8cli.kernels import (  # noqa: E402
+    adamw_triton,
+    cast_fine_triton,
+    cast_triton,
+    cross_entropy_triton,
+    squares_triton,
+    swiglu_triton,
+)
 from fp8cli.kernels.adamw import Update  # noqa: E402
 from fp8cli.kernels.cast_strips_triton import STRIP  # noqa: E402
 from fp8cli.kernels.layouts import Layouts  # noqa: E402
 from fp8cli.planning.recipes import make_recipe, recipes_of  # noqa: E402
 from tests.kernels.cases import FINE, case_name  # noqa: E402
+from tests.support import small_model  # noqa: E402
 
 TARGETS = {
     **{f"sm{number}": GPUTarget("cuda", number, 32) for number in (89, 90, 100, 120)},
@@ -61,6 +71,7 @@ def compiled_for(monkeypatch):
             compiled = run(kernel, *args, **kwargs | {"warmup": True})
             assembly = compiled.asm["ptx" if arch.startswith("sm") else "amdgcn"]
             dtypes = {x.dtype for x in args if isinstance(x, torch.Tensor) and x.dtype in IR_TYPES}
+            dtypes = set() if kwargs.get("STEP") == "measure" else dtypes  # it writes only a maximum
             launches.append(
                 SimpleNamespace(
                     name=compiled.name, assembly=assembly, ir=compiled.asm["ttir"], dtypes=dtypes, kernel=compiled
@@ -76,16 +87,16 @@ def compiled_for(monkeypatch):
 
 def uses_the_family_of(arch, launch):
     family = [getattr(torch, name) for name in ARCHS[arch].dtypes]
-    written = set(re.findall(r"tt\.fp_to_fp .*-> tensor<\d+x\d+x(f8\w+)>", launch.ir))
+    written = set(re.findall(r"tt\.fp_to_fp .*-> tensor<(?:\d+x)+(f8\w+)>", launch.ir))
     return written == {IR_TYPES[dtype] for dtype in launch.dtypes & set(family)} and all(
         dtype in family and re.search(CONVERSIONS[arch][family.index(dtype)], launch.assembly)
         for dtype in launch.dtypes
     )
 
 
-def adamw_step():
-    tensors = [torch.zeros(4096, dtype=torch.bfloat16) for _ in range(4)]
-    adamw_triton.adamw(*tensors, torch.ones(()), Update(0.9, 0.1, 0.95, 0.05, 1e-3, 1.0, 1e-8, 0.0), 7)
+def adamw_step(moment_dtype=torch.bfloat16, scales=None):
+    tensors = [torch.zeros(4096, dtype=dtype) for dtype in (torch.bfloat16,) * 2 + (moment_dtype,) * 2]
+    adamw_triton.adamw(*tensors, torch.ones(()), Update(0.9, 0.1, 0.95, 0.05, 1e-3, 1.0, 1e-8, 0.0), 7, scales)
 
 
 @pytest.mark.parametrize("arch", TARGETS)
@@ -105,6 +116,13 @@ def test_every_kernel_of_every_recipe_compiles_to_the_targets_own_float8(compile
     call = head_loss.describe_call(x, weight, head, weight_is_transposed=False)
     head_loss._HeadLoss.apply(x, weight, None, torch.zeros(256, dtype=torch.int64), None, call, False)
     adamw_step()
+    adamw_step(torch.uint8, torch.zeros(16, 2))
+    squares_triton.norms([x])
+    monkeypatch.setattr(block, "kernels", lambda _: projection.kernels(in_triton=True))
+    model = small_model("qwen3", num_hidden_layers=1).bfloat16()
+    recipe = "rowwise-forward" if arch != "sm90" and "rowwise-forward" in recipes_of(ARCHS[arch]) else "tensorwise"
+    fp8cli.convert(model, arch=arch, recipe=recipe, head="bf16", layers="all", fuse=True)
+    model(torch.zeros(1, 32, dtype=torch.int64)).logits.sum().backward()
 
     unused = set() if ARCHS[arch].block_scaling else {"cast_strips_kernel"}
     assert {launch.name for launch in launches} == KERNELS - unused
@@ -136,7 +154,17 @@ def test_nor_do_those_of_the_heads_gradient_or_of_float32(compiled_for, dtype):
     launches, logits = compiled_for("sm90"), torch.zeros(256, 384, dtype=dtype)
     straight, transposed, _ = cast_triton.cast(logits, torch.float8_e5m2, Layouts(True, True), torch.ones(()))
     cross_entropy_triton.write_gradient(logits, torch.zeros(256), torch.zeros(256).long(), straight, transposed)
-    assert [launch.assembly.count("satfinite.e5m2x2.f32") for launch in launches] == [64, 64]
+    loss = cross_entropy_triton
+    pairs = [64, loss.HEIGHT * loss.WIDTH // (32 * loss.WARPS)]
+    assert [launch.assembly.count("satfinite.e5m2x2.f32") for launch in launches] == pairs
+
+
+def test_nor_do_those_of_swiglus_gradient(compiled_for):
+    launches, one, glu = compiled_for("sm90"), torch.ones(()), swiglu_triton
+    gradient, gate_up = (torch.zeros(256, width, dtype=torch.bfloat16) for width in (384, 768))
+    glu.swiglu_backward(gradient, gate_up, torch.ones(256), one, torch.float8_e5m2, True, False, None)
+    pairs_per_thread = glu.HEIGHT * glu.WIDTH // (32 * glu.WARPS) // 2
+    assert launches[-1].kernel.asm["sass"].count("SATFINITE.E5M2.F32") == 4 * pairs_per_thread
 
 
 @pytest.mark.parametrize(("arch", "expected"), [("sm89", True), ("sm90", False)])

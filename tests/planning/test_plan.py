@@ -223,7 +223,14 @@ def test_predictions_follow_the_workload():
     assert 1.2 < default.speedup < 1.7
     assert default.memory_gib > 8 * model.num_parameters() / 2**30  # weights, gradients and two moments
     assert predicted(tokens=2048).speedup < default.speedup
-    assert predicted(compile=False).speedup < predicted(compile=False).float8_gain < default.speedup
+    eager = predicted(compile=False, fuse=False)
+    assert eager.speedup < eager.float8_gain < predicted(fuse=False).speedup < default.speedup
+    assert (default.fused_blocks, eager.fused_blocks) == (32, 0)
+    assert predicted(compile=False).speedup == pytest.approx(default.speedup, rel=0.01)  # fused blocks need no compiler
+    assert predicted(recompute_mlp=True).memory_gib < default.memory_gib
+    saved = default.memory_gib - predicted(optimizer="adamw-8bit").memory_gib
+    assert saved == pytest.approx(2 * model.num_parameters() / 2**30, rel=0.03)
+    assert predicted(lora=16, tokens=16, lora_base="fp8").memory_gib < 0.66 * 2 * model.num_parameters() / 2**30
     assert predicted(activation_checkpointing=True).memory_gib < default.memory_gib
     frozen = predicted(lora=16, tokens=16).bf16_memory_gib  # little more than the weights
     assert frozen == pytest.approx(2 * model.num_parameters() / 2**30, rel=0.05)

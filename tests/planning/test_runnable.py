@@ -8,11 +8,13 @@ import torch
 from torch import nn
 
 import fp8cli
+from fp8cli import Fp8Error
 from fp8cli.float8 import scaled_mm
 from fp8cli.float8.operands import watch_float8
 from fp8cli.hardware import target
 from fp8cli.hardware.archs import arch_named
 from fp8cli.planning.options import PlanOptions
+from fp8cli.planning.planner import make_plan, settle
 from fp8cli.planning.recipes import RECIPES
 from tests.support import LLAMA_8B, ScaledMmCalls, meta_model, small_model
 
@@ -140,6 +142,8 @@ def test_a_saved_plan_is_probed_too(faulty_gpu, pretend_gpu, caplog):
     with pytest.raises(fp8cli.Fp8Error, match=r"the products of model\.layers.* fail on Card X"):
         fp8cli.convert(small_model(), named)
     assert fp8cli.convert(small_model(), auto).recipe == "tensorwise" and "Planning afresh" in caplog.text
+    with pytest.raises(Fp8Error, match=r"the products of \S+ fail on"):
+        make_plan(small_model(), settle({"plan": auto}, "train", is_resumed=True))
 
 
 def test_a_gpu_newer_than_the_table_is_tried(pretend_gpu):

@@ -85,6 +85,19 @@ def test_trainer_with_bf16_beside_float8(patch, device, lora):
     assert "ran in 15 of 15 layers" in patches.report()
 
 
+@pytest.mark.parametrize("lora", [False, True])
+def test_trainer_runs_fused_blocks_under_its_own_checkpointing(patch, device, lora):
+    patches, model = patch(layers="all", fuse=True), small_model("qwen3")
+    blocks = model.model.layers
+    if lora:
+        model = get_peft_model(model, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
+    before = {name: weight.clone() for name, weight in model.named_parameters() if weight.requires_grad}
+    trainer_for(device, model, bf16=True, gradient_checkpointing=True).train()
+    assert [block.ran_fused for block in blocks] == [True, True]
+    assert "ran in 15 of 15 layers" in patches.report()
+    assert [name for name, weight in before.items() if torch.equal(weight, model.get_parameter(name).cpu())] == []
+
+
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
 def test_a_compiled_trainer_is_seen_to_run_float8(patch, backend):
     patches = patch(layers="all", misfit="pad")
@@ -154,9 +167,9 @@ def test_accelerates_own_float8_keeps_its_filter_and_recipe(patch, recipe):
 
 @pytest.mark.parametrize(("shape", "backend", "converted"), [("8b-8", "no", 57), ("1b", "no", 0), ("1b", "eager", 113)])
 def test_auto_declines_what_was_measured_to_be_slower(patch, pretend_gpu, shape, backend, converted):
-    """On an H200, Trainer ran `1b` slower in float8 unless it compiled."""
+    """On an H200, Trainer ran `1b` slower in plain float8 layers unless it compiled."""
     pretend_gpu("NVIDIA H200", "sm90")
-    patch()
+    patch(fuse=False)
     model, accelerator = (
         meta_model(**PRESETS[shape].config),
         Accelerator(device_placement=False, dynamo_backend=backend),

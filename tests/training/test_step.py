@@ -12,13 +12,11 @@ from torch._dynamo.utils import counters
 
 from fp8cli import Fp8Error
 from fp8cli.data.examples import Sample
-from fp8cli.planning.planner import settle
 from fp8cli.training.batches import make_batch
-from fp8cli.training.config import StepConfig
 from fp8cli.training.loss import CausalLoss
 from fp8cli.training.packing import Packing, set_up_packing
-from fp8cli.training.step import Stepper, plan_for_training
 from tests.support import small_model, sqnr
+from tests.training.stepping import make_stepper, take_steps
 
 SAMPLES = [
     Sample(f"a.jsonl, line {line}", np.random.default_rng(line).integers(3, 250, length))
@@ -36,18 +34,6 @@ def own_loss(model, samples):
 
 def gradients(model):
     return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
-
-
-def make_stepper(model, planning=None, **settings):
-    config, request = (
-        StepConfig(**{"compile": False, **settings}),
-        settle({"layers": "all", **(planning or {})}, "train"),
-    )
-    return Stepper(model, plan_for_training(model, request, config), request.target, config)
-
-
-def take_steps(stepper, steps):
-    return [result for batches in steps for result in stepper.step(batches, lr=3e-3)] + stepper.drain()
 
 
 @pytest.mark.parametrize(

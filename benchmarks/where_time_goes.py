@@ -1,0 +1,59 @@
+"""Where the GPU's time goes in a step of `fp8 bench`, by kind of kernel. Needs a GPU.
+
+python benchmarks/where_time_goes.py 8b-8 --lora 16 --head fp8
+"""
+
+import argparse
+import re
+from collections import Counter
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from fp8cli.benchmark.compare import make_job
+from fp8cli.benchmark.measure import Contender, set_up, time_contender
+
+STEPS = 3
+# The first that matches a kernel's name.
+KINDS = {
+    "attention": "sdpa|flash|fmha|cudnn",
+    "float8 products": "nvjet_(sm90_)?[qr][qr]|e4m3|e5m2",
+    "bf16 products": "nvjet|gemm|cutlass|splitK",
+    "optimizer and norm": "adam|multi_tensor|lpnorm",
+    "loss": "block_sums_kernel|^gradient_kernel",
+    "SwiGLU": "swiglu|bound_kernel",
+    "norms and rotation": "^norm_|rotary",
+    "other casts": "straight_kernel|transposed_kernel|cast_|maxima_kernel",
+    "the rest": "",
+}
+
+
+def kernel_milliseconds(contender: Contender) -> Counter[str]:
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        for batches in contender.steps[:STEPS]:
+            contender.step(batches)
+        torch.cuda.synchronize()
+    return Counter({event.key: event.device_time_total / 1e3 / STEPS for event in profiler.key_averages()})
+
+
+def by_kind(kernels: Counter[str]) -> Counter[str]:
+    totals: Counter[str] = Counter()
+    for name, milliseconds in kernels.items():
+        totals[next(kind for kind, pattern in KINDS.items() if re.search(pattern, name, re.I))] += milliseconds
+    return totals
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("--lora", type=int)
+    parser.add_argument("--head", default="auto")
+    arguments = parser.parse_args()
+    contender = set_up(make_job(arguments.model, {"lora": arguments.lora}, {"head": arguments.head}, 10), "fp8")
+    print(f"{time_contender(contender)['step_ms']:7.1f} ms a step on {torch.cuda.get_device_name()}")
+    for kind, milliseconds in by_kind(kernel_milliseconds(contender)).most_common():
+        print(f"{milliseconds:7.1f} {kind}")
+
+
+if __name__ == "__main__":
+    main()

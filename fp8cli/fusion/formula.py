@@ -1,0 +1,125 @@
+"""Checks that a module computes what its fusion does: both run in float32 on a CPU, around random stand-in weights.
+
+A class's name proves nothing. Granite scales its residuals, Gemma adds one to its norms, OLMo clips, Helium rotates
+neighbouring pairs, and SmolLM3 leaves some layers unrotated, all in blocks whose parts are named as Llama's are.
+"""
+
+import functools
+import inspect
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fp8cli.errors import first_line
+from fp8cli.float8.probe import apart_from_the_caller
+from fp8cli.fusion.replica import random_like, replicate, stand_in_attention
+from fp8cli.fusion.structure import CACHE_NAMES, Manner, Parts, epsilon_of, has_the_structure, is_norm, parts_of
+from fp8cli.kernels.rotary import half_turned
+
+log = logging.getLogger(__name__)
+
+_CPU = torch.device("cpu")
+_RANK, _TOKENS = 4, 3
+# Of the input and of each linear's output: small enough to meet epsilon, ordinary, and large enough to meet any clip.
+_SIZES = ((1e-3, 1e-1), (1.0, 1.0), (1.0, 1e3))
+_TOLERANCE = 1e-4
+
+
+class _ThinLinear(nn.Module):
+    def __init__(self, size: float, like: nn.Linear, seed: int) -> None:
+        super().__init__()
+        self.size = size
+        self.down, self.up = _factors(like.in_features, like.out_features, seed)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x @ self.down @ self.up * self.size
+
+
+@functools.lru_cache(maxsize=16)
+def _factors(inputs: int, outputs: int, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
+    return _random(inputs, _RANK, seed=seed) / inputs**0.5, _random(_RANK, outputs, seed=seed + 10) / _RANK**0.5
+
+
+def _random(*shape: int, seed: int) -> torch.Tensor:
+    return random_like(shape, _CPU, torch.float32, seed)
+
+
+class _Cache:
+    def update(self, key: torch.Tensor, value: torch.Tensor, layer: int, kwargs: Any = None) -> tuple[Any, Any]:
+        self.is_told = kwargs is not None
+        return key * (2 + layer), -value
+
+
+def _normed(norm: Any, x: torch.Tensor) -> torch.Tensor:
+    return x if norm is None else F.rms_norm(x, x.shape[-1:], norm.weight, epsilon_of(norm))
+
+
+def _formula(parts: Parts, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    q, k, v, o, gate, up, down = parts.linears
+    attention, normed = parts.attention, _normed(parts.norms[0], x)
+    query, key, value = (
+        _normed(norm, linear(normed).unflatten(-1, (-1, attention.head_dim))).transpose(1, 2)
+        for linear, norm in zip((q, k, v), (*parts.norms[2:], None), strict=True)
+    )
+    query, key = (heads * cos[:, None] + half_turned(heads) * sin[:, None] for heads in (query, key))
+    key, value = _Cache().update(key, value, attention.layer_idx)
+    x = x + o(stand_in_attention(attention, query, key, value, None)[0].flatten(2))
+    normed = _normed(parts.norms[1], x)
+    return x + down(F.silu(gate(normed)) * up(normed))
+
+
+def _agree(actual: Any, expected: torch.Tensor) -> bool:
+    return actual.shape == expected.shape and bool((actual - expected).norm() <= _TOLERANCE * expected.norm())
+
+
+def _tried(check: Callable[[], Any], module: nn.Module) -> Any:
+    try:
+        with apart_from_the_caller(_CPU), torch.no_grad(), torch.random.fork_rng(devices=[]):
+            return check()
+    except Exception as error:
+        log.debug("%s cannot be fused: %s", type(module).__name__, first_line(error))
+        return None
+
+
+def manner_of(block: nn.Module) -> Manner | None:
+    """None if the block cannot be fused."""
+    return _tried(lambda: _manner_of(block), block) if has_the_structure(block) else None
+
+
+def _manner_of(block: nn.Module) -> Manner | None:
+    passed = {
+        "attention_mask": torch.zeros(1, 1, _TOKENS, _TOKENS, device=_CPU),
+        "position_ids": torch.arange(_TOKENS, device=_CPU)[None] * 10**6,
+        "use_cache": True,
+        "cu_seq_lens_q": object(),
+    }
+    for input_size, output_size in _SIZES:
+        twin = replicate(block, functools.partial(_ThinLinear, output_size), _CPU, torch.float32)
+        parts = parts_of(twin)
+        assert parts
+        x = _random(1, _TOKENS, len(parts.norms[0].weight), seed=20) * input_size
+        angles = tuple(_random(2, 1, _TOKENS, parts.attention.head_dim, seed=21))
+        cache, cache_name = _Cache(), next(x for x in CACHE_NAMES if x in inspect.signature(twin.forward).parameters)
+        actual = twin.forward(x.clone(), position_embeddings=angles, **{cache_name: cache}, **passed)
+        seen = parts.attention.seen
+        if not _agree(actual, _formula(parts, x, *angles)):
+            return None
+    assert parts
+    usual = {"dropout": parts.attention.attention_dropout, "scaling": parts.attention.scaling}
+    if any(seen.pop(name) is not value for name, value in (passed | usual).items()):
+        return None
+    is_constant = all(isinstance(value, int | float | None) for value in seen.values())
+    return Manner(seen, cache_name, cache.is_told) if is_constant else None
+
+
+def is_rms_norm(module: nn.Module) -> bool:
+    def check() -> bool:
+        twin: Any = replicate(module, lambda linear, _: linear, _CPU, torch.float32)
+        inputs = [_random(1, _TOKENS, len(twin.weight), seed=20) * size for size in (1e-3, 1e3)]
+        return all(_agree(twin(x), _normed(twin, x)) for x in inputs)
+
+    return is_norm(module) and bool(_tried(check, module))

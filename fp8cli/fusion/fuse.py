@@ -1,0 +1,53 @@
+"""Finds the blocks that can be fused, and fuses those whose layers have been converted alike."""
+
+import logging
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import nn
+
+from fp8cli.float8.probe import device_for_trials
+from fp8cli.float8.spec import make_spec
+from fp8cli.fusion.block import fuse_block
+from fp8cli.fusion.formula import manner_of
+from fp8cli.fusion.gathering import could_run_fused
+from fp8cli.fusion.structure import Manner, Parts, parts_of
+from fp8cli.fusion.trial import fault_of
+from fp8cli.hardware import target
+from fp8cli.hardware.archs import arch_named
+from fp8cli.planning.plan import Plan
+from fp8cli.planning.recipes import fused_products
+
+log = logging.getLogger(__name__)
+
+
+class Fusable(NamedTuple):
+    name: str
+    block: nn.Module
+    parts: Parts
+    manner: Manner
+
+
+def fusable_blocks(model: nn.Module) -> Iterator[Fusable]:
+    for name, block in model.named_modules():
+        # A forward that was set on the block has been bound to its old class.
+        parts = None if "forward" in vars(block) else parts_of(block)
+        if parts and (manner := manner_of(block)) and could_run_fused(block, parts):
+            yield Fusable(name, block, parts, manner)
+
+
+def fuse_blocks(model: nn.Module, plan: Plan) -> None:
+    """The plan's layers must have been converted."""
+    specs = {make_spec(plan.arch, plan.emulated, products) for products in fused_products(arch_named(plan.arch))}
+    faults = {}
+    for name, block, parts, manner in fusable_blocks(model):
+        spec, *others = {vars(linear).get("float8") for linear in parts.linears}
+        if others or spec is None or spec not in specs:
+            continue
+        gpu = None if plan.emulated else target.detect_gpu()
+        if gpu and (fault := fault_of(block, spec, manner, device_for_trials(gpu))):
+            faults[fault] = name
+        else:
+            fuse_block(block, spec, manner, plan.options.recompute_mlp)
+    for fault, name in faults.items():
+        log.warning("Blocks such as %s are not fused, and so are slower than predicted: %s.", name, fault)

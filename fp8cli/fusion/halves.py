@@ -1,0 +1,151 @@
+"""A block before its attention, and after it. T tokens, H the model's width, I the MLP's.
+
+Norms and SwiGLU write float8 directly. No float8 copy is saved: the backward pass makes each transposed operand
+from what it needs anyway, which is the norms' inputs, attention's output, gate and up.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+
+from fp8cli.fusion.projection import (
+    Call,
+    Projection,
+    Trace,
+    announce,
+    cast_gradient,
+    project,
+    project_backward,
+    weight_gradients,
+    zero_maxima,
+)
+from fp8cli.kernels.rotary import Rotation
+
+_FIELDS = len(Projection._fields)
+
+
+def _take(values: Iterator[Any], kind: Any) -> Any:
+    return kind(*itertools.islice(values, len(kind._fields)))
+
+
+def _projections(values: tuple[Any, ...], count: int) -> list[Projection]:
+    """Those at the end of a function's arguments."""
+    last = iter(values[-count * _FIELDS :])
+    return [_take(last, Projection) for _ in range(count)]
+
+
+class BeforeAttention(torch.autograd.Function):
+    """x [T, H] to query, key and value. x comes out again, so that one kernel can add up its two gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, x: torch.Tensor, norm_weight: torch.Tensor, *rest: Any) -> Any:
+        rotation, qkv_layer = Rotation(*rest[:-_FIELDS]), Projection(*rest[-_FIELDS:])
+        announce(call, x)
+        x_maximum, weight_maximum = zero_maxima(x, 2)
+        how = call.input_cast(x_maximum, qkv_layer)
+        normed = call.kernels.norm.norm_cast(x, None, norm_weight, call.epsilons[0], how)
+        qkv, trace = project(call, qkv_layer, normed.operand, normed.plain, weight_maximum)
+        unnormed = None if rotation.query_norm is None else qkv
+        ctx.save_for_backward(*rotation, *qkv_layer, *trace, x, norm_weight, normed.inverse_rms, x_maximum, unnormed)
+        ctx.call = call
+        return x.view_as(x), *call.kernels.rotary.rotate(qkv, rotation, call.heads)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_residual: torch.Tensor, *grad_heads: torch.Tensor) -> Any:
+        call, saved = ctx.call, iter(ctx.saved_tensors)
+        rotation, layer, trace = (_take(saved, kind) for kind in (Rotation, Projection, Trace))
+        x, norm_weight, inverse_rms, x_maximum, unnormed = saved
+        kernels, (wanted,) = call.kernels, _projections(ctx.needs_input_grad, 1)
+        with torch.cuda.device_of(x), torch.autocast(x.device.type, enabled=False):
+            maximum, unused = zero_maxima(x, 2)
+            gradients = [gradient.contiguous() for gradient in grad_heads]
+            grad_qkv, grad_norms = kernels.rotary.rotate_backward(gradients, unnormed, rotation, call.heads, maximum)
+            grad_normed, grad_layer = project_backward(
+                *(call, layer, wanted, trace, cast_gradient(call, grad_qkv, maximum, wanted)),
+                lambda: kernels.stacked.cast_transposed(
+                    [x], call.backward[1].dtype, x_maximum, (inverse_rms, norm_weight)
+                ),
+            )
+            grad_x, grad_norm = kernels.norm.norm_backward(
+                grad_normed, grad_residual.contiguous(), x, inverse_rms, norm_weight, unused, ctx.needs_input_grad[2]
+            )
+        return None, grad_x, grad_norm, None, None, *((None, None) if grad_norms is None else grad_norms), *grad_layer
+
+
+class AfterAttention(torch.autograd.Function):
+    """From attention's output and the residual x to the block's output."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, call: Call, attended: torch.Tensor, x: torch.Tensor, norm_weight: torch.Tensor, *rest: Any
+    ) -> torch.Tensor:
+        kernels, (out_layer, in_layer, down_layer) = call.kernels, _projections(rest, 3)
+        attended_maximum, x_maximum, hidden_maximum, *weight_maxima = zero_maxima(x, 6)
+        how = call.input_cast(attended_maximum, out_layer)._replace(plain_dtype=None)
+        operand = kernels.stacked.cast_straight([attended], how)
+        branch, out_trace = project(call, out_layer, operand, attended, weight_maxima[0])
+
+        normed = kernels.norm.norm_cast(x, branch, norm_weight, call.epsilons[1], call.input_cast(x_maximum, in_layer))
+        gate_up, in_trace = project(call, in_layer, normed.operand, normed.plain, weight_maxima[1])
+        operand, hidden, reach = kernels.swiglu.swiglu_cast(gate_up, call.input_cast(hidden_maximum, down_layer))
+        branch, down_trace = project(call, down_layer, operand, hidden, weight_maxima[2])
+
+        if call.recomputes_mlp:
+            down_trace = down_trace._replace(lora_input=None)
+        ctx.save_for_backward(
+            *(*rest, *out_trace, *in_trace, *down_trace),
+            *(attended, attended_maximum, normed.total, norm_weight, normed.inverse_rms, x_maximum),
+            *(None if call.recomputes_mlp else gate_up, reach, hidden_maximum),
+        )
+        ctx.call = call
+        return normed.total + branch
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_out: torch.Tensor) -> Any:
+        call, saved = ctx.call, iter(ctx.saved_tensors)
+        out_layer, in_layer, down_layer = (_take(saved, Projection) for _ in range(3))
+        out_trace, in_trace, down_trace = (_take(saved, Trace) for _ in range(3))
+        attended, attended_maximum, x, norm_weight, inverse_rms, x_maximum, gate_up, reach, hidden_maximum = saved
+        out_wanted, in_wanted, down_wanted = _projections(ctx.needs_input_grad, 3)
+        kernels, gradient_dtype, dtype = call.kernels, call.backward[0].dtype, call.backward[1].dtype
+        with torch.cuda.device_of(x), torch.autocast(x.device.type, enabled=False):
+            grad_out = grad_out.contiguous()
+            bound, grad_x_maximum, *spare = zero_maxima(x, 5)
+            if gate_up is None:
+                normed = kernels.norm.norm_cast(
+                    x, None, norm_weight, call.epsilons[1], call.input_cast(spare[0], in_layer)
+                )
+                gate_up, _ = project(call, in_layer, normed.operand, normed.plain, spare[1])
+                if down_layer.lora_a is not None:
+                    _, hidden, _ = kernels.swiglu.swiglu_cast(gate_up, call.input_cast(spare[2], down_layer))
+                    down_trace = down_trace._replace(lora_input=hidden)
+
+            dy = cast_gradient(call, grad_out, None, down_wanted)
+            grad_hidden, grad_down = project_backward(call, down_layer, down_wanted, down_trace, dy, None)
+            wants_plain = in_wanted.bias or in_layer.lora_a is not None
+            again = (dtype, hidden_maximum) if down_wanted.trains else None
+            grad_gate_up, hidden_t = kernels.swiglu.swiglu_backward(
+                grad_hidden, gate_up, reach, bound, gradient_dtype, in_wanted.trains, wants_plain, again
+            )
+            del grad_hidden, gate_up
+            if hidden_t:
+                grad_down = grad_down._replace(first=weight_gradients(call, down_layer, dy, hidden_t).first)
+            del hidden_t, dy
+            grad_normed, grad_in = project_backward(
+                *(call, in_layer, in_wanted, in_trace, grad_gate_up),
+                lambda: kernels.stacked.cast_transposed([x], dtype, x_maximum, (inverse_rms, norm_weight)),
+            )
+            del grad_gate_up
+            grad_x, grad_norm = kernels.norm.norm_backward(
+                grad_normed, grad_out, x, inverse_rms, norm_weight, grad_x_maximum, ctx.needs_input_grad[3]
+            )
+            grad_attended, grad_out_layer = project_backward(
+                *(call, out_layer, out_wanted, out_trace, cast_gradient(call, grad_x, grad_x_maximum, out_wanted)),
+                lambda: kernels.stacked.cast_transposed([attended], dtype, attended_maximum),
+            )
+        return None, grad_attended, grad_x, grad_norm, *grad_out_layer, *grad_in, *grad_down

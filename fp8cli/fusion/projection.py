@@ -1,0 +1,173 @@
+"""Up to three linears that read the same input, as one float8 product, with their LoRA adapters beside it in bf16."""
+
+import functools
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+
+from fp8cli.float8.kept import kept
+from fp8cli.float8.operands import cast_operands_by, watchers
+from fp8cli.float8.scaled_mm import scaled_product
+from fp8cli.float8.spec import Formats, Spec
+from fp8cli.float8.stored import stored_operand, stored_transposed
+from fp8cli.kernels import norm, rotary, stacked, swiglu
+from fp8cli.kernels.layouts import Operand
+from fp8cli.kernels.stacked import RowCast
+from fp8cli.kernels.swiglu import Gradient
+
+# Up to this contracted size, fast accumulation's error is about a tenth of float8's rounding.
+FAST_ACCUMULATION_LIMIT = 32768
+
+
+class Kernels(NamedTuple):
+    stacked: ModuleType
+    norm: ModuleType
+    swiglu: ModuleType
+    rotary: ModuleType
+
+
+@functools.cache
+def kernels(in_triton: bool) -> Kernels:
+    if not in_triton:
+        return Kernels(stacked, norm, swiglu, rotary)
+    from fp8cli.kernels import norm_triton, rotary_triton, stacked_triton, swiglu_triton
+
+    return Kernels(stacked_triton, norm_triton, swiglu_triton, rotary_triton)
+
+
+class Call(NamedTuple):
+    """What one call of a block involves, beyond its tensors."""
+
+    spec: Spec
+    kernels: Kernels
+    dtype: torch.dtype  # of the products' results
+    epsilons: tuple[float, float]
+    heads: rotary.Heads
+    recomputes_mlp: bool
+    watched: Sequence[torch.Tensor]  # the layers' own weights
+
+    @property
+    def forward(self) -> Formats:
+        assert self.spec.forward
+        return self.spec.forward
+
+    @property
+    def backward(self) -> Formats:
+        assert self.spec.grad_input
+        return self.spec.grad_input
+
+    def input_cast(self, maximum: torch.Tensor, consumer: "Projection") -> RowCast:
+        grain, dtype, _ = self.forward[0]
+        return RowCast(dtype, grain == "row", maximum, None if consumer.lora_a is None else self.dtype)
+
+
+class Projection(NamedTuple):
+    """Tensors, or their gradients, or whether those are wanted. All but the first may be None."""
+
+    first: Any  # weights, each [O, I]
+    second: Any = None
+    third: Any = None
+    bias: Any = None  # [all O]
+    lora_a: Any = None  # [all ranks, I]
+    lora_b: Any = None  # [all O, all ranks]: block-diagonal, and scaled
+    stored_scale: Any = None  # then `first` holds all the weights, in float8
+
+    @property
+    def weights(self) -> list[torch.Tensor]:
+        return [weight for weight in self[:3] if weight is not None]
+
+    @property
+    def trains(self) -> bool:
+        return any(self[:3])
+
+
+class Trace(NamedTuple):
+    """What a projection's forward pass leaves for its backward pass."""
+
+    weight_maximum: Any
+    lora_input: Any
+    lora_hidden: Any
+
+
+def zero_maxima(like: torch.Tensor, count: int) -> tuple[torch.Tensor, ...]:
+    """16 bytes apart: Triton would compile a kernel again for another alignment."""
+    return like.new_zeros((count, 4), dtype=torch.float32)[:, 0].unbind()
+
+
+def announce(call: Call, x: torch.Tensor) -> None:
+    for watcher in watchers:
+        for weight in call.watched:
+            watcher(weight, x)
+
+
+def project(
+    call: Call, layer: Projection, x8: Operand, x: torch.Tensor | None, maximum: torch.Tensor
+) -> tuple[torch.Tensor, Trace]:
+    """`x` is needed for adapters. `maximum` is zero, for the weights."""
+    grain, dtype, _ = call.forward[1]
+
+    def cast() -> tuple[Operand, torch.Tensor]:
+        return call.kernels.stacked.cast_straight(layer.weights, RowCast(dtype, grain == "row", maximum)), maximum
+
+    if layer.stored_scale is None:
+        w8, maximum = kept(layer.first, "stacked", cast)
+    else:
+        w8 = stored_operand(layer.first, layer.stored_scale, call.forward[1])
+    spec = call.spec
+    out = scaled_product(x8, w8, call.forward, spec, len(x8[0]), call.dtype, layer.bias, spec.fast_accumulation)
+    if layer.lora_a is None or x is None:
+        return out, Trace(maximum, None, None)
+    hidden = x @ layer.lora_a.t()
+    return out.addmm_(hidden, layer.lora_b.t()), Trace(maximum, x, hidden)
+
+
+def cast_gradient(call: Call, dy: torch.Tensor, maximum: torch.Tensor | None, wanted: Projection) -> Gradient:
+    return Gradient(*cast_operands_by(dy, call.spec, call.backward[0], maximum, wanted.trains), dy)
+
+
+def project_backward(
+    call: Call,
+    layer: Projection,
+    wanted: Projection,
+    trace: Trace,
+    dy: Gradient,
+    transposed_input: Callable[[], Operand] | None,
+) -> tuple[torch.Tensor, Projection]:
+    """The input's gradient, and the layer's. Without `transposed_input`, the weights' is left to `weight_gradients`."""
+    format = call.backward[1]
+
+    def cast() -> Operand:
+        return call.kernels.stacked.cast_transposed(layer.weights, format.dtype, trace.weight_maximum)
+
+    if layer.stored_scale is None:
+        w8_t = kept(layer.first, "stacked, transposed", cast)
+    else:
+        w8_t = stored_transposed(layer.first, layer.stored_scale, format, call.spec)
+    assert dy.straight
+    grad_input = _backward_product(call, dy.straight, w8_t, call.dtype)
+    del w8_t
+    gradients = Projection(None)
+    if wanted.trains and transposed_input:
+        gradients = weight_gradients(call, layer, dy, transposed_input())
+    if wanted.bias and dy.plain is not None:
+        gradients = gradients._replace(bias=dy.plain.sum(0, dtype=layer.bias.dtype))
+    if layer.lora_a is not None and dy.plain is not None:
+        plain = dy.plain.to(call.dtype)
+        grad_hidden = plain @ layer.lora_b
+        grad_input.addmm_(grad_hidden, layer.lora_a)
+        gradients = gradients._replace(lora_a=grad_hidden.t() @ trace.lora_input, lora_b=plain.t() @ trace.lora_hidden)
+    return grad_input, gradients
+
+
+def weight_gradients(call: Call, layer: Projection, dy: Gradient, x8_t: Operand) -> Projection:
+    assert dy.transposed
+    stack = _backward_product(call, dy.transposed, x8_t, layer.first.dtype)
+    return Projection(*stack.split_with_sizes([weight.shape[0] for weight in layer.weights]))
+
+
+def _backward_product(call: Call, a: Operand, b: Operand, dtype: torch.dtype) -> torch.Tensor:
+    rows, inner = a[0].shape
+    is_fast = call.spec.fast_accumulation and inner <= FAST_ACCUMULATION_LIMIT
+    return scaled_product(a, b, call.backward, call.spec, rows, dtype, None, is_fast)

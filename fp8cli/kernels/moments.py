@@ -1,0 +1,53 @@
+"""AdamW's moments in a byte each: a tiny float, as a share of the largest in its run of 256 values.
+
+    first moment                    sign, 4 bits of exponent, 3 of fraction; zero below 2^-15
+    root of the second moment       4 bits of exponent, 4 of fraction; never below 2^-15, so that no step explodes
+
+Both are rounded stochastically. Integer operations make them, so they are the same on every device.
+"""
+
+import torch
+import torch.nn.functional as F
+
+RUN = 256
+FIRST_BITS, SECOND_BITS = 3, 4
+LEAST_BITS = (127 - 15) << 23  # of 2^-15 as a float32
+
+
+def runs_in(size: int) -> int:
+    return -(-size // RUN)
+
+
+def _runs(values: torch.Tensor) -> torch.Tensor:
+    return F.pad(values.flatten(), (0, -values.numel() % RUN)).view(-1, RUN)
+
+
+def _like(runs: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    return runs.flatten()[: tensor.numel()].view(tensor.shape)
+
+
+def _decoded(codes: torch.Tensor, scales: torch.Tensor, bits: int) -> torch.Tensor:
+    shares = ((_runs(codes.int()) << (23 - bits)) + LEAST_BITS).view(torch.float32)
+    return _like(shares * scales[:, None], codes)
+
+
+def _encoded(magnitudes: torch.Tensor, noise: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor]:
+    runs = _runs(magnitudes)
+    scales = runs.amax(1)
+    shares = (runs * torch.where(scales > 1e-37, scales.reciprocal(), 0.0)[:, None]).clamp_(max=1.0)
+    dither = (noise & 0xFFFF).int() << (7 - bits)
+    return (_like(shares, magnitudes).view(torch.int32) - LEAST_BITS + dither).clamp_(min=0) >> (23 - bits), scales
+
+
+def decode(first: torch.Tensor, second: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """`scales` is float32 [runs, 2]."""
+    magnitudes = _decoded(first & 0x7F, scales[:, 0], FIRST_BITS).masked_fill_(first & 0x7F == 0, 0.0)
+    return torch.where(first >= 0x80, -magnitudes, magnitudes), _decoded(second, scales[:, 1], SECOND_BITS).square_()
+
+
+def encode(
+    moment: torch.Tensor, root: torch.Tensor, noises: tuple[torch.Tensor, torch.Tensor]
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    first, first_scales = _encoded(moment.abs(), noises[0], FIRST_BITS)
+    second, second_scales = _encoded(root, noises[1], SECOND_BITS)
+    return first + 0x80 * (moment < 0), second, torch.stack([first_scales, second_scales], dim=1)

@@ -1,0 +1,28 @@
+"""Sizes that a model's config gives."""
+
+from typing import Any
+
+from torch import nn
+
+DEFAULT_SEQUENCE = 2048
+
+
+def config_value(model: nn.Module, *names: str) -> int | None:
+    """The first of these that the model's text config has as a positive whole number."""
+    config: Any = getattr(model, "config", None)
+    for name in names:
+        try:
+            value = getattr(config.get_text_config(), name)
+        except Exception:  # no config, no such setting, or one that differs by layer
+            continue
+        if type(value) is int and value > 0:
+            return value
+    return None
+
+
+def context_limit(model: nn.Module) -> int | None:
+    return config_value(model, "max_position_embeddings", "max_seq_len", "max_target_positions")
+
+
+def default_sequence(model: nn.Module) -> int:
+    return min(DEFAULT_SEQUENCE, context_limit(model) or DEFAULT_SEQUENCE)

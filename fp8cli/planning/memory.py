@@ -1,0 +1,98 @@
+"""Estimates the peak memory of a training step in bf16, without the allocator's slack."""
+
+from collections.abc import Mapping
+
+from fp8cli.kernels.cross_entropy import CHUNK_ELEMENTS
+from fp8cli.planning.layers import Layer
+from fp8cli.planning.recipes import Products
+from fp8cli.planning.workload import Block, Workload, sharing_cast
+
+GIB = 2**30
+MOMENT_BYTES = {"adamw": 4.0, "adamw-8bit": 2.03}
+# Keyed by --compile. What norms and activations save, for each element that enters or leaves a linear.
+SAVED_BYTES = {True: 0.0, False: 1.0}
+# Weights' casts are kept between passes if they take no more than this share of the memory that is left.
+SHARE_FOR_CASTS = 1 / 3
+
+
+def peak_bytes(work: Workload, chosen: Mapping[str, Products]) -> float:
+    """Activations are freed as the gradients appear, unless earlier micro-batches have made those already."""
+    options, fused, unfused = work.options, work.fused(chosen), work.unfused(chosen)
+    stored = sum(layer.weights for layer in work.layers if work.is_stored(layer, chosen[layer.name]))
+    lasting = 2 * work.parameters - stored + (MOMENT_BYTES[options.optimizer] + 2 * bool(options.lora)) * work.trained
+    heads = [layer for layer in unfused if layer.kind == "head"]
+    saved = sum(_block_saves(work, block) for block in fused)
+    saved += sum(_layer_saves(work, layer, chosen[layer.name]) for layer in unfused if layer.kind != "head")
+    stream = 2 * work.tokens * work.width
+    # What one block's backward pass holds beside its saved tensors.
+    passing = max((_block_passing(work, block) for block in fused), default=saved / work.depth)
+    if options.activation_checkpointing:
+        saved, passing = stream * work.depth, passing + saved / work.depth * bool(fused)
+
+    gradients = 2 * work.trained
+    head_gradient = sum(2 * layer.weights * work.trains(layer) for layer in heads)
+    in_head = 3 * stream + sum(_head_holds(work, layer, chosen[layer.name]) for layer in heads)
+    at_the_turn = saved + max(in_head, head_gradient + passing)
+    # The embedding's gradient comes last, as a whole matrix to add to any that is there.
+    is_added = work.is_tied or work.micro_batches > 1
+    at_the_end = gradients + max(
+        head_gradient * is_added * (1 + work.is_tied), passing - head_gradient * (not is_added)
+    )
+    if work.micro_batches > 1:
+        at_the_turn += gradients
+    return lasting + max(at_the_turn, at_the_end + stream)
+
+
+def kept_bytes(work: Workload, chosen: Mapping[str, Products], card_gb: float) -> float:
+    """Of the weights' casts that `fp8 train` keeps between passes, if it does."""
+    if work.options.saves_memory or not (work.options.lora or work.micro_batches > 1):
+        return 0.0
+    eager = [x for x in work.unfused(chosen) if x.kind == "head" or not work.options.compile]
+    size = sum(2 * block.weights for block in work.fused(chosen))
+    size += sum(layer.weights * sum(map(bool, chosen[layer.name][:2])) for layer in eager)
+    return size if size <= SHARE_FOR_CASTS * (card_gb * GIB - peak_bytes(work, chosen)) else 0.0
+
+
+def is_replayed(work: Workload, chosen: Mapping[str, Products], card_gb: float) -> bool:
+    """Whether `fp8 train` will record its step as a CUDA graph. That takes room for a second step's tensors.
+
+    All blocks must be like Llama's, which do the same work on every call.
+    """
+    if not (work.can_replay and work.options.compile) or work.options.saves_memory or len(work.blocks) != work.depth:
+        return False
+    peak = peak_bytes(work, chosen)
+    passing = peak - 2 * work.parameters - MOMENT_BYTES["adamw"] * work.trained
+    return peak + kept_bytes(work, chosen, card_gb) + passing <= card_gb * GIB
+
+
+def _block_saves(work: Workload, block: Block) -> float:
+    values = 2 * block.width + block.attended + block.qkv * (1 + block.has_head_norms)
+    values += 2 * block.width * bool(work.options.lora)
+    if not work.options.recompute_mlp:
+        values += block.inner * (3 if work.options.lora else 2)
+    return 2 * work.tokens * values
+
+
+def _block_passing(work: Workload, block: Block) -> float:
+    inner_bytes = (8 if work.options.lora else 7) + 4 * work.options.recompute_mlp
+    return work.tokens * (inner_bytes * block.inner + 4 * block.width)
+
+
+def _layer_saves(work: Workload, layer: Layer, products: Products) -> float:
+    (inputs, outputs), compiled = work.elements(layer), work.options.compile
+    saved = 2 * outputs + (inputs + outputs) * SAVED_BYTES[compiled]
+    if products.grad_input and not work.is_stored(layer, products):
+        saved += layer.weights
+    if products.grad_weight and work.trains(layer):
+        return saved + inputs / sharing_cast(layer, products, compiled)
+    return saved + 2 * inputs / layer.sharing_input
+
+
+def _head_holds(work: Workload, layer: Layer, products: Products) -> float:
+    """The logits' gradient, and beside it a chunk of logits, the weight's casts or its gradient."""
+    logits, trains = work.elements(layer)[1], work.trains(layer)
+    chunk = 2 * min(logits, CHUNK_ELEMENTS)
+    if not products.grad_input:
+        return 2 * logits + max(chunk, 2 * layer.weights * trains)
+    forward = logits * (1 + trains) + (chunk + 2 * layer.weights if products.forward else max(chunk, layer.weights))
+    return max(forward, (logits + 2 * layer.weights) * trains)

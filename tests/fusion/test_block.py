@@ -1,0 +1,306 @@
+import copy
+import logging
+import math
+import pickle
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+import fp8cli
+from fp8cli.float8.operands import watch_float8
+from fp8cli.fusion import block as fused_block
+from fp8cli.fusion import projection, trial
+from fp8cli.kernels import stacked, swiglu
+from tests.support import ScaledMmCalls, float8_names, small_model, sqnr
+
+FAMILIES = ["llama", "qwen2", "qwen3", "mistral"]
+# Each is a kernel's tile and a half wide.
+WIDTHS = {"hidden_size": 96, "intermediate_size": 208, "head_dim": 24, "initializer_range": 0.05}
+
+
+def build(model_type="llama", device="cpu", dtype=None, **changes):
+    model = small_model(model_type, **WIDTHS | changes)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # norms start as ones and biases as zeros, which would hide a misplaced one
+            parameter.data += torch.randn_like(parameter) / 4
+    return model.to(device, dtype or (torch.bfloat16 if device == "cuda" else torch.float32))
+
+
+def fuse(model, **options):
+    return fp8cli.convert(model, fuse=True, layers="all", head="bf16", **options)
+
+
+def ran_fused(model):
+    """Since the last time it was asked."""
+    blocks = [module for module in model.modules() if type(module).__name__.endswith("DecoderLayer")]
+    return [vars(block).pop("ran_fused", False) for block in blocks]
+
+
+def results(model, tokens=(3, 37), **inputs):
+    ids = torch.randint(257, tokens, generator=torch.Generator().manual_seed(1)).to(model.device)
+    model.zero_grad()
+    output = model(input_ids=ids, labels=ids, **inputs)
+    output.loss.backward()
+    return {"logits": output.logits} | {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+
+
+def assert_equal(actual, expected):
+    assert actual.keys() == expected.keys()
+    assert [name for name in expected if not torch.equal(actual[name], expected[name])] == []
+
+
+def assert_as_accurate_as_plain_float8(model, run=results, **options):
+    exact = run(model)
+    fp8cli.convert(model, fuse=False, layers="all", head="bf16", **options)
+    plain = run(model)
+    fuse(model, **options)
+    fused = run(model)
+    assert ran_fused(model) == [True, True]
+    ratios = {name: (sqnr(fused[name], exact[name]), sqnr(plain[name], exact[name])) for name in exact}
+    assert {name: pair for name, pair in ratios.items() if not pair[0] > max(pair[1] - 4, 8)} == {}
+    assert sum(ours - theirs for ours, theirs in ratios.values()) / len(ratios) > -0.75
+    assert [name for name in exact if fused[name].dtype != exact[name].dtype] == []
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise-forward"])
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_fused_blocks_are_as_accurate_as_plain_float8(device, model_type, recipe):
+    window = {"sliding_window": 8} if model_type == "mistral" else {}
+    assert_as_accurate_as_plain_float8(build(model_type, device, **window), recipe=recipe)
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("has_adapters", [False, True])
+def test_without_rounding_every_gradient_is_the_blocks_own(monkeypatch, model_type, has_adapters):
+    """Float32 stands in for float8, so that no fault can hide in its noise."""
+
+    def unrounded(x, *_):
+        return x.float(), torch.ones(())
+
+    def both_layouts(x, *_):
+        return x, x.t(), torch.ones(())
+
+    def product(a, b, formats, spec, rows, dtype, bias, fast):
+        return torch.nn.functional.linear(a[0], b[0], bias)
+
+    model = build(model_type, **{"attention_bias": True, "mlp_bias": True} if model_type == "llama" else {})
+    if has_adapters:
+        targets = ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj"]
+        model = get_peft_model(model, LoraConfig(r=4, lora_alpha=12, target_modules=targets, init_lora_weights=False))
+    exact = results(model)
+    fuse(model, recompute_mlp=model_type == "qwen3")
+    monkeypatch.setattr(stacked, "quantized", unrounded)
+    for module in (stacked, swiglu):
+        monkeypatch.setattr(module, "cast_twin", both_layouts)
+    monkeypatch.setattr(projection, "cast_operands_by", lambda x, *_: (unrounded(x), unrounded(x.t())))
+    monkeypatch.setattr(projection, "scaled_product", product)
+    fused = results(model)
+    assert ran_fused(model) == [True, True]
+    assert {name: ratio for name in exact if (ratio := sqnr(fused[name], exact[name])) < 90} == {}
+
+
+def test_float32_weights_and_adapters_under_autocast(device):
+    def run(model):
+        with torch.autocast(device, torch.bfloat16):
+            return results(model)
+
+    assert_as_accurate_as_plain_float8(build("qwen3", device, torch.float32), run)
+    adapters = LoraConfig(r=64, lora_alpha=16, target_modules="all-linear", init_lora_weights=False)
+    assert_as_accurate_as_plain_float8(get_peft_model(build("qwen2", device, torch.bfloat16), adapters), run)
+
+
+def test_padded_rows_and_positions_of_their_own(device):
+    mask = (torch.arange(37) >= torch.tensor([[0], [1], [1]])).long().to(device)
+    positions = (torch.arange(37) * torch.tensor([[1], [3], [7]])).to(device)
+    assert_as_accurate_as_plain_float8(
+        build(device=device), lambda model: results(model, attention_mask=mask, position_ids=positions)
+    )
+
+
+def test_a_block_runs_four_products_a_pass_and_every_layer_is_seen():
+    model = build()
+    fuse(model)
+    with ScaledMmCalls() as calls, watch_float8() as seen:
+        results(model)
+    assert len(calls.calls) == 2 * 4 * 3
+    assert seen == {model.get_submodule(name).weight.data_ptr() for name in float8_names(model)}
+
+
+def test_frozen_weights_get_no_product_and_no_gradient():
+    model = build()
+    fuse(model)
+    whole = results(model)
+    for block in model.model.layers:
+        for module in (block.self_attn, block.mlp.up_proj, block.input_layernorm):
+            module.requires_grad_(False)
+    with ScaledMmCalls() as calls:
+        partial = results(model)
+    assert len(calls.calls) == 2 * (4 * 2 + 2)
+    assert_equal(partial, {name: whole[name] for name in partial})
+    assert model.model.layers[0].mlp.up_proj.weight.grad is None
+
+
+@pytest.mark.parametrize("way", ["reentrant", "non-reentrant", "mlp"])
+def test_recomputation_changes_no_bit(device, way):
+    model = build("qwen3", device).train()
+    fuse(model)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        expected = results(model)
+        fuse(model, recompute_mlp=way == "mlp")
+        if way != "mlp":
+            model.gradient_checkpointing_enable({"use_reentrant": way == "reentrant"})
+        calls = []
+        model.model.layers[0].register_forward_pre_hook(lambda *_: calls.append(1))
+        assert_equal(results(model), expected)
+    assert calls and ran_fused(model) == [True, True]
+
+
+def test_what_a_block_saves():
+    def saved_bytes(**options):
+        model, storages = build(dtype=torch.bfloat16), {}
+        fp8cli.convert(model, **options)
+        block, x = model.model.layers[0], torch.randn(1, 512, 96, dtype=torch.bfloat16, requires_grad=True)
+        angles = model.model.rotary_emb(x, torch.arange(512)[None])
+
+        def note(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            block(x, position_embeddings=angles)
+        return sum(x.untyped_storage().nbytes() for x in storages.values() if not isinstance(x, torch.nn.Parameter))
+
+    fused, gate_and_up = saved_bytes(fuse=True), 512 * 2 * 208 * 2
+    assert fused < 0.5 * saved_bytes(fuse=False)
+    assert fused - saved_bytes(recompute_mlp=True) == gate_and_up
+
+
+def test_generating_with_a_cache(device):
+    model, ids = build(device=device).eval(), torch.randint(256, (2, 9), device=device)
+    fuse(model, recipe="rowwise-forward")
+    with torch.inference_mode():
+        whole = model(ids, use_cache=False).logits[:, -1]
+        cache = model(ids[:, :-1], use_cache=True).past_key_values
+        assert cache.get_seq_length() == 8
+        assert sqnr(model(ids[:, -1:], past_key_values=cache).logits[:, -1], whole) > 22
+    assert model.generate(ids, max_new_tokens=3, min_new_tokens=3).shape == (2, 12)
+    assert ran_fused(model) == [True, True]
+
+
+def test_fusing_keeps_the_model_and_reverts():
+    model = build()
+    parameters, keys, classes = list(model.parameters()), list(model.state_dict()), list(map(type, model.modules()))
+    exact = results(model)
+    fuse(model)
+    assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True)) and list(model.state_dict()) == keys
+    assert isinstance(model.model.layers[0], classes[4]) and type(model.model.layers[0]).__name__ == "LlamaDecoderLayer"
+    expected = results(model)
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        ran_fused(other)
+        assert_equal(results(other), expected)
+        assert ran_fused(other) == [True, True]
+    fp8cli.revert(model)
+    assert list(map(type, model.modules())) == classes
+    assert_equal(results(model), exact)
+
+
+def test_the_next_pass_sees_a_changed_weight():
+    model = build()
+    fuse(model)
+    before = results(model)["logits"]
+    model.model.layers[0].mlp.up_proj.weight.data.neg_()
+    assert sqnr(results(model)["logits"], before) < 10
+
+
+@pytest.mark.parametrize("bad", [math.inf, math.nan])
+@pytest.mark.parametrize("name", ["self_attn.k_proj", "mlp.gate_proj", "post_attention_layernorm"])
+def test_what_is_not_finite_stays_visible(device, name, bad):
+    model = build(device=device)
+    fuse(model)
+    model.model.layers[1].get_submodule(name).weight.data.view(-1)[5] = bad
+    assert not results(model)["model.layers.0.mlp.up_proj.weight"].isfinite().any()
+
+
+def test_zeros_give_zeros(device):
+    model = build(device=device)
+    fuse(model)
+    model.model.embed_tokens.weight.data.zero_()
+    actual = results(model)
+    assert not actual["logits"].any() and all(tensor.isfinite().all() for tensor in actual.values())
+
+
+def add_hook(model):
+    model.model.layers[0].mlp.up_proj.register_forward_hook(lambda _module, _inputs, output: 2 * output)
+
+
+def replace_forward(model):
+    model.model.layers[0].input_layernorm.forward = lambda x: x
+
+
+def replace_module(model):
+    model.model.layers[0].mlp.act_fn = torch.nn.ReLU()
+
+
+def revert_a_layer(model):
+    fp8cli.revert(model.model.layers[0].self_attn.k_proj)
+
+
+def add_adapters(**settings):
+    def add(model):
+        torch.manual_seed(0)
+        get_peft_model(model, LoraConfig(target_modules=r".*\.0\..*q_proj", **settings)).train()
+
+    return add
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (add_hook, "its Float8Linear has a hook"),
+        (replace_forward, "the forward of its LlamaRMSNorm has been replaced"),
+        (replace_module, "its modules have been replaced"),
+        (revert_a_layer, "do not all run in the same float8"),
+        (add_adapters(lora_dropout=0.1), "dropout"),
+        (add_adapters(use_dora=True), "not one plain LoRA"),
+    ],
+)
+def test_a_block_that_was_changed_afterwards_runs_as_written_and_says_so(caplog, change, reason):
+    fused_block._say_once.cache_clear()
+    outputs = []
+    for fuses in (False, True):
+        model = build()
+        fp8cli.convert(model, fuse=fuses)
+        change(model)
+        model.model.layers[0].register_forward_hook(lambda _module, _inputs, output: outputs.append(output))
+        with caplog.at_level(logging.INFO, "fp8cli"):
+            results(model)
+    assert ran_fused(model) == [False, True] and torch.equal(*outputs)
+    assert reason in caplog.text
+
+
+def test_a_compiler_gets_the_plain_layers_in_one_graph():
+    model = build()
+    fp8cli.convert(model, fuse=False)
+    expected = results(model, use_cache=False)
+    fp8cli.convert(model, fuse=True)
+    for block in model.model.layers:
+        block.compile(backend="eager", fullgraph=True)
+    assert_equal(results(model, use_cache=False), expected)
+
+
+def test_kernels_that_give_wrong_numbers_are_not_used(pretend_gpu, monkeypatch, caplog):
+    pretend_gpu("NVIDIA H100", "sm90")
+    monkeypatch.setattr(trial, "_faults", {})
+    model = build()
+    fuse(model)
+    results(model)
+    assert ran_fused(model) == [True, True]
+
+    right = stacked.cast_transposed
+    monkeypatch.setattr(stacked, "cast_transposed", lambda parts, *rest: right(parts[::-1], *rest))
+    trial._faults.clear()
+    fuse(model)
+    results(model)
+    assert ran_fused(model) == [False, False] and len(float8_names(model)) == 14
+    assert "are not fused, and so are slower than predicted: the gradient of input is off by" in caplog.text

@@ -1,0 +1,121 @@
+"""Kept casts and replayed steps change a run's speed, and nothing else."""
+
+import pytest
+import torch
+
+from fp8cli import Fp8Error
+from fp8cli.kernels import stacked
+from fp8cli.training import step as step_module
+from fp8cli.training.loss import CausalLoss
+from fp8cli.training.packing import set_up_packing
+from fp8cli.training.replay import Slots
+from tests.support import small_model, sqnr
+from tests.training.stepping import batch, make_stepper, take_steps
+
+
+def with_spare(monkeypatch, size):
+    monkeypatch.setattr(step_module, "spare_bytes", lambda _: size)
+
+
+@pytest.mark.parametrize(
+    ("settings", "casts"),
+    [({"grad_accum": 2}, [16, 8, 8]), ({"grad_accum": 2, "lora": 4}, [16, 8, 0]), ({}, [8, 8, 8])],
+)
+def test_weights_are_cast_once_for_each_time_that_they_change(monkeypatch, settings, casts):
+    cast_straight, counts, runs = stacked.cast_straight, [], []
+
+    def counting(parts, how):
+        counts[-1] += isinstance(parts[0], torch.nn.Parameter)
+        return cast_straight(parts, how)
+
+    monkeypatch.setattr(stacked, "cast_straight", counting)
+    for spare in (0, 2**40):
+        with_spare(monkeypatch, spare)
+        stepper, results = make_stepper(small_model(), {"head": "fp8"}, fuse=True, **settings), []
+        for step in range(3):
+            counts.append(0)
+            results += take_steps(stepper, [[batch(2 * step + i) for i in range(settings.get("grad_accum", 1))]])
+        runs.append([(result.loss, result.grad_norm) for result in results])
+    assert counts == [casts[0]] * 3 + casts
+    assert runs[0] == runs[1]
+
+
+def test_slots_give_the_loss_and_gradient_of_the_batch_that_fills_them(device):
+    model = small_model().to(device, torch.bfloat16 if device == "cuda" else torch.float32)
+    loss, small = CausalLoss(model, set_up_packing(model, 64)), batch(1, 2, 0.2).to(model.device)
+    slots = Slots([batch(0, 4, 0.5).to(model.device)])
+    assert slots.have_room_for([small]) and slots.are_shaped_like([small])
+    assert not slots.have_room_for([batch(0, 16, 0.2)]) and not slots.have_room_for([batch(0, 2, 0.9)])
+    assert not slots.are_shaped_like([small, small])
+    slots.fill([small])
+    assert slots.labelled == small.labelled < slots.batches[0].labelled
+    actual, expected = (loss(x) for x in (slots.batches[0], small))
+    assert actual.item() == pytest.approx(expected.item(), rel=1e-5)
+    weight = model.model.layers[0].self_attn.q_proj.weight
+    assert sqnr(*(torch.autograd.grad(x, weight)[0] for x in (actual, expected))) > 35
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("recipe", "settings"), [("auto", {}), ("auto", {"lora": 8}), ("bf16", {}), ("delayed", {})])
+def test_replayed_steps_are_the_same_steps(monkeypatch, recipe, settings):
+    # Too many samples, then too many labels, for what was recorded; and one short step.
+    kinds = [(2, 0.5)] * 4 + [(16, 0.5)] * 3 + [(2, 1.0)] * 4
+    steps = [[batch(2 * step + i, *kind) for i in range(2)] for step, kind in enumerate(kinds)]
+    del steps[9][1]
+    runs = []
+    for spare in (0, 2**40):
+        with_spare(monkeypatch, spare)
+        model = small_model("qwen2").bfloat16()
+        stepper = make_stepper(model, {"recipe": recipe}, compile=True, grad_accum=2, **settings)
+        runs.append(take_steps(stepper, steps))
+    assert stepper.replayer.replays == 6
+    assert runs[0][-1].loss < 0.98 * runs[0][0].loss
+    for replayed, plain in zip(runs[1], runs[0], strict=True):
+        assert replayed.loss == pytest.approx(plain.loss, rel=2e-3)
+        assert replayed.grad_norm == pytest.approx(plain.grad_norm, rel=0.05)
+
+
+@pytest.mark.gpu
+def test_a_replayed_step_that_is_not_finite_says_where():
+    model = small_model().bfloat16()
+    stepper = make_stepper(model, compile=True)
+    take_steps(stepper, [[batch(step)] for step in range(4)])
+    assert stepper.replayer.replays == 2
+    model.model.layers[1].mlp.up_proj.weight.data[0, 0] = torch.nan
+    with pytest.raises(Fp8Error, match=r"step 5, .*first in model\.layers\.1\.mlp\.up_proj"):
+        take_steps(stepper, [[batch(step)] for step in range(3)])
+
+
+@pytest.mark.gpu
+def test_replayed_dropout_follows_the_seed_and_the_step():
+    stepper, losses = make_stepper(small_model(attention_dropout=0.5).bfloat16(), compile=True), []
+    for step in (0, 1, 2, 3, 2, 1):
+        stepper.steps_taken = step
+        losses += [result.loss for result in stepper.step([batch(0)], lr=0.0) + stepper.drain()]
+    assert stepper.replayer.replays == 4
+    assert losses[2] == losses[4] != losses[3] and losses[1] == losses[5]
+
+
+@pytest.mark.gpu
+def test_a_model_that_reads_from_the_gpu_is_not_replayed(caplog):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    stepper = make_stepper(small_model(rope_parameters=rope).bfloat16(), compile=True)
+    assert len(take_steps(stepper, [[batch(step)] for step in range(4)])) == 4
+    assert stepper.replayer.replays == 0 and "the model waits for the GPU" in caplog.text
+
+
+@pytest.mark.gpu
+def test_a_recording_that_fails_costs_no_step(monkeypatch, caplog):
+    passes, runs = step_module.Stepper._passes, []
+
+    def failing(*arguments):
+        losses = passes(*arguments)
+        if torch.cuda.is_current_stream_capturing():
+            raise torch.OutOfMemoryError("out of memory")
+        return losses
+
+    monkeypatch.setattr(step_module.Stepper, "_passes", failing)
+    for compiled in (False, True):
+        stepper = make_stepper(small_model().bfloat16(), compile=compiled, grad_accum=2)
+        runs.append([x.loss for x in take_steps(stepper, [[batch(step), batch(9)] for step in range(5)])])
+    assert "out of memory" in caplog.text and runs[1] == pytest.approx(runs[0], rel=2e-3)

@@ -22,6 +22,8 @@ from fp8cli.planning.recipes import recipes_of
 
 VOCABULARY = 8192
 HELD_OUT_SHARE = 0.05
+# Beside the recipes, which convert every layer.
+VARIANTS = {"defaults": [], "adamw-8bit": ["--optimizer", "adamw-8bit"]}
 
 
 def prepare(work: Path) -> int:
@@ -47,12 +49,16 @@ def prepare(work: Path) -> int:
     return model.num_parameters()
 
 
+def flags_of(name: str) -> list[str]:
+    return VARIANTS.get(name, ["--recipe", name, "--layers", "all"])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
-    parser.add_argument("--recipes", nargs="+", help="default: all that this GPU has")
+    parser.add_argument("--recipes", nargs="+", help=f"or {', '.join(VARIANTS)}; default: all that this GPU has")
     arguments = parser.parse_args()
     recipes = arguments.recipes or recipes_of(resolve_target("auto").arch)
     work = arguments.work.resolve()
@@ -61,10 +67,10 @@ def main() -> None:
 
     command = [sys.executable, "-m", "fp8cli", "train", work / "model", "--steps", arguments.steps]
     command += ["--data", work / "train.jsonl", "--eval-data", work / "eval.jsonl"]
-    command += ["--seq-len", 1024, "--batch-size", 8, "--lr", 3e-4, "--warmup", 0.1, "--layers", "all"]
+    command += ["--seq-len", 1024, "--batch-size", 8, "--lr", 3e-4, "--warmup", 0.1]
     runs = [
         subprocess.Popen(
-            [*map(str, command), "--recipe", name, "--seed", str(seed), "-o", work / f"{name}-{seed}"],
+            [*map(str, command), *flags_of(name), "--seed", str(seed), "-o", work / f"{name}-{seed}"],
             stdout=sys.stderr,
         )
         for seed in arguments.seeds
@@ -75,9 +81,10 @@ def main() -> None:
     for seed in arguments.seeds:
         bf16, *others = (json.loads((work / f"{name}-{seed}" / "run.json").read_text()) for name in ("bf16", *recipes))
         print(f"seed {seed} on {bf16['device']}: held-out loss {bf16['initial_eval_loss']:.3f} at first")
-        for run in (bf16, *others):
+        for name, run in zip(("bf16", *recipes), (bf16, *others), strict=True):
             change = run["eval_loss"] / bf16["eval_loss"] - 1
-            print(f"  {run['recipe']:<18}{run['eval_loss']:.4f} ({change:+.2%}), {run['fp8_layers']} layers in float8")
+            ran = f"{run['fp8_layers']} layers in float8, {run['fused_blocks']} blocks fused"
+            print(f"  {name:<18}{run['eval_loss']:.4f} ({change:+.2%}), {ran}")
 
 
 if __name__ == "__main__":

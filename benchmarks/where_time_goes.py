@@ -19,7 +19,7 @@ KINDS = {
     "attention": "sdpa|flash|fmha|cudnn",
     "float8 products": "nvjet_(sm90_)?[qr][qr]|e4m3|e5m2",
     "bf16 products": "nvjet|gemm|cutlass|splitK",
-    "optimizer and norm": "adam|multi_tensor|lpnorm",
+    "optimizer and norm": "adam|multi_tensor|lpnorm|squares_kernel",
     "loss": "block_sums_kernel|^gradient_kernel",
     "SwiGLU": "swiglu|bound_kernel",
     "norms and rotation": "^norm_|rotary",

@@ -106,8 +106,28 @@ def _adapters(wrappers: Sequence[Any], linears: Sequence[Any], dtype: torch.dtyp
         for adapter, linear in zip(found, linears, strict=True)
     ]
     down = down if len(present) == 1 else torch.cat([adapter[0] for adapter in present])
-    up = ups[0] if len(ups) == 1 else torch.block_diag(*ups)
-    return down.to(dtype), (up * scaling).to(dtype)
+    up = ups[0] * scaling if len(ups) == 1 else _ScaledDiagonal.apply(scaling, *ups)
+    return down.to(dtype), up.to(dtype)
+
+
+class _ScaledDiagonal(torch.autograd.Function):
+    """`torch.block_diag(*blocks) * scaling`, in half the launches."""
+
+    @staticmethod
+    def forward(ctx: Any, scaling: float, *blocks: torch.Tensor) -> torch.Tensor:
+        ctx.scaling, ctx.sizes = scaling, tuple(zip(*(block.shape for block in blocks), strict=True))
+        out = blocks[0].new_zeros(*map(sum, ctx.sizes))
+        for block, place in zip(blocks, _diagonal(out, *ctx.sizes), strict=True):
+            torch.mul(block, scaling, out=place)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        return None, *(part * ctx.scaling for part in _diagonal(gradient, *ctx.sizes))
+
+
+def _diagonal(matrix: torch.Tensor, heights: Sequence[int], widths: Sequence[int]) -> list[torch.Tensor]:
+    return [rows.split_with_sizes(widths, 1)[index] for index, rows in enumerate(matrix.split_with_sizes(heights))]
 
 
 def _adapter(wrapper: Any) -> tuple[torch.Tensor, torch.Tensor, float] | None:

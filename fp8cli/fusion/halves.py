@@ -17,9 +17,11 @@ from fp8cli.fusion.projection import (
     Trace,
     announce,
     cast_gradient,
+    input_gradient,
     project,
     project_backward,
-    weight_gradients,
+    side_gradients,
+    with_weight_gradients,
     zero_maxima,
 )
 from fp8cli.kernels.rotary import Rotation
@@ -69,10 +71,12 @@ class BeforeAttention(torch.autograd.Function):
                 lambda: kernels.stacked.cast_transposed(
                     [x], call.backward[1].dtype, x_maximum, (inverse_rms, norm_weight)
                 ),
+                wants_grad_input=any(ctx.needs_input_grad[1:3]),  # not the first block, under LoRA
             )
-            grad_x, grad_norm = kernels.norm.norm_backward(
-                grad_normed, grad_residual.contiguous(), x, inverse_rms, norm_weight, unused, ctx.needs_input_grad[2]
-            )
+            grad_x = grad_norm = None
+            if grad_normed is not None:
+                inputs = (grad_normed, grad_residual.contiguous(), x, inverse_rms, norm_weight)
+                grad_x, grad_norm = kernels.norm.norm_backward(*inputs, unused, ctx.needs_input_grad[2])
         return None, grad_x, grad_norm, None, None, *((None, None) if grad_norms is None else grad_norms), *grad_layer
 
 
@@ -126,7 +130,8 @@ class AfterAttention(torch.autograd.Function):
                     down_trace = down_trace._replace(lora_input=hidden)
 
             dy = cast_gradient(call, grad_out, None, down_wanted)
-            grad_hidden, grad_down = project_backward(call, down_layer, down_wanted, down_trace, dy, None)
+            grad_down, added = side_gradients(call, down_layer, down_wanted, down_trace, dy)
+            grad_hidden = input_gradient(call, down_layer, down_trace, dy, added)
             wants_plain = in_wanted.bias or in_layer.lora_a is not None
             again = (dtype, hidden_maximum) if down_wanted.trains else None
             grad_gate_up, hidden_t = kernels.swiglu.swiglu_backward(
@@ -134,7 +139,7 @@ class AfterAttention(torch.autograd.Function):
             )
             del grad_hidden, gate_up
             if hidden_t:
-                grad_down = grad_down._replace(first=weight_gradients(call, down_layer, dy, hidden_t).first)
+                grad_down = with_weight_gradients(grad_down, call, down_layer, dy, hidden_t)
             del hidden_t, dy
             grad_normed, grad_in = project_backward(
                 *(call, in_layer, in_wanted, in_trace, grad_gate_up),

@@ -20,6 +20,8 @@ from fp8cli.kernels.swiglu import Gradient
 # Up to this contracted size, fast accumulation's error is about a tenth of float8's rounding.
 FAST_ACCUMULATION_LIMIT = 32768
 
+Factors = tuple[torch.Tensor, torch.Tensor]  # [T, all ranks] and [all ranks, I]
+
 
 class Kernels(NamedTuple):
     stacked: ModuleType
@@ -127,15 +129,8 @@ def cast_gradient(call: Call, dy: torch.Tensor, maximum: torch.Tensor | None, wa
     return Gradient(*cast_operands_by(dy, call.spec, call.backward[0], maximum, wanted.trains), dy)
 
 
-def project_backward(
-    call: Call,
-    layer: Projection,
-    wanted: Projection,
-    trace: Trace,
-    dy: Gradient,
-    transposed_input: Callable[[], Operand] | None,
-) -> tuple[torch.Tensor, Projection]:
-    """The input's gradient, and the layer's. Without `transposed_input`, the weights' is left to `weight_gradients`."""
+def input_gradient(call: Call, layer: Projection, trace: Trace, dy: Gradient, added: Factors | None) -> torch.Tensor:
+    """`added` is the adapters' share, from `side_gradients`."""
     format = call.backward[1]
 
     def cast() -> Operand:
@@ -147,24 +142,48 @@ def project_backward(
         w8_t = stored_transposed(layer.first, layer.stored_scale, format, call.spec)
     assert dy.straight
     grad_input = _backward_product(call, dy.straight, w8_t, call.dtype)
-    del w8_t
-    gradients = Projection(None)
-    if wanted.trains and transposed_input:
-        gradients = weight_gradients(call, layer, dy, transposed_input())
-    if wanted.bias and dy.plain is not None:
-        gradients = gradients._replace(bias=dy.plain.sum(0, dtype=layer.bias.dtype))
-    if layer.lora_a is not None and dy.plain is not None:
-        plain = dy.plain.to(call.dtype)
-        grad_hidden = plain @ layer.lora_b
-        grad_input.addmm_(grad_hidden, layer.lora_a)
-        gradients = gradients._replace(lora_a=grad_hidden.t() @ trace.lora_input, lora_b=plain.t() @ trace.lora_hidden)
-    return grad_input, gradients
+    return grad_input.addmm_(*added) if added else grad_input
 
 
-def weight_gradients(call: Call, layer: Projection, dy: Gradient, x8_t: Operand) -> Projection:
+def side_gradients(
+    call: Call, layer: Projection, wanted: Projection, trace: Trace, dy: Gradient
+) -> tuple[Projection, Factors | None]:
+    """Those of the bias and the adapters; and the adapters' share of the input's, not yet multiplied out."""
+    if dy.plain is None:
+        return Projection(None), None
+    gradients = Projection(None, bias=dy.plain.sum(0, dtype=layer.bias.dtype) if wanted.bias else None)
+    if layer.lora_a is None:
+        return gradients, None
+    plain = dy.plain.to(call.dtype)
+    grad_hidden = plain @ layer.lora_b
+    gradients = gradients._replace(lora_a=grad_hidden.t() @ trace.lora_input, lora_b=plain.t() @ trace.lora_hidden)
+    return gradients, (grad_hidden, layer.lora_a)
+
+
+def with_weight_gradients(
+    gradients: Projection, call: Call, layer: Projection, dy: Gradient, x8_t: Operand
+) -> Projection:
     assert dy.transposed
     stack = _backward_product(call, dy.transposed, x8_t, layer.first.dtype)
-    return Projection(*stack.split_with_sizes([weight.shape[0] for weight in layer.weights]))
+    parts = stack.split_with_sizes([weight.shape[0] for weight in layer.weights])
+    return Projection(*parts, *gradients[len(parts) :])
+
+
+def project_backward(
+    call: Call,
+    layer: Projection,
+    wanted: Projection,
+    trace: Trace,
+    dy: Gradient,
+    transposed_input: Callable[[], Operand],
+    wants_grad_input: bool = True,
+) -> tuple[Any, Projection]:
+    """The input's gradient, and the layer's."""
+    gradients, added = side_gradients(call, layer, wanted, trace, dy)
+    grad_input = input_gradient(call, layer, trace, dy, added) if wants_grad_input else None
+    if wanted.trains:
+        gradients = with_weight_gradients(gradients, call, layer, dy, transposed_input())
+    return grad_input, gradients
 
 
 def _backward_product(call: Call, a: Operand, b: Operand, dtype: torch.dtype) -> torch.Tensor:

@@ -13,9 +13,10 @@ from fp8cli.kernels.cross_entropy import (
     gradient_limit,
 )
 from fp8cli.kernels.layouts import padded
-from fp8cli.kernels.tiles_triton import store_tile, tile_corner
+from fp8cli.kernels.tiles_triton import Tiling, store_tile, tile_corner
 
-HEIGHT, WIDTH, STACK, WARPS = 64, 128, 8, 8
+# Keyed by whether the transposed copy is written.
+TILES = {True: Tiling(128, 32, stack=4, warps=4), False: Tiling(128, 128, stack=1, warps=8)}
 
 
 @triton.jit
@@ -105,8 +106,9 @@ def write_gradient(
     tokens, vocabulary = logits.shape
     out = straight if straight is not None else transposed
     assert out is not None
+    tiling = TILES[transposed is not None]
     with torch.cuda.device_of(logits):
-        gradient_kernel[(-(-tokens // HEIGHT) * -(-vocabulary // WIDTH),)](
+        gradient_kernel[tiling.grid(tokens, vocabulary)](
             logits,
             log_denominators,
             labels,
@@ -124,8 +126,5 @@ def write_gradient(
             IGNORED,
             straight is not None,
             transposed is not None,
-            HEIGHT,
-            WIDTH,
-            STACK,
-            num_warps=WARPS,
+            **tiling.options,
         )

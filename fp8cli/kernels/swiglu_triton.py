@@ -9,6 +9,7 @@ from fp8cli.kernels.rows_triton import launch_rows, read_chunk, row_options, wri
 from fp8cli.kernels.stacked import RowCast
 from fp8cli.kernels.swiglu import STEEPEST_SILU, Gradient
 from fp8cli.kernels.tiles_triton import (
+    Tiling,
     magnitude_bits,
     multiplied,
     multiplier_and_scale,
@@ -18,7 +19,8 @@ from fp8cli.kernels.tiles_triton import (
     tile_corner,
 )
 
-HEIGHT, WIDTH, STACK, WARPS = 64, 64, 8, 8
+# Keyed by whether the transposed copies are written.
+TILES = {True: Tiling(32, 128, stack=16, warps=8), False: Tiling(32, 128, stack=1, warps=8)}
 STEEPEST = tl.constexpr(STEEPEST_SILU)
 
 
@@ -136,10 +138,10 @@ def swiglu_backward(
     transposed = straight.new_empty((2 * cols, padded(rows))) if wants_transposed else None
     plain = torch.empty_like(gate_up) if wants_plain else None
     again = output and (straight.new_empty((cols, padded(rows)), dtype=output[0]), torch.empty_like(bound))
-    swiglu_backward_kernel[(-(-rows // HEIGHT) * -(-cols // WIDTH),)](
+    tiling = TILES[wants_transposed]
+    swiglu_backward_kernel[tiling.grid(rows, cols)](
         *(gradient, gate_up, bound, straight, transposed, scale, plain, output and output[1], *(again or (None, None))),
         *(rows, cols, padded(rows), torch.finfo(dtype).max, output and torch.finfo(output[0]).max),
-        *(HEIGHT, WIDTH, STACK),
-        num_warps=WARPS,
+        **tiling.options,
     )
     return Gradient((straight, scale), None if transposed is None else (transposed, scale), plain), again

@@ -1,5 +1,7 @@
 """What the float8 kernels share: reading, scaling and writing one tile."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -12,6 +14,22 @@ TILE = BLOCK
 
 INF_BITS = tl.constexpr(0x7F800000)
 SMALLEST = tl.constexpr(SMALLEST_MAXIMUM)
+
+
+class Tiling(NamedTuple):
+    """For a kernel that goes by `tile_corner`."""
+
+    height: int
+    width: int
+    stack: int
+    warps: int
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"HEIGHT": self.height, "WIDTH": self.width, "STACK": self.stack, "num_warps": self.warps}
+
+    def grid(self, rows: int, cols: int) -> tuple[int]:
+        return (-(-rows // self.height) * -(-cols // self.width),)
 
 
 def kernel_input(x: torch.Tensor) -> torch.Tensor:

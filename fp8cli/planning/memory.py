@@ -18,8 +18,6 @@ SHARE_FOR_CASTS = 1 / 3
 def peak_bytes(work: Workload, chosen: Mapping[str, Products]) -> float:
     """Activations are freed as the gradients appear, unless earlier micro-batches have made those already."""
     options, fused, unfused = work.options, work.fused(chosen), work.unfused(chosen)
-    stored = sum(layer.weights for layer in work.layers if work.is_stored(layer, chosen[layer.name]))
-    lasting = 2 * work.parameters - stored + (MOMENT_BYTES[options.optimizer] + 2 * bool(options.lora)) * work.trained
     heads = [layer for layer in unfused if layer.kind == "head"]
     saved = sum(_block_saves(work, block) for block in fused)
     saved += sum(_layer_saves(work, layer, chosen[layer.name]) for layer in unfused if layer.kind != "head")
@@ -40,7 +38,7 @@ def peak_bytes(work: Workload, chosen: Mapping[str, Products]) -> float:
     )
     if work.micro_batches > 1:
         at_the_turn += gradients
-    return lasting + max(at_the_turn, at_the_end + stream)
+    return _lasting_bytes(work, chosen) + max(at_the_turn, at_the_end + stream)
 
 
 def kept_bytes(work: Workload, chosen: Mapping[str, Products], card_gb: float) -> float:
@@ -58,11 +56,19 @@ def is_replayed(work: Workload, chosen: Mapping[str, Products], card_gb: float) 
 
     All blocks must be like Llama's, which do the same work on every call.
     """
-    if not (work.can_replay and work.options.compile) or work.options.saves_memory or len(work.blocks) != work.depth:
+    options = work.options
+    if not (work.can_replay and options.compile) or options.activation_checkpointing or len(work.blocks) != work.depth:
         return False
     peak = peak_bytes(work, chosen)
-    passing = peak - 2 * work.parameters - MOMENT_BYTES["adamw"] * work.trained
+    passing = peak - _lasting_bytes(work, chosen)
     return peak + kept_bytes(work, chosen, card_gb) + passing <= card_gb * GIB
+
+
+def _lasting_bytes(work: Workload, chosen: Mapping[str, Products]) -> float:
+    """Weights, adapters and moments."""
+    stored = sum(layer.weights for layer in work.layers if work.is_stored(layer, chosen[layer.name]))
+    for_each_trained = MOMENT_BYTES[work.options.optimizer] + 2 * bool(work.options.lora)
+    return 2 * work.parameters - stored + for_each_trained * work.trained
 
 
 def _block_saves(work: Workload, block: Block) -> float:

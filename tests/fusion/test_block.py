@@ -120,7 +120,7 @@ def test_padded_rows_and_positions_of_their_own(device):
 
 def test_a_block_runs_four_products_a_pass_and_every_layer_is_seen():
     model = build()
-    fuse(model)
+    fuse(model, recipe="tensorwise")
     with ScaledMmCalls() as calls, watch_float8() as seen:
         results(model)
     assert len(calls.calls) == 2 * 4 * 3
@@ -129,7 +129,7 @@ def test_a_block_runs_four_products_a_pass_and_every_layer_is_seen():
 
 def test_frozen_weights_get_no_product_and_no_gradient():
     model = build()
-    fuse(model)
+    fuse(model, recipe="tensorwise")
     whole = results(model)
     for block in model.model.layers:
         for module in (block.self_attn, block.mlp.up_proj, block.input_layernorm):

@@ -94,6 +94,10 @@ def uses_the_family_of(arch, launch):
     )
 
 
+def pairs_per_thread(tiling):
+    return tiling.height * tiling.width // (32 * tiling.warps) // 2
+
+
 def adamw_step(moment_dtype=torch.bfloat16, scales=None):
     tensors = [torch.zeros(4096, dtype=dtype) for dtype in (torch.bfloat16,) * 2 + (moment_dtype,) * 2]
     adamw_triton.adamw(*tensors, torch.ones(()), Update(0.9, 0.1, 0.95, 0.05, 1e-3, 1.0, 1e-8, 0.0), 7, scales)
@@ -145,8 +149,8 @@ def test_no_float8_conversion_is_shared(compiled_for, layouts):
         cast(torch.zeros(shape, dtype=torch.bfloat16), torch.float8_e4m3fn, layouts)
         kernel = launches[-1].kernel
         values = cast_triton.TILE * (STRIP if "strips" in kernel.name else cast_triton.TILE)
-        pairs_per_thread = values // (32 * kernel.metadata.num_warps) // 2
-        assert kernel.asm["sass"].count("SATFINITE.E4M3.F32") == 2 * pairs_per_thread
+        pairs = values // (32 * kernel.metadata.num_warps) // 2
+        assert kernel.asm["sass"].count("SATFINITE.E4M3.F32") == 2 * pairs
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -154,8 +158,7 @@ def test_nor_do_those_of_the_heads_gradient_or_of_float32(compiled_for, dtype):
     launches, logits = compiled_for("sm90"), torch.zeros(256, 384, dtype=dtype)
     straight, transposed, _ = cast_triton.cast(logits, torch.float8_e5m2, Layouts(True, True), torch.ones(()))
     cross_entropy_triton.write_gradient(logits, torch.zeros(256), torch.zeros(256).long(), straight, transposed)
-    loss = cross_entropy_triton
-    pairs = [64, loss.HEIGHT * loss.WIDTH // (32 * loss.WARPS)]
+    pairs = [64, 2 * pairs_per_thread(cross_entropy_triton.TILES[True])]
     assert [launch.assembly.count("satfinite.e5m2x2.f32") for launch in launches] == pairs
 
 
@@ -163,8 +166,7 @@ def test_nor_do_those_of_swiglus_gradient(compiled_for):
     launches, one, glu = compiled_for("sm90"), torch.ones(()), swiglu_triton
     gradient, gate_up = (torch.zeros(256, width, dtype=torch.bfloat16) for width in (384, 768))
     glu.swiglu_backward(gradient, gate_up, torch.ones(256), one, torch.float8_e5m2, True, False, None)
-    pairs_per_thread = glu.HEIGHT * glu.WIDTH // (32 * glu.WARPS) // 2
-    assert launches[-1].kernel.asm["sass"].count("SATFINITE.E5M2.F32") == 4 * pairs_per_thread
+    assert launches[-1].kernel.asm["sass"].count("SATFINITE.E5M2.F32") == 4 * pairs_per_thread(glu.TILES[True])
 
 
 @pytest.mark.parametrize(("arch", "expected"), [("sm89", True), ("sm90", False)])

@@ -3,10 +3,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fp8cli.kernels import swiglu
 from fp8cli.kernels.cast import cast_twin
 from fp8cli.kernels.cast_fine import cast_fine_twin
 from fp8cli.kernels.cross_entropy import block_sums_twin, log_denominator
 from fp8cli.kernels.layouts import Layouts
+from fp8cli.kernels.stacked import RowCast
 from tests.kernels.cases import MX_NVIDIA
 from tests.support import sqnr
 
@@ -59,3 +61,15 @@ def test_mx_is_torchaos_bit_for_bit_in_nvidias_order():
         # The padding is ours to fill: it only meets zeros.
         is_real = to_blocked(torch.ones_like(their_scale.view(torch.uint8))).flatten() > 0
         assert torch.equal(scale.flatten()[is_real], to_blocked(their_scale.view(torch.uint8)).flatten()[is_real])
+
+
+def test_swiglus_gradient_stays_within_its_bound_and_loses_nothing_by_it():
+    gate_up, gradient = torch.randn(64, 512) * 3, torch.randn(64, 256) * torch.rand(64, 1).mul(-9).exp()
+    gate_up[7, 300] = 3000  # as in the first token of a trained model
+    *_, reach = swiglu.swiglu_cast(gate_up, RowCast(torch.float8_e4m3fn, True, torch.zeros(())))
+    bound = torch.zeros(())
+    result, _ = swiglu.swiglu_backward(gradient, gate_up, reach, bound, torch.float8_e5m2, False, True, None)
+    assert result.plain.abs().max() <= bound
+    by_maximum, _, scale = cast_twin(result.plain, torch.float8_e5m2, Layouts(True, False))
+    errors = [(data.float() * x / result.plain - 1).abs().mean() for data, x in (result.straight, (by_maximum, scale))]
+    assert errors[0] < 1.1 * errors[1]

@@ -56,7 +56,16 @@ def test_slots_give_the_loss_and_gradient_of_the_batch_that_fills_them(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("recipe", "settings"), [("auto", {}), ("auto", {"lora": 8}), ("bf16", {}), ("delayed", {})])
+@pytest.mark.parametrize(
+    ("recipe", "settings"),
+    [
+        ("auto", {}),
+        ("auto", {"lora": 8}),
+        ("auto", {"lora": 8, "lora_base": "fp8", "recompute_mlp": True}),
+        ("bf16", {}),
+        ("delayed", {}),
+    ],
+)
 def test_replayed_steps_are_the_same_steps(monkeypatch, recipe, settings):
     # Too many samples, then too many labels, for what was recorded; and one short step.
     kinds = [(2, 0.5)] * 4 + [(16, 0.5)] * 3 + [(2, 1.0)] * 4

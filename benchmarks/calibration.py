@@ -60,15 +60,20 @@ def measure(name: str) -> dict[str, Any]:
     return line
 
 
-def compare(line: dict[str, Any]) -> str:
+def predicted_and_measured(line: dict[str, Any]) -> list[tuple[float, float]]:
+    """Of the speed-up, and of the peak memory."""
     name, ours = line["shape"], line["fp8"]
     *_, rows, lora = SHAPES[name]
     model = build_model(config_of(name), "meta", torch.bfloat16)
     plan = make_plan(model, settle({"arch": line["card"], "tokens": rows * SEQ_LEN, "lora": lora}, "inspect"))
-    pairs = [
+    return [
         (plan.predicted_speedup, line["bf16-compiled"]["step_ms"] / ours["step_ms"]),
         (plan.prediction.memory_gib, ours["peak_memory_gib"]),
     ]
+
+
+def compare(line: dict[str, Any]) -> str:
+    name, rows, pairs = line["shape"], SHAPES[line["shape"]][2], predicted_and_measured(line)
     cells = [f"{predicted:.2f} | {measured:.2f} | {predicted / measured - 1:+.0%}" for predicted, measured in pairs]
     return f"| {name}{' (held out)' * (name in HELD_OUT)} | {rows * SEQ_LEN} | {' | '.join(cells)} |"
 

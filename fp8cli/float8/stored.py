@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fp8cli.errors import Fp8Error
 from fp8cli.float8.linear import Float8Layer
 from fp8cli.float8.operands import cast_operands, watchers
 from fp8cli.float8.products import without_padding
@@ -31,6 +32,8 @@ class StoredLinear(nn.Linear):
         return self._product(input, None)
 
     def _product(self, x: torch.Tensor, spec: Spec | None) -> torch.Tensor:
+        if not x.is_floating_point():
+            raise Fp8Error("This model casts its activations to its weights' dtype. Leave out --lora-base fp8.")
         flat = x.reshape(-1, x.shape[-1])
         spec = spec if x.numel() else None
         out = _StoredProduct.apply(flat, self.weight, self.weight_scale, self.stored_dtype, spec)

@@ -43,6 +43,8 @@ class FusedBlock(nn.Module):
     ran_fused = False
 
     def forward(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(self, FusedBlock):  # reverted, under a wrapper that still holds this method
+            return type(self).forward(self, hidden_states, *args, **kwargs)
         # A compiler makes its own kernels of the plain layers.
         inputs = None if torch.compiler.is_compiling() else self._fused_inputs(hidden_states, args, kwargs)
         if inputs is None:
@@ -91,7 +93,7 @@ def unfuse_block(block: FusedBlock) -> None:
 
 @functools.cache
 def _say_once(name: str, reason: str) -> None:
-    log.info("A %s runs its float8 layers one by one, which is slower than fused: %s.", name, reason)
+    log.warning("A %s runs its float8 layers one by one, which is slower than fused: %s.", name, reason)
 
 
 def _classes(block: Any, parts: Parts | None) -> tuple[type, ...]:

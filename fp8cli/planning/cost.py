@@ -12,7 +12,7 @@ from fp8cli.hardware.scalings import multiple_of
 from fp8cli.hardware.target import Target
 from fp8cli.kernels.layouts import padded
 from fp8cli.planning.layers import Layer
-from fp8cli.planning.memory import GIB, is_replayed, kept_bytes, peak_bytes
+from fp8cli.planning.memory import GIB, can_be_replayed, kept_bytes, peak_bytes
 from fp8cli.planning.options import PlanOptions
 from fp8cli.planning.plan import Prediction
 from fp8cli.planning.recipes import Product, Products
@@ -39,7 +39,7 @@ ADAPTER_BYTES = 8.0  # likewise
 HOST_SECONDS = {True: 310e-6, False: 660e-6}
 FLOAT8_HOST_SECONDS = {True: 490e-6, False: 710e-6}  # on top, for a float8 layer
 FUSED_HOST_SECONDS = 5.5e-3  # for a whole block
-ADAPTER_HOST_FACTOR = 1.4
+ADAPTER_HOST_FACTOR = 1.8
 FUSED_KERNELS = 26  # beside its products
 # Another framework's loop waits for the GPU in every step, so the host cannot launch a forward pass ahead of it.
 FRAMEWORK_HOST_FACTOR = {True: 1.0, False: 1.2}
@@ -111,7 +111,8 @@ class CostModel:
             bf16_memory_gib=round(peak_bytes(work, plain) / GIB, 2),
             fused_blocks=len(work.fused(ways)),
             keeps_casts=kept > 0,
-            is_replayed=not self.in_framework and is_replayed(work, ways, self.card.memory_gb),
+            is_replayed=self._is_replayed(ways),
+            waits_for_host=self._host_seconds(ways, compiled) > self._gpu_seconds(ways, compiled, optimizer, kept > 0),
         )
 
     def _product_seconds(self, flops: float, rate: float, traffic: float) -> float:
@@ -186,21 +187,29 @@ class CostModel:
     def _step_seconds(
         self, chosen: Mapping[str, Products], compiled: bool, optimizer: str, keeps_casts: bool = False
     ) -> float:
-        """For each micro-batch."""
+        """For each micro-batch. With torch's optimizer the loop is not ours, and nothing is replayed."""
+        gpu = self._gpu_seconds(chosen, compiled, optimizer, keeps_casts)
+        is_replayed = optimizer != "torch" and self._is_replayed(chosen)
+        return gpu if is_replayed else max(gpu, self._host_seconds(chosen, compiled))
+
+    def _is_replayed(self, chosen: Mapping[str, Products]) -> bool:
+        return not self.in_framework and can_be_replayed(self.work, chosen, self.card.memory_gb)
+
+    def _gpu_seconds(self, chosen: Mapping[str, Products], compiled: bool, optimizer: str, keeps_casts: bool) -> float:
         work = self.work
         updating = OPTIMIZER_BYTES[optimizer] + ACCUMULATION_BYTES * (work.micro_batches - 1)
         gpu = GEMM_LATENCY + self.attention_seconds + work.trained * updating / work.micro_batches / self.bandwidth
-        host = 0.0
         weight_casts = (0.0 if self.options.lora else 1 / work.micro_batches) if keeps_casts else 1.0
-        block_host = FUSED_HOST_SECONDS * (ADAPTER_HOST_FACTOR if self.options.lora else 1)
         for block in work.fused(chosen):
             gpu += self._block_seconds(block, chosen[block.layers[0].name], weight_casts)
-            host += (work.forward_passes(block.layers[0]) + 2) / 3 * block_host
         for layer in work.unfused(chosen):
-            products = chosen[layer.name]
-            gpu += self._layer_seconds(layer, products, compiled) + self._around(layer, compiled)
-            launching = HOST_SECONDS[compiled] + FLOAT8_HOST_SECONDS[compiled] * any(products)
-            host += (work.forward_passes(layer) + 2) / 3 * launching
-        if optimizer != "torch" and is_replayed(work, chosen, self.card.memory_gb):
-            return gpu
-        return max(gpu, host * (FRAMEWORK_HOST_FACTOR[compiled] if self.in_framework else 1))
+            gpu += self._layer_seconds(layer, chosen[layer.name], compiled) + self._around(layer, compiled)
+        return gpu
+
+    def _host_seconds(self, chosen: Mapping[str, Products], compiled: bool) -> float:
+        work, for_a_block = self.work, FUSED_HOST_SECONDS * (ADAPTER_HOST_FACTOR if self.options.lora else 1)
+        launching = [(block.layers[0], for_a_block) for block in work.fused(chosen)]
+        for layer in work.unfused(chosen):
+            launching.append((layer, HOST_SECONDS[compiled] + FLOAT8_HOST_SECONDS[compiled] * any(chosen[layer.name])))
+        host = sum((work.forward_passes(layer) + 2) / 3 * seconds for layer, seconds in launching)
+        return host * (FRAMEWORK_HOST_FACTOR[compiled] if self.in_framework else 1)

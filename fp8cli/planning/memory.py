@@ -51,7 +51,7 @@ def kept_bytes(work: Workload, chosen: Mapping[str, Products], card_gb: float) -
     return size if size <= SHARE_FOR_CASTS * (card_gb * GIB - peak_bytes(work, chosen)) else 0.0
 
 
-def is_replayed(work: Workload, chosen: Mapping[str, Products], card_gb: float) -> bool:
+def can_be_replayed(work: Workload, chosen: Mapping[str, Products], card_gb: float) -> bool:
     """Whether `fp8 train` will record its step as a CUDA graph. That takes room for a second step's tensors.
 
     All blocks must be like Llama's, which do the same work on every call.

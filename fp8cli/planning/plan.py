@@ -56,6 +56,7 @@ class Prediction:
     # What `fp8 train` spends spare memory on.
     keeps_casts: bool = False
     is_replayed: bool = False
+    waits_for_host: bool = False  # unless it is replayed
 
 
 @dataclass(frozen=True)

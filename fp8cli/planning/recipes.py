@@ -68,7 +68,9 @@ def make_product(arch: Arch, scaling: str, is_backward: bool = False) -> Product
 
 
 def fused_products(arch: Arch) -> set[Products]:
-    """A block is fused if all its layers have the same one of these."""
+    """A block is fused if all its layers have the same one of these. The kernels do not run on Intel's cards."""
+    if arch.name == "xpu":
+        return set()
     return {make_recipe(name, arch).layer for name in FUSED_RECIPES if name in recipes_of(arch)}
 
 

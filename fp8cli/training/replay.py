@@ -73,8 +73,10 @@ class _Recording(NamedTuple):
 
 
 class Replayer:
-    def __init__(self, parameters: Sequence[torch.Tensor], micro_batches: int) -> None:
-        self.parameters, self.micro_batches = parameters, micro_batches
+    def __init__(
+        self, parameters: Sequence[torch.Tensor], micro_batches: int, say_why_not: Callable[[str], None]
+    ) -> None:
+        self.parameters, self.micro_batches, self._say_why_not = parameters, micro_batches, say_why_not
         self.replays, self._has_given_up = 0, False
         self._slots: Slots | None = None
         self._recording: _Recording | None = None
@@ -127,8 +129,4 @@ class Replayer:
 
     def _give_up(self, reason: str) -> None:
         self._has_given_up = True
-        warn_not_replayed(reason)
-
-
-def warn_not_replayed(reason: str) -> None:
-    log.warning("Steps are not replayed as a CUDA graph, so a small model runs slower than predicted: %s.", reason)
+        self._say_why_not(reason)

@@ -1,5 +1,6 @@
 """One optimizer step, through accelerate. `fp8 train` runs it, and `fp8 bench` times it."""
 
+import functools
 import logging
 import math
 import os
@@ -33,7 +34,7 @@ from fp8cli.training.lora import plan_under_adapters
 from fp8cli.training.loss import make_loss
 from fp8cli.training.optimizer import AdamW
 from fp8cli.training.packing import Packing
-from fp8cli.training.replay import Replayer, warn_not_replayed
+from fp8cli.training.replay import Replayer
 from fp8cli.training.spare_memory import cast_bytes, passing_bytes, spare_bytes, weights_to_keep
 from fp8cli.training.storing import store_base
 
@@ -84,6 +85,11 @@ def plan_for_training(model: PreTrainedModel, request: Request, config: StepConf
     workload |= {"tokens": config.batch_size * width, "compile": is_compiled(config, request.target)}
     batching = Batching(width, config.micro_batches, can_replay=is_packed)
     return make_plan(model, request, batching=batching, **workload)
+
+
+def _say_not_replayed(plan: Plan, reason: str) -> None:
+    level = logging.WARNING if plan.prediction.waits_for_host else logging.DEBUG
+    log.log(level, "Steps are not replayed as a CUDA graph, so this model runs slower than predicted: %s.", reason)
 
 
 class Stepper:
@@ -194,18 +200,19 @@ class Stepper:
 
     def _spend_spare_memory(self) -> None:
         device, micro_batches = self.accelerator.device, self.config.micro_batches
-        spare = spare_bytes(device) - self.adamw.state_bytes()  # the first step ran before that was made
+        spare = spare_bytes(device) - self.adamw.state_bytes()  # the first passes ran without it
         weights = weights_to_keep(self.model, self.plan, micro_batches, spare)
         self._kept = KeptCasts(weights)
         if device.type != "cuda" or not self.plan.prediction.is_replayed:
             return
+        say_not_replayed = functools.partial(_say_not_replayed, self.plan)
         if not self.loss.is_fused or self.packing is not Packing.BOUNDARIES:
-            warn_not_replayed("the model makes its own loss or attention mask")
+            say_not_replayed("the model makes its own loss or attention mask")
         elif passing_bytes(device, self.model) > spare - cast_bytes(weights):
             # A recording holds its memory, and an epoch's short last step needs as much again.
-            warn_not_replayed("too little memory is free")
+            say_not_replayed("too little memory is free")
         else:
-            self.replayer = Replayer(self.adamw.parameters(), micro_batches)
+            self.replayer = Replayer(self.adamw.parameters(), micro_batches, say_not_replayed)
 
     def _seed_dropout(self) -> None:
         """From the seed and the step alone, so that a checkpoint needs no generator's state."""

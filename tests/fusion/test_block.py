@@ -1,5 +1,4 @@
 import copy
-import logging
 import math
 import pickle
 
@@ -200,6 +199,7 @@ def test_fusing_keeps_the_model_and_reverts():
         ran_fused(other)
         assert_equal(results(other), expected)
         assert ran_fused(other) == [True, True]
+    model.model.layers[1].forward = model.model.layers[1].forward  # as wrappers hold it
     fp8cli.revert(model)
     assert list(map(type, model.modules())) == classes
     assert_equal(results(model), exact)
@@ -273,8 +273,7 @@ def test_a_block_that_was_changed_afterwards_runs_as_written_and_says_so(caplog,
         fp8cli.convert(model, fuse=fuses)
         change(model)
         model.model.layers[0].register_forward_hook(lambda _module, _inputs, output: outputs.append(output))
-        with caplog.at_level(logging.INFO, "fp8cli"):
-            results(model)
+        results(model)
     assert ran_fused(model) == [False, True] and torch.equal(*outputs)
     assert reason in caplog.text
 

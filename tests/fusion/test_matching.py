@@ -61,6 +61,7 @@ def test_the_plan_counts_on_no_fusion_that_would_fall_back():
     assert fused_blocks(small_model().half()) == 0
     model = small_model()
     assert [fused_blocks(model, recipe=name) for name in ("tensorwise", "rowwise", "bf16")] == [2, 0, 0]
+    assert fused_blocks(model, arch="xpu", layers="all") == 0
     assert (fused_blocks(model, fuse=False), fused_blocks(model, exclude="*.0.mlp.up_proj")) == (0, 1)
     model.model.layers[0].mlp.register_forward_hook(lambda *_: None)
     assert fused_blocks(model) == 1

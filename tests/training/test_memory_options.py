@@ -6,7 +6,8 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from fp8cli.float8.stored import StoredLinear
+from fp8cli import Fp8Error
+from fp8cli.float8.stored import StoredLinear, store_together
 from fp8cli.kernels import moments
 from fp8cli.training.optimizer import AdamW
 from tests.support import read_run, small_model, sqnr
@@ -55,7 +56,11 @@ def test_8_bit_adamw_goes_where_torchs_goes(device, beta2, dtype):
 
 
 @pytest.mark.parametrize(
-    "flags", [("--optimizer", "adamw-8bit", "--recompute-mlp"), ("--lora", 4, "--lora-base", "fp8", "--fuse")]
+    "flags",
+    [
+        ("--optimizer", "adamw-8bit", "--recompute-mlp"),
+        ("--lora", 4, "--lora-base", "fp8", "--fuse", "--activation-checkpointing"),
+    ],
 )
 def test_a_run_with_memory_options_learns_and_resumes_exactly(fp8, fails, tmp_path, chat_folder, chats, flags):
     command = ("train", chat_folder, "--data", chats, "--eval-data", chats, "--seq-len", 64, "--lr", 5e-3, *flags)
@@ -118,3 +123,10 @@ def test_a_base_in_float8_has_a_byte_a_weight_and_trains_alike(device, model_typ
 )
 def test_an_option_that_would_save_nothing_is_refused(fails, chat_folder, chats, flags, message):
     assert message in fails("train", chat_folder, "--data", chats, *flags, code=2)
+
+
+def test_activations_cast_to_the_stored_dtype_are_an_error():
+    layer = torch.nn.Linear(16, 16)
+    store_together([layer], torch.float8_e4m3fn, torch.device("cpu"))
+    with pytest.raises(Fp8Error, match="Leave out --lora-base fp8"):
+        layer(torch.randn(2, 16).to(layer.weight.dtype))

@@ -3,13 +3,14 @@
 import pytest
 import torch
 
+import fp8cli
 from fp8cli import Fp8Error
 from fp8cli.kernels import stacked
 from fp8cli.training import step as step_module
 from fp8cli.training.loss import CausalLoss
 from fp8cli.training.packing import set_up_packing
 from fp8cli.training.replay import Slots
-from tests.support import small_model, sqnr
+from tests.support import LLAMA_8B, meta_model, small_model, sqnr
 from tests.training.stepping import batch, make_stepper, take_steps
 
 
@@ -128,3 +129,9 @@ def test_a_recording_that_fails_costs_no_step(monkeypatch, caplog):
         stepper = make_stepper(small_model().bfloat16(), compile=compiled, grad_accum=2)
         runs.append([x.loss for x in take_steps(stepper, [[batch(step), batch(9)] for step in range(5)])])
     assert "out of memory" in caplog.text and runs[1] == pytest.approx(runs[0], rel=2e-3)
+
+
+def test_a_missing_replay_is_a_warning_only_where_the_host_is_slower_than_the_gpu(caplog):
+    for model, is_warned in ((meta_model(**LLAMA_8B), False), (small_model(), True)):
+        step_module._say_not_replayed(fp8cli.plan(model), "too little memory is free")
+        assert ("too little memory is free" in caplog.text) == is_warned

@@ -45,7 +45,8 @@ FUSED_KERNELS = 26  # beside its products
 FRAMEWORK_HOST_FACTOR = {True: 1.0, False: 1.2}
 
 # For each parameter. AdamW reads four values and writes three, and the norm reads one; torch clips in a further pass.
-OPTIMIZER_BYTES = {"adamw": 16, "adamw-8bit": 12, "torch": 24}
+# In 8 bits it moves less, but its arithmetic takes as long.
+OPTIMIZER_BYTES = {"adamw": 16, "adamw-8bit": 16, "torch": 24}
 ACCUMULATION_BYTES = 6
 
 
@@ -200,6 +201,7 @@ class CostModel:
         updating = OPTIMIZER_BYTES[optimizer] + ACCUMULATION_BYTES * (work.micro_batches - 1)
         gpu = GEMM_LATENCY + self.attention_seconds + work.trained * updating / work.micro_batches / self.bandwidth
         weight_casts = (0.0 if self.options.lora else 1 / work.micro_batches) if keeps_casts else 1.0
+        weight_casts /= 3 if self.options.lora_base == "fp8" else 1  # they are only transposed
         for block in work.fused(chosen):
             gpu += self._block_seconds(block, chosen[block.layers[0].name], weight_casts)
         for layer in work.unfused(chosen):

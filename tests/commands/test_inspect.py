@@ -83,6 +83,7 @@ def test_a_small_model_pays_only_where_its_steps_are_replayed(fp8, tmp_path):
     model.config.save_pretrained(tmp_path)
     shown = fp8("inspect", tmp_path, "--arch", "h100").stdout
     assert "Fused     30 blocks" in shown and "will not pay" not in shown and "not calibrated" not in shown
+    assert "That needs fp8 train, which replays its steps. Float8's own gain is 1." in shown
     assert not fp8cli.plan(model, arch="h100").float8_layers
     assert "will not pay" in fp8("inspect", tmp_path, "--arch", "h100", "--activation-checkpointing").stdout
     assert "go by mi300x's datasheet, and are not calibrated" in fp8("inspect", tmp_path, "--arch", "mi300x").stdout

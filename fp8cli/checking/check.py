@@ -78,6 +78,7 @@ def _measure(subject: Subject, plans: dict[str, Plan], max_kl: float | None) -> 
             results[name] = results["tensorwise"] | {
                 "recipe": name,
                 "predicted_speedup": plan.predicted_speedup,
+                "predicted_float8_gain": plan.prediction.float8_gain,
                 "note": _NO_HISTORY,
             }
     facts = report.describe_check(subject, reference) | {"recipes": list(results.values()), "plan": None}

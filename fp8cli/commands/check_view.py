@@ -24,7 +24,9 @@ def show_check(report: Mapping[str, Any]) -> None:
         for line in wording.plan_lines(plan):
             show(line)
         speed = f"Its speed on {report['card']} is estimated at {plan['predicted_speedup']:.2f}x compiled bf16"
-        show(*((f"{speed}.",) if plan["predicted_speedup"] >= WORTHWHILE else (f"{speed}: it will not pay.", "yellow")))
+        gain = plan["predicted_float8_gain"]
+        speed += f", and float8's own gain at {gain:.2f}x"
+        show(*((f"{speed}.",) if gain >= WORTHWHILE else (f"{speed}: it will not pay.", "yellow")))
         if "file" in plan:
             words = ["fp8", "train", report["model"], "--data", report["data"]["source"], "--plan", plan["file"]]
             show(f"Next      {shlex.join(words)}")

@@ -54,9 +54,8 @@ def _show_estimates(plan: Plan) -> None:
         show(f"Fused     {prediction.fused_blocks} blocks{'' if plan.fuses else ', on a GPU'}")
     show(f"Speed     {speed} (estimate for {plan.card}: {', '.join(workload)})")
     if plan.float8_layers and prediction.is_replayed and prediction.waits_for_host:
-        show(
-            f"          That needs fp8 train, which replays its steps. Float8's own gain is {prediction.float8_gain:.2f}x."
-        )
+        own = f"Float8's own gain is {prediction.float8_gain:.2f}x"
+        show(f"          That needs fp8 train, which replays its steps. {own}.")
     show(f"Memory    {memory}")
     if plan.card not in CALIBRATED_CARDS:
         show(f"          These estimates go by {plan.card}'s datasheet, and are not calibrated on that card.")

@@ -44,6 +44,7 @@ def describe_result(plan: Plan, comparison: Comparison, reference: Reference) ->
         "gradient_cosine": _finite(comparison.gradient_cosine),
         "coverage": plan.coverage,
         "predicted_speedup": plan.predicted_speedup,
+        "predicted_float8_gain": plan.prediction.float8_gain,
     }
 
 

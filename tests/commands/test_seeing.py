@@ -46,7 +46,7 @@ def test_the_curve_of_a_long_run_and_of_a_flat_one():
 def test_tensorboard_gets_each_step_once_across_a_resume(fp8, fails, llama_folder, data, tmp_path, monkeypatch):
     flags = ["--steps", 5, "--save-every", 3, "--tracker", "tensorboard", "--eval-data", data, "-o", "run"]
     with monkeypatch.context() as patch:
-        patch.setattr("fp8cli.training.loop.revert", lambda _: 1 / 0)
+        patch.setattr("fp8cli.training.step.Stepper.finish", lambda _: 1 / 0)
         fails("train", llama_folder, "--data", data, *flags)
     fp8("train", "--resume", "-o", "run")
     events, (record, metrics) = (

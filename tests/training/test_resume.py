@@ -199,7 +199,7 @@ def test_a_checkpoint_is_keyed_by_name_and_holds_no_pickle(train, stop_at, tmp_p
 
 def test_checkpoints_come_by_the_clock_unless_told_otherwise(fails, train, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", 0)
-    monkeypatch.setattr(loop, "revert", lambda _: 1 / 0)
+    monkeypatch.setattr(loop.Stepper, "finish", lambda _: 1 / 0)
     fails(*train, "-o", "run")
     assert checkpoints(tmp_path / "run") == ["step-000006", "step-000007"]
 

@@ -1,4 +1,4 @@
-"""Each Triton kernel against its torch twin, bit for bit."""
+"""Each Triton kernel against its torch twin: bit for bit, the norms aside."""
 
 import math
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.gpu
 triton = pytest.importorskip("triton")
 tl = triton.language
 
-from fp8cli.kernels import adamw_triton, cast_fine_triton, cast_triton, cross_entropy_triton  # noqa: E402
+from fp8cli.kernels import adamw_triton, cast_fine_triton, cast_triton, cross_entropy_triton, squares_triton  # noqa: E402
 from fp8cli.kernels.tiles_triton import rounded_to_odd  # noqa: E402
 
 SHAPES = [(1, 1), (33, 1), (1, 33), (15, 32), (17, 250), (127, 129), (128, 128), (1000, 712), (3, 50257), (4096, 4112)]
@@ -197,3 +197,12 @@ def test_adamw(shape, dtype, in_8_bits):
         adamw_twin(twin[0], gradient, *twin[1:3], *shared, *twin[3:])
         for part, expected in zip(kernel, twin, strict=True):
             assert_same_bits(part, expected)
+
+
+def test_norms_of_large_gradients():
+    tensors = [wide_ranging(shape, torch.bfloat16) for shape in ((5,), (1030, 4099), (2100, 4099))]
+    tensors.append(tensors[1].t())
+    expected = [torch.linalg.vector_norm(x, dtype=torch.float64).item() for x in tensors]
+    assert [norm.item() for norm in squares_triton.norms(tensors)] == pytest.approx(expected, rel=1e-5)
+    tensors[2][-1, -1] = math.nan
+    assert squares_triton.norms(tensors[2:3])[0].isnan()

@@ -54,21 +54,21 @@ class _Cache:
         return key * (2 + layer), -value
 
 
-def _normed(norm: Any, x: torch.Tensor) -> torch.Tensor:
+def rms_normed(norm: Any, x: torch.Tensor) -> torch.Tensor:
     return x if norm is None else F.rms_norm(x, x.shape[-1:], norm.weight, epsilon_of(norm))
 
 
 def _formula(parts: Parts, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
     q, k, v, o, gate, up, down = parts.linears
-    attention, normed = parts.attention, _normed(parts.norms[0], x)
+    attention, normed = parts.attention, rms_normed(parts.norms[0], x)
     query, key, value = (
-        _normed(norm, linear(normed).unflatten(-1, (-1, attention.head_dim))).transpose(1, 2)
+        rms_normed(norm, linear(normed).unflatten(-1, (-1, attention.head_dim))).transpose(1, 2)
         for linear, norm in zip((q, k, v), (*parts.norms[2:], None), strict=True)
     )
     query, key = (heads * cos[:, None] + half_turned(heads) * sin[:, None] for heads in (query, key))
     key, value = _Cache().update(key, value, attention.layer_idx)
     x = x + o(stand_in_attention(attention, query, key, value, None)[0].flatten(2))
-    normed = _normed(parts.norms[1], x)
+    normed = rms_normed(parts.norms[1], x)
     return x + down(F.silu(gate(normed)) * up(normed))
 
 
@@ -120,6 +120,6 @@ def is_rms_norm(module: nn.Module) -> bool:
     def check() -> bool:
         twin: Any = replicate(module, lambda linear, _: linear, _CPU, torch.float32)
         inputs = [_random(1, _TOKENS, len(twin.weight), seed=20) * size for size in (1e-3, 1e3)]
-        return all(_agree(twin(x), _normed(twin, x)) for x in inputs)
+        return all(_agree(twin(x), rms_normed(twin, x)) for x in inputs)
 
     return is_norm(module) and bool(_tried(check, module))

@@ -6,14 +6,15 @@ from torch import nn
 
 from fp8cli.hardware.archs import MULTIPLE
 
-# The linears that become one product each.
-GROUPS = (
-    ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    ("self_attn.o_proj",),
-    ("mlp.gate_proj", "mlp.up_proj"),
-    ("mlp.down_proj",),
+LINEARS = (
+    "self_attn.q_proj",
+    "self_attn.k_proj",
+    "self_attn.v_proj",
+    "self_attn.o_proj",
+    "mlp.gate_proj",
+    "mlp.up_proj",
+    "mlp.down_proj",
 )
-LINEARS = tuple(name for group in GROUPS for name in group)
 NORMS = ("input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm")
 WIDEST = 65536  # a kernel holds a whole row
 
@@ -43,6 +44,7 @@ CACHE_NAMES = ("cache", "past_key_values")
 
 
 def grouped(seven: list[Any]) -> list[list[Any]]:
+    """Those that become one product each."""
     return [seven[:3], seven[3:4], seven[4:6], seven[6:]]
 
 

@@ -9,6 +9,7 @@ from fp8cli.kernels.rows_triton import launch_rows, read_chunk, row_options, wri
 from fp8cli.kernels.stacked import RowCast
 from fp8cli.kernels.swiglu import STEEPEST_SILU, Gradient
 from fp8cli.kernels.tiles_triton import (
+    INF_BITS,
     Tiling,
     magnitude_bits,
     multiplied,
@@ -108,7 +109,7 @@ def swiglu_backward_kernel(
     for half in tl.static_range(2):
         if plain_ptr is not None:
             store_tile(plain_ptr + half * cols, halves[half], row, col, rows, cols, 2 * cols)
-        data = tl.where(bits < 0x7F800000, halves[half] * multiplier, 0.0)  # the bound makes a clamp needless
+        data = tl.where(bits < INF_BITS, halves[half] * multiplier, 0.0)  # the bound makes a clamp needless
         store_tile(straight_ptr + half * cols, data, row, col, rows, cols, 2 * cols)
         if transposed_ptr is not None:
             half_ptr = transposed_ptr + half * tl.cast(cols, tl.int64) * padded_rows

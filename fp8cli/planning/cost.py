@@ -5,6 +5,7 @@ The constants describe an H100 and are applied to every card; docs/performance.m
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from torch import nn
 
@@ -62,10 +63,10 @@ class CostModel:
     ) -> None:
         """`in_framework` is for someone else's training loop, which has its own loss and optimizer."""
         self.in_framework, self.arch, self.card = in_framework, target.arch, target.card
+        if in_framework and options.compile:  # its compiler makes its own kernels of the plain layers
+            options = replace(options, fuse=False)
         self.work = work = Workload(model, layers, target.arch, options, batching or Batching())
         self.options, card = options, target.card
-        # A framework's compiler makes its own kernels of the plain layers.
-        work.blocks = [] if in_framework and options.compile else work.blocks
         self.bf16_rate = card.bf16_tflops * 1e12 * BF16_EFFICIENCY
         self.float8_peak = (card.float8_tflops or card.bf16_tflops) * 1e12
         self.bandwidth = card.bandwidth_tbs * 1e12 * BANDWIDTH_EFFICIENCY

@@ -27,7 +27,6 @@ class Batching(NamedTuple):
 class Block(NamedTuple):
     """One that can be fused."""
 
-    name: str
     layers: tuple[Layer, ...]  # q, k, v, o, gate, up, down
     has_head_norms: bool
 
@@ -111,8 +110,8 @@ def sharing_cast(layer: Layer, products: Products, compiled: bool) -> int:
 def _blocks(model: nn.Module, layers: Sequence[Layer]) -> list[Block]:
     by_name, blocks = {without_wrappers(layer.name): layer for layer in layers}, []
     names = {module: without_wrappers(name) for name, module in model.named_modules()}
-    for _, block, parts, _ in fusable_blocks(model) if layers else ():
+    for _, _, parts, _ in fusable_blocks(model) if layers else ():
         own = [by_name[names[linear]] for linear in parts.linears if names[linear] in by_name]
         if len(own) == len(parts.linears):
-            blocks.append(Block(names[block], tuple(own), parts.norms[2] is not None))
+            blocks.append(Block(tuple(own), parts.norms[2] is not None))
     return blocks

@@ -3,17 +3,14 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fp8cli.errors import Fp8Error
 from fp8cli.fusion.block import FusedBlock
-from fp8cli.fusion.formula import is_rms_norm
-from fp8cli.fusion.structure import epsilon_of
+from fp8cli.fusion.formula import is_rms_norm, rms_normed
 
 
 def prepare_blocks(model: nn.Module, *, compiled: bool, checkpointed: bool) -> None:
@@ -30,13 +27,9 @@ def prepare_blocks(model: nn.Module, *, compiled: bool, checkpointed: bool) -> N
     for module in model.modules():
         if module not in inside and type(module).__name__.endswith("RMSNorm"):
             if is_fused and is_rms_norm(module):  # torch's own kernel spares starting the compiler
-                module.forward = functools.partial(_rms_norm, module)
+                module.forward = functools.partial(rms_normed, module)
             elif compiled:
                 module.compile()
-
-
-def _rms_norm(norm: Any, x: torch.Tensor) -> torch.Tensor:
-    return F.rms_norm(x, norm.weight.shape, norm.weight, epsilon_of(norm))
 
 
 def require_blocks(model: nn.Module) -> None:

@@ -12,14 +12,10 @@ from fp8cli import __version__
 from fp8cli.commands import bench, check, convert, doctor, export, inspect, plugins, run, train
 from fp8cli.commands.options import Command, option, with_flags
 from fp8cli.commands.output import LogHandler, show, tell
-from fp8cli.errors import Fp8Error, UsageError, caused_by, first_line
+from fp8cli.errors import UsageError, exit_code, explanation
 from fp8cli.patching.run_folder import RunFolder
 
 _DEBUG_HELP = "Show tracebacks, and what libraries log."
-_OUT_OF_MEMORY = (
-    "The GPU ran out of memory. Lower --batch-size (and raise --grad-accum to match), lower --seq-len, "
-    "or add --activation-checkpointing."
-)
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 _global_flags = {"debug": False}
@@ -58,22 +54,12 @@ def _set_up_libraries(debug: bool, trust_remote_code: bool) -> None:
     if not debug:
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
         # transformers imports torchao wherever it is installed, and that import alone logs warnings.
         for name in ("torchao", "torch.utils._pytree"):
             logging.getLogger(name).addFilter(_is_error)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-
-
-def _message(error: Exception) -> str:
-    torch = sys.modules.get("torch")
-    if torch and caused_by(error, torch.OutOfMemoryError):
-        return _OUT_OF_MEMORY
-    if isinstance(error, Fp8Error):
-        return str(error)
-    if isinstance(error, OSError) and error.strerror:
-        return f"{error.strerror}{f': {error.filename}' if error.filename else ''}. Check the path and the disk."
-    return f"{type(error).__name__}: {first_line(error)}. Add --debug for the traceback."
 
 
 def _with_error_boundary(command: Command) -> Command:
@@ -93,8 +79,8 @@ def _with_error_boundary(command: Command) -> Command:
         except Exception as error:
             if debug:
                 raise
-            tell(f"Error: {_message(error)}", "red")
-            raise typer.Exit(2 if isinstance(error, UsageError) else 1) from error
+            tell(f"Error: {explanation(error)}", "red")
+            raise typer.Exit(exit_code(error)) from error
 
     return guarded
 

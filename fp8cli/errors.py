@@ -2,9 +2,14 @@
 
 import difflib
 import re
+import sys
 from collections.abc import Iterable
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_OUT_OF_MEMORY = (
+    "The GPU ran out of memory. Lower --batch-size (and raise --grad-accum to match), lower --seq-len, "
+    "add --activation-checkpointing, or shard the model over more GPUs with --strategy fsdp."
+)
 
 
 class Fp8Error(Exception):
@@ -29,10 +34,12 @@ def first_line(error: BaseException) -> str:
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
-    """The closest choice, or all of them when none is close."""
+    """The closest choice, or all of them when none is close and they fit a message."""
     choices = list(choices)
     close = difflib.get_close_matches(str(word), choices, n=1)
-    return f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(choices)}."
+    if close:
+        return f"Did you mean '{close[0]}'?"
+    return f"Choose from: {', '.join(choices)}." if len(choices) <= 40 else "See --help."
 
 
 def caused_by(error: BaseException | None, kind: type[BaseException]) -> bool:
@@ -40,3 +47,19 @@ def caused_by(error: BaseException | None, kind: type[BaseException]) -> bool:
     while error is not None and not isinstance(error, kind):
         error = error.__cause__ or error.__context__
     return error is not None
+
+
+def explanation(error: BaseException) -> str:
+    """Any error, as the line or two that the command line shows."""
+    torch = sys.modules.get("torch")
+    if torch and caused_by(error, torch.OutOfMemoryError):
+        return _OUT_OF_MEMORY
+    if isinstance(error, Fp8Error):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}{f': {error.filename}' if error.filename else ''}. Check the path and the disk."
+    return f"{type(error).__name__}: {first_line(error)}. Add --debug for the traceback."
+
+
+def exit_code(error: BaseException) -> int:
+    return 2 if isinstance(error, UsageError) else 1

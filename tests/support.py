@@ -107,6 +107,10 @@ def read_run(folder):
     return json.loads((folder / "run.json").read_text()), metrics
 
 
+def course(folder):
+    return [(line["step"], line["loss"], line["grad_norm"], line["lr"], line["tokens"]) for line in read_run(folder)[1]]
+
+
 def sqnr(actual, exact):
     """In decibels."""
     actual, exact = actual.detach().double(), exact.detach().double()

@@ -15,6 +15,7 @@ LAYERS = [
     {"hardware", "kernels"},
     {"planning", "float8", "fusion", "data"},
     {"checkpoints"},
+    {"distributed"},
     {"training", "export", "patching"},
     {"benchmark", "checking", "doctor"},
     {"commands"},

@@ -113,7 +113,7 @@ def set_up(job: Job, contender: str) -> Contender:
             float8_layers = convert_with_torchao(model, contender.endswith("-head"), target.emulated, recipe)
         step = peer_step(model, config, compiled=contender != "bf16-eager")
 
-    steps = _random_batches(model, config, WARMUP_STEPS + job.steps, contender == "fp8-packed")
+    steps = random_batches(model, config, WARMUP_STEPS + job.steps, contender == "fp8-packed")
     return Contender(step, steps, model.device, stepper, float8_layers)
 
 
@@ -142,7 +142,7 @@ def time_contender(contender: Contender) -> dict[str, Any]:
     }
 
 
-def _random_batches(model: PreTrainedModel, config: StepConfig, steps: int, packed: bool) -> list[list[Batch]]:
+def random_batches(model: PreTrainedModel, config: StepConfig, steps: int, packed: bool) -> list[list[Batch]]:
     generator, length = np.random.default_rng(config.seed), sequence_length(model, config)
     vocabulary = len(model.get_input_embeddings().get_parameter("weight"))
     rows = []

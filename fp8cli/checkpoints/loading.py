@@ -4,6 +4,7 @@ import contextlib
 import copy
 import importlib
 import logging
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -133,6 +134,19 @@ def is_in_head(model: PreTrainedModel, name: str) -> bool:
     return is_outside or "pooler" in name.split(".")
 
 
+@dataclass(frozen=True)
+class _Unread:
+    """Like a safetensors slice, which transformers indexes when the tensor's turn comes."""
+
+    weights: Weights
+    key: str
+    dtype: torch.dtype
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        values = self.weights.read(self.key)[index]
+        return values.to(self.dtype) if self.key in self.weights.scales else values
+
+
 def _load_float8(
     model: str,
     config: PreTrainedConfig,
@@ -148,7 +162,7 @@ def _load_float8(
     log.info("%s is in FP8: %d tensors are dequantized with their scales.", model, len(weights.scales))
     plain = without_quantization(config)
     cls: Any = type(build_model(plain, "meta", dtype, trust_remote_code, auto_class))
-    state = {key: weights.read(key).to(dtype) if key in weights.scales else weights.read(key) for key in weights.shapes}
+    state = {key: _Unread(weights, key, dtype) for key in weights.shapes}
     loaded, report = cls.from_pretrained(None, config=plain, state_dict=state, dtype=dtype, **options)
     loaded.name_or_path = loaded.config.name_or_path = model
     with contextlib.suppress(OSError):

@@ -7,12 +7,13 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from transformers import GenerationConfig, PreTrainedModel
 
+from fp8cli.checkpoints.gathered import gather_adapters, is_sharded, write_gathered
 from fp8cli.errors import Fp8Error, first_line
 from fp8cli.planning.plan import PLAN_FILE, Plan
 
@@ -66,29 +67,28 @@ def record_in(folder: Path) -> dict[str, Any]:
         return {}
 
 
-def split_into_files(sizes: Mapping[str, int], limit: int) -> list[list[str]]:
-    """The keys in their order. A tensor larger than `limit` bytes has a file to itself."""
-    files: list[list[str]] = []
-    filled = 0
-    for key, size in sizes.items():
-        if not files or filled + size > limit:
-            files.append([])
-            filled = 0
-        files[-1].append(key)
-        filled += size
-    return files
-
-
 def write_model(folder: Path, model: Any, plan: Plan, preprocessor: Any | None) -> None:
-    """`model` is a transformers or a PEFT model, and `preprocessor` a tokenizer or processor."""
-    if isinstance(model, PreTrainedModel):
+    """`model` is a transformers or a PEFT model, and `preprocessor` a tokenizer or processor.
+
+    If the model is sharded, the other ranks must be in `help_to_write`.
+    """
+    if isinstance(model, PreTrainedModel) and is_sharded(model):
+        _save_pretrained(model, folder, state_dict={})
+        write_gathered(model, folder)
+    elif isinstance(model, PreTrainedModel):
         _save_pretrained(model, folder)
     else:
-        model.save_pretrained(folder, save_embedding_layers=False)
+        state = gather_adapters(model) if is_sharded(model) else None
+        model.save_pretrained(folder, save_embedding_layers=False, state_dict=state)
         (folder / "README.md").unlink(missing_ok=True)  # an empty form, which would replace the user's own
     if preprocessor is not None:
         preprocessor.save_pretrained(folder)
     plan.save(folder / PLAN_FILE)
+
+
+def help_to_write(model: Any) -> None:
+    if is_sharded(model):
+        write_gathered(model, None) if isinstance(model, PreTrainedModel) else gather_adapters(model)
 
 
 @contextlib.contextmanager
@@ -135,14 +135,14 @@ def write_failure(error: BaseException) -> str | None:
     return os.strerror(int(match[1])) if match else None
 
 
-def _save_pretrained(model: PreTrainedModel, folder: Path) -> None:
+def _save_pretrained(model: PreTrainedModel, folder: Path, state_dict: dict[str, Any] | None = None) -> None:
     """Some releases of transformers load sampling settings that they then refuse to save, after the whole run."""
     if not model.can_generate():
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, state_dict=state_dict)
         return
     settings, model.generation_config = model.generation_config, GenerationConfig()
     try:
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, state_dict=state_dict)
     finally:
         model.generation_config = settings
     settings.to_json_file(folder / "generation_config.json", use_diff=True)

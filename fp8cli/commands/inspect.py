@@ -1,10 +1,17 @@
 from typing import Any
 
-from fp8cli.commands.options import PLANNING, STORAGE, TRUST, WORKLOAD, Json, Model, given, with_flags
+from fp8cli.commands.options import PLANNING, SPREAD, STORAGE, TRUST, WORKLOAD, Json, Model, given, option, with_flags
 from fp8cli.commands.output import show, show_json
+from fp8cli.settings import read_settings
+from fp8cli.training.config import SpreadConfig
+
+PREDICTED_SPREAD = SPREAD | {
+    "processes": option(int, "Predict for this many GPUs, on all machines together. Default: 1.", panel="Scale"),
+    "num_machines": option(int, "For --strategy hsdp. Default: 1.", "--num-machines", "--nnodes", panel="Scale"),
+}
 
 
-@with_flags(TRUST, PLANNING, WORKLOAD, STORAGE)
+@with_flags(TRUST, PLANNING, WORKLOAD, STORAGE, PREDICTED_SPREAD)
 def inspect(model: Model, as_json: Json = False, **flags: Any) -> None:
     """Show which layers would run in float8, why, and what it gains. Needs no weights and no GPU."""
     import torch
@@ -15,18 +22,22 @@ def inspect(model: Model, as_json: Json = False, **flags: Any) -> None:
     from fp8cli.errors import Fp8Error
     from fp8cli.planning.dimensions import default_sequence
     from fp8cli.planning.planner import make_plan, settle
+    from fp8cli.planning.workload import Batching
     from fp8cli.training.task import default_task
 
     flags = given(flags)
-    request = settle({name: value for name, value in flags.items() if name not in TRUST}, "inspect", model)
+    scale = read_settings(SpreadConfig, {name: flags.get(name) for name in SPREAD})
+    batching = Batching(spread=SpreadConfig(**scale).spread)
+    request = settle({name: x for name, x in flags.items() if name not in TRUST | SPREAD}, "inspect", model)
     trusted = bool(flags.get("trust_remote_code"))
     config = load_config(model, trusted)
     outline = build_model(config, "meta", torch.bfloat16, trusted)
-    plan = make_plan(outline, request)
+    plan = make_plan(outline, request, batching=batching)
     if as_json:
-        show_json(plan.to_dict())
+        each = {"memory_per_gpu_gib": plan.prediction.memory_gib}
+        show_json(plan.to_dict() | (plan.prediction.footprint.to_dict() | each if scale else {}))
         return
-    show_plan(model, plan)
+    show_plan(model, plan, with_fewest=bool(scale))
     try:
         refuse_quantized(model, config)
         default_task(outline)

@@ -23,7 +23,7 @@ def show_job(job: Job, done: int) -> None:
     # Whether a causal model keeps packed samples apart shows only once its weights are there.
     batcher = job.batcher(job.corpus, can_pack=config.task == "causal", fixed_shape=False)
     rows = f"{len(batcher.rows):,} rows of up to {config.seq_len} tokens{', if packed' * batcher.rows.is_packed}"
-    step = f"{config.batch_size * config.micro_batches} rows each, from {rows}"
+    step = f"{config.rows_per_step} rows each, from {rows}"
     show(f"Steps     {job.steps(batcher):,}, of {step}{f'; {done:,} are done' if done else ''}")
     _show_sample(job)
 

@@ -1,13 +1,14 @@
 """Flags that several commands share. A flag that was not given is None, so that files and defaults can fill it."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from fp8cli.planning.recipes import RECIPES
+from fp8cli.settings import flag
 
 Command = Callable[..., None]
 
@@ -49,6 +50,22 @@ STORAGE = {
     "optimizer": option(str, "adamw (default), or adamw-8bit for moments of a byte each.", panel="Memory"),
     "lora_base": option(str, "bf16 (default), or fp8 to hold LoRA's frozen base in float8 alone.", panel="Memory"),
 }
+SPREAD = {
+    "processes": option(int, "One for each GPU, on all machines together. Default: every visible GPU.", panel="Scale"),
+    "strategy": option(
+        str, "auto (default): ddp if the model fits, else fsdp. hsdp shards within each machine.", panel="Scale"
+    ),
+    "num_machines": option(int, "Default: 1, or SLURM's.", "--num-machines", "--nnodes", panel="Scale"),
+    "cpu_offload": option(
+        bool, "Keep sharded weights and moments in pinned host memory.", "--cpu-offload/--no-cpu-offload", panel="Scale"
+    ),
+    "float8_all_gather": option(
+        bool,
+        "Gather sharded weights in float8. Default: on.",
+        "--float8-all-gather/--no-float8-all-gather",
+        panel="Scale",
+    ),
+}
 WORKLOAD = {
     "tokens": _planning(int, "Predict for this many tokens a micro-batch. Default: 8192."),
     "lora": _planning(int, "Predict for LoRA of this rank on a frozen base.", metavar="RANK"),
@@ -64,7 +81,7 @@ DATA = {
 }
 BATCH = {
     "seq_len": option(int, "Tokens a row. Default: 2048, or the model's limit.", panel="Step"),
-    "batch_size": option(int, "Rows a micro-batch. Default: 4.", panel="Step"),
+    "batch_size": option(int, "Rows a micro-batch, in each process. Default: 4.", panel="Step"),
     "grad_accum": option(int, "Micro-batches a step. Default: 1.", panel="Step"),
     "clip": option(float, "Largest gradient norm; 0 for no limit. Default: 1.0.", panel="Step"),
     "seed": option(int, "Default: 0.", panel="Step"),
@@ -87,6 +104,18 @@ def with_flags(*groups: dict[str, Any]) -> Callable[[Command], Command]:
         return command
 
     return declare
+
+
+def as_words(flags: Mapping[str, Any]) -> list[str]:
+    """The command line that gives these flags."""
+    words = []
+    for name, value in flags.items():
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+        else:
+            for item in value if isinstance(value, list) else [value]:
+                words += [flag(name), *map(str, item if isinstance(item, tuple) else [item])]
+    return words
 
 
 def given(flags: dict[str, Any]) -> dict[str, Any]:

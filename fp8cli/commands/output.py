@@ -54,6 +54,10 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], numeri
         stdout.print(text)
 
 
+def is_debugging() -> bool:
+    return logging.getLogger("fp8cli").isEnabledFor(logging.DEBUG)
+
+
 class LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         tell(self.format(record), "yellow" if record.levelno >= logging.WARNING else "")

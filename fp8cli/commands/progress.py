@@ -35,3 +35,8 @@ def training_progress(done: int, steps: int) -> Iterator[Callable[[dict[str, flo
 
     with contextlib.nullcontext() if bar.disable else bar:
         yield report
+
+
+@contextlib.contextmanager
+def no_progress(_done: int, _steps: int) -> Iterator[Callable[[dict[str, float]], None]]:
+    yield lambda _metrics: None

@@ -1,5 +1,7 @@
+import functools
+import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
@@ -9,21 +11,26 @@ from fp8cli.commands.options import (
     EXECUTION,
     LORA,
     PLANNING,
+    SPREAD,
     STORAGE,
     TASK,
     TRUST,
+    as_words,
     given,
     option,
     with_flags,
 )
-from fp8cli.commands.output import show, tell
-from fp8cli.commands.progress import training_progress
+from fp8cli.commands.output import is_debugging, show, tell
+from fp8cli.commands.progress import no_progress, training_progress
+from fp8cli.commands.rank import as_rank
+from fp8cli.distributed.place import Place, own_place, with_surroundings
 from fp8cli.settings import read_settings
 from fp8cli.training.config import TrainConfig, merge_settings, overlay, read_config_file
 from fp8cli.training.quickstart import quick_start_defaults
 from fp8cli.training.stopping import Stopped
 
 if TYPE_CHECKING:
+    from fp8cli.distributed.ranks import Ranks
     from fp8cli.training.run_folder import RunFolder
 
 RUN = {
@@ -31,7 +38,9 @@ RUN = {
     "overwrite": option(bool, "Replace the run in that folder, once this one has finished.", "--overwrite"),
     "steps": option(int, "Optimizer steps, in place of --epochs."),
     "epochs": option(float, "Passes over the data. Default: 1."),
-    "dry_run": option(bool, "Show the plan, the data and one sample with its loss mask, and stop.", "--dry-run"),
+    "dry_run": option(
+        bool, "Show the plan, the data, a sample's loss mask and any launch command, and stop.", "--dry-run"
+    ),
     "tracker": option(list[str], "Also log to tensorboard or wandb. Repeatable.", metavar="NAME"),
 }
 HELD_OUT = {
@@ -42,9 +51,16 @@ CHECKPOINTS = {
     "keep_checkpoints": option(int, "How many to keep. Default: 2.", panel="Checkpoints"),
     "resume": option(bool, "Go on with the run in -o, or the latest one.", "--resume", panel="Checkpoints"),
 }
+MACHINES = {
+    "machine_rank": option(int, "This machine's number, from 0.", "--machine-rank", "--node-rank", panel="Scale"),
+    "main_process_ip": option(str, "Machine 0's address.", "--main-process-ip", "--master-addr", panel="Scale"),
+    "main_process_port": option(int, "Default: 29500.", "--main-process-port", "--master-port", panel="Scale"),
+    "accelerate_config": option(Path, "Take the machines and the strategy from it.", panel="Scale", metavar="FILE"),
+}
+_LAUNCHERS = ("num_machines", "machine_rank", "main_process_ip", "main_process_port")
 ALPHA = {"lora_alpha": option(float, "The adapters' scale times their rank. Default: twice the rank.", panel="LoRA")}
 OPTIMIZER = {
-    "global_batch_size": option(int, "Rows a step, in place of --grad-accum.", panel="Step"),
+    "global_batch_size": option(int, "Rows a step in all processes together, in place of --grad-accum.", panel="Step"),
     "lr": option(float, "Peak learning rate. Default: 2e-5, or 2e-4 with --lora.", panel="Step"),
     "warmup": option(float, "Share of the steps in which the rate rises. Default: 0.03.", panel="Step"),
     "schedule": option(str, "cosine (default) or linear, both to a tenth; or constant.", panel="Step"),
@@ -53,7 +69,10 @@ OPTIMIZER = {
 }
 
 
-@with_flags(RUN, TASK, TRUST, DATA, HELD_OUT, LORA, ALPHA, CHECKPOINTS, BATCH, OPTIMIZER, PLANNING, EXECUTION, STORAGE)
+@with_flags(
+    *(RUN, TASK, TRUST, DATA, HELD_OUT, LORA, ALPHA, CHECKPOINTS, BATCH, OPTIMIZER),
+    *(PLANNING, EXECUTION, STORAGE, SPREAD, MACHINES),
+)
 def train(
     model: Annotated[str | None, typer.Argument(help="A Hub id or a local folder.", metavar="MODEL")] = None,
     config: Annotated[Path | None, typer.Option(help="YAML with the flags as keys; flags win.", metavar="FILE")] = None,
@@ -61,34 +80,91 @@ def train(
 ) -> None:
     """Convert a model and train it. With no model and no config, run a quick start."""
     values = overlay(read_config_file(config) if config else {}, given({**flags, "model": model}))
-    earlier = None
-    if read_settings(TrainConfig, {"resume": values.get("resume")}).get("resume"):
-        from fp8cli.training.resuming import find_run, resumed_settings
+    values |= read_settings(TrainConfig, {name: values.get(name) for name in ("resume", *SPREAD, *MACHINES)})
+    place = own_place(values)
+    values = with_surroundings(values, values.get("accelerate_config"), place)
+    is_unnamed = model is None and config is None
+    if place:
+        with as_rank(place) as ranks:
+            run = _settle(values, is_unnamed, ranks.is_main)
+            code = _train(run, ranks) if run else 0
+    elif (run := _settle(values, is_unnamed, is_main=True)) is None:
+        code = 0
+    elif run.settings.processes > 1:
+        code = _launch(run, model, given({"config": config, **flags}))
+    elif run.settings.spread.is_single:
+        code = _train(run, None)
+    else:
+        with as_rank(Place()) as ranks:
+            code = _train(run, ranks)
+    raise typer.Exit(code)
 
-        earlier = find_run(values)
-        values = resumed_settings(earlier, values) if earlier else values
-    is_quick_start = model is None and config is None and earlier is None
-    settings, planning = merge_settings(quick_start_defaults(values) if is_quick_start else {}, values)
-    if is_quick_start:
+
+class _Run(NamedTuple):
+    settings: TrainConfig
+    planning: dict[str, Any]
+    earlier: "RunFolder | None"
+
+
+def _settle(values: dict[str, Any], is_unnamed: bool, is_main: bool) -> _Run | None:
+    """None if the run has finished already."""
+    from fp8cli.distributed.launch import default_processes
+
+    earlier, machines = None, values.get("num_machines", 1)
+    if values.get("resume"):
+        from fp8cli.training.resuming import find_run, resumed_settings, world_size
+
+        if earlier := find_run(values):
+            processes = values.get("processes", default_processes(machines, world_size(earlier)))
+            values = resumed_settings(earlier, values | {"processes": processes})
+    is_quick_start = is_unnamed and earlier is None
+    defaults = quick_start_defaults(values) if is_quick_start else {}
+    settings, planning = merge_settings({"processes": default_processes(machines, None), **defaults}, values)
+    if is_quick_start and is_main:
         tell(f"Quick start: a short run of {settings.model} on {values.get('data', 'a small bundled sample')}.", "bold")
         tell("For a run of your own: fp8 train MODEL --data FILE")
     if earlier and earlier.record.get("status") == "finished":
-        show(f"The run in {earlier.path} has finished already.")
-        return
-    try:
-        _run(settings, planning, earlier)
-    except Stopped as stopped:
-        tell(str(stopped), "yellow")
-        raise typer.Exit(128 + stopped.signal_number) from None
+        if is_main:
+            show(f"The run in {earlier.path} has finished already.")
+        return None
+    return _Run(settings, planning, earlier)
 
 
-def _run(settings: TrainConfig, planning: dict[str, Any], earlier: "RunFolder | None") -> None:
+def _launch(run: _Run, model: str | None, flags: dict[str, Any]) -> int:
+    from fp8cli.distributed import launch
+
+    settings = run.settings
+    machines = launch.Launch(*(getattr(settings, name) for name in ("processes", "num_machines", *MACHINES)))
+    machines.check(is_trial=settings.dry_run)
+    # The launcher's own flags stay behind.
+    flags = {name: value for name, value in flags.items() if name not in ("dry_run", "processes", *_LAUNCHERS)}
+    named = [f"./{model}" if model.startswith("-") else model] if model else []
+    command = machines.command(["train", *named, *as_words(flags), *["--debug"] * is_debugging()])
+    if not settings.dry_run:
+        return launch.run(command, is_debugging())
+    _train(run, None)
+    show(f"\nLaunch    {shlex.join(command)}")
+    return 0
+
+
+def _train(run: _Run, ranks: "Ranks | None") -> int:
     from fp8cli.commands.job_view import show_job
     from fp8cli.commands.run_view import show_run
-    from fp8cli.training import run
+    from fp8cli.distributed.ranks import Ranks
+    from fp8cli.training.run import prepared, train
 
-    with run.prepared(settings, planning, earlier) as (job, latest):
-        if settings.dry_run:
-            show_job(job, latest.state["step"] if latest else 0)
-        else:
-            show_run(run.train(job, earlier, latest, training_progress))
+    ranks = ranks or Ranks()
+    try:
+        with prepared(*run, ranks) as (job, latest):
+            if run.settings.dry_run:
+                view = functools.partial(show_job, job, latest.state["step"] if latest else 0)
+            else:
+                progress = training_progress if ranks.is_main else no_progress
+                view = functools.partial(show_run, train(job, run.earlier, latest, progress, ranks))
+            if ranks.is_main:
+                view()
+    except Stopped as stopped:
+        if ranks.is_main:
+            tell(str(stopped), "yellow")
+        return 128 + stopped.signal_number
+    return 0

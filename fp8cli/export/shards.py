@@ -1,6 +1,5 @@
 """Writes the tensors a shard at a time, and reads each shard back against the exact values."""
 
-import json
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from fp8cli.checkpoints.saving import split_into_files
+from fp8cli.checkpoints.file_layout import file_name, split_into_files, write_index
 from fp8cli.checkpoints.weights import Weights
 from fp8cli.errors import Fp8Error
 from fp8cli.export.formats import BLOCK, FLOAT8, Float8Format
@@ -47,15 +46,13 @@ class ShardWriter:
         shards = split_into_files(sizes, SHARD_BYTES)
         files: dict[str, str] = {}
         for number, keys in enumerate(shards, start=1):
-            name = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else "model.safetensors"
+            name = file_name(number, len(shards))
             files |= dict.fromkeys(self._write_shard(folder / name, keys), name)
             written = Weights(str(folder), quantization, [folder / name])
             for key in keys:
                 self._compare(key, written)
             report(number, len(shards))
-        if shards[1:]:
-            index = {"metadata": {"total_size": self.bytes_written}, "weight_map": files}
-            (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+        write_index(folder, files, self.bytes_written)
 
     def _write_shard(self, path: Path, keys: list[str]) -> list[str]:
         tensors = {name: tensor for key in keys for name, tensor in self._stored(key).items()}

@@ -49,12 +49,13 @@ def float8_linear(
     spec: Spec,
     history: torch.Tensor | None = None,
     weight_is_transposed: bool = False,
+    is_sharded: bool = False,
 ) -> torch.Tensor:
     if hasattr(weight, "placements"):
         raise Fp8Error("This float8 layer was split by tensor parallelism, which it cannot run under. --exclude it.")
     if x.numel() == 0:
         return F.linear(x, weight.t() if weight_is_transposed else weight, bias)
-    call = describe_call(x, weight, spec, weight_is_transposed)
+    call = describe_call(x, weight, spec, weight_is_transposed, is_sharded)
     # Reshaped out here: a view made inside an autograd function may not be changed in place afterwards.
     out = _Float8LinearFunction.apply(x.reshape(-1, x.shape[-1]), weight, bias, history, call)
     return out.view(*x.shape[:-1], out.shape[1])
@@ -69,12 +70,14 @@ class Float8Layer(nn.Module):
     plain_class: ClassVar[type[nn.Module]]
     float8: Spec
     _float8_history: torch.Tensor | None = None  # for delayed scaling
+    _float8_is_transposed: ClassVar[bool] = False  # the weight is [in, out]
     weight: Any
     bias: Any
 
     def float8_product(self, x: torch.Tensor) -> torch.Tensor:
         """`F.linear(x, self.weight, self.bias)`, as the plan has it."""
-        return float8_linear(x, self.weight, self.bias, self.float8, self._float8_history_beside(x))
+        history, is_sharded = self._float8_history_beside(x), getattr(self, "_is_fsdp_managed_module", False)
+        return float8_linear(x, self.weight, self.bias, self.float8, history, self._float8_is_transposed, is_sharded)
 
     def _float8_history_beside(self, x: torch.Tensor) -> torch.Tensor | None:
         history = self._float8_history
@@ -106,14 +109,10 @@ class Float8Linear(Float8Layer, nn.Linear):
 
 
 class Float8Conv1D(Float8Layer, Conv1D):
-    """For GPT-2's layers, whose weight is [in, out]."""
+    """For GPT-2's layers."""
 
     plain_class = Conv1D
-
-    def float8_product(self, x: torch.Tensor) -> torch.Tensor:
-        return float8_linear(
-            x, self.weight, self.bias, self.float8, self._float8_history_beside(x), weight_is_transposed=True
-        )
+    _float8_is_transposed = True
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.float8_product(x)

@@ -19,12 +19,12 @@ watchers: list[Callable[[torch.Tensor, torch.Tensor], None]] = []
 
 
 @contextlib.contextmanager
-def watch_float8() -> Iterator[set[int]]:
-    """Collects `weight.data_ptr()` of each layer that runs a float8 product, inside compiled graphs too."""
+def watch_float8(key: Callable[[torch.Tensor], int] = torch.Tensor.data_ptr) -> Iterator[set[int]]:
+    """Collects the weight's key for each layer that runs a float8 product, inside compiled graphs too."""
     seen: set[int] = set()
 
     def watcher(weight: torch.Tensor, _cast: torch.Tensor) -> None:
-        seen.add(weight.data_ptr())
+        seen.add(key(weight))
 
     watchers.append(watcher)
     try:

@@ -28,6 +28,8 @@ class Call(NamedTuple):
     out_dtype: torch.dtype
     wants_grad_input: bool
     wants_grad_weight: bool
+    # A sharded weight is cast again for the backward pass: saved copies would add up to the whole model.
+    recasts_weight: bool = False
 
     def formats(self, operand: int) -> tuple[Format | None, Format | None, Format | None]:
         """That operand's format in each of the three products; None where it is bf16 or will not run."""
@@ -52,7 +54,9 @@ class Saved(NamedTuple):
     w_seen: Any
 
 
-def describe_call(x: torch.Tensor, weight: torch.Tensor, spec: Spec, weight_is_transposed: bool) -> Call:
+def describe_call(
+    x: torch.Tensor, weight: torch.Tensor, spec: Spec, weight_is_transposed: bool, is_sharded: bool = False
+) -> Call:
     device, out_dtype = x.device.type, x.dtype
     if device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
         out_dtype = torch.get_autocast_dtype(device)
@@ -62,9 +66,8 @@ def describe_call(x: torch.Tensor, weight: torch.Tensor, spec: Spec, weight_is_t
     if x.shape[-1] != weight.shape[0 if weight_is_transposed else 1]:
         raise RuntimeError(f"input {tuple(x.shape)} and weight {tuple(weight.shape)} cannot be multiplied")
     wanted = torch.is_grad_enabled()
-    return Call(
-        spec, weight_is_transposed, x.dtype, out_dtype, wanted and x.requires_grad, wanted and weight.requires_grad
-    )
+    gradients = wanted and x.requires_grad, wanted and weight.requires_grad
+    return Call(spec, weight_is_transposed, x.dtype, out_dtype, *gradients, recasts_weight=is_sharded)
 
 
 def without_padding(out: torch.Tensor, columns: int) -> torch.Tensor:
@@ -78,15 +81,20 @@ def cast_for_forward(
     x_forward, _, _ = call.formats(0)
     w_forward, w_backward, x_backward = call.formats(1)
     x8, x8_t, x_seen = cast_operands(x, call.spec, x_forward, x_backward, past.of(history, past.INPUT))
-    formats = (w_backward, w_forward) if call.weight_is_transposed else (w_forward, w_backward)
-    w8, w8_t, w_seen = cast_operands(
-        weight, call.spec, *formats, past.of(history, past.WEIGHT), owner=weight, is_weight=True
-    )
-    if call.weight_is_transposed:
-        w8, w8_t = w8_t, w8
+    w8, w8_t, w_seen = _cast_weight(weight, call, w_forward, None if call.recasts_weight else w_backward, history)
     plain_x = x if call.wants_grad_weight and x8_t is None else None
     (w_data, w_scale), (x_data, x_scale) = w8_t or (None, None), x8_t or (None, None)
     return x8, w8, Saved(weight, plain_x, w_data, w_scale, x_data, x_scale, x_seen, w_seen)
+
+
+def _cast_weight(
+    weight: torch.Tensor, call: Call, forward: Format | None, backward: Format | None, history: torch.Tensor | None
+) -> tuple[Operand | None, Operand | None, torch.Tensor | None]:
+    formats = (backward, forward) if call.weight_is_transposed else (forward, backward)
+    straight, transposed, seen = cast_operands(
+        weight, call.spec, *formats, past.of(history, past.WEIGHT), owner=weight, is_weight=True
+    )
+    return (transposed, straight, seen) if call.weight_is_transposed else (straight, transposed, seen)
 
 
 def backward(
@@ -98,6 +106,10 @@ def backward(
     dy8, dy8_t, seen = cast_operands(
         dy, call.spec, straight, transposed, past.of(history, past.GRADIENT), owner=saved.weight
     )
+    if call.recasts_weight:
+        _, w8_t, w_seen = _cast_weight(saved.weight, call, None, call.formats(1)[1], history)
+        if w8_t is not None:
+            saved = saved._replace(w8_t=w8_t[0], w_scale=w8_t[1], w_seen=w_seen)
     past.remember(history, (saved.x_seen, saved.w_seen, seen))
     grad_input, grad_weight = float8_backward(saved, call, dy.shape[0], dy8, dy8_t)
     if grad_input is None and call.wants_grad_input:

@@ -1,6 +1,6 @@
 """Proves that a step ran the plan: no run may claim float8 that it did not use."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import nn
@@ -9,24 +9,32 @@ from fp8cli.errors import Fp8Error
 from fp8cli.planning.plan import Plan
 
 
-def prove_float8_ran(model: nn.Module, plan: Plan, seen: set[int]) -> int:
+def prove_float8_ran(
+    model: nn.Module,
+    plan: Plan,
+    seen: set[int],
+    key: Callable[[torch.Tensor], int] = torch.Tensor.data_ptr,
+    of_each_rank: Callable[[set[str]], list[set[str]]] = lambda names: [names],
+) -> int:
     """How many layers ran a float8 product. `seen` is from `watch_float8`, over a forward and backward pass.
 
     A layer that the pass never reached, such as a vision tower given only text, has no gradient and is no fault.
+    Nor is one that only another rank reached; but every rank must have run some.
     """
     weights = _planned_weights(model, plan)
-    idle = [name for name, weight in weights.items() if weight.data_ptr() not in seen]
-    if bypassed := [name for name in idle if weights[name].grad is not None]:
+    own = {name for name, weight in weights.items() if key(weight) in seen}
+    ran = own.union(*of_each_rank(own))
+    if bypassed := [name for name, weight in weights.items() if name not in ran and weight.grad is not None]:
         raise Fp8Error(
             f"{_some(bypassed)} trained without float8, against the plan: the model uses the weight without "
             f"calling the layer. Leave such layers out, as with --exclude '{bypassed[0]}'."
         )
-    if weights and len(idle) == len(weights):
+    if weights and not own:
         raise Fp8Error(
             f"None of the {len(weights)} planned layers ran in float8: this input does not reach them. "
             "Change --include and --exclude, or use --recipe bf16."
         )
-    return len(weights) - len(idle)
+    return len(ran)
 
 
 def prove_optimized(model: nn.Module, plan: Plan, optimized: Iterable[torch.Tensor]) -> None:

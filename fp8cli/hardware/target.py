@@ -16,6 +16,7 @@ class Gpu:
     name: str
     arch: Arch
     device_type: str = "cuda"
+    memory_gib: float | None = None
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def gpu_at(device: torch.device) -> Gpu:
     properties = torch.cuda.get_device_properties(device)
     # ROCm first: it reports a capability too, and gfx1100's 11.0 would pass for a new NVIDIA card.
     name = properties.gcnArchName.split(":")[0] if torch.version.hip else f"sm{properties.major}{properties.minor}"
-    return Gpu(properties.name, arch_named(name))
+    return Gpu(properties.name, arch_named(name), memory_gib=properties.total_memory / 2**30)
 
 
 def detect_gpu() -> Gpu | None:
@@ -47,6 +48,11 @@ def detect_gpu() -> Gpu | None:
     if torch.xpu.is_available():
         return gpu_at(torch.device("xpu", torch.xpu.current_device()))
     return None
+
+
+def count_gpus() -> int:
+    """It starts none of them."""
+    return torch.cuda.device_count() or torch.xpu.device_count()
 
 
 def resolve_target(name: str, *, emulate: bool = False, float8: bool = True, runs_here: bool = True) -> Target:

@@ -45,6 +45,13 @@ def decode(first: torch.Tensor, second: torch.Tensor, scales: torch.Tensor) -> t
     return torch.where(first >= 0x80, -magnitudes, magnitudes), _decoded(second, scales[:, 1], SECOND_BITS).square_()
 
 
+def regrouped(first: torch.Tensor, second: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Encoded again in runs from their own first value on, to the nearest. `scales` has a row for each value."""
+    moment, square = decode(first, second, scales.new_ones(runs_in(first.numel()), 2))
+    half = torch.full_like(first, 0x8000, dtype=torch.int32)
+    return encode(moment * scales[:, 0].view_as(first), square.sqrt_() * scales[:, 1].view_as(first), (half, half))
+
+
 def encode(
     moment: torch.Tensor, root: torch.Tensor, noises: tuple[torch.Tensor, torch.Tensor]
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

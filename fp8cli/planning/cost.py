@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from torch import nn
 
+from fp8cli.hardware.archs import CARDS
 from fp8cli.hardware.scalings import multiple_of
 from fp8cli.hardware.target import Target
 from fp8cli.kernels.layouts import padded
@@ -17,6 +18,7 @@ from fp8cli.planning.memory import GIB, can_be_replayed, kept_bytes, peak_bytes
 from fp8cli.planning.options import PlanOptions
 from fp8cli.planning.plan import Prediction
 from fp8cli.planning.recipes import Product, Products
+from fp8cli.planning.strategy import footprint
 from fp8cli.planning.workload import BF16, Batching, Block, Workload, sharing_cast
 
 CALIBRATED_CARDS = ("h100",)
@@ -67,6 +69,10 @@ class CostModel:
             options = replace(options, fuse=False)
         self.work = work = Workload(model, layers, target.arch, options, batching or Batching())
         self.options, card = options, target.card
+        # A card that the table does not know borrows a relative's figures, and may have much less memory.
+        self.memory_gb = (target.gpu and target.gpu.arch == target.arch and target.gpu.memory_gib) or card.memory_gb
+        if options.arch in CARDS:
+            self.memory_gb = card.memory_gb
         self.bf16_rate = card.bf16_tflops * 1e12 * BF16_EFFICIENCY
         self.float8_peak = (card.float8_tflops or card.bf16_tflops) * 1e12
         self.bandwidth = card.bandwidth_tbs * 1e12 * BANDWIDTH_EFFICIENCY
@@ -95,7 +101,9 @@ class CostModel:
         work, compiled = self.work, self.options.compile
         ways = {layer.name: products for layer, products in zip(work.layers, chosen, strict=True)}
         plain = dict.fromkeys(ways, BF16)
-        kept = 0.0 if self.in_framework else kept_bytes(work, ways, self.card.memory_gb)
+        spread_out = footprint(work, ways, self.memory_gb)
+        spread = spread_out.spread
+        kept = 0.0 if self.in_framework else kept_bytes(work, ways, self.card.memory_gb, spread)
         optimizer = "torch" if self.in_framework else self.options.optimizer
         seconds = self._step_seconds(ways, compiled, optimizer, keeps_casts=kept > 0)
         # A plan without float8 claims nothing for our optimizer or for replaying.
@@ -109,12 +117,13 @@ class CostModel:
             coverage=round(in_float8 / total, 4) if total else 0.0,
             speedup=round(self._step_seconds(plain, True, "torch") / claimed, 3),
             float8_gain=round(self._step_seconds(plain, compiled, optimizer) / seconds, 3),
-            memory_gib=round((peak_bytes(work, ways) + kept) / GIB, 2),
-            bf16_memory_gib=round(peak_bytes(work, plain) / GIB, 2),
+            memory_gib=round((peak_bytes(work, ways, spread) + kept) / GIB, 2),
+            bf16_memory_gib=round(peak_bytes(work, plain, spread) / GIB, 2),
             fused_blocks=len(work.fused(ways)),
             keeps_casts=kept > 0,
             is_replayed=self._is_replayed(ways),
             waits_for_host=self._host_seconds(ways, compiled) > self._gpu_seconds(ways, compiled, optimizer, kept > 0),
+            footprint=spread_out,
         )
 
     def _product_seconds(self, flops: float, rate: float, traffic: float) -> float:

@@ -1,10 +1,12 @@
-"""Estimates the peak memory of a training step in bf16, without the allocator's slack."""
+"""Estimates the peak memory of a training step on one GPU, in bf16, without the allocator's slack."""
 
 from collections.abc import Mapping
 
 from fp8cli.kernels.cross_entropy import CHUNK_ELEMENTS
 from fp8cli.planning.layers import Layer
 from fp8cli.planning.recipes import Products
+from fp8cli.planning.spread import Spread
+from fp8cli.planning.units import why_gathered_plain
 from fp8cli.planning.workload import Block, Workload, sharing_cast
 
 GIB = 2**30
@@ -14,13 +16,15 @@ SAVED_BYTES = {True: 0.0, False: 1.0}
 # Weights' casts are kept between passes if they take no more than this share of the memory that is left.
 SHARE_FOR_CASTS = 1 / 3
 
+_SINGLE = Spread(strategy="single")
 
-def peak_bytes(work: Workload, chosen: Mapping[str, Products]) -> float:
+
+def peak_bytes(work: Workload, chosen: Mapping[str, Products], spread: Spread = _SINGLE) -> float:
     """Activations are freed as the gradients appear, unless earlier micro-batches have made those already."""
     options, fused, unfused = work.options, work.fused(chosen), work.unfused(chosen)
     heads = [layer for layer in unfused if layer.kind == "head"]
     saved = sum(_block_saves(work, block) for block in fused)
-    saved += sum(_layer_saves(work, layer, chosen[layer.name]) for layer in unfused if layer.kind != "head")
+    saved += sum(_layer_saves(work, x, chosen[x.name], spread.is_sharded) for x in unfused if x.kind != "head")
     stream = 2 * work.tokens * work.width
     # What one block's backward pass holds beside its saved tensors.
     passing = max((_block_passing(work, block) for block in fused), default=saved / work.depth)
@@ -30,6 +34,8 @@ def peak_bytes(work: Workload, chosen: Mapping[str, Products]) -> float:
     gradients = 2 * work.trained
     head_gradient = sum(2 * layer.weights * work.trains(layer) for layer in heads)
     in_head = 3 * stream + sum(_head_holds(work, layer, chosen[layer.name]) for layer in heads)
+    if spread.is_sharded:
+        return _sharded_peak(work, chosen, spread, saved + in_head, saved + head_gradient + passing)
     at_the_turn = saved + max(in_head, head_gradient + passing)
     # The embedding's gradient comes last, as a whole matrix to add to any that is there.
     is_added = work.is_tied or work.micro_batches > 1
@@ -38,17 +44,42 @@ def peak_bytes(work: Workload, chosen: Mapping[str, Products]) -> float:
     )
     if work.micro_batches > 1:
         at_the_turn += gradients
-    return _lasting_bytes(work, chosen) + max(at_the_turn, at_the_end + stream)
+    buckets = gradients * (spread.strategy == "ddp")
+    return state_bytes(work, chosen) + buckets + max(at_the_turn, at_the_end + stream)
 
 
-def kept_bytes(work: Workload, chosen: Mapping[str, Products], card_gb: float) -> float:
+def gathered_bytes(work: Workload, chosen: Mapping[str, Products], spread: Spread) -> list[int]:
+    """Of each unit's all-gather."""
+
+    def spared(layer: Layer) -> int:
+        return layer.weights * (spread.float8_all_gather and not why_gathered_plain(chosen[layer.name]))
+
+    return [2 * unit.parameters - sum(map(spared, unit.layers)) for unit in work.units]
+
+
+def _sharded_peak(
+    work: Workload, chosen: Mapping[str, Products], spread: Spread, in_head: float, in_block: float
+) -> float:
+    """The root is gathered throughout. `in_head` and `in_block` are what the passes hold there, weights aside."""
+    *blocks, root = (2 * unit.parameters for unit in work.units)
+    block, sent = max(blocks, default=0), max(gathered_bytes(work, chosen, spread)[:-1], default=0)
+    trains, share = not work.options.lora, 0 if spread.cpu_offload else 1 / spread.shards
+    # A block, what it arrived as, and the next one arriving; its gradient, and two buffers of gradients on their way.
+    in_flight = block + sent * (1 + (sent < block)) + 3 * block * trains
+    gradients = 2 * work.trained * share
+    at_the_turn = max(in_head + sent, in_block + in_flight) + gradients * (work.micro_batches > 1)
+    at_the_end = gradients + max(in_flight + root / 2 * trains, (root * (1.5 if work.is_tied else 1) + block) * trains)
+    return state_bytes(work, chosen) * share + root + max(at_the_turn, at_the_end)
+
+
+def kept_bytes(work: Workload, chosen: Mapping[str, Products], card_gb: float, spread: Spread = _SINGLE) -> float:
     """Of the weights' casts that `fp8 train` keeps between passes, if it does."""
-    if work.options.saves_memory or not (work.options.lora or work.micro_batches > 1):
+    if work.options.saves_memory or spread.is_sharded or not (work.options.lora or work.micro_batches > 1):
         return 0.0
     eager = [x for x in work.unfused(chosen) if x.kind == "head" or not work.options.compile]
     size = sum(2 * block.weights for block in work.fused(chosen))
     size += sum(layer.weights * sum(map(bool, chosen[layer.name][:2])) for layer in eager)
-    return size if size <= SHARE_FOR_CASTS * (card_gb * GIB - peak_bytes(work, chosen)) else 0.0
+    return size if size <= SHARE_FOR_CASTS * (card_gb * GIB - peak_bytes(work, chosen, spread)) else 0.0
 
 
 def can_be_replayed(work: Workload, chosen: Mapping[str, Products], card_gb: float) -> bool:
@@ -60,11 +91,11 @@ def can_be_replayed(work: Workload, chosen: Mapping[str, Products], card_gb: flo
     if not (work.can_replay and options.compile) or options.activation_checkpointing or len(work.blocks) != work.depth:
         return False
     peak = peak_bytes(work, chosen)
-    passing = peak - _lasting_bytes(work, chosen)
+    passing = peak - state_bytes(work, chosen)
     return peak + kept_bytes(work, chosen, card_gb) + passing <= card_gb * GIB
 
 
-def _lasting_bytes(work: Workload, chosen: Mapping[str, Products]) -> float:
+def state_bytes(work: Workload, chosen: Mapping[str, Products]) -> float:
     """Weights, adapters and moments."""
     stored = sum(layer.weights for layer in work.layers if work.is_stored(layer, chosen[layer.name]))
     for_each_trained = MOMENT_BYTES[work.options.optimizer] + 2 * bool(work.options.lora)
@@ -84,10 +115,10 @@ def _block_passing(work: Workload, block: Block) -> float:
     return work.tokens * (inner_bytes * block.inner + 4 * block.width)
 
 
-def _layer_saves(work: Workload, layer: Layer, products: Products) -> float:
+def _layer_saves(work: Workload, layer: Layer, products: Products, is_sharded: bool) -> float:
     (inputs, outputs), compiled = work.elements(layer), work.options.compile
     saved = 2 * outputs + (inputs + outputs) * SAVED_BYTES[compiled]
-    if products.grad_input and not work.is_stored(layer, products):
+    if products.grad_input and not (is_sharded or work.is_stored(layer, products)):
         saved += layer.weights
     if products.grad_weight and work.trains(layer):
         return saved + inputs / sharing_cast(layer, products, compiled)

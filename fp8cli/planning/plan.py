@@ -1,7 +1,7 @@
 """The plan: what happens to each matrix product of a model on one kind of GPU, and why."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import yaml
 from fp8cli.hardware.archs import arch_named
 from fp8cli.planning.options import PlanOptions
 from fp8cli.planning.recipes import Products, make_recipe
+from fp8cli.planning.spread import Footprint
 from fp8cli.settings import to_plain
 
 SCHEMA = 1
@@ -50,13 +51,14 @@ class Prediction:
     coverage: float
     speedup: float  # over compiled bf16
     float8_gain: float  # over bf16 with the same --compile setting
-    memory_gib: float
+    memory_gib: float  # of each GPU
     bf16_memory_gib: float
     fused_blocks: int = 0
     # What `fp8 train` spends spare memory on.
     keeps_casts: bool = False
     is_replayed: bool = False
     waits_for_host: bool = False  # unless it is replayed
+    footprint: Footprint = field(default_factory=Footprint)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -28,6 +29,36 @@ def _sharded_class(like: type, cls: type) -> type:
     # transformers gives each subclass of a block a wrapper of the forward that it inherited.
     members = {name: member for name, member in vars(like).items() if name != "forward"}
     return type(f"FSDP{cls.__name__}", (*like.__bases__[:-1], cls), members)
+
+
+def fsdp_states(model: nn.Module) -> Iterator[Any]:
+    """What FSDP2 keeps for each parameter. It has no public name."""
+    for module in filter(_is_fsdp, model.modules()):
+        group = module._get_fsdp_state()._fsdp_param_group  # type: ignore[operator]
+        yield from group.fsdp_params if group else ()
+
+
+def is_shard(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "placements")
+
+
+def local_part(tensor: Any) -> torch.Tensor:
+    """This rank's rows, as a plain view; all of a tensor that is not sharded."""
+    return tensor._local_tensor.detach() if is_shard(tensor) else tensor
+
+
+def rows_of_shard(rows: int, index: int, shards: int) -> slice:
+    """The last shards may be short, or empty."""
+    each = -(-rows // shards)
+    return slice(min(index * each, rows), min((index + 1) * each, rows))
+
+
+def first_value(tensor: Any) -> int:
+    """Where `local_part` begins in the whole tensor, flattened."""
+    if not is_shard(tensor):
+        return 0
+    mesh = tensor.device_mesh
+    return rows_of_shard(tensor.shape[0], mesh.get_coordinate()[-1], mesh.shape[-1]).start * tensor.shape[1:].numel()
 
 
 def is_gathered_for_use(weight: torch.Tensor, owners: Iterable[nn.Module]) -> bool:

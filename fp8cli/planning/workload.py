@@ -12,6 +12,8 @@ from fp8cli.planning.layers import Layer
 from fp8cli.planning.names import without_wrappers
 from fp8cli.planning.options import PlanOptions
 from fp8cli.planning.recipes import Products, fused_products
+from fp8cli.planning.spread import Spread
+from fp8cli.planning.units import tied_parameters, units_of
 
 BF16 = Products()
 
@@ -22,6 +24,14 @@ class Batching(NamedTuple):
     seq_len: int | None = None
     micro_batches: int = 1
     can_replay: bool = True  # only `fp8 train` does
+    spread: Spread = Spread()
+
+
+class Unit(NamedTuple):
+    """What FSDP2 gathers at once."""
+
+    parameters: int
+    layers: tuple[Layer, ...]  # those whose weight is not tied
 
 
 class Block(NamedTuple):
@@ -63,7 +73,9 @@ class Workload:
     ) -> None:
         self.layers, self.options, self.tokens = layers, options, options.tokens
         self.seq_len = min(self.tokens, batching.seq_len or default_sequence(model))
-        self.micro_batches, self.can_replay = batching.micro_batches, batching.can_replay
+        self.micro_batches, self.spread = batching.micro_batches, batching.spread
+        self.can_replay = batching.can_replay and self.spread.is_single
+        self.units = _units(model, layers)
         self.parameters = sum(p.numel() for p in model.parameters())
         if options.lora:
             self.trained = sum(options.lora * (x.in_features + x.out_features) for x in layers if x.kind != "head")
@@ -105,6 +117,22 @@ def sharing_cast(layer: Layer, products: Products, compiled: bool) -> int:
     """Compiled, siblings share one cast of their input, unless each goes by a history of its own."""
     is_delayed = any(product and product.scaling == "delayed" for product in products)
     return layer.sharing_input if compiled and not is_delayed else 1
+
+
+def _units(model: nn.Module, layers: Sequence[Layer]) -> list[Unit]:
+    """The root comes last."""
+    by_name, tied = {layer.name: layer for layer in layers}, tied_parameters(model)
+    left = {
+        module: by_name[name]
+        for name, module in model.named_modules()
+        if name in by_name and by_name[name].kind != "experts" and id(module._parameters.get("weight")) not in tied
+    }
+    units = [
+        Unit(sum(p.numel() for p in unit.parameters()), tuple(left.pop(x) for x in unit.modules() if x in left))
+        for unit in units_of(model)
+    ]
+    outside = sum(p.numel() for p in model.parameters()) - sum(unit.parameters for unit in units)
+    return [*units, Unit(outside, tuple(left.values()))]
 
 
 def _blocks(model: nn.Module, layers: Sequence[Layer]) -> list[Block]:

@@ -26,6 +26,7 @@ class Batch:
     # The others:
     attention_mask: torch.Tensor | None = None
     token_type_ids: torch.Tensor | None = None
+    is_filler: bool = False  # counts for nothing: it keeps a rank that has no rows left in step with the others
 
     def to(self, device: torch.device) -> "Batch":
         def move(tensor: torch.Tensor) -> torch.Tensor:
@@ -107,17 +108,22 @@ class Batcher:
     collate: Callable[[Sequence[Row]], Batch]
     # Gives a sample its final labels. The numbers seed whatever it draws.
     finish: Callable[[Sample, Sequence[int]], Sample]
+    rank: int = 0
+    ranks: int = 1
 
     def batches(self, order: Iterable[int], seed: int = 0, epoch: int = 0) -> Iterator[Batch]:
-        rows = ([self.finish(sample, (seed, epoch, index)) for sample in self.rows[index]] for index in order)
-        while some := list(itertools.islice(rows, self.batch_size)):
-            yield self.collate(some)
+        """This rank's. The ranks take turns, so each batch is one that a single process would have made."""
+        indices, size = iter(order), self.batch_size
+        while turn := list(itertools.islice(indices, size * self.ranks)):
+            own = turn[self.rank * size : (self.rank + 1) * size]
+            batch = self.collate([[self.finish(x, (seed, epoch, at)) for x in self.rows[at]] for at in own or turn[:1]])
+            yield batch if own else replace(batch, is_filler=True)
 
     def steps_per_epoch(self, micro_batches: int) -> int:
         return -(-len(self.rows) // (self.batch_size * micro_batches))
 
     def steps(self, micro_batches: int, seed: int, start: Position) -> Iterator[tuple[list[Batch], Position]]:
-        """Without end: each step's batches, and the position after them.
+        """Without end: each step's batches, and the position after them. `micro_batches` counts those of all ranks.
 
         Each epoch has every row once, in an order set by the seed alone; its last step may be short.
         """

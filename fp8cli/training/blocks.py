@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
 
 import torch
 from torch import nn
@@ -11,11 +10,12 @@ from torch.utils.checkpoint import checkpoint
 from fp8cli.errors import Fp8Error
 from fp8cli.fusion.block import FusedBlock
 from fp8cli.fusion.formula import is_rms_norm, rms_normed
+from fp8cli.planning.units import blocks_of
 
 
 def prepare_blocks(model: nn.Module, *, compiled: bool, checkpointed: bool) -> None:
     """In place, so that names stay. Blocks that are alike share one compiled graph; fused ones need none."""
-    blocks = list(_blocks(model))
+    blocks = list(blocks_of(model))
     for block in blocks:
         if compiled and not isinstance(block, FusedBlock):
             block.forward = torch.compile(block.forward)
@@ -33,13 +33,13 @@ def prepare_blocks(model: nn.Module, *, compiled: bool, checkpointed: bool) -> N
 
 
 def require_blocks(model: nn.Module) -> None:
-    if next(_blocks(model), None) is None:
+    if next(blocks_of(model), None) is None:
         raise Fp8Error(f"{type(model).__name__} has no list of blocks. Leave out --activation-checkpointing.")
 
 
 def kinds_of_block(model: nn.Module) -> int:
     """In how many ways the plan runs the blocks."""
-    return len({tuple(getattr(module, "float8", None) for module in block.modules()) for block in _blocks(model)})
+    return len({tuple(getattr(module, "float8", None) for module in block.modules()) for block in blocks_of(model)})
 
 
 def room_for_graphs(kinds: int) -> contextlib.AbstractContextManager[object]:
@@ -49,12 +49,3 @@ def room_for_graphs(kinds: int) -> contextlib.AbstractContextManager[object]:
     config = torch._dynamo.config
     limit = kinds * config.recompile_limit
     return config.patch(recompile_limit=limit, accumulated_recompile_limit=limit + config.accumulated_recompile_limit)
-
-
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of the outermost module lists, bare layers aside."""
-    for child in module.children():
-        if isinstance(child, nn.ModuleList):
-            yield from (member for member in child if any(True for _ in member.children()))
-        else:
-            yield from _blocks(child)

@@ -7,30 +7,47 @@ records where it lies in the whole tensor, so that any number of ranks can read 
 import contextlib
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.tensor import DTensor
 
-from fp8cli.checkpoints.saving import split_into_files, write_failure
+from fp8cli.checkpoints.file_layout import split_into_files
+from fp8cli.checkpoints.saving import write_failure
+from fp8cli.distributed.ranks import Ranks
 from fp8cli.errors import Fp8Error, first_line
 from fp8cli.planning.plan import PLAN_FILE, Plan
+from fp8cli.planning.sharding import is_shard, local_part
+from fp8cli.training import moment_scales
 from fp8cli.training.batches import Position
 from fp8cli.training.checkpoint_folder import Checkpoint, CheckpointFolder
+from fp8cli.training.optimizer import MOMENTS
 from fp8cli.training.step import Stepper
 
 FILE_BYTES = 10**9  # the writer holds a whole file in memory
 
 
 def save(folder: CheckpointFolder, stepper: Stepper, plan: Plan, position: Position, rows: int, keep: int) -> None:
-    """The stepper must have been drained."""
-    counts = {name: state["step"] for name, p in _trained(stepper).items() if (state := stepper.adamw.state.get(p))}
+    """The stepper must have been drained. Sharded ranks each write their own part; of replicas, the first writes."""
+    ranks = stepper.ranks if stepper.spread.shards > 1 else Ranks()
+    if ranks.size == 1 and not stepper.ranks.is_main:
+        return
+    trained = _trained(stepper)
+    counts = {name: state["step"] for name, p in trained.items() if (state := stepper.adamw.state.get(p))}
     state = {"step": stepper.steps_taken, "position": position._asdict(), "rows": rows, "optimizer_steps": counts}
     tensors = _tensors(stepper, counts)
+    for name in counts:
+        tensors |= moment_scales.to_save(f"optimizer.{name}", trained[name], stepper.adamw)
+    files = _file_numbers(tensors, ranks)
     try:
-        with folder.adding(state, keep) as draft, _plain_errors():
-            writer = dcp.HuggingFaceStorageWriter(str(draft), _file_numbers(tensors), save_distributed=True)
-            dcp.save(tensors, storage_writer=writer)
-            plan.save(draft / PLAN_FILE)
+        adding = folder.adding(state, keep) if ranks.is_main else contextlib.nullcontext(folder.draft)
+        with adding as draft, _plain_errors():
+            ranks.wait()
+            writer = dcp.HuggingFaceStorageWriter(str(draft), files, save_distributed=True)
+            dcp.save(tensors, storage_writer=writer, process_group=ranks.host_group, no_dist=ranks.size == 1)
+            if ranks.is_main:
+                plan.save(draft / PLAN_FILE)
     except Exception as error:
         if not (cause := write_failure(error)):
             raise
@@ -43,13 +60,19 @@ def save(folder: CheckpointFolder, stepper: Stepper, plan: Plan, position: Posit
 
 
 def restore(checkpoint: Checkpoint, stepper: Stepper) -> Position:
+    """Each rank reads what it holds, from whichever files have it."""
     state, trained = checkpoint.state, _trained(stepper)
     try:
         for name, count in state["optimizer_steps"].items():
             stepper.adamw.state_of(trained[name])["step"] = int(count)
         with _plain_errors():
-            tensors = _tensors(stepper, state["optimizer_steps"])
-            dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(checkpoint.path)))
+            tensors, reader = (
+                _tensors(stepper, state["optimizer_steps"]),
+                dcp.HuggingFaceStorageReader(str(checkpoint.path)),
+            )
+            stepped = {f"optimizer.{name}": trained[name] for name in state["optimizer_steps"]}
+            with moment_scales.loading(reader, stepped, stepper.adamw) as scales:
+                dcp.load(tensors | scales, storage_reader=reader, no_dist=True)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
@@ -62,7 +85,7 @@ def restore(checkpoint: Checkpoint, stepper: Stepper) -> Position:
 
 
 def checkpoint_bytes(stepper: Stepper) -> int:
-    return stepper.adamw.state_bytes() + sum(parameter.nbytes for parameter in _trained(stepper).values())
+    return stepper.adamw.state_bytes() + sum(p.numel() * p.itemsize for p in _trained(stepper).values())
 
 
 def _trained(stepper: Stepper) -> dict[str, torch.Tensor]:
@@ -77,13 +100,22 @@ def _tensors(stepper: Stepper, stepped: Iterable[str]) -> dict[str, torch.Tensor
     tensors |= {f"scaling.{name}": history for name, history in stepper.convert().items()}
     for name in stepped:
         state = stepper.adamw.state[trained[name]]
-        tensors |= {f"optimizer.{name}.{part}": tensor for part, tensor in state.items() if part != "step"}
-    return {key: torch.atleast_1d(tensor.detach()) for key, tensor in tensors.items() if tensor.numel()}
+        tensors |= {f"optimizer.{name}.{part}": _placed_like(trained[name], state[part]) for part in MOMENTS}
+    return {key: x.detach() if x.ndim else x.detach()[None] for key, x in tensors.items() if x.numel()}
 
 
-def _file_numbers(tensors: Mapping[str, torch.Tensor]) -> dict[str, int]:
-    files = split_into_files({key: tensor.nbytes for key, tensor in tensors.items()}, FILE_BYTES)
-    return {key: number for number, keys in enumerate(files, start=1) for key in keys}
+def _placed_like(parameter: Any, moment: torch.Tensor) -> torch.Tensor:
+    """`DTensor.from_local` would move an offloaded one to the GPU."""
+    return DTensor(moment, parameter._spec, requires_grad=False) if is_shard(parameter) else moment
+
+
+def _file_numbers(tensors: Mapping[str, torch.Tensor], ranks: Ranks) -> dict[str, int]:
+    """For the keys of all ranks."""
+    sizes = {key: local_part(tensor).nbytes for key, tensor in tensors.items()}
+    known = ranks.of_main(sizes)
+    for others in ranks.each(sizes.keys() - known.keys()):
+        known |= dict.fromkeys(sorted(others), 0)
+    return {key: number for number, keys in enumerate(split_into_files(known, FILE_BYTES), start=1) for key in keys}
 
 
 @contextlib.contextmanager

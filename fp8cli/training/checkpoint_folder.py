@@ -30,6 +30,7 @@ class Checkpoint(NamedTuple):
 class CheckpointFolder:
     def __init__(self, run: Path) -> None:
         self.path = run / FOLDER
+        self.draft = self.path / _WRITING
 
     def steps(self) -> dict[int, Path]:
         """Oldest first."""
@@ -51,7 +52,7 @@ class CheckpointFolder:
     def adding(self, state: dict[str, Any], keep: int) -> Iterator[Path]:
         """Yields where to write. Older checkpoints go only once the new one is safely on disk."""
         self._clear_leftovers()
-        draft, step = self.path / _WRITING, state["step"]
+        draft, step = self.draft, state["step"]
         try:
             draft.mkdir(parents=True)
             yield draft

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from fp8cli.errors import UsageError, suggest
 from fp8cli.planning.options import WORKLOAD, LoraBase, Optimizer, PlanOptions
+from fp8cli.planning.spread import Spread, Strategy
 from fp8cli.settings import field_names, flag, read_settings, require_at_least
 from fp8cli.yaml_files import read_mapping
 
@@ -20,7 +21,32 @@ _ALTERNATIVES = (("steps", "epochs"), ("grad_accum", "global_batch_size"))
 
 
 @dataclass(frozen=True)
-class StepConfig:
+class SpreadConfig:
+    """How many processes there are, and what each holds; `fp8 inspect` takes these too."""
+
+    processes: int = 1  # on all machines together
+    num_machines: int = 1
+    strategy: Strategy = "auto"
+    cpu_offload: bool = False
+    float8_all_gather: bool = True
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 1, "processes", "num_machines")
+        if self.processes % self.num_machines:
+            raise UsageError(
+                f"--processes counts those of all machines, so {self.processes} must be a multiple of "
+                f"--num-machines {self.num_machines}."
+            )
+        if self.cpu_offload and self.strategy == "ddp":
+            raise UsageError("--cpu-offload needs a sharded model. Use --strategy fsdp, or --no-cpu-offload.")
+
+    @property
+    def spread(self) -> Spread:
+        return Spread(self.processes, self.strategy, self.num_machines, self.cpu_offload, self.float8_all_gather)
+
+
+@dataclass(frozen=True)
+class StepConfig(SpreadConfig):
     """What shapes one optimizer step; `fp8 bench` takes these too."""
 
     seq_len: int | None = None  # 2048, or the model's limit
@@ -43,6 +69,7 @@ class StepConfig:
     trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_at_least(self, 0, "lr", "weight_decay", "clip", "seed")
         require_at_least(self, 1, "batch_size", "grad_accum", "global_batch_size", "lora")
         require_at_least(self, 2, "seq_len")
@@ -56,8 +83,17 @@ class StepConfig:
             )
 
     @property
+    def rows_per_step(self) -> int:
+        return self.global_batch_size or self.batch_size * (self.grad_accum or 1) * self.processes
+
+    @property
+    def all_micro_batches(self) -> int:
+        return self.rows_per_step // self.batch_size
+
+    @property
     def micro_batches(self) -> int:
-        return self.global_batch_size // self.batch_size if self.global_batch_size else self.grad_accum or 1
+        """Of each process."""
+        return -(-self.all_micro_batches // self.processes)
 
     @property
     def alpha(self) -> float | None:
@@ -85,11 +121,17 @@ class TrainConfig(StepConfig):
     epochs: float | None = None  # one, when neither is given
     warmup: float = 0.03
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    machine_rank: int | None = None
+    main_process_ip: str | None = None
+    main_process_port: int | None = None
+    accelerate_config: Path | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(self, 1, "steps", "keep_checkpoints")
-        require_at_least(self, 0, "save_every")
+        require_at_least(self, 0, "save_every", "machine_rank")
+        if self.main_process_port is not None and not 0 < self.main_process_port < 2**16:
+            raise UsageError(f"--main-process-port must be from 1 to 65535, not {self.main_process_port}.")
         if self.epochs is not None and self.epochs <= 0:
             raise UsageError(f"--epochs must be above 0, not {self.epochs}.")
         if not 0 <= self.warmup <= 1:

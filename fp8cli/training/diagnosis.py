@@ -2,14 +2,16 @@
 
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from fp8cli.distributed.ranks import Ranks
 from fp8cli.errors import Fp8Error
 from fp8cli.training.batches import Batch
 from fp8cli.training.loss import Loss
+from fp8cli.training.optimizer import GradientNorms
 
 
 def non_finite_error(
@@ -17,21 +19,28 @@ def non_finite_error(
     loss: Loss,
     batches: Sequence[Batch],
     losses: Sequence[float],
-    gradient_norms: Mapping[torch.Tensor, torch.Tensor],
+    gradients: GradientNorms,
+    ranks: Ranks,
 ) -> Fp8Error:
-    """The optimizer skips such a step, so the weights are still those that gave it."""
+    """The optimizer skips such a step, so the weights are still those that gave it.
+
+    `batches` are this rank's, and `losses` those of all ranks in turn.
+    """
     model = loss.model
     bad = next((index for index, value in enumerate(losses) if not math.isfinite(value)), None)
     if bad is None:
         # Backward runs last layer first, so the last bad gradient is nearest the cause.
-        names = [name for name, p in model.named_parameters() if not math.isfinite(gradient_norms.get(p, 0.0))]
+        norms = dict(zip(map(id, gradients.parameters), gradients.norms.tolist(), strict=True))
+        names = [name for name, p in model.named_parameters() if not math.isfinite(norms.get(id(p), 0.0))]
         what = f"The gradient is not finite at step {step}" + (f", first in {names[-1]}" if names else "")
     else:
-        places = batches[bad].places
+        turn, owner = divmod(bad, ranks.size)
+        # A sharded model runs only if all ranks run it.
+        places, module = ranks.each((batches[turn].places, _first_bad_module(loss, batches[turn])))[owner]
         shown = "; ".join(places[:3]) + ("; ..." if len(places) > 3 else "")
         what = (
             f"The loss is {losses[bad]} at step {step}, micro-batch {bad + 1}"
-            f"{f' ({shown})' if places else ''}, first in {_first_bad_module(loss, batches[bad])}"
+            f"{f' ({shown})' if places else ''}, first in {module}"
         )
     remedy = "Check the model's weights" if step == 1 else "Lower --lr"
     return Fp8Error(f"{what}. {remedy}; if --recipe bf16 gets past this step, --exclude that layer.")

@@ -27,6 +27,7 @@ from fp8cli.data.rows import Row, Rows
 from fp8cli.data.sources import Source
 from fp8cli.data.store import SampleStore
 from fp8cli.data.text_files import read_document
+from fp8cli.distributed.sharded import require_shardable
 from fp8cli.errors import Fp8Error
 from fp8cli.kernels.layouts import padded
 from fp8cli.planning.plan import Plan
@@ -58,7 +59,7 @@ class Job:
     finish: Callable[[Sample, Sequence[int]], Sample]
     resources: contextlib.ExitStack
 
-    def batcher(self, corpus: Corpus, can_pack: bool, fixed_shape: bool) -> Batcher:
+    def batcher(self, corpus: Corpus, can_pack: bool, fixed_shape: bool, rank: int = 0, ranks: int = 1) -> Batcher:
         """`fixed_shape` lets one compiled graph serve every batch."""
         config, store = self.config, corpus.store
         assert config.seq_len
@@ -72,11 +73,11 @@ class Job:
             labels = {"mlm": width, "classification": 1}.get(config.task, store.longest_labels)
             sizes = (config.batch_size, width, labels) if fixed_shape else None
             collate = functools.partial(make_padded_batch, pad_token=self.tokenizer.pad_token_id or 0, shape=sizes)
-        return Batcher(rows, config.batch_size, collate, self.finish)
+        return Batcher(rows, config.batch_size, collate, self.finish, rank, ranks)
 
     def steps(self, batcher: Batcher) -> int:
         config = self.config
-        return config.steps or math.ceil((config.epochs or 1) * batcher.steps_per_epoch(config.micro_batches))
+        return config.steps or math.ceil((config.epochs or 1) * batcher.steps_per_epoch(config.all_micro_batches))
 
 
 def prepare(
@@ -124,6 +125,8 @@ def prepare(
     held_out = read(held_out_source) if held_out_source else None
     # Rows that are not packed are only as wide as the data makes them.
     plan = plan or plan_for_training(outline, request, config, corpus.store.longest)
+    if plan.prediction.footprint.spread.is_sharded:
+        require_shardable(outline)
     settled: dict[str, Any] = {"task": task, "seq_len": seq_len, "compile": is_compiled(config, request.target)}
     return Job(
         config=replace(config, **settled),

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from fp8cli.checkpoints.saving import METRICS, sync
 from fp8cli.training import checkpoint
 from fp8cli.training.batches import Batch, Batcher, Position
 from fp8cli.training.job import Job
@@ -60,20 +59,29 @@ class Loop:
 
     def _take_steps(self, steps: int, report: Report) -> None:
         stepper, config = self.stepper, self.job.config
-        first, stream = stepper.steps_taken + 1, self.batcher.steps(config.micro_batches, config.seed, self.position)
-        self.stop.check()
+        first, stream = (
+            stepper.steps_taken + 1,
+            self.batcher.steps(config.all_micro_batches, config.seed, self.position),
+        )
+        self._check_for_stop()
         for step, (batches, position) in zip(range(first, steps + 1), stream, strict=False):
             results, self.position = stepper.step(batches, config.lr_at(step, steps)), position
             if step == first:
                 self._note_proof(step)
             self._record(results, report)
-            is_due, is_stopping = self._checkpoint_is_due(step), bool(self.stop.signal_number)
-            if is_due or is_stopping or step == steps:
+            # A signal or the clock may reach one rank a step before another.
+            is_due, signal_number = stepper.ranks.largest(self._checkpoint_is_due(step), self.stop.signal_number)
+            if is_due or signal_number or step == steps:
                 self._record(stepper.drain(), report)
-            if is_stopping:
-                self.stop.check()
+            if signal_number:
+                raise Stopped(int(signal_number))
             if is_due:
                 self._save()
+
+    def _check_for_stop(self) -> None:
+        (signal_number,) = self.stepper.ranks.largest(self.stop.signal_number)
+        if signal_number:
+            raise Stopped(int(signal_number))
 
     def _record(self, results: Iterable[StepResult], report: Report) -> None:
         for result in results:
@@ -84,7 +92,12 @@ class Loop:
 
     def _note_proof(self, step: int) -> None:
         plan, ran = self.job.plan, self.stepper.float8_layers
-        self.folder.note(fp8_layers=ran, fused_blocks=self.stepper.fused_blocks, fused_loss=self.stepper.loss.is_fused)
+        self.folder.note(
+            fp8_layers=ran,
+            fused_blocks=self.stepper.fused_blocks,
+            fused_loss=self.stepper.loss.is_fused,
+            fp8_gathered_layers=self.stepper.parallel.gathered_layers,
+        )
         if planned := len(plan.float8_layers):
             how = "emulated float8" if plan.emulated else "float8"
             how += " under their adapters" if self.job.config.lora else " and are in the optimizer"
@@ -100,9 +113,10 @@ class Loop:
 
     def _save(self) -> None:
         if self.stepper.steps_taken > self._saved_step:
-            sync(self.folder.live / METRICS)  # a checkpoint is never ahead of the metrics
+            self.folder.sync_metrics()  # a checkpoint is never ahead of them
             rows, keep = len(self.batcher.rows), self.job.config.keep_checkpoints
             checkpoint.save(self.folder.checkpoints, self.stepper, self.job.plan, self.position, rows, keep)
+            self.stepper.ranks.wait()
             self._saved_step, self._saved_at = self.stepper.steps_taken, time.monotonic()
 
     def _evaluate(self, prefix: str) -> None:
@@ -114,5 +128,5 @@ class Loop:
 
     def _until_stopped(self, batcher: Batcher) -> Iterator[Batch]:
         for batch in batcher.batches(range(len(batcher.rows))):
-            self.stop.check()
+            self._check_for_stop()
             yield batch

@@ -10,12 +10,15 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from fp8cli.checkpoints.loading import is_in_head
+from fp8cli.checkpoints.partial import share_part
 from fp8cli.checkpoints.tasks import PEFT_TASKS
 from fp8cli.errors import Fp8Error
 from fp8cli.extras import require_extra
 from fp8cli.planning.block_linears import block_linears
 from fp8cli.planning.plan import Plan
 from fp8cli.training.config import StepConfig
+
+_COPY = ".modules_to_save.default."  # in the names of a head that peft has copied, to train it whole
 
 
 def require_peft() -> None:
@@ -44,6 +47,9 @@ def add_adapters(model: PreTrainedModel, config: StepConfig, task: str = "causal
         adapted: Any = get_peft_model(model, settings, autocast_adapter_dtype=False)  # else they would be float32
     if adapted.peft_config["default"].target_parameters:
         raise Fp8Error("This peft puts adapters on stacked experts, which were not planned. Run: pip install -U peft")
+    for name, parameter in model.named_parameters():
+        if _COPY in name:
+            share_part(model.get_parameter(name.replace(_COPY, ".original_module.")), parameter)
     if model.name_or_path and Path(model.name_or_path).is_dir():  # so that the adapter loads from any working directory
         adapted.peft_config["default"].base_model_name_or_path = str(Path(model.name_or_path).resolve())
     return adapted

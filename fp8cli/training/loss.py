@@ -89,12 +89,12 @@ class ClassificationLoss(Loss):
 
 
 class CausalLoss(Loss):
-    def __init__(self, model: PreTrainedModel, packing: Packing) -> None:
+    def __init__(self, model: PreTrainedModel, packing: Packing, device: torch.device | None = None) -> None:
         super().__init__(model)
         self.packing = packing
         self.model_shifts_labels = True
         with torch.no_grad():
-            self._probe(probe_batch(model.device))
+            self._probe(probe_batch(device or model.device))
 
     @property
     def is_fused(self) -> bool:
@@ -160,9 +160,9 @@ class CausalLoss(Loss):
                 self.why_not_fused = "it needs its logits after the head"
 
 
-def make_loss(model: PreTrainedModel, task: str, seq_len: int) -> Loss:
+def make_loss(model: PreTrainedModel, task: str, seq_len: int, device: torch.device | None = None) -> Loss:
     if task == "causal":
-        return CausalLoss(model, set_up_packing(model, seq_len))
+        return CausalLoss(model, set_up_packing(model, seq_len, device), device)
     return ClassificationLoss(model) if task == "classification" else Loss(model)
 
 

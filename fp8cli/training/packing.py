@@ -38,11 +38,12 @@ def probe_batch(device: torch.device) -> Batch:
     return make_batch([[_SECOND]], packed=False).to(device)
 
 
-def set_up_packing(model: PreTrainedModel, seq_len: int) -> Packing:
+def set_up_packing(model: PreTrainedModel, seq_len: int, device: torch.device | None = None) -> Packing:
     """Leaves the model set to the fastest way that works. Call it before conversion: scales couple all tokens."""
     model.eval()
+    device = device or model.device  # where it computes; its weights may wait elsewhere
     try:
-        alone, influence = _trace(model, Packing.NONE, probe_batch(model.device), position=3)
+        alone, influence = _trace(model, Packing.NONE, probe_batch(device), position=3)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
@@ -69,7 +70,7 @@ def _isolates(model: PreTrainedModel, packing: Packing, alone: torch.Tensor) -> 
     """Whether a sample that follows another gets the logits it had alone, and no gradient reaches the other."""
     start = len(_FIRST.tokens)
     try:
-        logits, influence = _trace(model, packing, make_batch([[_FIRST, _SECOND]], True).to(model.device), start + 3)
+        logits, influence = _trace(model, packing, make_batch([[_FIRST, _SECOND]], True).to(alone.device), start + 3)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:

@@ -12,4 +12,9 @@ def quick_start_defaults(flags: Mapping[str, Any]) -> dict[str, Any]:
     """Sized for two CPU cores. Compiling would take longer than the run."""
     defaults = {"model": MODEL, "layers": "all", "steps": 10, "seq_len": 128, "batch_size": 2, "lr": 1e-4}
     sample = {"data": _SAMPLE / "train.jsonl", "eval_data": _SAMPLE / "eval.jsonl"}
-    return {**defaults, "compile": False, **({} if flags.get("data") else sample)}
+    return {
+        **defaults,
+        "compile": False,
+        "processes": flags.get("num_machines", 1),
+        **({} if flags.get("data") else sample),
+    }

@@ -13,13 +13,12 @@ import torch
 from torch import nn
 
 from fp8cli import __version__
+from fp8cli.checkpoints.partial import sample_of
 from fp8cli.planning.options import WORKLOAD
 from fp8cli.settings import to_plain
 from fp8cli.training.job import Job
 from fp8cli.training.resuming import INPUTS, absolute
 from fp8cli.training.step import Stepper
-
-_SAMPLED = 256  # values of each parameter
 
 
 def versions(*others: str) -> dict[str, str]:
@@ -35,8 +34,7 @@ def model_fingerprint(model: nn.Module, leave_out: Collection[str]) -> str:
     digest = hashlib.sha256()
     for name, parameter in sorted(model.named_parameters()):
         if name not in leave_out:
-            values = parameter.detach().flatten()[:: max(parameter.numel() // _SAMPLED, 1)]
-            digest.update(values.bfloat16().float().numpy().tobytes())
+            digest.update(sample_of(parameter).bfloat16().float().numpy().tobytes())
     return digest.hexdigest()
 
 
@@ -62,7 +60,9 @@ def describe_run(job: Job, stepper: Stepper, steps: int, rows: int, output: Path
         "emulated": plan.emulated,
         "recipe": plan.recipe if plan.float8_layers else "bf16",
         "world_size": stepper.accelerator.num_processes,
-        "strategy": "single",
+        "strategy": stepper.spread.strategy,
+        "shards": stepper.spread.shards,
+        "global_batch_size": config.rows_per_step,
         "task": config.task,
         **classifier,
         "packing": stepper.packing.value,

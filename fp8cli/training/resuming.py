@@ -24,7 +24,8 @@ log = logging.getLogger(__name__)
 # These may move. It is their contents that must stay.
 INPUTS = ("model", "data", "eval_data", "chat_template")
 # Said anew each time. Above all, a folder from someone else must not be able to ask for remote code.
-_NEVER_INHERITED = ("output", "overwrite", "resume", "dry_run", "trust_remote_code", "plan")
+_MACHINES = ("processes", "num_machines", "machine_rank", "main_process_ip", "main_process_port", "accelerate_config")
+_NEVER_INHERITED = ("output", "overwrite", "resume", "dry_run", "trust_remote_code", "plan", *_MACHINES)
 _BATCH = ("batch_size", "grad_accum", "global_batch_size")
 _MAY_CHANGE = (
     "save_every",
@@ -35,6 +36,9 @@ _MAY_CHANGE = (
     "emulate",
     "fuse",
     "recompute_mlp",
+    "strategy",
+    "cpu_offload",
+    "float8_all_gather",
 )
 
 
@@ -73,8 +77,7 @@ def resumed_settings(run: RunFolder, given: Mapping[str, Any]) -> dict[str, Any]
     moved = {name: path for name, path in run.record.get("paths", {}).items() if absolute(saved[name]) != path}
     settings |= {name: path for name, path in moved.items() if _is_there(path)}
     settings |= {name: given[name] for name in (*INPUTS, *_NEVER_INHERITED, *_MAY_CHANGE) if name in given}
-    rows, batch_size = saved["batch_size"] * saved["grad_accum"], _batch_size(saved, _plain(given))
-    batch = {"batch_size": batch_size, "grad_accum": None, "global_batch_size": rows}
+    batch = {"batch_size": _batch_size(run, _plain(given)), "grad_accum": None, "global_batch_size": _rows(run)}
     return settings | batch | {"epochs": None, "output": run.path}
 
 
@@ -114,10 +117,23 @@ def _plain(given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: plain(value) for name, value in (values | read_settings(PlanOptions, options)).items()}
 
 
-def _batch_size(saved: Mapping[str, Any], given: Mapping[str, Any]) -> int:
-    rows = saved["batch_size"] * saved["grad_accum"]
-    implied = rows // given["grad_accum"] if given.get("grad_accum", 0) > 0 else saved["batch_size"]
-    return max(given.get("batch_size", implied), 1)
+def world_size(run: RunFolder) -> int:
+    return run.record.get("world_size", 1)
+
+
+def _rows(run: RunFolder) -> int:
+    """In each step. Runs from before there were ranks do not record it."""
+    saved = run.record["config"]
+    return run.record.get("global_batch_size") or saved["batch_size"] * saved["grad_accum"]
+
+
+def _batch_size(run: RunFolder, given: Mapping[str, Any]) -> int:
+    rows, size, processes = _rows(run), run.record["config"]["batch_size"], given.get("processes", world_size(run))
+    if given.get("grad_accum", 0) > 0:
+        size = rows // max(given["grad_accum"] * processes, 1)
+    elif processes != world_size(run):  # the largest that leaves no rank idle, if there is one
+        size = next((each for each in range(size, 0, -1) if rows % max(each * processes, 1) == 0), size)
+    return max(given.get("batch_size", size), 1)
 
 
 def _conflicts(run: RunFolder, given: Mapping[str, Any]) -> list[str]:
@@ -136,10 +152,11 @@ def _conflicts(run: RunFolder, given: Mapping[str, Any]) -> list[str]:
             differences.append(
                 f"{'the model' if name == 'model' else flag(name)} was {_shown(was)}, not {_shown(value)}"
             )
-    rows, batch_size = saved["batch_size"] * saved["grad_accum"], _batch_size(saved, values)
-    now = values.get("global_batch_size") or batch_size * values.get("grad_accum", max(rows // batch_size, 1))
-    if now != rows:
-        differences.append(f"--global-batch-size (--batch-size times --grad-accum) was {rows}, not {now}")
+    rows, size, processes = _rows(run), _batch_size(run, values), values.get("processes", world_size(run))
+    now = size * values["grad_accum"] * processes if "grad_accum" in values else size * max(rows // size, 1)
+    if (now := values.get("global_batch_size") or now) != rows:
+        factors = "--batch-size times --grad-accum" + " times --processes" * (max(processes, world_size(run)) > 1)
+        differences.append(f"--global-batch-size ({factors}) was {rows}, not {now}")
     return differences
 
 

@@ -10,11 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from fp8cli.checkpoints.loading import load_processor, load_with_head
+from fp8cli.checkpoints.partial import loading_shard
+from fp8cli.distributed.ranks import Ranks
 from fp8cli.errors import Fp8Error, UsageError
 from fp8cli.planning.plan import PLAN_FILE
 from fp8cli.planning.planner import settle
+from fp8cli.settings import flag, to_plain
 from fp8cli.training import checkpoint
 from fp8cli.training.batches import Position
 from fp8cli.training.checkpoint_folder import Checkpoint
@@ -24,30 +28,36 @@ from fp8cli.training.loop import Loop, Progress
 from fp8cli.training.lora import add_adapters
 from fp8cli.training.packing import Packing
 from fp8cli.training.record import describe_run, model_fingerprint
-from fp8cli.training.resuming import absolute, conflict, require_same_data, require_same_plan
-from fp8cli.training.run_folder import RunFolder, check_output, fresh_folder, locked
+from fp8cli.training.resuming import INPUTS, absolute, conflict, require_same_data, require_same_plan
+from fp8cli.training.run_folder import FollowedFolder, RunFolder, check_output, fresh_folder, locked
 from fp8cli.training.step import Stepper, training_dtype
 from fp8cli.training.stopping import Stopped, deferring_signals
 from fp8cli.training.trackers import Trackers
 
 log = logging.getLogger(__name__)
 
+_OWN_TO_A_MACHINE = (*INPUTS, "output", "machine_rank", "main_process_ip", "accelerate_config")
+
 
 @contextlib.contextmanager
 def prepared(
-    config: TrainConfig, planning: Mapping[str, Any], earlier: RunFolder | None
+    config: TrainConfig, planning: Mapping[str, Any], earlier: RunFolder | None, ranks: Ranks
 ) -> Iterator[tuple[Job, Checkpoint | None]]:
     """Whatever can fail without the weights, before they are downloaded. `earlier` is the run to resume."""
     if config.lora and config.output and absolute(config.output) == absolute(config.model):
         raise UsageError("An adapter would replace the model that it needs. Choose another -o.")
     with contextlib.ExitStack() as resources:
-        started, latest = datetime.datetime.now(), None
+        started, latest = ranks.of_main(datetime.datetime.now()), None
         if earlier:
-            resources.enter_context(locked(earlier.path))
+            if ranks.is_main:
+                resources.enter_context(locked(earlier.path))
             started = datetime.datetime.fromisoformat(earlier.record.get("started", started.isoformat()))
             latest = earlier.checkpoints.latest()
-        else:
+        elif ranks.is_main:
             check_output(config.output, config.overwrite)
+        _require_agreement(
+            ranks, {"run to resume": (earlier and earlier.record.get("id"), latest and latest.state["step"])}
+        )
         own = {"plan": earlier and earlier.record.get("plan_file"), **planning}
         if latest:  # its plan holds, whatever `auto` would choose today
             own = {"plan": latest.path / PLAN_FILE, "emulate": planning.get("emulate")}
@@ -57,17 +67,24 @@ def prepared(
             require_same_data(earlier, "eval_data", job.held_out.facts() if job.held_out else None)
             if latest and planning.get("plan"):
                 require_same_plan(earlier, job.outline, job.plan, Path(planning["plan"]))
+        course = {name: value for name, value in to_plain(job.config).items() if name not in _OWN_TO_A_MACHINE}
+        data = [corpus and corpus.facts()["fingerprint"] for corpus in (job.corpus, job.held_out)]
+        plan = job.plan.layers, job.plan.prediction.footprint.spread
+        _require_agreement(ranks, {flag(name): value for name, value in course.items()} | {"data": data, "plan": plan})
         yield job, latest
 
 
-def train(job: Job, earlier: RunFolder | None, latest: Checkpoint | None, progress: Progress) -> RunFolder:
+def train(
+    job: Job, earlier: RunFolder | None, latest: Checkpoint | None, progress: Progress, ranks: Ranks
+) -> RunFolder:
     config, target = job.config, job.request.target
+    _say_how_spread(job)
     torch.manual_seed(config.seed)  # for a new head, and adapters
-    dtype = training_dtype(target)
-    model, new = load_with_head(config.model, job.model_config, dtype, config.trust_remote_code, job.auto_class)
+    model, new = _load(job, ranks)
     if new:
         log.info("%d tensors of the head start from random values, such as %s.", len(new), new[0])
     fingerprint = model_fingerprint(model, new)
+    _require_agreement(ranks, {"model": fingerprint})
     if earlier:
         _require_same_model(earlier, config, fingerprint, has_checkpoint=latest is not None)
     preprocessor = load_processor(config.model, model, config.trust_remote_code) or job.tokenizer
@@ -75,31 +92,67 @@ def train(job: Job, earlier: RunFolder | None, latest: Checkpoint | None, progre
         preprocessor.chat_template = job.tokenizer.chat_template
     to_save = add_adapters(model, config, config.task, new) if config.lora else model
 
-    stepper = Stepper(model, job.plan, target, config, config.task)
+    stepper = Stepper(model, job.plan, target, config, config.task, ranks)
     can_pack = stepper.packing is not Packing.NONE
     if config.task == "causal" and not can_pack:
         log.warning("%s cannot keep packed samples apart, so each sample gets a row.", type(model).__name__)
-    batcher = job.batcher(job.corpus, can_pack, fixed_shape=stepper.compiled)
-    held_out = job.batcher(job.held_out, can_pack, fixed_shape=False) if job.held_out else None
+    batcher = job.batcher(job.corpus, can_pack, stepper.compiled, ranks.rank, ranks.size)
+    held_out = job.batcher(job.held_out, can_pack, False, ranks.rank, ranks.size) if job.held_out else None
     steps, rows, position = job.steps(batcher), len(batcher.rows), Position()
     if earlier and latest:
         if latest.state["rows"] != rows:
             raise conflict(earlier, f"the data was packed into {latest.state['rows']:,} rows, and now into {rows:,}")
         position = checkpoint.restore(latest, stepper)
 
-    folder = earlier or _new_folder(job)
-    with deferring_signals() as stop, _noting_failure(folder):
-        facts = describe_run(job, stepper, steps, rows, folder.path) | {"model_fingerprint": fingerprint}
-        _open(folder, facts, stepper.steps_taken, is_resumed=earlier is not None)
-        _announce(folder, job, stepper)
+    _require_agreement(ranks, {"way to pack samples": stepper.packing})
+    folder = (earlier or _new_folder(job)) if ranks.is_main else FollowedFolder(Path(), Path(), {})
+    with deferring_signals() as stop, _noting_failure(folder, ranks):
+        if ranks.is_main:
+            facts = describe_run(job, stepper, steps, rows, folder.path) | {"model_fingerprint": fingerprint}
+            _open(folder, facts, stepper.steps_taken, is_resumed=earlier is not None)
+            _announce(folder, job, stepper)
+        folder.path, folder.live, folder.record = ranks.of_main((folder.path, folder.live, folder.record))
+        if isinstance(folder, FollowedFolder) and stepper.spread.shards > 1:
+            folder.require_shared()
         with contextlib.closing(Trackers()) as trackers:
-            for name in dict.fromkeys(config.tracker):
+            for name in dict.fromkeys(config.tracker) if ranks.is_main else ():
                 trackers.start(name, folder.live, folder.record, stepper.steps_taken)
             Loop(job, stepper, batcher, held_out, folder, trackers, stop, position).run(steps, progress)
         folder.finish(to_save, preprocessor, job.plan, keep_checkpoints=bool(config.save_every))
     if held_out and folder.record["eval_loss"] is None:
         raise Fp8Error(f"The model is saved in {folder.path}, but its held-out loss is not finite. Lower --lr.")
     return folder
+
+
+def _load(job: Job, ranks: Ranks) -> tuple[PreTrainedModel, list[str]]:
+    config, target, spread = job.config, job.request.target, job.plan.prediction.footprint.spread
+    dtype, device = training_dtype(target), torch.device("cpu") if spread.cpu_offload else target.device
+    shard = loading_shard(ranks.rank % spread.shards, spread.shards, dtype, device)
+    with shard if spread.is_sharded else contextlib.nullcontext():
+        return load_with_head(config.model, job.model_config, dtype, config.trust_remote_code, job.auto_class)
+
+
+def _require_agreement(ranks: Ranks, facts: Mapping[str, Any]) -> None:
+    """Ranks that differ would wait for each other in different places, or train different models as one."""
+    for name, first in ranks.of_main(facts).items():
+        if facts[name] != first:
+            raise Fp8Error(
+                f"This rank and the first differ in their {name}. "
+                "Run the same command on every machine, with the same files and GPUs, in a folder that they share."
+            )
+    ranks.wait()
+
+
+def _say_how_spread(job: Job) -> None:
+    config, footprint = job.config, job.plan.prediction.footprint
+    if not footprint.spread.is_single:
+        log.info("%s.", footprint)
+    if idle := config.micro_batches * config.processes - config.all_micro_batches:
+        log.warning(
+            "%d of %d processes idle for a micro-batch of each step, as its %d rows are no multiple of "
+            "--batch-size %d times %d.",
+            *(idle, config.processes, config.rows_per_step, config.batch_size, config.processes),
+        )
 
 
 def _require_same_model(earlier: RunFolder, config: TrainConfig, fingerprint: str, has_checkpoint: bool) -> None:
@@ -129,13 +182,17 @@ def _open(folder: RunFolder, facts: dict[str, Any], done: int, is_resumed: bool)
 
 
 @contextlib.contextmanager
-def _noting_failure(folder: RunFolder) -> Iterator[None]:
+def _noting_failure(folder: RunFolder, ranks: Ranks) -> Iterator[None]:
+    def note(status: str) -> None:
+        with contextlib.suppress(OSError):  # a full disk must not hide the first error
+            if folder.record.get("status") == "running":
+                folder.note(status=status)
+
+    ranks.before_abort.append(lambda: note("failed"))
     try:
         yield
     except BaseException as error:
-        with contextlib.suppress(OSError):  # a full disk must not hide the first error
-            if folder.record.get("status") == "running":
-                folder.note(status="interrupted" if isinstance(error, Stopped | KeyboardInterrupt) else "failed")
+        note("interrupted" if isinstance(error, Stopped | KeyboardInterrupt) else "failed")
         if isinstance(error, Stopped):
             command = shlex.join(["fp8", "train", "--resume", "-o", str(folder.path)])
             raise Stopped(error.signal_number, f"{error} To go on: {command}") from None

@@ -8,11 +8,21 @@ import os
 import re
 import shutil
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fp8cli.checkpoints.saving import METRICS, RECORD, contents_of, record_in, replacing_model, write_model
+from fp8cli.checkpoints.saving import (
+    METRICS,
+    RECORD,
+    contents_of,
+    help_to_write,
+    record_in,
+    replacing_model,
+    sync,
+    write_model,
+)
 from fp8cli.errors import Fp8Error
 from fp8cli.planning.plan import Plan
 from fp8cli.training.checkpoint_folder import FOLDER, CheckpointFolder
@@ -23,6 +33,8 @@ SCHEMA = 1
 DEFAULT_PARENT = Path("runs")
 # Where a run that overwrites keeps its files, so that the old run stays whole until the new one has finished.
 REPLACEMENT = "in-progress"
+
+SECONDS_TO_APPEAR = 20  # for a file that another machine has written
 
 _DRAFT = f".{RECORD}"
 _TRACKED = ("tensorboard", "wandb")
@@ -134,6 +146,9 @@ class RunFolder:
         with (self.live / METRICS).open("a") as file:
             file.write(json.dumps(metrics) + "\n")
 
+    def sync_metrics(self) -> None:
+        sync(self.live / METRICS)
+
     def metrics(self) -> Iterator[dict[str, float]]:
         with (self.live / METRICS).open() as file:
             yield from map(json.loads, file)
@@ -165,3 +180,30 @@ class RunFolder:
         config = record_in(self.path).get("config")  # the file may be another program's
         if isinstance(config, dict) and "tensorboard" in (config.get("tracker") or ()):
             shutil.rmtree(self.path / "tensorboard", ignore_errors=True)
+
+
+class FollowedFolder(RunFolder):
+    """The folder to every rank but the first, which alone keeps the record and the metrics."""
+
+    def note(self, **facts: Any) -> None:
+        self.record |= facts
+
+    def log_step(self, metrics: dict[str, float]) -> None:
+        pass
+
+    def sync_metrics(self) -> None:
+        pass
+
+    def finish(self, model: Any, preprocessor: Any, plan: Plan, keep_checkpoints: bool) -> None:
+        help_to_write(model)
+
+    def require_shared(self) -> None:
+        """Now, and not at the first checkpoint."""
+        deadline = time.monotonic() + SECONDS_TO_APPEAR
+        while record_in(self.live).get("id") != self.record["id"]:
+            if time.monotonic() > deadline:
+                raise Fp8Error(
+                    f"This machine does not see the run in {self.path}, where each rank writes its shard. "
+                    "Give -o a folder that all machines share."
+                )
+            time.sleep(0.2)

@@ -10,9 +10,13 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from accelerate import Accelerator
 from transformers import PreTrainedModel
 
+from fp8cli.distributed.parallel import DDP_OPTIONS, Alone, Replicated
+from fp8cli.distributed.ranks import Ranks
+from fp8cli.distributed.sharded import Sharded
 from fp8cli.errors import Fp8Error
 from fp8cli.float8.convert import apply_plan, revert, scaling_histories
 from fp8cli.float8.kept import KeptCasts
@@ -32,7 +36,7 @@ from fp8cli.training.config import StepConfig
 from fp8cli.training.diagnosis import non_finite_error
 from fp8cli.training.lora import plan_under_adapters
 from fp8cli.training.loss import make_loss
-from fp8cli.training.optimizer import AdamW
+from fp8cli.training.optimizer import AdamW, GradientNorms
 from fp8cli.training.packing import Packing
 from fp8cli.training.replay import Replayer
 from fp8cli.training.spare_memory import cast_bytes, passing_bytes, spare_bytes, weights_to_keep
@@ -53,8 +57,9 @@ class StepResult(NamedTuple):
 class _QueuedStep(NamedTuple):
     batches: Sequence[Batch]
     lr: float
-    values: torch.Tensor  # the gradient's norm, then each micro-batch's loss; on the host once `end` has passed
-    gradient_norms: dict[torch.Tensor, torch.Tensor]
+    tokens: int  # on all ranks
+    values: torch.Tensor  # the gradient's norm, then all micro-batches' losses; on the host once `end` has passed
+    gradient_norms: GradientNorms
     start: Moment
     end: Moment
 
@@ -83,7 +88,7 @@ def plan_for_training(model: PreTrainedModel, request: Request, config: StepConf
     is_packed, width = width is None, width or sequence_length(model, config)
     workload = {name: getattr(config, name, None) for name in WORKLOAD}
     workload |= {"tokens": config.batch_size * width, "compile": is_compiled(config, request.target)}
-    batching = Batching(width, config.micro_batches, can_replay=is_packed)
+    batching = Batching(width, config.micro_batches, can_replay=is_packed, spread=config.spread)
     return make_plan(model, request, batching=batching, **workload)
 
 
@@ -94,19 +99,36 @@ def _say_not_replayed(plan: Plan, reason: str) -> None:
 
 class Stepper:
     def __init__(
-        self, model: PreTrainedModel, plan: Plan, target: Target, config: StepConfig, task: str = "causal"
+        self,
+        model: PreTrainedModel,
+        plan: Plan,
+        target: Target,
+        config: StepConfig,
+        task: str = "causal",
+        ranks: Ranks | None = None,
     ) -> None:
-        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            raise Fp8Error("fp8 trains in one process. Start it directly, without torchrun or accelerate launch.")
+        """With several `ranks`, they all call each method together."""
+        self.ranks, self.spread = ranks or Ranks(), plan.prediction.footprint.spread
+        if ranks is None and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            raise Fp8Error("This runs in one process. Start it directly, without torchrun or accelerate launch.")
         # Spelled out, so that no accelerate config can add autocast, float8 or compilation of its own.
-        self.accelerator = Accelerator(cpu=target.gpu is None, mixed_precision="no", dynamo_backend="no")
+        self.accelerator = Accelerator(
+            cpu=target.gpu is None, mixed_precision="no", dynamo_backend="no", kwargs_handlers=[DDP_OPTIONS]
+        )
         self.accelerator.gradient_accumulation_steps = 1  # the loss is divided by tokens, not by micro-batches
         self.plan = plan_under_adapters(model, plan) if config.lora else plan
         self.config, self.compiled = config, is_compiled(config, target)
+        self.model, device = model, self.accelerator.device
         if config.lora_base == "fp8":
-            store_base(model, self.plan, self.accelerator.device)
-        self.model = self.accelerator.prepare(model)
-        self.loss = make_loss(model, task, sequence_length(model, config))
+            store_base(model, self.plan, device)
+        self.parallel: Alone
+        if self.spread.is_sharded:
+            self.parallel = Sharded(model, self.accelerator, self.spread)
+        else:
+            self.parallel = (Alone if self.spread.is_single else Replicated)(model, self.accelerator)
+        self.parallel.place()
+        self.loss = make_loss(model, task, sequence_length(model, config), device)
+        self.parallel.rest()
         self.packing = self.loss.packing
         if self.loss.why_not_fused:
             log.info("Using the model's own loss, not the fused one: %s.", self.loss.why_not_fused)
@@ -116,9 +138,8 @@ class Stepper:
             {"params": [p for p in trained if p.ndim >= 2], "weight_decay": config.weight_decay},
             {"params": [p for p in trained if p.ndim < 2]},  # norms and biases do not decay
         ]
-        self.adamw = AdamW(
-            groups, config.lr, config.betas, seed=config.seed, in_8_bits=config.optimizer == "adamw-8bit"
-        )
+        in_8_bits = config.optimizer == "adamw-8bit"
+        self.adamw = AdamW(groups, config.lr, config.betas, seed=config.seed, in_8_bits=in_8_bits, device=device)
         self.optimizer = self.accelerator.prepare(self.adamw)
         if config.activation_checkpointing:
             require_blocks(model)
@@ -140,11 +161,14 @@ class Stepper:
         device = self.accelerator.device
         start = self._queued.end if self._queued else Moment(device)
         batches = [batch.to(device) for batch in batches]
-        self._seed_dropout()
+        real = [batch for batch in batches if not batch.is_filler]
+        tokens, labelled = map(int, self.ranks.total(sum(x.tokens for x in real), sum(x.labelled for x in real)))
+        self._seed_dropout(0)
         is_first = not self._is_proven
-        losses = self._first_backward(batches) if is_first else self._backward(batches)
-        values = torch.stack([self.adamw.clip(self.config.clip), *losses]).to("cpu", non_blocking=True)
-        queued = _QueuedStep(batches, lr, values, self.adamw.gradient_norms, start, Moment(device))
+        losses = (self._first_backward if is_first else self._backward)(batches, labelled)
+        norm, losses = self.adamw.clip(self.config.clip, self.ranks.size), self._share(losses)
+        values = torch.stack([norm, *losses]).to("cpu", non_blocking=True)
+        queued = _QueuedStep(batches, lr, tokens, values, self.adamw.gradient_norms, start, Moment(device))
         results = self.drain()  # before this update: a step that was not finite is examined on its own weights
         for group in self.optimizer.param_groups:
             group["lr"] = lr
@@ -164,16 +188,17 @@ class Stepper:
         queued.end.wait()
         grad_norm, *losses = queued.values.tolist()
         if not math.isfinite(grad_norm + sum(losses)):
-            raise non_finite_error(self.steps_taken, self.loss, queued.batches, losses, queued.gradient_norms)
-        tokens = sum(batch.tokens for batch in queued.batches)
-        speed = round(tokens / queued.end.seconds_since(queued.start), 1)
-        return [StepResult(self.steps_taken, queued.lr, sum(losses), grad_norm, tokens, speed)]
+            evidence = queued.batches, losses, queued.gradient_norms
+            raise non_finite_error(self.steps_taken, self.loss, *evidence, self.ranks)
+        speed = round(queued.tokens / queued.end.seconds_since(queued.start), 1)
+        return [StepResult(self.steps_taken, queued.lr, sum(losses), grad_norm, queued.tokens, speed)]
 
     def convert(self) -> dict[str, torch.Tensor]:
         """Applies the plan the first time. Returns the histories of delayed scaling, which outlive `revert`."""
         if self._histories is None:
             apply_plan(self.model, self.plan)
             prepare_blocks(self.model, compiled=self.compiled, checkpointed=self.config.activation_checkpointing)
+            self.parallel.begin(self.plan)
             self._histories = scaling_histories(self.model)
             self._kinds_of_block = kinds_of_block(self.model) if self.compiled else 1
             if self._kinds_of_block > 1:
@@ -185,21 +210,41 @@ class Stepper:
         totals: dict[str, float] = defaultdict(float)
         labelled = 0
         self.model.eval()
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            for batch in batches:
-                for name, value in self.loss.measures(batch.to(self.accelerator.device)).items():
-                    totals[name] += value.item()
-                labelled += batch.labelled
+        try:
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+                for batch in batches:
+                    for name, value in self.loss.measures(batch.to(self.accelerator.device)).items():
+                        totals[name] += 0.0 if batch.is_filler else value.item()
+                    labelled += 0 if batch.is_filler else batch.labelled
+        finally:
+            self.parallel.rest()
         self.model.train()
-        return {name: total / labelled for name, total in totals.items()}
+        count, *sums = self.ranks.total(labelled, *totals.values())
+        return {name: total / count for name, total in zip(totals, sums, strict=True)}
 
     def finish(self) -> None:
         """Gives back the memory that was spent on speed, and unconverts the model."""
         self._kept, self.replayer = KeptCasts(), None
+        self.parallel.end()
         revert(self.model)
+
+    def _share(self, losses: list[torch.Tensor]) -> list[torch.Tensor]:
+        """The losses of all ranks in turn. Delayed scaling goes by the largest values that any rank saw."""
+        if self.ranks.size == 1:
+            return losses
+        if histories := list(self.convert().values()):
+            largest = torch.stack(histories)
+            dist.all_reduce(largest, dist.ReduceOp.MAX)
+            torch._foreach_copy_(histories, largest.unbind())
+        table = losses[0].new_zeros(len(losses), self.ranks.size)
+        table[:, self.ranks.rank] = torch.stack(losses)
+        dist.all_reduce(table)
+        return list(table.flatten())
 
     def _spend_spare_memory(self) -> None:
         device, micro_batches = self.accelerator.device, self.config.micro_batches
+        if self.spread.is_sharded:  # its weights come and go
+            return
         spare = spare_bytes(device) - self.adamw.state_bytes()  # the first passes ran without it
         weights = weights_to_keep(self.model, self.plan, micro_batches, spare)
         self._kept = KeptCasts(weights)
@@ -214,35 +259,40 @@ class Stepper:
         else:
             self.replayer = Replayer(self.adamw.parameters(), micro_batches, say_not_replayed)
 
-    def _seed_dropout(self) -> None:
-        """From the seed and the step alone, so that a checkpoint needs no generator's state."""
-        seed = zlib.crc32(f"dropout {self.config.seed} {self.steps_taken}".encode())
+    def _seed_dropout(self, turn: int) -> None:
+        """By the seed, the step and the micro-batch: a checkpoint needs no generator's state, nor do ranks matter."""
+        index = turn * self.ranks.size + self.ranks.rank
+        seed = zlib.crc32(f"dropout {self.config.seed} {self.steps_taken}".encode(), index)
         torch.default_generator.manual_seed(seed)
         if self.accelerator.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
-    def _backward(self, batches: Sequence[Batch]) -> list[torch.Tensor]:
-        if self.replayer:
-            return self.replayer(self._passes, batches)
-        return self._passes(batches, sum(batch.labelled for batch in batches))
+    def _backward(self, batches: Sequence[Batch], labelled: int) -> list[torch.Tensor]:
+        return self.replayer(self._passes, batches) if self.replayer else self._passes(batches, labelled)
 
     def _passes(self, batches: Sequence[Batch], labelled: int | torch.Tensor) -> list[torch.Tensor]:
         """Each micro-batch's share of the mean over all the step's labelled tokens."""
+
+        def share(batch: Batch) -> torch.Tensor:
+            return self.loss(batch) * 0.0 if batch.is_filler else self.loss(batch) / labelled
+
         losses = []
+        may_be_recorded = self.accelerator.device.type == "cuda" and self.plan.prediction.is_replayed
         self._kept.forget(self.adamw.parameters())  # also those of a recording that failed, which were never made
         with room_for_graphs(self._kinds_of_block), self._kept.in_use():
-            for batch in batches:
-                loss = self.loss(batch) / labelled
-                self.accelerator.backward(loss)
-                losses.append(loss.detach())
+            for turn, batch in enumerate(batches):
+                if turn and not may_be_recorded:  # a recording cannot seed
+                    self._seed_dropout(turn)
+                forward = functools.partial(share, batch)
+                losses.append(self.parallel.run_pass(forward, turn == 0, turn == len(batches) - 1))
         return losses
 
-    def _first_backward(self, batches: Sequence[Batch]) -> list[torch.Tensor]:
+    def _first_backward(self, batches: Sequence[Batch], labelled: int) -> list[torch.Tensor]:
         self.convert()
         self._is_proven = True
-        with watch_float8() as seen:
-            losses = self._backward(batches)
+        with watch_float8(self.parallel.weight_key) as seen:
+            losses = self._backward(batches, labelled)
         prove_optimized(self.model, self.plan, self.adamw.parameters())
-        self.float8_layers = prove_float8_ran(self.model, self.plan, seen)
+        self.float8_layers = prove_float8_ran(self.model, self.plan, seen, self.parallel.weight_key, self.ranks.each)
         self.fused_blocks = sum(isinstance(x, FusedBlock) and x.ran_fused for x in self.model.modules())
         return losses

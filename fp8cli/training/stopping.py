@@ -24,10 +24,6 @@ class StopRequest:
     signal_number: int = 0  # until one comes
     since: float = 0.0
 
-    def check(self) -> None:
-        if self.signal_number:
-            raise Stopped(self.signal_number)
-
 
 @contextlib.contextmanager
 def deferring_signals() -> Iterator[StopRequest]:

@@ -51,8 +51,10 @@ def test_the_two_tables_agree():
 )
 def test_detection(monkeypatch, hip, properties, arch):
     monkeypatch.setattr(torch.version, "hip", hip)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(name="GPU", **properties))
-    assert gpu_at.__wrapped__(torch.device("cuda", 0)).arch.name == arch
+    device = SimpleNamespace(name="GPU", total_memory=24 * 2**30, **properties)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: device)
+    gpu = gpu_at.__wrapped__(torch.device("cuda", 0))
+    assert (gpu.arch.name, gpu.memory_gib) == (arch, 24)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from fp8cli.kernels import cross_entropy
+from fp8cli.kernels import cross_entropy, transport
 from fp8cli.kernels.adamw import Update, adamw_twin
 from fp8cli.kernels.cast import cast_delayed_twin, cast_twin
 from fp8cli.kernels.cast_fine import cast_fine_twin
@@ -17,7 +17,14 @@ pytestmark = pytest.mark.gpu
 triton = pytest.importorskip("triton")
 tl = triton.language
 
-from fp8cli.kernels import adamw_triton, cast_fine_triton, cast_triton, cross_entropy_triton, squares_triton  # noqa: E402
+from fp8cli.kernels import (  # noqa: E402
+    adamw_triton,
+    cast_fine_triton,
+    cast_triton,
+    cross_entropy_triton,
+    squares_triton,
+    transport_triton,
+)
 from fp8cli.kernels.tiles_triton import rounded_to_odd  # noqa: E402
 
 SHAPES = [(1, 1), (33, 1), (1, 33), (15, 32), (17, 250), (127, 129), (128, 128), (1000, 712), (3, 50257), (4096, 4112)]
@@ -206,3 +213,23 @@ def test_norms_of_large_gradients():
     assert [norm.item() for norm in squares_triton.norms(tensors)] == pytest.approx(expected, rel=1e-5)
     tensors[2][-1, -1] = math.nan
     assert squares_triton.norms(tensors[2:3])[0].isnan()
+
+
+@pytest.mark.parametrize("dims", [(0,), (1,), (0, 1)])
+@pytest.mark.parametrize(("role", "dtype"), [("e4m3", torch.bfloat16), ("e5m2", torch.float32)])
+def test_transport(dims, role, dtype):
+    for shape in [(1, 33), (17, 250), (1000, 712), (4096, 4112)]:
+        x = wide_ranging(shape, dtype)
+        x[:, 5] = 0
+        maxima, results = x.abs().amax(dims, keepdim=True).float(), []
+        for kernels in (transport_triton, transport):
+            poison_free_memory()
+            data, whole = torch.empty_like(x, dtype=float8(role)), torch.empty_like(x)
+            kernels.pack(x, maxima, data)
+            kernels.unpack(data, maxima, whole)
+            results.append((data, whole))
+        for part, expected in zip(*results, strict=True):
+            assert_same_bits(part, expected)
+        again = torch.empty_like(data)
+        transport_triton.pack(whole, whole.abs().amax(dims, keepdim=True).float(), again)
+        assert_same_bits(again, data)

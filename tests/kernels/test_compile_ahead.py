@@ -26,6 +26,7 @@ from fp8cli.kernels import (  # noqa: E402
     cross_entropy_triton,
     squares_triton,
     swiglu_triton,
+    transport_triton,
 )
 from fp8cli.kernels.adamw import Update  # noqa: E402
 from fp8cli.kernels.cast_strips_triton import STRIP  # noqa: E402
@@ -122,6 +123,10 @@ def test_every_kernel_of_every_recipe_compiles_to_the_targets_own_float8(compile
     adamw_step()
     adamw_step(torch.uint8, torch.zeros(16, 2))
     squares_triton.norms([x])
+    packed = torch.zeros(256, 384, dtype=getattr(torch, ARCHS[arch].dtypes[0]))
+    transport_triton.pack(x, torch.ones(256, 1), packed)
+    transport_triton.unpack(packed, torch.ones(1, 384), x)
+    launches[-1].dtypes = set()  # it only reads float8
     monkeypatch.setattr(block, "kernels", lambda _: projection.kernels(in_triton=True))
     model = small_model("qwen3", num_hidden_layers=1).bfloat16()
     recipe = "rowwise-forward" if arch != "sm90" and "rowwise-forward" in recipes_of(ARCHS[arch]) else "tensorwise"

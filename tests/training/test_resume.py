@@ -16,13 +16,9 @@ from fp8cli.training import checkpoint, loop
 from fp8cli.training.run_folder import locked
 from fp8cli.training.step import Stepper
 from tests.launching import FP8, launch
-from tests.support import TEMPLATE, read_run, save_folder, small_model, snapshot, write_jsonl
+from tests.support import TEMPLATE, course, read_run, save_folder, small_model, snapshot, write_jsonl
 
 HERE = Path(__file__).parent
-
-
-def course(folder):
-    return [(line["step"], line["loss"], line["grad_norm"], line["lr"], line["tokens"]) for line in read_run(folder)[1]]
 
 
 def weights(folder):

@@ -1,0 +1,29 @@
+"""How tensors are shared out among safetensors files, and what a Hugging Face folder calls those."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+
+def split_into_files(sizes: Mapping[str, int], limit: float) -> list[list[str]]:
+    """The keys in their order. A tensor larger than `limit` bytes has a file to itself."""
+    files: list[list[str]] = []
+    filled = 0
+    for key, size in sizes.items():
+        if not files or filled + size > limit:
+            files.append([])
+            filled = 0
+        files[-1].append(key)
+        filled += size
+    return files
+
+
+def file_name(number: int, count: int) -> str:
+    return f"model-{number:05}-of-{count:05}.safetensors" if count > 1 else "model.safetensors"
+
+
+def write_index(folder: Path, files: Mapping[str, str], total_bytes: int) -> None:
+    """`files` has each key's file."""
+    if len(set(files.values())) > 1:
+        index = {"metadata": {"total_size": total_bytes}, "weight_map": files}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")

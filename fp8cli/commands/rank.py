@@ -1,0 +1,40 @@
+"""A command as one rank among several: only the first speaks, and an error ends them all."""
+
+import contextlib
+import logging
+import signal
+import traceback
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from fp8cli.commands.output import is_debugging, stderr, tell
+from fp8cli.distributed.lifeline import Failure, follow_launcher
+from fp8cli.distributed.place import Place
+from fp8cli.errors import exit_code, explanation
+
+if TYPE_CHECKING:
+    from fp8cli.distributed.ranks import Ranks
+
+
+@contextlib.contextmanager
+def as_rank(place: Place) -> Iterator["Ranks"]:
+    follow_launcher()  # before the imports, which take seconds
+    from fp8cli.distributed.ranks import joined
+
+    if place.rank and not is_debugging():
+        logging.getLogger("fp8cli").setLevel(logging.ERROR)
+    with joined(place, _failure, _say) as ranks:
+        yield ranks
+
+
+def _failure(error: BaseException) -> Failure:
+    if isinstance(error, KeyboardInterrupt):
+        return Failure("", 128 + signal.SIGINT)
+    if is_debugging():
+        traceback.print_exception(error)
+    return Failure(explanation(error), exit_code(error))
+
+
+def _say(message: str) -> None:
+    stderr.show_cursor()  # the progress bar will not get to it
+    tell(f"Error: {message}", "red")

@@ -1,0 +1,1 @@
+"""Several processes: finding them, starting them, keeping them in step, and spreading a model over them."""

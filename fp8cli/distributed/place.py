@@ -1,0 +1,77 @@
+"""Where this process stands: one rank that a launcher has started, or the command that is to start them. No torch."""
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fp8cli.distributed import accelerate_config, slurm
+from fp8cli.errors import UsageError
+from fp8cli.settings import flag
+
+log = logging.getLogger(__name__)
+
+_NUMBERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+
+
+class Place(NamedTuple):
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    # For ranks that srun has started. Other launchers set the variables themselves.
+    address: str | None = None
+    port: str | None = None
+
+    @property
+    def variables(self) -> dict[str, str]:
+        names = (*_NUMBERS, "MASTER_ADDR", "MASTER_PORT")
+        return {name: str(value) for name, value in zip(names, self, strict=True) if value is not None}
+
+
+def own_place(given: Mapping[str, Any]) -> Place | None:
+    """None unless this process is a rank already."""
+    if "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        variables = dict(os.environ)
+    else:
+        variables = {} if given.get("processes") == 1 else slurm.as_rank(os.environ)
+    if not variables:
+        return None
+    variables = {"LOCAL_WORLD_SIZE": variables["WORLD_SIZE"], **variables}
+    needed = (*_NUMBERS, *("MASTER_PORT",) * (variables["WORLD_SIZE"] != "1"))
+    if wrong := [name for name in needed if not variables.get(name, "").isdecimal()]:
+        raise UsageError(f"This process was started as a rank, but {wrong[0]} is no number. Start it with torchrun.")
+    rank, size, local_rank, local_size = (int(variables[name]) for name in _NUMBERS)
+    return Place(rank, size, local_rank, local_size, variables.get("MASTER_ADDR"), variables.get("MASTER_PORT"))
+
+
+def with_surroundings(given: Mapping[str, Any], config_file: Path | None, place: Place | None) -> dict[str, Any]:
+    """The user's settings, over those of the launcher or SLURM, over those of an accelerate config."""
+    if place:
+        started = {"processes": place.size, "num_machines": max(place.size // place.local_size, 1)}
+        for name, count in started.items():
+            if given.get(name, count) != count:
+                raise UsageError(f"{flag(name)} is {given[name]}, but the launcher has started {count}. Leave it out.")
+        surroundings = accelerate_config.from_variables(os.environ) | started
+    else:
+        surroundings = _allocation(given)
+    layers = (accelerate_config.from_file(config_file) if config_file else {}, surroundings, given)
+    settings = {name: value for layer in layers for name, value in layer.items() if value is not None}
+    if not place and os.environ.get("WORLD_SIZE", "1") != "1" and "num_machines" not in settings:
+        raise UsageError(
+            "WORLD_SIZE is set and LOCAL_RANK is not, so this is neither a rank nor one process. "
+            "If it counts machines, give --num-machines, --machine-rank and --main-process-ip; or unset it."
+        )
+    return settings
+
+
+def _allocation(given: Mapping[str, Any]) -> dict[str, Any]:
+    machines = {} if 1 in (given.get("processes"), given.get("num_machines")) else slurm.machines(os.environ)
+    if machines and not slurm.is_under_srun(os.environ):
+        log.warning(
+            "This SLURM job has %d machines, and each must run this command. Start it with srun, "
+            "or add --num-machines 1.",
+            machines["num_machines"],
+        )
+    return machines

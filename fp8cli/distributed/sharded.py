@@ -1,0 +1,102 @@
+"""A model under FSDP2. It calls `fully_shard` itself: accelerate's would load the whole model on one rank."""
+
+import contextlib
+import logging
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from torch import nn
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+
+from fp8cli.checkpoints.partial import restore_shape
+from fp8cli.distributed.parallel import Alone, Forward
+from fp8cli.errors import Fp8Error
+from fp8cli.float8.all_gather import Float8Gather
+from fp8cli.planning.plan import Plan
+from fp8cli.planning.sharding import fsdp_states, is_shard, local_part
+from fp8cli.planning.spread import Spread
+from fp8cli.planning.units import units_of
+
+log = logging.getLogger(__name__)
+
+
+def require_shardable(model: nn.Module) -> None:
+    name = type(model).__name__
+    if not units_of(model):
+        raise Fp8Error(f"{name} has no list of blocks to shard. Use --strategy ddp.")
+    if any(vars(module).get("layerdrop") for module in model.modules()):
+        raise Fp8Error(
+            f"{name} skips blocks at random, and sharded ranks must all run the same ones. "
+            "Set layerdrop to 0 in its config.json, or use --strategy ddp."
+        )
+
+
+class Sharded(Alone):
+    model: Any
+
+    def __init__(self, model: nn.Module, accelerator: Accelerator, spread: Spread) -> None:
+        super().__init__(model, accelerator)
+        self.spread, device = spread, accelerator.device
+        sizes = {"replicas": spread.replicas, "shards": spread.shards}
+        sizes = sizes if spread.replicas > 1 else {"shards": spread.shards}
+        self.mesh = dist.init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        # FSDP2 takes no scalar, and one dtype in a unit.
+        dtype = max(model.parameters(), key=torch.numel).dtype
+        self._whole = {name: p for name, p in model.named_parameters() if not p.ndim or p.dtype != dtype}
+        self._gather: Float8Gather | None = None
+
+    def place(self) -> None:
+        """One unit at a time has its full size."""
+        model, device, cls = self.model, self.accelerator.device, type(self.model)
+        offload = CPUOffloadPolicy(pin_memory=device.type != "cpu") if self.spread.cpu_offload else OffloadPolicy()
+        whole = set(self._whole.values())
+        for parameter in whole:
+            parameter.data = parameter.data.to(device)
+        for unit in (*units_of(model), model):
+            for parameter in unit.parameters():
+                restore_shape(parameter, device)
+            options: dict[str, Any] = {"reshard_after_forward": unit is not model, "ignored_params": whole}
+            sharded = fully_shard(unit, mesh=self.mesh, offload_policy=offload, **options)
+            sharded.set_gradient_divide_factor(1.0)
+            sharded.set_force_sum_reduction_for_comms(True)
+        self._states = {state.sharded_param: state for state in fsdp_states(model)}
+        # transformers looks up what a model supports and records, and its source, by its class's name.
+        for name in ("__name__", "__qualname__", "__module__"):
+            setattr(type(model), name, getattr(cls, name))
+        if whole:
+            first = next(iter(self._whole))
+            log.info("%d parameters are not sharded, for their shape or dtype, such as %s.", len(whole), first)
+
+    def rest(self) -> None:
+        self.model.reshard()
+
+    def begin(self, plan: Plan) -> None:
+        if self.spread.float8_all_gather and plan.float8_layers:
+            self._gather = Float8Gather(self.model, plan, self.mesh.get_group("shards"), self.accelerator.device)
+            self.gathered_layers = len(self._gather.routes)
+
+    def end(self) -> None:
+        if self._gather:
+            self._gather.remove()
+            self._gather = None
+
+    def run_pass(self, forward: Forward, is_first: bool, is_last: bool) -> torch.Tensor:
+        """Each pass scatters its gradients, so that no rank holds them whole. Replicas add theirs up once."""
+        self.model.set_requires_all_reduce(is_last)
+        if self._gather and is_first:
+            self._gather.measure()
+        loss = forward()
+        with self._gather.for_backward() if self._gather else contextlib.nullcontext():
+            self.accelerator.backward(loss)
+        for parameter in self._whole.values() if is_last else ():
+            if parameter.grad is not None:
+                dist.all_reduce(parameter.grad)
+        return loss.detach()
+
+    def weight_key(self, weight: torch.Tensor) -> int:
+        """By its storage, which stays the same object while FSDP2 frees and refills its memory."""
+        if is_shard(weight):
+            weight = getattr(self._states[weight], "_unsharded_param", local_part(weight))
+        return weight.untyped_storage()._cdata

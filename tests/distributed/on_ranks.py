@@ -1,0 +1,144 @@
+"""What tests have a rank do before its command starts."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
+
+from fp8cli.planning.sharding import is_shard, local_part
+from fp8cli.training import run, run_folder, step
+from fp8cli.training.step import Stepper
+
+
+def around(owner, name, wrapper):
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *arguments, **keywords: wrapper(lambda: original(*arguments, **keywords), *arguments))
+
+
+def report(rank, **facts):
+    with Path(f"facts-{rank}.jsonl").open("a") as file:
+        file.write(json.dumps(facts) + "\n")
+
+
+def take_facts(folder, rank=0):
+    path = folder / f"facts-{rank}.jsonl"
+    facts = [json.loads(line) for line in path.read_text().splitlines()]
+    path.unlink()
+    return facts
+
+
+def in_bfloat16(_rank=None):
+    """As on a GPU."""
+    run.training_dtype = lambda _: torch.bfloat16
+
+
+def watch_steps(rank):
+    """Reports each step's collectives, and what kind of parameters it had."""
+
+    reductions, gathered = [], []
+    all_reduce, all_gather = dist.all_reduce, DefaultAllGather.__call__
+
+    def counted_reduce(tensor, op=dist.ReduceOp.SUM, *arguments, **keywords):
+        reductions.extend([tensor] * (op == dist.ReduceOp.MAX))
+        return all_reduce(tensor, op, *arguments, **keywords)
+
+    def counted_gather(self, output_tensor, *arguments, **keywords):
+        gathered.append(output_tensor.nbytes)
+        return all_gather(self, output_tensor, *arguments, **keywords)
+
+    def watched(take_step, stepper, *_):
+        reductions.clear()
+        gathered.clear()
+        results = take_step()
+        parameters = list(stepper.model.parameters())
+        report(
+            rank,
+            world=dist.get_world_size(),
+            gathered_bytes=sum(gathered),
+            maxima_reductions=len(reductions),
+            all_sharded=all(map(is_shard, parameters)),
+            least_held=min(local_part(p).numel() for p in parameters),
+            wrapper=type(getattr(stepper.parallel, "ddp", None)).__name__,
+        )
+        return results
+
+    dist.all_reduce, DefaultAllGather.__call__ = counted_reduce, counted_gather
+    around(Stepper, "step", watched)
+
+
+def watch_steps_in_bfloat16(rank):
+    in_bfloat16()
+    watch_steps(rank)
+
+
+def keep_state_in_bfloat16(rank):
+    def keeping(finish, stepper):
+        state = stepper.adamw.state
+        held = [(local_part(p), state[p]["exp_avg"], state[p]["exp_avg_sq"]) for p in stepper.adamw.parameters()]
+        torch.save([tensor.detach() for tensors in held for tensor in tensors], f"state-{rank}.pt")
+        finish()
+
+    in_bfloat16()
+    around(Stepper, "finish", keeping)
+
+
+def at_step(number, action, on_rank, rank):
+    def acting(take_step, stepper, *_):
+        if (stepper.steps_taken + 1, rank) == (number, on_rank):
+            ACTIONS[action](stepper)
+        return take_step()
+
+    around(Stepper, "step", acting)
+
+
+def _run_out_of_memory(_stepper):
+    raise torch.OutOfMemoryError("CUDA out of memory")
+
+
+def _spoil_a_shard(stepper):
+    local_part(stepper.model.model.layers[1].mlp.up_proj.weight).data[0, 0] = torch.nan
+
+
+ACTIONS = {
+    "terminate": lambda _: os.kill(os.getpid(), signal.SIGTERM),
+    "kill": lambda _: os.kill(os.getpid(), signal.SIGKILL),
+    "run out of memory": _run_out_of_memory,
+    "spoil a shard": _spoil_a_shard,
+    "convert nothing": lambda _: setattr(step, "apply_plan", lambda *_: None),
+}
+
+
+def in_a_folder_of_its_own(rank):
+    run_folder.SECONDS_TO_APPEAR = 0.5
+    os.chdir(f"machine-{rank}")
+
+
+def watch_memory(rank):
+    """Reports by how much loading and saving raised the process's peak, mapped files included."""
+
+    def kibibytes(name):
+        return next(int(x.split()[1]) for x in Path("/proc/self/status").read_text().splitlines() if x.startswith(name))
+
+    def measured(call, *_):
+        Path("/proc/self/clear_refs").write_text("5")
+        before = kibibytes("VmRSS")
+        result = call()
+        report(rank, grown=1024 * (kibibytes("VmHWM") - before))
+        return result
+
+    for owner, name in (
+        (run, "_load"),
+        (step.Sharded, "place"),
+        (run_folder.RunFolder, "finish"),
+        (run_folder.FollowedFolder, "finish"),
+    ):
+        around(owner, name, measured)
+
+
+def over_gloo_on_one_gpu(_rank):
+    """NCCL refuses two ranks on a GPU."""
+    dist.init_process_group("cpu:gloo,cuda:gloo")

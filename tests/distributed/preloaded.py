@@ -1,0 +1,18 @@
+"""The slow imports of a rank, done once for all that are forked."""
+
+import importlib
+
+from fp8cli import cli
+
+cli._set_up_libraries(debug=False, trust_remote_code=False)  # they read their settings as they are imported
+for name in (
+    "tests.distributed.on_ranks",
+    "fp8cli.commands.job_view",
+    "fp8cli.commands.run_view",
+    "fp8cli.distributed.launch",
+    "peft",
+    "torch._inductor.compile_fx",
+    "torch.distributed.checkpoint",
+    "transformers.models.llama.modeling_llama",
+):
+    importlib.import_module(name)

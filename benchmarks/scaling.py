@@ -25,6 +25,7 @@ from fp8cli.checkpoints.partial import loading_shard
 from fp8cli.commands.rank import as_rank
 from fp8cli.distributed.place import Place
 from fp8cli.distributed.ranks import Ranks
+from fp8cli.planning.memory import GIB
 from fp8cli.planning.plan import Plan
 from fp8cli.planning.planner import Request, settle
 from fp8cli.training.config import StepConfig
@@ -48,17 +49,18 @@ CALCULATED = [
     ("405B", {"processes": 256, "strategy": "fsdp", "batch_size": 2, **CHECKPOINTED}),
 ]
 OVERHEADS = [
-    {},
-    {"strategy": "ddp"},
-    {"strategy": "fsdp", "float8_all_gather": False},
-    {"strategy": "fsdp"},
-    {"strategy": "fsdp", "cpu_offload": True},
+    ("8B, 8 layers", {}),
+    ("8B, 8 layers", {"strategy": "ddp"}),
+    ("8B, 8 layers", {"strategy": "fsdp", "float8_all_gather": False}),
+    ("8B, 8 layers", {"strategy": "fsdp"}),
+    ("8B, 8 layers", {"strategy": "fsdp", "cpu_offload": True}),
 ]
 ONE_RANK = [
     ("8B", {"processes": 8, "strategy": "fsdp"}),
     ("8B", {"processes": 8, "strategy": "fsdp", "grad_accum": 2, "float8_all_gather": False, **CHECKPOINTED}),
     ("70B", {"processes": 16, "strategy": "fsdp", **CHECKPOINTED}),
     ("70B", {"processes": 8, "strategy": "fsdp", "lora": 16, **CHECKPOINTED}),
+    ("70B", {"processes": 10, "strategy": "fsdp", **CHECKPOINTED}),
     ("405B", {"processes": 256, "strategy": "fsdp", "batch_size": 2, **CHECKPOINTED}),
 ]
 
@@ -79,9 +81,9 @@ def planned(shape: str, config: StepConfig, arch: str = "auto") -> tuple[Any, Pl
     return model, plan_for_training(model, request, config), request
 
 
-def calculate() -> None:
+def calculate(rows: slice) -> None:
     print("| Model | GPUs | Strategy | Checkpointing | Memory | Traffic | Traffic, bf16 gather | Fewest GPUs |")
-    for shape, flags in CALCULATED:
+    for shape, flags in CALCULATED[rows]:
         on, off = (
             planned(shape, StepConfig(**flags, compile=True, float8_all_gather=gathers), "h100")[1].prediction
             for gathers in (True, False)
@@ -91,7 +93,7 @@ def calculate() -> None:
         print("|", " | ".join(map(str, [*cells, on.footprint.fewest_gpus])), "|")
 
 
-def measure(shape: str, flags: dict[str, Any], steps: int, stepper_class: type[Stepper] = Stepper) -> dict[str, Any]:
+def set_up(shape: str, flags: dict[str, Any], steps: int, stepper_class: type[Stepper] = Stepper) -> Contender:
     config = StepConfig(**flags)
     model, plan, request = planned(shape, config)
     device, dtype, spread = request.target.device, training_dtype(request.target), plan.prediction.footprint.spread
@@ -105,11 +107,24 @@ def measure(shape: str, flags: dict[str, Any], steps: int, stepper_class: type[S
     del values, parameter
     if config.lora:
         add_adapters(model, config)
-    batches = random_batches(model, config, WARMUP_STEPS + steps, packed=False)
+    batches = random_batches(model, config, steps, packed=False)
     stepper = stepper_class(model, plan, request.target, config, ranks=Ranks())
-    result = time_contender(Contender(functools.partial(stepper.step, lr=config.lr), batches, device, stepper, 0))
-    reserved = round(torch.accelerator.max_memory_reserved() / 2**30, 2)
-    return {"shape": shape, **flags, **result, "reserved_gib": reserved, "estimate_gib": plan.prediction.memory_gib}
+    return Contender(functools.partial(stepper.step, lr=config.lr), batches, device, stepper, 0)
+
+
+def two_steps(contender: Contender) -> dict[str, Any]:
+    """The second is the first to run beside the optimizer's state."""
+    try:
+        for batches in contender.steps:
+            torch.accelerator.reset_peak_memory_stats()
+            contender.step(batches)
+    except torch.OutOfMemoryError:
+        return {"error": "out of GPU memory"}
+    return {
+        "peak_memory_gib": round(torch.accelerator.max_memory_allocated() / GIB, 2),
+        "reserved_gib": round(torch.accelerator.max_memory_reserved() / GIB, 2),
+        "allocator_retries": torch.accelerator.memory_stats()["num_alloc_retries"],
+    }
 
 
 @contextlib.contextmanager
@@ -123,29 +138,32 @@ def among_absent_ranks(size: int) -> Iterator[None]:
         dist.destroy_process_group()
 
 
-def report(line: dict[str, Any]) -> None:
-    print(json.dumps({"device": torch.cuda.get_device_name(), **line}), flush=True)
+def report(shape: str, flags: dict[str, Any], result: dict[str, Any]) -> None:
+    print(json.dumps({"device": torch.cuda.get_device_name(), "shape": shape, "flags": flags, **result}), flush=True)
     AcceleratorState._reset_state(reset_partial_state=True)
     gc.collect()
     torch.accelerator.empty_cache()
+    torch.accelerator.reset_accumulated_memory_stats()
 
 
-def overhead() -> None:
-    for flags in OVERHEADS:
+def overhead(rows: slice) -> None:
+    for shape, flags in OVERHEADS[rows]:
         with as_rank(Place()) if flags else contextlib.nullcontext():
-            line = measure("8B, 8 layers", flags, steps=10)
-        report(line)
+            result = time_contender(set_up(shape, flags, WARMUP_STEPS + 10))
+        report(shape, flags, result)
 
 
-def one_rank() -> None:
-    for shape, flags in ONE_RANK:
+def one_rank(rows: slice) -> None:
+    for shape, flags in ONE_RANK[rows]:
         with among_absent_ranks(flags["processes"]):
-            line = measure(shape, flags, 1, UncheckedStepper)
-        report({name: x for name, x in line.items() if name in ("shape", *flags) or name.endswith("_gib")})
+            result = two_steps(set_up(shape, flags, 2, UncheckedStepper))
+        report(shape, flags, result)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = {"calculate": calculate, "overhead": overhead, "one-rank": one_rank}
     parser.add_argument("what", choices=commands)
-    commands[parser.parse_args().what]()
+    parser.add_argument("--rows", type=int, nargs=2, default=(0, None), metavar=("FIRST", "END"), help="counted from 0")
+    arguments = parser.parse_args()
+    commands[arguments.what](slice(*arguments.rows))

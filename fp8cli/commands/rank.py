@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import signal
 import traceback
 from collections.abc import Iterator
@@ -19,10 +20,11 @@ if TYPE_CHECKING:
 @contextlib.contextmanager
 def as_rank(place: Place) -> Iterator["Ranks"]:
     follow_launcher()  # before the imports, which take seconds
-    from fp8cli.distributed.ranks import joined
-
     if place.rank and not is_debugging():
         logging.getLogger("fp8cli").setLevel(logging.ERROR)
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    from fp8cli.distributed.ranks import joined
+
     with joined(place, _failure, _say) as ranks:
         yield ranks
 

@@ -11,15 +11,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
-from accelerate.utils import DistributedDataParallelKwargs
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from fp8cli.planning.plan import Plan
-
-# Without looking for unused parameters, DDP fails on a vision tower that is given only text.
-DDP_OPTIONS = DistributedDataParallelKwargs(
-    find_unused_parameters=True, gradient_as_bucket_view=True, broadcast_buffers=False
-)
 
 Forward = Callable[[], torch.Tensor]  # to a micro-batch's loss
 
@@ -65,13 +60,20 @@ class _Forwarding(nn.Module):
 
 
 class Replicated(Alone):
+    """Wrapped here: accelerate may leave a single rank unwrapped, and takes the local rank for the GPU's index."""
+
     ddp: Any = None
 
     def begin(self, plan: Plan) -> None:
         for parameter in self.model.parameters():
             parameter.data = parameter.data.contiguous()  # as the optimizer will, once DDP has noted the strides
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch is renaming an option
-            self.ddp = self.accelerator.prepare_model(_Forwarding(self.model))
+            self.ddp = DistributedDataParallel(
+                _Forwarding(self.model),
+                find_unused_parameters=True,  # such as a vision tower that is given only text
+                gradient_as_bucket_view=True,
+                broadcast_buffers=False,
+            )
         self.ddp.register_comm_hook(None, _summed)
 
     def run_pass(self, forward: Forward, is_first: bool, is_last: bool) -> torch.Tensor:

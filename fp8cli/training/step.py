@@ -14,7 +14,7 @@ import torch.distributed as dist
 from accelerate import Accelerator
 from transformers import PreTrainedModel
 
-from fp8cli.distributed.parallel import DDP_OPTIONS, Alone, Replicated
+from fp8cli.distributed.parallel import Alone, Replicated
 from fp8cli.distributed.ranks import Ranks
 from fp8cli.distributed.sharded import Sharded
 from fp8cli.errors import Fp8Error
@@ -112,9 +112,7 @@ class Stepper:
         if ranks is None and int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise Fp8Error("This runs in one process. Start it directly, without torchrun or accelerate launch.")
         # Spelled out, so that no accelerate config can add autocast, float8 or compilation of its own.
-        self.accelerator = Accelerator(
-            cpu=target.gpu is None, mixed_precision="no", dynamo_backend="no", kwargs_handlers=[DDP_OPTIONS]
-        )
+        self.accelerator = Accelerator(cpu=target.gpu is None, mixed_precision="no", dynamo_backend="no")
         self.accelerator.gradient_accumulation_steps = 1  # the loss is divided by tokens, not by micro-batches
         self.plan = plan_under_adapters(model, plan) if config.lora else plan
         self.config, self.compiled = config, is_compiled(config, target)

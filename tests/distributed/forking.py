@@ -25,14 +25,15 @@ def _rank(folder, variables, prepare, arguments):
     app(arguments)
 
 
-def run_ranks(folder, size, *arguments, machines=1, prepare=None, code=0):
+def run_ranks(folder, size, *arguments, machines=1, prepare=None, code=0, on_gpu=False):
     """`fp8 ARGUMENTS` with the variables that torchrun gives. Each rank first calls `prepare` with its number."""
     each, ranks = size // machines, []
+    context = multiprocessing.get_context("spawn") if on_gpu else _FORKS  # the imports start CUDA, which cannot fork
     shared = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": each, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     for rank in range(size):
         own = {"RANK": rank, "LOCAL_RANK": rank % each}
         variables = {name: str(x) for name, x in (os.environ | shared | own).items()}
-        ranks.append(_FORKS.Process(target=_rank, args=(folder, variables, prepare, list(map(str, arguments)))))
+        ranks.append(context.Process(target=_rank, args=(folder, variables, prepare, list(map(str, arguments)))))
         ranks[-1].start()
     try:
         for process in ranks:

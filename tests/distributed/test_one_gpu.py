@@ -71,8 +71,9 @@ def test_compiled_steps_over_nccl(fp8, seen, data, tmp_path, kind, strategy, fla
 def test_three_ranks_on_one_gpu(fp8, ranks, data, tmp_path, flags):
     folder = save_folder(small_model(hidden_size=256, head_dim=64, intermediate_size=512), tmp_path / "model")
     command = ["train", folder, "--data", data, "--batch-size", 1, "--global-batch-size", 6, "--steps", 4, "--lr", 3e-4]
-    fp8(*command, "--layers", "all", "--processes", 1, "-o", "alone")
-    ranks(3, *command, "--layers", "all", "--strategy", *flags, "-o", "run", prepare=over_gloo_on_one_gpu)
+    command += ["--layers", "all"]
+    fp8(*command, "--processes", 1, "-o", "alone")
+    ranks(3, *command, "--strategy", *flags, "-o", "run", prepare=over_gloo_on_one_gpu, on_gpu=True)
     record, _ = read_run(tmp_path / "run")
     assert (record["emulated"], record["fp8_gathered_layers"]) == (False, 14 * ("fsdp" in flags))
     assert_same_course(tmp_path / "run", tmp_path / "alone", 1e-2)

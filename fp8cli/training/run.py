@@ -183,16 +183,11 @@ def _open(folder: RunFolder, facts: dict[str, Any], done: int, is_resumed: bool)
 
 @contextlib.contextmanager
 def _noting_failure(folder: RunFolder, ranks: Ranks) -> Iterator[None]:
-    def note(status: str) -> None:
-        with contextlib.suppress(OSError):  # a full disk must not hide the first error
-            if folder.record.get("status") == "running":
-                folder.note(status=status)
-
-    ranks.before_abort.append(lambda: note("failed"))
+    ranks.before_abort.append(lambda: folder.note_stop("failed"))
     try:
         yield
     except BaseException as error:
-        note("interrupted" if isinstance(error, Stopped | KeyboardInterrupt) else "failed")
+        folder.note_stop("interrupted" if isinstance(error, Stopped | KeyboardInterrupt) else "failed")
         if isinstance(error, Stopped):
             command = shlex.join(["fp8", "train", "--resume", "-o", str(folder.path)])
             raise Stopped(error.signal_number, f"{error} To go on: {command}") from None

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -110,6 +111,7 @@ class RunFolder:
     def __init__(self, path: Path, live: Path, record: dict[str, Any]) -> None:
         """`live` is where the run writes until it has finished."""
         self.path, self.live, self.record = path, live, record
+        self._noting = threading.RLock()  # when another rank dies, a second thread notes it and ends the process
 
     @classmethod
     def fresh(cls, path: Path) -> "RunFolder":
@@ -129,12 +131,19 @@ class RunFolder:
 
     def note(self, **facts: Any) -> None:
         """Adds to run.json."""
-        self.record |= facts
-        with (self.live / _DRAFT).open("w", encoding="utf-8") as draft:
-            draft.write(json.dumps(self.record, indent=2) + "\n")
-            draft.flush()
-            os.fsync(draft.fileno())
-        (self.live / _DRAFT).replace(self.live / RECORD)
+        with self._noting:
+            self.record |= facts
+            with (self.live / _DRAFT).open("w", encoding="utf-8") as draft:
+                draft.write(json.dumps(self.record, indent=2) + "\n")
+                draft.flush()
+                os.fsync(draft.fileno())
+            (self.live / _DRAFT).replace(self.live / RECORD)
+
+    def note_stop(self, status: str) -> None:
+        """Unless the run has ended already. A full disk must not hide the first error."""
+        with self._noting, contextlib.suppress(OSError):
+            if self.record.get("status") == "running":
+                self.note(status=status)
 
     def cut_metrics(self, steps: int) -> None:
         """Later lines are of steps that will be taken again, and the last may be half written."""

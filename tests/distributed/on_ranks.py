@@ -3,12 +3,15 @@
 import json
 import os
 import signal
+import threading
+import time
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
 
+from fp8cli.distributed import lifeline
 from fp8cli.planning.sharding import is_shard, local_part
 from fp8cli.training import run, run_folder, step
 from fp8cli.training.step import Stepper
@@ -93,6 +96,19 @@ def at_step(number, action, on_rank, rank):
         return take_step()
 
     around(Stepper, "step", acting)
+
+
+def killed_beside_a_slow_disk(rank):
+    """The first rank is still writing that the run failed when its lifeline ends it."""
+
+    def slowly(sync, *_):
+        if threading.current_thread() is threading.main_thread():
+            time.sleep(1)
+        sync()
+
+    at_step(2, "kill", 1, rank)
+    around(os, "fsync", slowly)
+    around(lifeline.Lifeline, "_exit", lambda end, *_: (time.sleep(0.5), end()))
 
 
 def _run_out_of_memory(_stepper):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.distributed.comparing import assert_same_course, tensors_in
-from tests.distributed.on_ranks import at_step, in_a_folder_of_its_own
+from tests.distributed.on_ranks import at_step, in_a_folder_of_its_own, killed_beside_a_slow_disk
 from tests.support import course, read_run, write_jsonl
 
 
@@ -87,8 +87,10 @@ def test_one_ranks_error_ends_all_and_is_said_on_each_machine(ranks, train, tmp_
 
 
 def test_the_others_end_by_themselves_when_a_rank_is_killed(ranks, train, tmp_path):
-    result = ranks(3, *train, "--strategy", "fsdp", "-o", "run", prepare=during(2, "kill"), code=[1, -9, 1])
+    command = [*train, "--strategy", "fsdp", "-o", "run"]
+    result = ranks(3, *command, prepare=killed_beside_a_slow_disk, code=[1, -9, 1])
     assert "Another rank has died" in result.said.splitlines()[-1]
+    assert read_run(tmp_path / "run")[0]["status"] == "failed"
 
 
 def test_machines_need_the_same_files_and_shards_need_one_folder(ranks, chat_folder, tmp_path):

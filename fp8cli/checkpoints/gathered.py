@@ -4,12 +4,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from safetensors.torch import save_file
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from fp8cli.checkpoints.file_layout import file_name, split_into_files, write_index
-from fp8cli.planning.sharding import is_shard
+from fp8cli.planning.sharding import is_shard, local_part
 from fp8cli.planning.units import units_of
 
 FILE_BYTES = 2 * 10**9
@@ -60,5 +61,13 @@ def _state_by_unit(model: PreTrainedModel) -> dict[str, dict[str, torch.Tensor]]
 
 
 def _whole(tensor: Any) -> torch.Tensor:
-    tensor = tensor.detach()
-    return tensor.to(tensor.device_mesh.device_type).full_tensor() if is_shard(tensor) else tensor
+    """Not by `full_tensor`, which crashes on a GPU over gloo."""
+    if not is_shard(tensor):
+        return tensor.detach()
+    mesh, rows = tensor.device_mesh, local_part(tensor)
+    shards, each = mesh.shape[-1], -(-len(tensor) // mesh.shape[-1])
+    own = rows.new_zeros((each, *rows.shape[1:]), device=mesh.device_type)
+    own[: len(rows)] = rows
+    whole = own.new_empty((shards, *own.shape))
+    dist.all_gather(list(whole), own, mesh.get_group(mesh.ndim - 1))
+    return whole.flatten(0, 1)[: len(tensor)]

@@ -1,5 +1,6 @@
 """Ranks as real processes over gloo, forked from one that has done the imports."""
 
+import faulthandler
 import multiprocessing
 import os
 import sys
@@ -20,6 +21,7 @@ def _rank(folder, variables, prepare, arguments):
     with (folder / f"said-{variables['RANK']}.txt").open("w") as said:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(said.fileno(), stream.fileno())
+    faulthandler.enable()
     if prepare:
         prepare(int(variables["RANK"]))
     app(arguments)
@@ -43,5 +45,5 @@ def run_ranks(folder, size, *arguments, machines=1, prepare=None, code=0, on_gpu
         for process in ranks:
             process.kill()
     said = [(folder / f"said-{rank}.txt").read_text() for rank in range(size)]
-    assert codes == (code if isinstance(code, list) else [code] * size), "\n".join(said)
+    assert codes == (code if isinstance(code, list) else [code] * size), "\n".join([f"Exit codes {codes}", *said])
     return SimpleNamespace(said=said[0], others=said[1:])

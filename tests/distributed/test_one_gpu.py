@@ -11,6 +11,12 @@ from tests.distributed.on_ranks import over_gloo_on_one_gpu
 from tests.support import read_run, save_folder, small_model
 
 
+def assert_close_weights(run, other):
+    ours, theirs = tensors_in(run), tensors_in(other)
+    assert ours.keys() == theirs.keys()
+    assert all((ours[key] - tensor).abs().median() < 2e-4 for key, tensor in theirs.items())
+
+
 @pytest.fixture
 def seen(monkeypatch):
     """What the last step ran on."""
@@ -61,9 +67,7 @@ def test_compiled_steps_over_nccl(fp8, seen, data, tmp_path, kind, strategy, fla
     assert metrics[-1]["loss"] < metrics[0]["loss"]
     assert_same_course(tmp_path / "run", tmp_path / "alone", 1e-2)
     assert record["eval_loss"] == pytest.approx(alone["eval_loss"], rel=1e-2)
-    ours, theirs = tensors_in(tmp_path / "run"), tensors_in(tmp_path / "alone")
-    assert ours.keys() == theirs.keys()
-    assert all((ours[key] - tensor).abs().median() < 2e-4 for key, tensor in theirs.items())
+    assert_close_weights(tmp_path / "run", tmp_path / "alone")
 
 
 @pytest.mark.gpu
@@ -73,10 +77,12 @@ def test_three_ranks_on_one_gpu(fp8, ranks, data, tmp_path, flags):
     command = ["train", folder, "--data", data, "--batch-size", 1, "--global-batch-size", 6, "--steps", 4, "--lr", 3e-4]
     command += ["--layers", "all"]
     fp8(*command, "--processes", 1, "-o", "alone")
-    ranks(3, *command, "--strategy", *flags, "-o", "run", prepare=over_gloo_on_one_gpu, on_gpu=True)
+    command += ["--strategy", *flags, "--save-every", 2]
+    ranks(3, *command, "-o", "run", prepare=over_gloo_on_one_gpu, on_gpu=True)
     record, _ = read_run(tmp_path / "run")
     assert (record["emulated"], record["fp8_gathered_layers"]) == (False, 14 * ("fsdp" in flags))
     assert_same_course(tmp_path / "run", tmp_path / "alone", 1e-2)
+    assert_close_weights(tmp_path / "run", tmp_path / "alone")
 
 
 @pytest.mark.parametrize("compiled", ["--compile", "--no-compile"])

@@ -86,9 +86,9 @@ def train(
     is_unnamed = model is None and config is None
     if place:
         with as_rank(place) as ranks:
-            run = _settle(values, is_unnamed, ranks.is_main)
+            run = _settle(values, is_unnamed, ranks)
             code = _train(run, ranks) if run else 0
-    elif (run := _settle(values, is_unnamed, is_main=True)) is None:
+    elif (run := _settle(values, is_unnamed, None)) is None:
         code = 0
     elif run.settings.processes > 1:
         code = _launch(run, model, given({"config": config, **flags}))
@@ -106,7 +106,7 @@ class _Run(NamedTuple):
     earlier: "RunFolder | None"
 
 
-def _settle(values: dict[str, Any], is_unnamed: bool, is_main: bool) -> _Run | None:
+def _settle(values: dict[str, Any], is_unnamed: bool, ranks: "Ranks | None") -> _Run | None:
     """None if the run has finished already."""
     from fp8cli.distributed.launch import default_processes
 
@@ -120,7 +120,9 @@ def _settle(values: dict[str, Any], is_unnamed: bool, is_main: bool) -> _Run | N
     is_quick_start = is_unnamed and earlier is None
     defaults = quick_start_defaults(values) if is_quick_start else {}
     settings, planning = merge_settings({"processes": default_processes(machines, None), **defaults}, values)
-    if is_quick_start and is_main:
+    is_main = ranks is None or ranks.is_main
+    will_launch = ranks is None and settings.processes > 1 and not settings.dry_run
+    if is_quick_start and is_main and not will_launch:
         tell(f"Quick start: a short run of {settings.model} on {values.get('data', 'a small bundled sample')}.", "bold")
         tell("For a run of your own: fp8 train MODEL --data FILE")
     if earlier and earlier.record.get("status") == "finished":

@@ -180,6 +180,27 @@ def test_other_models_are_loaded_trained_and_saved_alike_when_sharded(fp8, ranks
     }
 
 
+def test_parameters_of_another_dtype_stay_whole_and_are_trained(ranks, data, tmp_path):
+    """Ernie keeps its routers in float32."""
+    model = small_model("ernie4_5_moe", moe_num_experts=4, moe_k=2, moe_intermediate_size=32, pad_token_id=256)
+    command = ["train", save_folder(model, tmp_path / "model"), "--data", data, "--batch-size", 1, "--steps", 3]
+    command += ["--lr", 3e-3, "--clip", 0, "--recipe", "bf16"]
+    for strategy in ("ddp", "fsdp"):
+        result = ranks(2, *command, "--strategy", strategy, "-o", strategy, prepare=on_ranks.in_bfloat16)
+    assert "parameters are not sharded, for their shape or dtype" in result.said
+    assert_same_course(tmp_path / "fsdp", tmp_path / "ddp", 1e-5)
+    first, whole, sharded = (tensors_in(tmp_path / name) for name in ("model", "ddp", "fsdp"))
+    router = "model.layers.1.mlp.gate.weight"
+    assert sharded[router].dtype == torch.float32 and not torch.equal(sharded[router], first[router])
+    assert torch.equal(sharded[router], whole[router])
+
+
+def test_a_model_that_skips_blocks_at_random_is_not_sharded(fails, data, tmp_path):
+    model = small_model("opt", layerdrop=0.1, ffn_dim=64, word_embed_proj_dim=64)
+    command = ["train", save_folder(model, tmp_path / "model"), "--data", data, "--strategy", "fsdp"]
+    assert "Set layerdrop to 0" in fails(*command)
+
+
 def test_a_sharded_run_saves_a_folder_that_needs_no_package_of_ours(fp8, ranks, llama_folder, data, tmp_path):
     command = ["--data", data, "--steps", 2, "--batch-size", 1, "--strategy", "fsdp", "--eval-data", data]
     ranks(3, "train", llama_folder, *command, "--cpu-offload", "-o", "run")

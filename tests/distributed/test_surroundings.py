@@ -5,7 +5,7 @@ import shlex
 import pytest
 from accelerate.commands.launch import launch_command_parser
 
-from fp8cli.distributed import slurm
+from fp8cli.distributed import launch, slurm
 from fp8cli.distributed.place import Place, own_place
 from fp8cli.hardware import target
 from tests.support import read_run
@@ -50,6 +50,13 @@ def test_a_dry_run_prints_the_launch_and_starts_nothing(launched, chat_folder, c
     assert {"a b; $(c)", str(chats), "--no-float8-all-gather", "0.8", "0.9"} < set(command.training_script_args)
     assert not {"--dry-run", "--processes"} & set(command.training_script_args)
     assert not list(tmp_path.iterdir())
+
+
+def test_the_quick_start_is_announced_by_a_rank_and_not_by_the_launcher_too(fp8, monkeypatch):
+    commands = []
+    monkeypatch.setattr(launch, "run", lambda command, _: commands.append(command) or 0)
+    assert "Quick start" not in fp8("train", "--processes", 2).output
+    assert [command[-2:] for command in commands] == [["fp8cli", "train"]]
 
 
 def test_every_visible_gpu_is_used(launched, fails, train, monkeypatch):

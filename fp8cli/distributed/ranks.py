@@ -95,8 +95,10 @@ def joined(place: Place, explain: Callable[[BaseException], Failure], say: Calla
 def _process_group(place: Place) -> Iterator[None]:
     """accelerate makes it, and gives this process its GPU."""
     has_gpus = target.count_gpus() > 0
-    threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", torch.get_num_threads())}  # or accelerate warns
-    with patch_environment(**place.variables, **dict.fromkeys(OVERRULED, "false"), **threads):
+    # accelerate would set these for good, and warn of the first.
+    defaults = {"OMP_NUM_THREADS": str(torch.get_num_threads()), "MASTER_PORT": ""}
+    variables = {name: os.environ.get(name, value) for name, value in defaults.items()} | place.variables
+    with patch_environment(**variables, **dict.fromkeys(OVERRULED, "false")):
         AcceleratorState._reset_state(reset_partial_state=True)
         if place.size == 1:  # it needs no address
             backend = dist.get_default_backend_for_device(

@@ -54,7 +54,8 @@ def is_alive(process):
 
 
 def test_a_run_outlives_a_killed_rank_on_two_machines_and_a_signal_on_one(fp8, start, train, tmp_path):
-    command, folder = [*train, "--steps", STEPS, "--lr", 1e-3], tmp_path / "run"
+    """Not in float8: the step of the kill varies, and one flipped rounding would hide a small fault."""
+    command, folder = [*train, "--steps", STEPS, "--lr", 1e-3, "--recipe", "bf16"], tmp_path / "run"
     fp8(*command, "-o", "unbroken")
 
     def has_logged(steps):
@@ -82,7 +83,7 @@ def test_a_run_outlives_a_killed_rank_on_two_machines_and_a_signal_on_one(fp8, s
 
     fp8("train", "--resume", "-o", "run", "--processes", 1, "--strategy", "auto")
     assert read_run(folder)[0]["resumed_at"][1:] == [stopped_at]
-    assert_same_course(folder, tmp_path / "unbroken", 1e-2)
+    assert_same_course(folder, tmp_path / "unbroken", 1e-4)
 
 
 def test_under_accelerate_launch_it_takes_the_strategy_and_does_not_launch_again(train, tmp_path):

@@ -33,12 +33,13 @@ def test_a_signal_to_one_rank_stops_all_and_the_run_resumes_exactly(ranks, train
     assert unbroken and all(tensor.equal(resumed[key]) for key, tensor in unbroken.items())
 
 
-@pytest.mark.parametrize(("optimizer", "tolerance"), [("adamw", 1e-5), ("adamw-8bit", 2e-3)])
-def test_a_run_resumes_at_any_world_size(fp8, ranks, train, tmp_path, optimizer, tolerance):
-    command, resume = (
-        [*train, "--steps", 10, "--recipe", "bf16", "--optimizer", optimizer],
-        ["train", "--resume", "-o", "run"],
-    )
+@pytest.mark.parametrize(
+    ("recipe", "optimizer", "tolerance"),
+    [("bf16", "adamw", 1e-5), ("bf16", "adamw-8bit", 2e-3), ("auto", "adamw", 1e-2)],
+)
+def test_a_run_resumes_at_any_world_size(fp8, ranks, train, tmp_path, recipe, optimizer, tolerance):
+    command = [*train, "--steps", 10, "--recipe", recipe, "--optimizer", optimizer]
+    resume = ["train", "--resume", "-o", "run"]
     fp8(*command, "-o", "unbroken")
     ranks(2, *command, "--strategy", "fsdp", "-o", "run", prepare=during(2, "terminate"), code=143)
     ranks(3, *resume, prepare=during(4, "terminate"), code=143)

@@ -1,10 +1,12 @@
 """What is launched, by the flags, SLURM's variables and an accelerate config."""
 
+import os
 import shlex
 
 import pytest
 from accelerate.commands.launch import launch_command_parser
 
+from fp8cli.commands.rank import as_rank
 from fp8cli.distributed import launch, slurm
 from fp8cli.distributed.place import Place, own_place
 from fp8cli.hardware import target
@@ -135,3 +137,12 @@ def test_one_process_of_a_larger_job_trains_alone(fp8, train, variables, tmp_pat
     variables(SLURM_STEP)
     fp8(*train, "--steps", 1, "--processes", 1, "-o", "run")
     assert read_run(tmp_path / "run")[0]["strategy"] == "single"
+
+
+def test_a_rank_leaves_the_launchers_variables_as_they_were(monkeypatch):
+    for name in ("MASTER_PORT", "OMP_NUM_THREADS"):
+        monkeypatch.delenv(name, raising=False)
+    before = dict(os.environ)
+    with as_rank(Place()):
+        assert os.environ["WORLD_SIZE"] == "1"
+    assert dict(os.environ) == before

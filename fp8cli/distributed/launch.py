@@ -13,11 +13,11 @@ from typing import NamedTuple
 from fp8cli.distributed.lifeline import LAUNCHER_VARIABLE
 from fp8cli.errors import Fp8Error, UsageError, first_line
 from fp8cli.hardware import target
+from fp8cli.signals import STOP_SIGNALS, handling_stop_signals
 
 DEFAULT_PORT = 29500
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # A rank that exits with one of these has given its reason.
-_EXPLAINED = (1, 2, *(128 + number for number in _SIGNALS))
+_EXPLAINED = (1, 2, *(128 + number for number in STOP_SIGNALS))
 _LAUNCHERS_LOGS = ("torch.distributed.elastic", "torch.distributed.launcher", "torch.distributed.run", "accelerate")
 
 
@@ -100,13 +100,8 @@ def _passing_on_signals() -> Iterator[list[int]]:
             sys.stderr.flush()
             os._exit(128 + number)
 
-    numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    earlier = {number: signal.signal(number, pass_on) for number in numbers}
-    try:
+    with handling_stop_signals(pass_on):
         yield received
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler or signal.SIG_DFL)
 
 
 def _exit_code(error: BaseException, received: Sequence[int]) -> int:

@@ -2,10 +2,11 @@
 
 import contextlib
 import signal
-import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+
+from fp8cli.signals import handling_stop_signals
 
 # A launcher passes on the Ctrl-C that the terminal has already sent to its whole group.
 _ECHO_SECONDS = 1.0
@@ -36,10 +37,5 @@ def deferring_signals() -> Iterator[StopRequest]:
         elif number == signal.SIGINT and time.monotonic() - request.since > _ECHO_SECONDS:
             raise KeyboardInterrupt
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    earlier = {number: signal.signal(number, handle) for number in numbers}
-    try:
+    with handling_stop_signals(handle):
         yield request
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler or signal.SIG_DFL)

@@ -1,0 +1,20 @@
+"""Handles the signals that ask a command to stop."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def handling_stop_signals(handle: Callable[[int, object], None]) -> Iterator[None]:
+    """Does nothing outside the main thread, where Python allows no handler."""
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    earlier = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler or signal.SIG_DFL)

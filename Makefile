@@ -11,8 +11,10 @@ BIN := $(VENV)/bin
 run: $(VENV)/.runtime
 	$(BIN)/fp8 $(ARGS)
 
+# glibc keeps freed memory, or each large tensor would fault in its pages anew.
+test: export GLIBC_TUNABLES := glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=1073741824
 test: $(VENV)/.dev $(VENV)/envs/torchtune/.ready $(VENV)/envs/torchtitan/.ready
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
 # The kernels go first and alone: after torch.compile, Triton assembles with torch's ptxas in place of its own.
 test-gpu: $(VENV)/.dev $(VENV)/envs/torchtune/.ready

@@ -1,5 +1,7 @@
 import contextlib
+import gc
 import logging
+import os
 
 import pytest
 import torch
@@ -19,6 +21,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not (GPU and GPU.arch.dtypes):
             item.add_marker(pytest.mark.skip(reason="needs a GPU with float8"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all the libraries
+    os.environ.pop("GLIBC_TUNABLES", None)  # from `make test`; it would hide growth in a child whose memory is measured
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """The slow imports of a rank, done once for all that are forked."""
 
+import gc
 import importlib
 
 from fp8cli import cli
@@ -16,3 +17,4 @@ for name in (
     "transformers.models.llama.modeling_llama",
 ):
     importlib.import_module(name)
+gc.freeze()  # a collection in a rank would copy every page

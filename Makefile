@@ -13,6 +13,8 @@ run: $(VENV)/.runtime
 
 # glibc keeps freed memory, or each large tensor would fault in its pages anew.
 test: export GLIBC_TUNABLES := glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=1073741824
+# Scalar C++ compiles sooner, and the compiled models are tiny.
+test: export TORCHINDUCTOR_VEC_ISA_OK := 0
 test: $(VENV)/.dev $(VENV)/envs/torchtune/.ready $(VENV)/envs/torchtitan/.ready
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 

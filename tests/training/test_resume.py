@@ -57,6 +57,7 @@ def stop_at(fp8, monkeypatch):
 @pytest.mark.parametrize("overwriting", [False, True], ids=["fresh", "overwriting"])
 def test_a_kill_at_any_change_to_a_file_loses_nothing(fp8, train, tmp_path, overwriting):
     command = [*train, "--steps", 5, "--save-every", 2, "--keep-checkpoints", 1, "--overwrite"]
+    command += ["--include", "*down_proj"]  # it runs over a hundred times, and emulation is slow
     fp8(*train, "--steps", 1, "--save-every", 1, "-o", "old")
     no_threads = {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}  # as it forks
     launch(tmp_path, FP8[0], HERE / "kill_everywhere.py", "old" * overwriting, *command, variables=no_threads)

@@ -18,9 +18,9 @@ def tensors_in(folder):
     return {key: tensor for path in folder.glob("*.safetensors") for key, tensor in load_file(path).items()}
 
 
-def assert_same_weights(folder, expected):
-    """After a few steps in float32. AdamW gives a whole step to a gradient that is only rounding."""
+def assert_same_weights(folder, expected, tolerance=1e-5):
+    """By default, after a few steps in float32. AdamW gives a whole step to a gradient that is only rounding."""
     ours, theirs = tensors_in(folder), tensors_in(expected)
     assert ours.keys() == theirs.keys()
     for key, tensor in theirs.items():
-        assert ours[key].shape == tensor.shape and (ours[key] - tensor).abs().median() < 1e-5, key
+        assert ours[key].shape == tensor.shape and (ours[key] - tensor).abs().median() < tolerance, key

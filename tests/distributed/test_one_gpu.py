@@ -6,15 +6,9 @@ import torch.distributed as dist
 
 from fp8cli.planning.sharding import local_part
 from fp8cli.training.step import Stepper
-from tests.distributed.comparing import assert_same_course, tensors_in
+from tests.distributed.comparing import assert_same_course, assert_same_weights
 from tests.distributed.on_ranks import over_gloo_on_one_gpu
 from tests.support import read_run, save_folder, small_model
-
-
-def assert_close_weights(run, other):
-    ours, theirs = tensors_in(run), tensors_in(other)
-    assert ours.keys() == theirs.keys()
-    assert all((ours[key] - tensor).abs().median() < 2e-4 for key, tensor in theirs.items())
 
 
 @pytest.fixture
@@ -67,7 +61,7 @@ def test_compiled_steps_over_nccl(fp8, seen, data, tmp_path, kind, strategy, fla
     assert metrics[-1]["loss"] < metrics[0]["loss"]
     assert_same_course(tmp_path / "run", tmp_path / "alone", 1e-2)
     assert record["eval_loss"] == pytest.approx(alone["eval_loss"], rel=1e-2)
-    assert_close_weights(tmp_path / "run", tmp_path / "alone")
+    assert_same_weights(tmp_path / "run", tmp_path / "alone", 2e-4)
 
 
 @pytest.mark.gpu
@@ -82,7 +76,7 @@ def test_three_ranks_on_one_gpu(fp8, ranks, data, tmp_path, flags):
     record, _ = read_run(tmp_path / "run")
     assert (record["emulated"], record["fp8_gathered_layers"]) == (False, 14 * ("fsdp" in flags))
     assert_same_course(tmp_path / "run", tmp_path / "alone", 1e-2)
-    assert_close_weights(tmp_path / "run", tmp_path / "alone")
+    assert_same_weights(tmp_path / "run", tmp_path / "alone", 2e-4)
 
 
 @pytest.mark.parametrize("compiled", ["--compile", "--no-compile"])

@@ -87,11 +87,16 @@ def test_one_ranks_error_ends_all_and_is_said_on_each_machine(ranks, train, tmp_
     assert read_run(tmp_path / "run")[0]["status"] == "failed"
 
 
-def test_the_others_end_by_themselves_when_a_rank_is_killed(ranks, train, tmp_path):
-    command = [*train, "--strategy", "fsdp", "-o", "run"]
+def test_the_others_end_by_themselves_when_a_rank_is_killed_and_the_run_resumes(fp8, ranks, train, tmp_path):
+    command = [*train, "--strategy", "fsdp", "--save-every", 1, "-o", "run"]
     result = ranks(3, *command, prepare=killed_beside_a_slow_disk, code=[1, -9, 1])
     assert "Another rank has died" in result.said.splitlines()[-1]
     assert read_run(tmp_path / "run")[0]["status"] == "failed"
+    ranks(2, "train", "--resume", "-o", "run")
+    record, _ = read_run(tmp_path / "run")
+    assert (record["resumed_at"], record["fp8_gathered_layers"]) == ([1], 14)
+    fp8(*train, "-o", "unbroken")
+    assert_same_course(tmp_path / "run", tmp_path / "unbroken", 1e-2)
 
 
 def test_machines_need_the_same_files_and_shards_need_one_folder(ranks, chat_folder, tmp_path):

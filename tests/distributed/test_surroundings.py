@@ -54,7 +54,7 @@ def test_a_dry_run_prints_the_launch_and_starts_nothing(launched, chat_folder, c
     assert not list(tmp_path.iterdir())
 
 
-def test_the_quick_start_is_announced_by_a_rank_and_not_by_the_launcher_too(fp8, monkeypatch):
+def test_the_launcher_leaves_announcing_the_quick_start_to_its_ranks(fp8, monkeypatch):
     commands = []
     monkeypatch.setattr(launch, "run", lambda command, _: commands.append(command) or 0)
     assert "Quick start" not in fp8("train", "--processes", 2).output

@@ -34,6 +34,27 @@ LLAMA_8B = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 8192,
 }
+_ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+# For `small_model`: four experts, of which each token gets two.
+MOE = {
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": {**_ROUTED, "num_experts": 4},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "deepseek_v3": {
+        **_ROUTED,
+        "n_routed_experts": 4,
+        "n_group": 2,
+        "topk_group": 2,
+        "first_k_dense_replace": 1,
+        "head_dim": ...,
+        "num_key_value_heads": 4,
+        "q_lora_rank": 32,
+        "kv_lora_rank": 32,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 16,
+    },
+}
 TEMPLATE = (
     "{% if tools %}[tools]{{ tools | tojson }}{% endif %}"
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}"
@@ -47,6 +68,10 @@ def small_model(model_type="llama", seed=0, **changes):
     torch.manual_seed(seed)
     settings = {name: value for name, value in {**SMALL, **changes}.items() if value is not ...}
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
+
+
+def small_moe(model_type="mixtral", **changes):
+    return small_model(model_type, **MOE[model_type] | changes)
 
 
 def target_for(recipe, device):

@@ -40,6 +40,11 @@ _STEP_CHANGES: dict[str, dict[str, Any]] = {
     "fp8-recompute-mlp": {"recompute_mlp": True},
     "fp8-bf16": {"recompute_mlp": False, "lora_base": "bf16"},
 }
+_PLANNING_CHANGES: dict[str, dict[str, Any]] = {
+    "fp8-head": {"head": "fp8"},
+    "fp8-all": {"layers": "all"},
+    "fp8-bf16-experts": {"exclude": ["*experts*"]},
+}
 
 
 @dataclass(frozen=True)
@@ -87,8 +92,8 @@ class Contender(NamedTuple):
 def set_up(job: Job, contender: str) -> Contender:
     config, planning = job.config, job.planning
     config = replace(config, **_STEP_CHANGES.get(contender, {}))
-    if contender == "fp8-head":
-        planning = {**planning, "head": "fp8"}
+    if contender in _PLANNING_CHANGES:
+        planning = {**planning, **_PLANNING_CHANGES[contender]}
     elif (recipe := contender.removeprefix("fp8-")) in ("bf16", *RECIPES):
         planning = {**planning, "recipe": recipe}
     request = settle(planning, "train", job.model)
@@ -108,6 +113,8 @@ def set_up(job: Job, contender: str) -> Contender:
             raise Fp8Error("This model cannot keep packed samples apart. Leave out --only fp8-packed.")
     else:
         share_our_attention(model, config)
+        if contender == "bf16-looped-experts":
+            model.set_experts_implementation("eager")
         if contender.startswith("torchao"):
             recipe = "rowwise" if "rowwise" in contender else "tensorwise"
             float8_layers = convert_with_torchao(model, contender.endswith("-head"), target.emulated, recipe)

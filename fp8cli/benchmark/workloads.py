@@ -49,18 +49,28 @@ PRESETS = {
         },
         {"batch_size": 16, "seq_len": 1024, "grad_accum": 4},
     ),
+    # Mixtral-8x7B's widths, with 2 of its 32 layers.
+    "mixtral-2": Preset({"model_type": "mixtral", "num_hidden_layers": 2}, {"batch_size": 8, "seq_len": 2048}),
+    # Qwen3-30B-A3B's widths, with 4 of its 48 layers.
+    "qwen3-moe-4": Preset(
+        {"model_type": "qwen3_moe", "num_hidden_layers": 4, "head_dim": 128, "norm_topk_prob": True},
+        {"batch_size": 8, "seq_len": 2048},
+    ),
 }
 
 # What `fp8 bench` can time, in the order in which it does.
 CONTENDERS = {
     "bf16-eager": "stock transformers with fused AdamW",
     "bf16-compiled": "the same, with each block compiled, and the head compiled with its loss",
+    "bf16-looped-experts": "bf16-compiled with transformers' eager experts, in place of its grouped ones",
     "torchao": "bf16-compiled with torchao's tensorwise float8, head in bf16",
     "torchao-head": "torchao with the head in float8 too",
     "torchao-rowwise": "bf16-compiled with torchao's rowwise float8, head in bf16",
     "torchao-rowwise-head": "torchao-rowwise with the head in float8 too",
     **{f"fp8-{recipe}": f"fp8 train --recipe {recipe}" for recipe in ("bf16", *RECIPES)},
     "fp8-head": "fp8 train --head fp8",
+    "fp8-all": "fp8 train --layers all",
+    "fp8-bf16-experts": "fp8 train --exclude '*experts*'",
     "fp8-recompute-mlp": "fp8 train --recompute-mlp",
     "fp8-unfused": "fp8 train --no-fuse",
     "fp8-eager": "fp8 train --no-compile",

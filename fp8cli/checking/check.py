@@ -58,7 +58,7 @@ def _measure(subject: Subject, plans: dict[str, Plan], max_kl: float | None) -> 
     if max_kl is not None:
         others = [Products(forward) for forward in forward_products(request)]
         for entry in start.float8_layers:
-            tried[entry.name] += others if entry.products.forward else []
+            tried[entry.name] += others if entry.products.forward and entry.kind != "experts" else []
 
     log.info("Measuring the exact model, and %d layers one by one.", len(tried))
     reference, errors = measure_layers(subject, tried)

@@ -5,8 +5,9 @@ their loss at the layer's output, an error e in that output costs E[(g . e)^2] /
 """
 
 import contextlib
+import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,9 +19,11 @@ from transformers.pytorch_utils import Conv1D
 from fp8cli.checking.compare import Reference
 from fp8cli.checking.subject import Subject
 from fp8cli.float8 import history as past
+from fp8cli.float8.experts.layer import experts_product
 from fp8cli.float8.operands import Operand, cast_operands
 from fp8cli.float8.scaled_mm import scaled_product
 from fp8cli.float8.spec import Spec, make_spec
+from fp8cli.planning.experts import is_in_registry, weights_of
 from fp8cli.planning.recipes import Product, Products
 
 
@@ -59,7 +62,8 @@ class LayerErrors:
     """One layer's sums, for each forward product and each format of its output's gradient."""
 
     def __init__(self, module: nn.Module, tried: Iterable[Products], arch: str, emulated: bool) -> None:
-        self.module, self._arch, self._emulated = module, arch, emulated
+        self.module: Any = module
+        self._arch, self._emulated = arch, emulated
         forwards, backwards = ({x for x in column if x} for column in zip(*map(_measured_products, tried), strict=True))
         self.forward = {product: ForwardError(Underflow(), Underflow()) for product in forwards}
         self.gradient = {product: Underflow() for product in backwards}
@@ -80,25 +84,33 @@ class LayerErrors:
             past.remember(history, (None, None, seen))
             underflow.add(dy, dy8)
 
-    def add_forward(self, x: torch.Tensor, g: torch.Tensor, tokens: int) -> None:
+    def add_forward(self, inputs: Sequence[torch.Tensor], g: torch.Tensor, tokens: int) -> None:
         """`g` is the gradient for the drawn labels, of which there are `tokens` in all the batches."""
-        weight = self.module.get_parameter("weight").detach()
-        weight = weight.t().contiguous() if isinstance(self.module, Conv1D) else weight
-        x = x.to(weight.dtype)
-        exact, g = F.linear(x, weight).float(), g.float()
+        module, is_experts = self.module, is_in_registry(self.module)
+        is_transposed = module.is_transposed if is_experts else isinstance(module, Conv1D)
+        weights = [(x.mT if is_transposed else x).detach().flatten(0, -2).contiguous() for x in weights_of(module)]
+        x, *routing = inputs
+        x = x.to(weights[0].dtype)
+        exact = (module.forward(x, *routing) if is_experts else F.linear(x, weights[0])).float()
         for product, error in self.forward.items():
             spec, history = self._spec(product, is_forward=True, device=x.device)
             assert spec.forward
             x8, _, x_seen = cast_operands(x, spec, spec.forward[0], None, past.of(history, past.INPUT))
-            w8, _, w_seen = cast_operands(
-                weight, spec, spec.forward[1], None, past.of(history, past.WEIGHT), is_weight=True
-            )
-            assert x8 and w8
-            past.remember(history, (x_seen, w_seen, None))
-            out = scaled_product(x8, w8, spec.forward, spec, len(x), x.dtype, None, spec.fast_accumulation)
-            difference = out[:, : len(weight)].float() - exact
+            assert x8
             error.input.add(x, x8)
-            error.weight.add(weight, w8)
+            for weight in weights:
+                w8, _, w_seen = cast_operands(
+                    weight, spec, spec.forward[1], None, past.of(history, past.WEIGHT), is_weight=True
+                )
+                assert w8
+                error.weight.add(weight, w8)
+            past.remember(history, (x_seen, w_seen, None))
+            if is_experts:
+                out = experts_product(module, spec, x, *routing)
+            else:
+                assert w8
+                out = scaled_product(x8, w8, spec.forward, spec, len(x), x.dtype, None, spec.fast_accumulation)
+            difference = out[:, : exact.shape[1]].float() - exact
             error.signal += exact.square().sum().item()
             error.noise += difference.square().sum().item()
             error.kl += difference.mul_(g).sum(1).square().sum().item() / 2 / tokens
@@ -128,7 +140,7 @@ def measure_layers(
             logits, targets, _ = subject.loss.predict(batch)
             loss = reference.add(logits, targets)
             drawn = torch.multinomial(logits.detach().float().softmax(1), 1, generator=generator)[:, 0]
-            taps.on_gradient = lambda layer, x, g: layer.add_forward(x, g, reference.labelled)
+            taps.on_gradient = lambda layer, inputs, g: layer.add_forward(inputs, g, reference.labelled)
             drawn_loss = F.cross_entropy(logits.float(), drawn, reduction="sum")
             torch.autograd.grad(drawn_loss, taps.anchor, retain_graph=True, allow_unused=True)
             taps.on_gradient = lambda layer, _, dy: layer.add_gradient(dy)
@@ -142,32 +154,34 @@ def _measured_products(products: Products) -> tuple[Product | None, Product | No
 
 
 class _Taps:
-    """Calls `on_gradient` with each layer's input and its output's gradient, as [tokens, features]."""
+    """Calls `on_gradient` with each layer's inputs and its output's gradient, as [tokens, features]."""
 
     def __init__(self, device: torch.device) -> None:
         # Every tap depends on it, so its gradient takes a backward pass through them all, and through no weight.
         self.anchor = torch.zeros((), device=device, requires_grad=True)
-        self.on_gradient: Callable[[LayerErrors, torch.Tensor, torch.Tensor], None]
+        self.on_gradient: Callable[[LayerErrors, Sequence[torch.Tensor], torch.Tensor], None]
 
     def attach(self, layer: LayerErrors) -> Any:
         def tap(_module: nn.Module, args: Any, kwargs: Any, y: torch.Tensor) -> torch.Tensor:
-            x = (*args, *kwargs.values())[0].detach()
-            if not x.numel():
+            if not y.numel():
                 return y
-            x = x.reshape(-1, x.shape[-1])
-            return _Tap.apply(y, self.anchor, x, lambda x, g: self.on_gradient(layer, x, g.reshape(len(x), -1)))
+            inputs = [x.detach().reshape(-1, x.shape[-1]) for x in (*args, *kwargs.values())]
+            return _Tap.apply(y, self.anchor, functools.partial(self._pass_on, layer), *inputs)
 
         return layer.module.register_forward_hook(tap, with_kwargs=True)
+
+    def _pass_on(self, layer: LayerErrors, inputs: Sequence[torch.Tensor], gradient: torch.Tensor) -> None:
+        self.on_gradient(layer, inputs, gradient.reshape(len(inputs[0]), -1))
 
 
 class _Tap(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, y: torch.Tensor, _anchor: torch.Tensor, x: torch.Tensor, call: Any) -> torch.Tensor:
-        ctx.save_for_backward(x)
+    def forward(ctx: Any, y: torch.Tensor, _anchor: torch.Tensor, call: Any, *inputs: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(*inputs)
         ctx.call = call
         return y.clone()  # the model may change it in place
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        ctx.call(*ctx.saved_tensors, gradient)
-        return gradient, None, None, None
+        ctx.call(ctx.saved_tensors, gradient)
+        return gradient, *[None] * (len(ctx.needs_input_grad) - 1)

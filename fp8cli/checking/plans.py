@@ -84,8 +84,9 @@ class Variations:
         for entry in self.start.float8_layers:
             if entry.products.forward:
                 layer, measured = self.layers[entry.name], errors[entry.name].forward
+                others = () if layer.stack else forwards  # the products of experts must be alike
                 ways = [
-                    entry.products._replace(forward=x) for x in dict.fromkeys((entry.products.forward, *forwards, None))
+                    entry.products._replace(forward=x) for x in dict.fromkeys((entry.products.forward, *others, None))
                 ]
                 if self.start.options.misfit in ("skip", "error"):
                     ways = ways[:1] + [x for x in ways[1:] if not layer.misfits(x.multiple(self.target.arch))]

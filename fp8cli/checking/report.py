@@ -8,6 +8,7 @@ from typing import Any
 from fp8cli.checking.compare import Comparison, Divergence, Reference
 from fp8cli.checking.layers import LayerErrors
 from fp8cli.checking.subject import Subject
+from fp8cli.planning.experts import weights_of
 from fp8cli.planning.plan import LayerPlan, Plan
 from fp8cli.planning.recipes import Products
 from fp8cli.training.batches import Batch
@@ -82,7 +83,7 @@ def _describe_layer(
         "weight": forward and forward.weight.share,
         "gradient": errors.gradient_underflow(products),
     }
-    reasons, cosine = [], comparison.cosines.get(errors.module.get_parameter("weight"))
+    reasons, cosine = [], comparison.cosines.get(weights_of(errors.module)[0])
     if forward and not (math.isfinite(forward.kl) and math.isfinite(forward.noise)):
         reasons.append("its output is not finite")
     elif forward:

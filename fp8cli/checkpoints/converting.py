@@ -16,6 +16,7 @@ from fp8cli.float8.convert import apply_plan, revert
 from fp8cli.float8.operands import watch_float8
 from fp8cli.float8.proof import prove_float8_ran
 from fp8cli.hardware.target import Target
+from fp8cli.planning.experts import weights_of
 from fp8cli.planning.plan import PLAN_FILE, Plan
 from fp8cli.planning.planner import make_plan, settle
 
@@ -66,8 +67,9 @@ def check_plan(model: PreTrainedModel, plan: Plan, device: torch.device) -> int:
                 _score(model(**inputs)).backward()
             for layer in plan.float8_layers if inputs is None else ():
                 module = model.get_submodule(layer.name)
-                x = torch.randn(CHECK_TOKENS, layer.in_features).to(module.get_parameter("weight"))
-                _score([module(x.requires_grad_())]).backward()
+                x = torch.randn(CHECK_TOKENS, layer.in_features).to(weights_of(module)[0])
+                to_the_first = (torch.zeros_like(x[:, :1], dtype=torch.int64), torch.ones_like(x[:, :1]))
+                _score([module(x.requires_grad_(), *(to_the_first if layer.kind == "experts" else ()))]).backward()
         for name, parameter in model.named_parameters():
             if parameter.grad is not None and not parameter.grad.isfinite().all():
                 raise Fp8Error(f"The check gave {name} a gradient that is not finite. Look for NaN in the weights.")

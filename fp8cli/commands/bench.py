@@ -71,6 +71,7 @@ def _show_report(report: dict[str, Any]) -> None:
     peers = [name for name in CONTENDERS if name.startswith("torchao")]
     pairs = [("fp8", other) for other in (*peers, "fp8-bf16")]
     pairs += [
+        ("fp8", "fp8-bf16-experts"),
         ("fp8-head", "torchao-head"),
         ("fp8-recompute-mlp", "torchao"),
         ("fp8-rowwise", "torchao-rowwise"),

@@ -21,6 +21,7 @@ from fp8cli.fusion.block import FusedBlock
 from fp8cli.fusion.structure import parts_of
 from fp8cli.kernels import transport
 from fp8cli.kernels.dispatch import uses_triton
+from fp8cli.planning.experts import weights_of
 from fp8cli.planning.plan import LayerPlan, Plan
 from fp8cli.planning.recipes import Product
 from fp8cli.planning.sharding import fsdp_states, is_shard, local_part, rows_of_shard
@@ -155,7 +156,8 @@ def _layers_to_route(model: nn.Module, plan: Plan) -> dict[Any, LayerPlan]:
     layers, left, tied = {}, defaultdict(list), tied_parameters(model)
     for layer in plan.float8_layers:
         module = model.get_submodule(layer.name)
-        weight, reason = module.get_parameter("weight"), why_gathered_plain(layer.products)
+        weight = weights_of(module)[0]
+        reason = "it is stacked experts" if layer.kind == "experts" else why_gathered_plain(layer.products)
         if not is_shard(weight):
             continue
         if reason := reason or ("the weight is tied" if id(weight) in tied else None):

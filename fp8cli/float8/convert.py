@@ -5,12 +5,15 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+from fp8cli.float8.experts.layer import Float8Experts, experts_class
 from fp8cli.float8.linear import Float8Conv1D, Float8Layer, Float8Linear
 from fp8cli.float8.spec import Spec, make_spec
 from fp8cli.float8.stored import Float8StoredLinear
 from fp8cli.fusion.block import FusedBlock, unfuse_block
 from fp8cli.fusion.fuse import fuse_blocks
+from fp8cli.hardware.target import target_here
 from fp8cli.planning.plan import Plan
+from fp8cli.planning.runnable import runs_grouped
 from fp8cli.planning.sharding import own_class, set_own_class
 
 
@@ -21,7 +24,12 @@ def apply_plan(model: nn.Module, plan: Plan, classes: Iterable[type[Float8Layer]
     float8_class: dict[type, type[Float8Layer]] = {cls.plain_class: cls for cls in known}
     for layer in plan.float8_layers:
         module = model.get_submodule(layer.name)
-        convert_layer(module, float8_class[own_class(module)], make_spec(plan.arch, plan.emulated, layer.products))
+        spec = make_spec(plan.arch, plan.emulated, layer.products)
+        if layer.kind == "experts":
+            is_grouped = runs_grouped(layer.products, target_here(plan.arch, plan.emulated))
+            convert_layer(module, experts_class(own_class(module)), spec._replace(is_grouped=is_grouped))
+        else:
+            convert_layer(module, float8_class[own_class(module)], spec)
     if plan.fuses:
         fuse_blocks(model, plan)
 
@@ -30,6 +38,8 @@ def convert_layer(module: nn.Module, cls: type[Float8Layer], spec: Spec) -> None
     set_own_class(module, cls)
     assert isinstance(module, Float8Layer)
     vars(module)["float8"] = spec
+    if isinstance(module, Float8Experts):
+        module.use_float8()
     if spec.is_delayed:
         module._place_float8_history(module.weight.device)
 
@@ -37,6 +47,8 @@ def convert_layer(module: nn.Module, cls: type[Float8Layer], spec: Spec) -> None
 def revert(model: nn.Module) -> None:
     """Turns every float8 layer and fused block back into the class that it was, in place."""
     for module in model.modules():
+        if isinstance(module, Float8Experts):
+            module.leave_float8()
         if isinstance(module, Float8Layer):
             del module.float8
             vars(module).pop("_float8_history", None)

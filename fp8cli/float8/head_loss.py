@@ -25,7 +25,7 @@ from fp8cli.kernels.layouts import padded
 _CHUNK_MULTIPLE = 128
 _MOST_KEPT = 0.97  # of the tokens: above that, gathering them saves nothing
 
-_NO_FLOAT8 = Spec("", False, False, None, None, None)
+_NO_FLOAT8 = Spec("", emulated=False)
 
 
 def can_fuse(head: nn.Module | None) -> bool:

@@ -4,13 +4,15 @@ import contextlib
 import functools
 import logging
 import os
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fp8cli.errors import caused_by, first_line
+from fp8cli.float8.experts.projection import project
+from fp8cli.float8.experts.routing import route
 from fp8cli.float8.history import placed
 from fp8cli.float8.linear import float8_linear
 from fp8cli.float8.operands import unwatched
@@ -40,33 +42,59 @@ def device_for_trials(gpu: Gpu) -> torch.device:
 
 def probe(products: Products, target: Target) -> Probe:
     """A forward and backward pass, against float32."""
-    device = device_for_trials(target.gpu) if target.gpu else target.device
+    return _tried(_linear, make_spec(target.arch.name, target.emulated, products), target)
+
+
+def probe_experts(products: Products, target: Target, is_grouped: bool) -> Probe:
+    spec = make_spec(target.arch.name, target.emulated, products)
+    return _tried(_experts, spec._replace(is_grouped=is_grouped), target)
+
+
+def _linear(x: torch.Tensor, weight: torch.Tensor, spec: Spec | None, history: torch.Tensor | None) -> torch.Tensor:
+    return x @ weight.t() if spec is None else float8_linear(x, weight, None, spec, history)
+
+
+def _experts(x: torch.Tensor, weight: torch.Tensor, spec: Spec | None, _history: None) -> torch.Tensor:
+    """The first expert gets more than a band of tokens, the second none, and the third the rest."""
+    stack, chosen = (
+        torch.stack([weight, -weight, weight.flip(0) / 2]),
+        torch.arange(len(x), device=x.device) % 3 // 2 * 2,
+    )
+    if spec is None:
+        return torch.where(chosen[:, None] == 0, x @ stack[0].t(), x @ stack[2].t())
+    return project(x, stack, route(chosen[:, None], len(stack)), spec, gathers=True, sums=True)
+
+
+def _tried(layer: Callable[..., torch.Tensor], spec: Spec, target: Target) -> Probe:
     try:
-        return _probe(make_spec(target.arch.name, target.emulated, products), device)
+        return _probe(layer, spec, device_for_trials(target.gpu) if target.gpu else target.device)
     except Exception as error:
         return Probe("unknown", first_line(error))
 
 
 @functools.cache
-def _probe(spec: Spec, device: torch.device) -> Probe:
-    """Raises, and so is not remembered, where the fault is not float8's."""
+def _probe(layer: Callable[..., torch.Tensor], spec: Spec, device: torch.device) -> Probe:
+    """Raises, and so is not remembered, where the fault is not float8's. `layer` is exact without a spec."""
+
+    def results(x: torch.Tensor, weight: torch.Tensor, dy: torch.Tensor, *how: Any) -> list[torch.Tensor]:
+        y = layer(x.requires_grad_(), weight.requires_grad_(), *how)
+        return [result.detach().cpu().float() for result in (y, *torch.autograd.grad(y, (x, weight), dy))]
+
     with apart_from_the_caller(device):
         generator = torch.Generator().manual_seed(0)
         shapes = ((TOKENS, IN_FEATURES), (OUT_FEATURES, IN_FEATURES), (TOKENS, OUT_FEATURES))
         x, weight, dy = (_uneven(shape, generator) for shape in shapes)
-        exact = (x @ weight.t(), dy @ weight, dy.t() @ x)
-        x, weight, dy = (tensor.to(device, torch.bfloat16) for tensor in (x, weight, dy))
+        exact = results(x, weight, dy, None, None)
+        x, weight, dy = (tensor.detach().to(device, torch.bfloat16) for tensor in (x, weight, dy))
         try:
             history = placed(None, device, spec.emulated) if spec.is_delayed else None
             for _ in range(2 if spec.is_delayed else 1):
-                y = float8_linear(x.requires_grad_(), weight.requires_grad_(), None, spec, history)
-                actual = [result.detach().cpu().float() for result in (y, *torch.autograd.grad(y, (x, weight), dy))]
+                actual = results(x, weight, dy, spec, history)
         except Exception as error:
             if caused_by(error, torch.OutOfMemoryError):
                 raise
             log.debug("The probe failed", exc_info=True)
             return Probe("fails", first_line(error))
-
     ratios = [(theirs.norm() / (ours - theirs).norm()) for ours, theirs in zip(actual, exact, strict=True)]
     decibels = (20 * torch.stack(ratios).log10()).nan_to_num(-torch.inf, torch.inf, -torch.inf)
     worst = decibels.min().item()

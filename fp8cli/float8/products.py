@@ -63,7 +63,7 @@ def describe_call(
     elif x.dtype != weight.dtype:
         raise RuntimeError(f"input and weight must have the same dtype, but got {x.dtype} and {weight.dtype}")
     # Padding would hide a small mismatch.
-    if x.shape[-1] != weight.shape[0 if weight_is_transposed else 1]:
+    if x.shape[-1] != weight.shape[-2 if weight_is_transposed else -1]:
         raise RuntimeError(f"input {tuple(x.shape)} and weight {tuple(weight.shape)} cannot be multiplied")
     wanted = torch.is_grad_enabled()
     gradients = wanted and x.requires_grad, wanted and weight.requires_grad

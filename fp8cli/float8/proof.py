@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from fp8cli.errors import Fp8Error
+from fp8cli.planning.experts import weights_of
 from fp8cli.planning.plan import Plan
 
 
@@ -21,7 +22,7 @@ def prove_float8_ran(
     A layer that the pass never reached, such as a vision tower given only text, has no gradient and is no fault.
     Nor is one that only another rank reached; but every rank must have run some.
     """
-    weights = _planned_weights(model, plan)
+    weights = {name: first for name, (first, *_) in _planned_weights(model, plan).items()}
     own = {name for name, weight in weights.items() if key(weight) in seen}
     ran = own.union(*of_each_rank(own))
     if bypassed := [name for name, weight in weights.items() if name not in ran and weight.grad is not None]:
@@ -39,16 +40,16 @@ def prove_float8_ran(
 
 def prove_optimized(model: nn.Module, plan: Plan, optimized: Iterable[torch.Tensor]) -> None:
     known = {id(parameter) for parameter in optimized}
-    weights = _planned_weights(model, plan)
-    if missing := [name for name, weight in weights.items() if weight.requires_grad and id(weight) not in known]:
+    weights = _planned_weights(model, plan).items()
+    if missing := [name for name, own in weights if any(x.requires_grad and id(x) not in known for x in own)]:
         raise Fp8Error(
             f"The optimizer does not hold the weight of {_some(missing)}, which would never change. "
             "Build the optimizer after anything that replaces parameters."
         )
 
 
-def _planned_weights(model: nn.Module, plan: Plan) -> dict[str, nn.Parameter]:
-    return {layer.name: model.get_submodule(layer.name).get_parameter("weight") for layer in plan.float8_layers}
+def _planned_weights(model: nn.Module, plan: Plan) -> dict[str, list[nn.Parameter]]:
+    return {layer.name: weights_of(model.get_submodule(layer.name)) for layer in plan.float8_layers}
 
 
 def _some(names: list[str]) -> str:

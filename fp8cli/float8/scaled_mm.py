@@ -9,6 +9,9 @@ from fp8cli.float8.emulation import emulated_block_scaled_mm, emulated_scaled_mm
 from fp8cli.float8.operands import Operand, has_block_scales, rows_of
 from fp8cli.float8.spec import Formats, Spec, is_emulated
 
+# Up to this contracted size, fast accumulation's error is about a tenth of float8's rounding.
+FAST_ACCUMULATION_LIMIT = 32768
+
 _SCALING_TYPES = {
     "1x128": F.ScalingType.BlockWise1x128,
     "128x128": F.ScalingType.BlockWise128x128,

@@ -23,15 +23,16 @@ Formats = tuple[Format, Format]
 class Spec(NamedTuple):
     arch: str
     emulated: bool  # also on a GPU; a CPU always emulates
-    fast_accumulation: bool
+    fast_accumulation: bool = False
     # The formats of each product's two operands; None keeps it in high precision.
-    forward: Formats | None
-    grad_input: Formats | None
-    grad_weight: Formats | None
+    forward: Formats | None = None
+    grad_input: Formats | None = None
+    grad_weight: Formats | None = None
+    is_grouped: bool = False  # experts: all are multiplied at once
 
     @property
     def is_delayed(self) -> bool:
-        return any(formats and formats[0].grain == "delayed" for formats in self[-3:])
+        return any(x and x[0].grain == "delayed" for x in (self.forward, self.grad_input, self.grad_weight))
 
 
 def make_spec(arch_name: str, emulated: bool, products: Products) -> Spec:

@@ -9,16 +9,13 @@ import torch
 
 from fp8cli.float8.kept import kept
 from fp8cli.float8.operands import cast_operands_by, watchers
-from fp8cli.float8.scaled_mm import scaled_product
+from fp8cli.float8.scaled_mm import FAST_ACCUMULATION_LIMIT, scaled_product
 from fp8cli.float8.spec import Formats, Spec
 from fp8cli.float8.stored import stored_operand, stored_transposed
 from fp8cli.kernels import norm, rotary, stacked, swiglu
 from fp8cli.kernels.layouts import Operand
 from fp8cli.kernels.stacked import RowCast
 from fp8cli.kernels.swiglu import Gradient
-
-# Up to this contracted size, fast accumulation's error is about a tenth of float8's rounding.
-FAST_ACCUMULATION_LIMIT = 32768
 
 Factors = tuple[torch.Tensor, torch.Tensor]  # [T, all ranks] and [all ranks, I]
 

@@ -19,6 +19,7 @@ class Arch:
     card: str  # whose figures are used when only the arch is named
     fast_accumulation: bool = False
     block_scaling: str | None = None  # blockwise or mxfp8
+    grouped_scaling: str | None = None  # of its grouped product, if it has one
 
     @property
     def is_amd(self) -> bool:
@@ -43,13 +44,13 @@ ARCHS = {
         Arch("sm80", None, "a100"),
         Arch("sm86", None, "rtx-a6000"),
         Arch("sm89", OCP, "l40s", fast_accumulation=True),
-        Arch("sm90", OCP, "h100", fast_accumulation=True, block_scaling="blockwise"),
-        Arch("sm100", OCP, "b200", block_scaling="mxfp8"),
-        Arch("sm103", OCP, "b300", block_scaling="mxfp8"),
+        Arch("sm90", OCP, "h100", fast_accumulation=True, block_scaling="blockwise", grouped_scaling="rowwise"),
+        Arch("sm100", OCP, "b200", block_scaling="mxfp8", grouped_scaling="mxfp8"),
+        Arch("sm103", OCP, "b300", block_scaling="mxfp8", grouped_scaling="mxfp8"),
         Arch("sm120", OCP, "rtx-5090", block_scaling="mxfp8"),
         Arch("gfx90a", None, "mi250x"),
-        Arch("gfx942", FNUZ, "mi300x"),
-        Arch("gfx950", OCP, "mi355x", block_scaling="mxfp8"),
+        Arch("gfx942", FNUZ, "mi300x", grouped_scaling="rowwise"),
+        Arch("gfx950", OCP, "mi355x", block_scaling="mxfp8", grouped_scaling="rowwise"),
         Arch("gfx1201", OCP, "rx-9070-xt"),
         Arch("xpu", OCP, "arc-b580"),
         # No figures for these: predictions borrow a relative's, and name it.

@@ -4,6 +4,7 @@ from fp8cli.hardware.archs import MULTIPLE, Arch
 
 SCALINGS = ("tensorwise", "delayed", "rowwise", "blockwise", "mxfp8")
 BLOCK_SCALINGS = ("blockwise", "mxfp8")
+MOST_GROUPS = 1023  # in one grouped product
 
 # Their rowwise product is the general one. Elsewhere it is a special kernel, which takes less.
 _GENERAL_ROWWISE = ("sm90", "xpu")
@@ -13,6 +14,11 @@ def scalings_of(arch: Arch) -> tuple[str, ...]:
     if arch.dtypes is None:
         return ()
     return tuple(name for name in SCALINGS if name not in BLOCK_SCALINGS or name == arch.block_scaling)
+
+
+def expert_scalings(arch: Arch) -> tuple[str, ...]:
+    """That of the grouped product comes first. Without one, experts are multiplied one by one."""
+    return tuple(dict.fromkeys((arch.grouped_scaling or "rowwise", "rowwise")))
 
 
 def multiple_of(arch: Arch, scaling: str) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from fp8cli.errors import Fp8Error
-from fp8cli.hardware.archs import Arch, Card, arch_named, card_of_device, look_up
+from fp8cli.hardware.archs import CARDS, Arch, Card, arch_named, card_of_device, look_up
 
 EMULATED_BY_DEFAULT = "sm90"
 
@@ -53,6 +53,11 @@ def detect_gpu() -> Gpu | None:
 def count_gpus() -> int:
     """It starts none of them."""
     return torch.cuda.device_count() or torch.xpu.device_count()
+
+
+def target_here(arch: str, emulated: bool) -> Target:
+    """That of a plan which is being applied on this machine."""
+    return Target(arch_named(arch), CARDS[arch_named(arch).card], detect_gpu(), emulated)
 
 
 def resolve_target(name: str, *, emulate: bool = False, float8: bool = True, runs_here: bool = True) -> Target:

@@ -14,6 +14,8 @@ from fp8cli.kernels.tiles_triton import (
     multiplied,
     multiplier_and_scale,
     raise_maximum,
+    raise_row_maxima,
+    scaled_by_row,
     store_tile,
     tile_count,
 )
@@ -34,12 +36,9 @@ def _raise_maxima(
     rows: tl.tensor,
     GRAIN: tl.constexpr,
     AXIS: tl.constexpr,
-    TILE: tl.constexpr,
 ) -> None:
     if GRAIN == "row":
-        row = first_row + tl.arange(0, TILE)
-        as_bits = maxima_ptr.to(tl.pointer_type(tl.int32))
-        tl.atomic_max(as_bits + row, tl.max(bits, AXIS), mask=row < rows, sem="relaxed")
+        raise_row_maxima(maxima_ptr, bits, first_row, rows, AXIS)
     else:
         raise_maximum(maxima_ptr, tl.max(bits))
 
@@ -59,9 +58,9 @@ def row_maxima_kernel(
     x, first_row, first_col = load_tile(x_ptr, rows, cols, TILE)
     bits = magnitude_bits(x)
     if STRAIGHT is not None:
-        _raise_maxima(straight_maxima_ptr, bits, first_row, rows, STRAIGHT, 1, TILE)
+        _raise_maxima(straight_maxima_ptr, bits, first_row, rows, STRAIGHT, 1)
     if TRANSPOSED is not None:
-        _raise_maxima(transposed_maxima_ptr, bits, first_col, cols, TRANSPOSED, 0, TILE)
+        _raise_maxima(transposed_maxima_ptr, bits, first_col, cols, TRANSPOSED, 0)
 
 
 @triton.jit
@@ -84,12 +83,9 @@ def _scaled(
         bits = magnitude_bits(tl.load(maxima_ptr))
         multiplier, scale = multiplier_and_scale(bits, LIMIT)
         tl.store(scale_ptr, scale, mask=tl.program_id(0) == 0)
+        data = multiplied(x, multiplier, bits, LIMIT)
     elif GRAIN == "row":
-        row = first_row + tl.arange(0, TILE)
-        bits = magnitude_bits(tl.load(maxima_ptr + row, mask=row < unpadded_rows, other=0.0))
-        multiplier, scale = multiplier_and_scale(bits, LIMIT)
-        tl.store(scale_ptr + row, scale, mask=(row < rows) & (first_inner == 0))
-        multiplier, bits = tl.expand_dims(multiplier, AXIS), tl.expand_dims(bits, AXIS)
+        data = scaled_by_row(x, maxima_ptr, scale_ptr, first_row, first_inner == 0, unpadded_rows, rows, LIMIT, AXIS)
     else:
         bits = tl.max(magnitude_bits(x))
         multiplier, scale = multiplier_and_scale(bits, LIMIT)
@@ -98,7 +94,8 @@ def _scaled(
         slot, stride = block + tl.arange(0, ALIGNED), tl.cdiv(blocks, ALIGNED) * ALIGNED
         is_mine = (slot == block) | ((block == blocks - 1) & (slot < stride))
         tl.store(scale_ptr + first_row // TILE * stride + slot, tl.where(slot == block, scale, 0.0), mask=is_mine)
-    return multiplied(x, multiplier, bits, LIMIT)
+        data = multiplied(x, multiplier, bits, LIMIT)
+    return data
 
 
 @triton.jit

@@ -34,7 +34,7 @@ class Tiling(NamedTuple):
 
 def kernel_input(x: torch.Tensor) -> torch.Tensor:
     """Contiguous, and never one column: Triton makes a constant of 1, and ptxas then shares conversions of 0."""
-    return torch.nn.functional.pad(x, (0, 1)).contiguous() if x.shape[1] == 1 else x.contiguous()
+    return torch.nn.functional.pad(x, (0, 1)).contiguous() if x.shape[-1] == 1 else x.contiguous()
 
 
 def tile_count(rows: int, cols: int) -> int:
@@ -91,6 +91,35 @@ def rounded_for(out_ptr: tl.tensor, x: tl.tensor) -> tl.tensor:
 def raise_maximum(maximum_ptr: tl.tensor, bits: tl.tensor) -> None:
     """Integer atomics give the same bits in any order."""
     tl.atomic_max(maximum_ptr.to(tl.pointer_type(tl.int32)), bits, sem="relaxed")
+
+
+@triton.jit
+def raise_row_maxima(
+    maxima_ptr: tl.tensor, bits: tl.tensor, first_row: tl.tensor, rows: tl.tensor, AXIS: tl.constexpr
+) -> None:
+    """AXIS is the tile's axis that the copy contracts over. The rows are the copy's own."""
+    row = first_row + tl.arange(0, bits.shape[1 - AXIS])
+    tl.atomic_max(maxima_ptr.to(tl.pointer_type(tl.int32)) + row, tl.max(bits, AXIS), mask=row < rows, sem="relaxed")
+
+
+@triton.jit
+def scaled_by_row(
+    x: tl.tensor,
+    maxima_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    first_row: tl.tensor,
+    writes_scales: tl.tensor,
+    unpadded_rows: tl.tensor,
+    rows: tl.tensor,
+    LIMIT: tl.constexpr,
+    AXIS: tl.constexpr,
+) -> tl.tensor:
+    """By what `raise_row_maxima` found."""
+    row = first_row + tl.arange(0, x.shape[1 - AXIS])
+    bits = magnitude_bits(tl.load(maxima_ptr + row, mask=row < unpadded_rows, other=0.0))
+    multiplier, scale = multiplier_and_scale(bits, LIMIT)
+    tl.store(scale_ptr + row, scale, mask=(row < rows) & writes_scales)
+    return multiplied(x, tl.expand_dims(multiplier, AXIS), tl.expand_dims(bits, AXIS), LIMIT)
 
 
 @triton.jit

@@ -13,6 +13,7 @@ from fp8cli.float8.convert import apply_plan
 from fp8cli.float8.linear import Float8Layer
 from fp8cli.patching.run_folder import RunFolder
 from fp8cli.patching.witness import Witness
+from fp8cli.planning.experts import is_in_registry
 from fp8cli.planning.layers import Hints, find_layers, head_of
 from fp8cli.planning.plan import Plan
 from fp8cli.planning.planner import is_declined_for_speed, make_plan, settle, why_no_float8
@@ -62,7 +63,8 @@ class Converter:
         model = _unwrapped(model)
         # The library replaces the layer, so any class that multiplies as nn.Linear does will do.
         linear = {own_class(module) for module in model.modules() if type(module).forward is nn.Linear.forward}
-        plan = self._plan(model, Hints(_head(model), leave, linear), defaults)
+        experts = dict.fromkeys(filter(is_in_registry, model.modules()), "the script's library converts only linears")
+        plan = self._plan(model, Hints(_head(model), {**experts, **leave}, linear), defaults)
         if plan is None:
             return set()
         self._record(plugin, model, plan, recipe, by="library")

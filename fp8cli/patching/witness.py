@@ -10,6 +10,7 @@ from torch import nn
 
 from fp8cli.float8.operands import watchers
 from fp8cli.patching.run_folder import RunFolder
+from fp8cli.planning.experts import weights_of
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +74,7 @@ class Witness:
     def _look_up(self, weight: torch.Tensor) -> None:
         """By where each layer's weight is at this moment: FSDP gathers one layer after another into the same memory."""
         for module, (model, name) in list(self._awaited.items()):
-            if _address(getattr(module, "weight", None)) == weight.data_ptr():
+            if _address(weights_of(module)[0]) == weight.data_ptr():
                 self._awaited.pop(module, None)
                 self._folder.record("ran", model=model, layer=name)
 

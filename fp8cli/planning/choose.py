@@ -12,6 +12,7 @@ from fp8cli.planning.layers import Layer
 from fp8cli.planning.options import PlanOptions
 from fp8cli.planning.plan import LayerPlan
 from fp8cli.planning.recipes import Products, Recipe
+from fp8cli.planning.runnable import failure
 
 # A predicted gain smaller than this is within the cost model's error, and not worth any loss of accuracy.
 WORTHWHILE = 1.02
@@ -29,6 +30,8 @@ def converted(layer: Layer, products: Products, arch: Arch, recipe: Recipe) -> L
     if misfits := layer.misfits(multiple):
         sizes = " and ".join(str(padded(size, multiple)) for size in misfits.values())
         remarks = [f"{_misfit(layer, multiple)}; padded to {sizes}"]
+    if layer.stack and not products.can_be_grouped(arch):
+        remarks.append(f"one product for each expert, as {arch.name} cannot group them")
     differences = {
         name: ours.scaling if ours else "bf16"
         for name, ours, usual in zip(Products._fields, products, recipe.layer, strict=True)
@@ -37,6 +40,8 @@ def converted(layer: Layer, products: Products, arch: Arch, recipe: Recipe) -> L
     if differences.get("grad_input", "") == differences.get("grad_weight"):
         differences["backward"] = differences.pop("grad_input")
         del differences["grad_weight"]
+    if differences.get("forward", "") == differences.get("backward"):
+        differences = {"every product": differences["forward"]}
     remarks += [f"{name} stays in bf16" if how == "bf16" else f"{name} is {how}" for name, how in differences.items()]
     return layer_plan(layer, products, "; ".join(remarks), multiple)
 
@@ -50,12 +55,14 @@ def choose(
 ) -> list[LayerPlan]:
     """`timed` is off under emulation, where speed means nothing and `auto` takes every layer."""
     _check_patterns(layers, options)
-    if not timed or options.lora_base == "fp8":  # the latter is for memory, not speed
+    for_speed = options
+    if not timed or options.lora_base == "fp8":  # the latter is for memory, not speed, and spares experts none
         options = replace(options, layers="all", misfit="pad" if options.misfit == "auto" else options.misfit)
     chosen, in_blocks = [], _in_fused_blocks(options, arch, recipe, cost)
     for layer in layers:
         products = recipe.products(layer.kind, options.head)
-        reason = None if layer.name in in_blocks else _why_skip(layer, products, options, arch, cost)
+        own = for_speed if layer.stack and timed else options
+        reason = None if layer.name in in_blocks else _why_skip(layer, products, own, arch, cost)
         chosen.append(skipped(layer, reason, arch, recipe) if reason else converted(layer, products, arch, recipe))
 
     gain = cost.predict([entry.products for entry in chosen]).float8_gain
@@ -90,6 +97,8 @@ def _why_skip(layer: Layer, products: Products, options: PlanOptions, arch: Arch
         return "matched by --exclude"
     if layer.kind == "head" and options.head == "bf16":
         return "--head bf16"
+    if layer.stack and (cause := failure(products, cost.target, of_experts=True)):
+        return f"float8 experts fail on this GPU: {cause}"
     multiple = products.multiple(arch)
     if layer.misfits(multiple) and options.misfit == "error":
         raise Fp8Error(

@@ -10,14 +10,16 @@ from dataclasses import replace
 from torch import nn
 
 from fp8cli.hardware.archs import CARDS
-from fp8cli.hardware.scalings import multiple_of
+from fp8cli.hardware.scalings import MOST_GROUPS, multiple_of
 from fp8cli.hardware.target import Target
 from fp8cli.kernels.layouts import padded
+from fp8cli.planning.expert_cost import seconds_of_experts
 from fp8cli.planning.layers import Layer
 from fp8cli.planning.memory import GIB, can_be_replayed, kept_bytes, peak_bytes
 from fp8cli.planning.options import PlanOptions
 from fp8cli.planning.plan import Prediction
 from fp8cli.planning.recipes import Product, Products
+from fp8cli.planning.runnable import runs_grouped
 from fp8cli.planning.strategy import footprint
 from fp8cli.planning.workload import BF16, Batching, Block, Workload, sharing_cast
 
@@ -65,6 +67,7 @@ class CostModel:
     ) -> None:
         """`in_framework` is for someone else's training loop, which has its own loss and optimizer."""
         self.in_framework, self.arch, self.card = in_framework, target.arch, target.card
+        self.target = target
         if in_framework and options.compile:  # its compiler makes its own kernels of the plain layers
             options = replace(options, fuse=False)
         self.work = work = Workload(model, layers, target.arch, options, batching or Batching())
@@ -95,6 +98,10 @@ class CostModel:
 
     def layer_seconds(self, layer: Layer, products: Products) -> float:
         return self._layer_seconds(layer, products, self.options.compile)
+
+    def is_grouped(self, layer: Layer, products: Products) -> bool:
+        """Whether all its experts are multiplied at once."""
+        return layer.stack is not None and layer.stack.experts <= MOST_GROUPS and runs_grouped(products, self.target)
 
     def predict(self, chosen: Sequence[Products]) -> Prediction:
         """`chosen` has an entry for each layer."""
@@ -131,6 +138,9 @@ class CostModel:
 
     def _layer_seconds(self, layer: Layer, products: Products, compiled: bool, padding: bool = True) -> float:
         work = self.work
+        if layer.stack:
+            is_grouped, peaks = self.is_grouped(layer, products), (self.card.bf16_tflops * 1e12, self.float8_peak)
+            return seconds_of_experts(work, layer, products, compiled, is_grouped, peaks, self.bandwidth)
         (inputs, outputs), passes = work.elements(layer), work.forward_passes(layer)
         flops = 2 * work.tokens * layer.token_share * layer.weights
         forward, grad_input, grad_weight = products if work.trains(layer) else products._replace(grad_weight=None)
@@ -165,7 +175,9 @@ class CostModel:
         return seconds
 
     def _around(self, layer: Layer, compiled: bool) -> float:
-        """The layer's share of the elementwise work."""
+        """The layer's share of the elementwise work. That of experts is in their own time."""
+        if layer.stack:
+            return 0.0
         inputs, outputs = self.work.elements(layer)
         each = ELEMENTWISE_BYTES[compiled] + ADAPTER_BYTES * bool(self.options.lora)
         # The loss reads the logits twice and writes their gradient.

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from fp8cli.planning.experts import Stack, obstacle_of_experts, stack_of, weights_of
 from fp8cli.planning.names import without_wrappers
 from fp8cli.planning.sharding import is_gathered_for_use, own_class
 from fp8cli.planning.usage import children_sharing_input, reads_weight
@@ -31,9 +32,12 @@ class Layer:
     obstacle: str | None  # why it can never be converted
     token_share: float = 1.0  # of the tokens that each weight sees: under 1 for experts
     sharing_input: int = 1  # how many layers read its input
+    stack: Stack | None = None  # of experts that transformers' registry runs
 
     def misfits(self, multiple: int) -> dict[str, int]:
         sizes = {"in_features": self.in_features, "out_features": self.out_features}
+        if self.stack:  # with a gate, that is half of the first projection's output
+            sizes["inner size"] = self.stack.projections[1][0]
         return {name: size for name, size in sizes.items() if size % multiple}
 
 
@@ -81,7 +85,7 @@ def head_of(model: nn.Module) -> nn.Module | None:
 def find_layers(model: nn.Module, hints: Hints | None = None) -> list[Layer]:
     """With hints, names are those that the layers had before a framework wrapped them."""
     known = hints or Hints(head_of(model))
-    found = (_experts_at(site) or _linear_at(site, known) for site in _sites(model))
+    found = (_experts_at(site, known) or _own_experts_at(site) or _linear_at(site, known) for site in _sites(model))
     return [replace(layer, name=without_wrappers(layer.name)) if hints else layer for layer in found if layer]
 
 
@@ -104,8 +108,27 @@ def _expert_share(site: _Site) -> float:
     return min(1.0, (per_token or 1) / count) if count else 1.0
 
 
-def _experts_at(site: _Site) -> Layer | None:
-    """Experts that are stacked in parameters: [experts, out, in], its transpose, or flattened to two dimensions."""
+def _experts_at(site: _Site, hints: Hints) -> Layer | None:
+    stack = stack_of(site.module)
+    if stack is None:
+        return None
+    weights = weights_of(site.module)
+    obstacles = [_left(site, hints), obstacle_of_experts(site.module, site.name)]
+    obstacles += [*(_weight_obstacle(site, weight) for weight in weights), _replaced_forward(site.module)]
+    return Layer(
+        site.name,
+        "experts",
+        *stack.projections[0],
+        weights=sum(weight.numel() for weight in weights),
+        trainable=weights[0].requires_grad,
+        obstacle=next(filter(None, obstacles), None),
+        token_share=min(1.0, (site.setting(_EXPERTS_PER_TOKEN) or 1) / max(stack.experts, 1)),
+        stack=stack,
+    )
+
+
+def _own_experts_at(site: _Site) -> Layer | None:
+    """Experts that a model stacks its own way: [experts, out, in], its transpose, or flattened to two dimensions."""
     module, label = site.module, f"{site.name} {type(site.module).__name__}".lower()
     if "expert" not in label or re.search("router|gating", label) or isinstance(module, nn.Linear | nn.Embedding):
         return None
@@ -124,7 +147,7 @@ def _experts_at(site: _Site) -> Layer | None:
         out_features,
         weights=sum(stack.numel() for stack in stacks),
         trainable=first.requires_grad,
-        obstacle="stacked expert weights have no float8 path yet",
+        obstacle=f"{type(module).__name__} does not use transformers' registry of expert implementations",
         token_share=_expert_share(site),
     )
 
@@ -143,7 +166,6 @@ def _linear_at(site: _Site, hints: Hints) -> Layer | None:
     is_routed = re.search(r"(^|\.)experts\.(expert_)?\d+\.", site.name)
     # An adapter wraps the head, whose product is then its base layer's.
     is_head = module is hints.head or (site.name.endswith(".base_layer") and site.ancestors[-1] is hints.head)
-    left = next((hints.leave[owner] for owner in site.lineage if owner in hints.leave), None)
     return Layer(
         site.name,
         "head" if is_head else "conv1d" if isinstance(module, Conv1D) else "linear",
@@ -151,7 +173,7 @@ def _linear_at(site: _Site, hints: Hints) -> Layer | None:
         int(out_features),
         weights=int(in_features * out_features),
         trainable=weight.requires_grad,
-        obstacle=left or _obstacle(site, weight, out_features, hints.known),
+        obstacle=_left(site, hints) or _obstacle(site, weight, out_features, hints.known),
         token_share=_expert_share(site) if is_routed else 1.0,
         sharing_input=children_sharing_input(site.ancestors[-1], site.name.rpartition(".")[2]) if site.name else 1,
     )
@@ -179,9 +201,8 @@ def _obstacle(site: _Site, weight: torch.Tensor, out_features: int, known: Colle
         return "adapter: stays in bf16"
     if _is_router(site, out_features):
         return "router: stays in bf16, as rounding would change which experts are chosen"
-    is_plain = type(weight) in (nn.Parameter, torch.Tensor) or is_gathered_for_use(weight, site.lineage)
-    if weight.dtype not in _TRAINABLE_DTYPES or not is_plain:
-        return f"quantized or wrapped weight ({type(weight).__name__}, {str(weight.dtype).removeprefix('torch.')})"
+    if obstacle := _weight_obstacle(site, weight):
+        return obstacle
     for depth, ancestor in enumerate(site.ancestors):
         if reads_weight(ancestor, tuple(parts[depth:])):
             return f"{type(ancestor).__name__} reads its .weight in place of calling it"
@@ -190,11 +211,22 @@ def _obstacle(site: _Site, weight: torch.Tensor, out_features: int, known: Colle
     cls = vars(cls).get("plain_class", cls)
     if cls not in (nn.Linear, Conv1D, *known):
         return f"{cls.__name__} {UNKNOWN_CLASS}"
-    if "forward" in vars(module):
-        return "its forward has been replaced, as device_map does"
-    if weight.numel() == 0:
-        return "it has no weights"
-    return None
+    return _replaced_forward(module)
+
+
+def _left(site: _Site, hints: Hints) -> str | None:
+    return next((hints.leave[owner] for owner in site.lineage if owner in hints.leave), None)
+
+
+def _weight_obstacle(site: _Site, weight: torch.Tensor) -> str | None:
+    is_plain = type(weight) in (nn.Parameter, torch.Tensor) or is_gathered_for_use(weight, site.lineage)
+    if weight.dtype not in _TRAINABLE_DTYPES or not is_plain:
+        return f"quantized or wrapped weight ({type(weight).__name__}, {str(weight.dtype).removeprefix('torch.')})"
+    return None if weight.numel() else "it has no weights"
+
+
+def _replaced_forward(module: nn.Module) -> str | None:
+    return "its forward has been replaced, as device_map does" if "forward" in vars(module) else None
 
 
 def _is_router(site: _Site, out_features: int) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from fp8cli.kernels.cross_entropy import CHUNK_ELEMENTS
+from fp8cli.planning.expert_cost import passing_in_experts, saved_by_experts
 from fp8cli.planning.layers import Layer
 from fp8cli.planning.recipes import Products
 from fp8cli.planning.spread import Spread
@@ -28,8 +29,10 @@ def peak_bytes(work: Workload, chosen: Mapping[str, Products], spread: Spread = 
     stream = 2 * work.tokens * work.width
     # What one block's backward pass holds beside its saved tensors.
     passing = max((_block_passing(work, block) for block in fused), default=saved / work.depth)
+    if stacks := [passing_in_experts(work, layer, chosen[layer.name]) for layer in unfused if layer.stack]:
+        passing = max(stacks)
     if options.activation_checkpointing:
-        saved, passing = stream * work.depth, passing + saved / work.depth * bool(fused)
+        saved, passing = stream * work.depth, passing + saved / work.depth * bool(fused or stacks)
 
     gradients = 2 * work.trained
     head_gradient = sum(2 * layer.weights * work.trains(layer) for layer in heads)
@@ -76,7 +79,7 @@ def kept_bytes(work: Workload, chosen: Mapping[str, Products], card_gb: float, s
     """Of the weights' casts that `fp8 train` keeps between passes, if it does."""
     if work.options.saves_memory or spread.is_sharded or not (work.options.lora or work.micro_batches > 1):
         return 0.0
-    eager = [x for x in work.unfused(chosen) if x.kind == "head" or not work.options.compile]
+    eager = [x for x in work.unfused(chosen) if x.kind == "head" or not (work.options.compile or x.stack)]
     size = sum(2 * block.weights for block in work.fused(chosen))
     size += sum(layer.weights * sum(map(bool, chosen[layer.name][:2])) for layer in eager)
     return size if size <= SHARE_FOR_CASTS * (card_gb * GIB - peak_bytes(work, chosen, spread)) else 0.0
@@ -116,6 +119,8 @@ def _block_passing(work: Workload, block: Block) -> float:
 
 
 def _layer_saves(work: Workload, layer: Layer, products: Products, is_sharded: bool) -> float:
+    if layer.stack:
+        return saved_by_experts(work, layer, products, is_sharded)
     (inputs, outputs), compiled = work.elements(layer), work.options.compile
     saved = 2 * outputs + (inputs + outputs) * SAVED_BYTES[compiled]
     if products.grad_input and not (is_sharded or work.is_stored(layer, products)):

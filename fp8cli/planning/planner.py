@@ -124,7 +124,7 @@ def _require_memory_options(plan: Plan) -> None:
     if options.lora_base == "fp8":
         if not options.lora:
             raise UsageError("--lora-base fp8 is for a frozen base. Add --lora RANK.")
-        stored = [layer.products for layer in plan.float8_layers if layer.kind != "head" and layer.products.forward]
+        stored = [x.products for x in plan.float8_layers if x.kind in ("linear", "conv1d") and x.products.forward]
         ways = {(x.scaling, x.dtypes[1]) for products in stored for x in products[:2] if x}
         if len({dtype for _, dtype in ways}) != 1 or {scaling for scaling, _ in ways} - {"tensorwise", "rowwise"}:
             raise UsageError("--lora-base fp8 needs layers that are scaled tensorwise or rowwise. Use --recipe auto.")

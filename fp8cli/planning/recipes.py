@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from fp8cli.hardware.archs import MULTIPLE, Arch
-from fp8cli.hardware.scalings import multiple_of, scalings_of
+from fp8cli.hardware.scalings import expert_scalings, multiple_of, scalings_of
 
 # The scaling of forward, grad_input and grad_weight.
 RECIPES: dict[str, tuple[str, str, str | None]] = {
@@ -34,20 +34,24 @@ class Products(NamedTuple):
         """What the layer's sizes are padded to."""
         return max((multiple_of(arch, product.scaling) for product in self if product), default=MULTIPLE)
 
+    def can_be_grouped(self, arch: Arch) -> bool:
+        return {product.scaling for product in self if product} <= {arch.grouped_scaling} and bool(arch.grouped_scaling)
+
 
 class Recipe(NamedTuple):
     name: str
     layer: Products
     head: Products
+    experts: Products
 
     def products(self, kind: str, head_option: str) -> Products:
         """Nearly all of float8's error arises in the forward pass, and the head is where it costs most."""
         if kind != "head":
-            return self.layer
+            return self.experts if kind == "experts" else self.layer
         return self.head if head_option == "fp8" else self.head._replace(forward=None)
 
 
-BF16 = Recipe("bf16", Products(), Products())
+BF16 = Recipe("bf16", Products(), Products(), Products())
 
 
 def recipes_of(arch: Arch) -> list[str]:
@@ -87,4 +91,7 @@ def make_recipe(name: str, arch: Arch) -> Recipe:
     wide = make_product(arch, "tensorwise", is_backward=True)
     # Rowwise scales ruin some heads, such as GPT-2's, and this recipe is what `auto` takes.
     head_forward = make_product(arch, "tensorwise") if name == "rowwise-forward" else layer.forward
-    return Recipe(name, layer, Products(head_forward, wide, wide if grad_weight else None))
+    # A grouped product takes one kind of scales, whatever the recipe.
+    grouped = make_product(arch, expert_scalings(arch)[0])
+    head, experts = Products(head_forward, wide, wide), Products(grouped, grouped, grouped)
+    return Recipe(name, layer, *(x if grad_weight else x._replace(grad_weight=None) for x in (head, experts)))

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable
 
 from fp8cli.errors import Fp8Error
-from fp8cli.float8.probe import probe
+from fp8cli.float8.probe import probe, probe_experts
 from fp8cli.hardware.target import Target
 from fp8cli.planning.plan import LayerPlan
 from fp8cli.planning.recipes import BF16, Products, Recipe, auto_order, make_recipe, recipes_of
@@ -13,14 +13,28 @@ from fp8cli.planning.recipes import BF16, Products, Recipe, auto_order, make_rec
 log = logging.getLogger(__name__)
 
 
-def failure(products: Products, target: Target) -> str | None:
+def failure(products: Products, target: Target, of_experts: bool = False) -> str | None:
     """What the probe has against these products. Emulation has no GPU to doubt."""
     if target.emulated or not any(products):
         return None
-    result = probe(products, target)
+    if of_experts and runs_grouped(products, target):
+        return None
+    result = probe_experts(products, target, is_grouped=False) if of_experts else probe(products, target)
     if result.status == "unknown":
         _warn_untried(result.detail)
     return result.detail if result.status == "fails" else None
+
+
+def runs_grouped(products: Products, target: Target) -> bool:
+    """Whether experts get the grouped product. Some builds of torch lack it."""
+    if not products.can_be_grouped(target.arch):
+        return False
+    if target.emulated or not any(products):
+        return True
+    result = probe_experts(products, target, is_grouped=True)
+    if result.status == "fails":
+        _warn_looped(result.detail)
+    return result.status != "fails"
 
 
 def runnable_recipes(target: Target) -> list[str]:
@@ -53,14 +67,19 @@ def settle_recipe(name: str, target: Target, may_use_bf16: bool) -> Recipe:
 
 def require_runnable(layers: Iterable[LayerPlan], target: Target, source: str) -> None:
     """For a saved plan, whose products may be those of no recipe."""
-    for products, name in {layer.products: layer.name for layer in layers}.items():
-        if cause := failure(products, target):
+    for (products, of_experts), name in {(x.products, x.kind == "experts"): x.name for x in layers}.items():
+        if cause := failure(products, target, of_experts):
             raise Fp8Error(f"In {source}: the products of {name} fail on {_where(target)}: {cause}. {_remedy(target)}")
 
 
 @functools.cache
 def _warn_untried(cause: str) -> None:
     log.warning("Float8 could not be tried on this GPU (%s), so the table of archs is trusted.", cause)
+
+
+@functools.cache
+def _warn_looped(cause: str) -> None:
+    log.warning("The grouped float8 product fails on this GPU (%s), so experts are multiplied one by one.", cause)
 
 
 def _where(target: Target) -> str:

@@ -7,12 +7,12 @@ from typing import Any
 
 from fp8cli.errors import UsageError, suggest
 from fp8cli.hardware.archs import Arch, arch_named
-from fp8cli.hardware.scalings import SCALINGS, product_fault
+from fp8cli.hardware.scalings import SCALINGS, expert_scalings, product_fault
 from fp8cli.planning.choose import converted, layer_plan, skipped
 from fp8cli.planning.layers import Layer
 from fp8cli.planning.options import PlanOptions
 from fp8cli.planning.plan import SCHEMA, LayerPlan, Plan
-from fp8cli.planning.recipes import RECIPES, Product, Products, make_recipe, recipes_of
+from fp8cli.planning.recipes import RECIPES, Product, Products, make_product, make_recipe, recipes_of
 from fp8cli.settings import field_names, read_settings
 from fp8cli.yaml_files import read_mapping
 
@@ -90,6 +90,12 @@ def _fit_entry(entry: dict[str, Any], layer: Layer, saved: SavedPlan) -> LayerPl
         raise UsageError(f"cannot be converted ({layer.obstacle}). Set its action to skip.")
     if saved.recipe == "bf16" or arch.dtypes is None:
         raise UsageError("is converted, but the plan's recipe is bf16. Plan afresh with --recipe tensorwise.")
+    ways, allowed = {x for x in products if x}, [make_product(arch, name) for name in expert_scalings(arch)]
+    if layer.stack and (len(ways) > 1 or not ways.issubset(allowed)):
+        raise UsageError(
+            f"is stacked experts, whose float8 products must be alike: {' or '.join(expert_scalings(arch))}, "
+            f"with both dtypes {arch.dtypes[0]}. Change them, or set them to null."
+        )
     if any(products):
         return converted(layer, products, arch, recipe)
     products = recipe.products(layer.kind, saved.options.head)

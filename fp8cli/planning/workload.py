@@ -78,7 +78,9 @@ class Workload:
         self.units = _units(model, layers)
         self.parameters = sum(p.numel() for p in model.parameters())
         if options.lora:
-            self.trained = sum(options.lora * (x.in_features + x.out_features) for x in layers if x.kind != "head")
+            self.trained = sum(
+                options.lora * (x.in_features + x.out_features) for x in layers if x.kind in ("linear", "conv1d")
+            )
         else:
             self.trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
         self.is_tied = len(list(model.parameters())) < len(list(model.named_parameters(remove_duplicate=False)))
@@ -110,7 +112,7 @@ class Workload:
         return [layer for layer in self.layers if layer.name not in inside]
 
     def is_stored(self, layer: Layer, products: Products) -> bool:
-        return self.options.lora_base == "fp8" and layer.kind != "head" and products.forward is not None
+        return self.options.lora_base == "fp8" and layer.kind in ("linear", "conv1d") and products.forward is not None
 
 
 def sharing_cast(layer: Layer, products: Products, compiled: bool) -> int:

@@ -93,6 +93,7 @@ class CausalLoss(Loss):
         super().__init__(model)
         self.packing = packing
         self.model_shifts_labels = True
+        self.auxiliary_weight = 0.0  # of the routers' loss
         with torch.no_grad():
             self._probe(probe_batch(device or model.device))
 
@@ -119,9 +120,9 @@ class CausalLoss(Loss):
             return hidden.new_empty((*hidden.shape[:-1], 0))
 
         with _forward_replaced(self.head, take_loss):
-            self.model(**inputs)
+            output = self.model(**inputs)
         (loss,) = losses
-        return loss
+        return loss + self.auxiliary_weight * batch.labelled * output.aux_loss if self.auxiliary_weight else loss
 
     def _probe(self, batch: Batch) -> None:
         """Puts known logits in place of the head's, wide enough to meet any cap, and sees what becomes of them."""
@@ -137,9 +138,13 @@ class CausalLoss(Loss):
             output = self.model(**inputs, labels=batch.labels)
         if output.loss is None:
             raise Fp8Error(f"{type(self.model).__name__} gives no loss. Train it in your own loop with fp8cli.convert.")
+        auxiliary = float(getattr(output, "aux_loss", None) or 0.0)
+        weight = getattr(self.model.config.get_text_config(), "router_aux_loss_coef", None)
+        self.auxiliary_weight = float(weight or 0.0) if auxiliary else 0.0
+        rest = output.loss.item() - self.auxiliary_weight * auxiliary
 
         def distance(targets: torch.Tensor) -> float:
-            return abs(output.loss.item() - F.cross_entropy(output.logits[0].float(), targets[0]).item())
+            return abs(rest - F.cross_entropy(output.logits[0].float(), targets[0]).item())
 
         # Decoders taken from sequence-to-sequence models expect labels that are already shifted.
         shifted = distance(next_tokens(batch.labels))
@@ -150,12 +155,12 @@ class CausalLoss(Loss):
             self.why_not_fused = "its head is not one plain linear layer"
         elif not torch.equal(output.logits.float(), planted[0].float()):
             self.why_not_fused = "it scales or caps its logits"
-        elif getattr(output, "aux_loss", None) is not None or min(shifted, distance(batch.labels)) > tolerance:
-            self.why_not_fused = "its loss is more than cross-entropy"
+        elif (auxiliary and weight is None) or min(shifted, distance(batch.labels)) > tolerance:
+            self.why_not_fused = "its loss is more than cross-entropy and its routers' loss"
         else:
             try:
                 self._fused(inputs, batch)
-            except (RuntimeError, ValueError, IndexError) as error:
+            except (RuntimeError, ValueError, IndexError, TypeError) as error:
                 log.debug("The fused loss fails: %s", error)
                 self.why_not_fused = "it needs its logits after the head"
 

@@ -23,7 +23,11 @@ def passing_bytes(device: torch.device, model: nn.Module) -> int:
 
 def weights_to_keep(model: nn.Module, plan: Plan, micro_batches: int, spare: int) -> list[nn.Parameter]:
     """Those whose casts are used again: frozen ones, and all with accumulation."""
-    weights = [model.get_submodule(layer.name).get_parameter("weight") for layer in plan.float8_layers]
+    weights = [
+        model.get_submodule(layer.name).get_parameter("weight")
+        for layer in plan.float8_layers
+        if layer.kind != "experts"
+    ]
     weights = [weight for weight in weights if micro_batches > 1 or not weight.requires_grad]
     return weights if plan.prediction.keeps_casts and cast_bytes(weights) <= _MOST_OF_SPARE * spare else []
 

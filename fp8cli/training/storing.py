@@ -13,11 +13,11 @@ log = logging.getLogger(__name__)
 
 
 def store_base(model: nn.Module, plan: Plan, device: torch.device) -> None:
-    """A few layers at a time go to the device, which so never holds the base in bf16. The head stays as it is."""
+    """A few layers at a time go to the device, which so never holds the base in bf16. Head and experts stay."""
     dtypes = {
         model.get_submodule(layer.name): getattr(torch, layer.products.forward.dtypes[1])
         for layer in plan.float8_layers
-        if layer.kind != "head" and layer.products.forward
+        if layer.kind in ("linear", "conv1d") and layer.products.forward
     }
     # A classifier's head is trained whole, and a tied weight has other readers.
     owners = [id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False)]

@@ -9,7 +9,7 @@ from tests.distributed import on_ranks
 from tests.distributed.comparing import assert_same_course, assert_same_weights, tensors_in
 from tests.distributed.on_ranks import take_facts
 from tests.launching import launch
-from tests.support import read_run, save_folder, small_model, write_records
+from tests.support import read_run, save_folder, small_model, small_moe, write_records
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def other_model(kind):
         )
         return transformers.BertForSequenceClassification(config)
     if kind == "mixtral":
-        return small_model("mixtral", num_local_experts=4, output_router_logits=True, router_aux_loss_coef=0.5)
+        return small_moe(output_router_logits=True, router_aux_loss_coef=0.5)
     return small_model(kind)
 
 
@@ -178,6 +178,16 @@ def test_other_models_are_loaded_trained_and_saved_alike_when_sharded(fp8, ranks
     assert {k: sorted(v) if isinstance(v, list) else v for k, v in json.loads(ours.read_text()).items()} == {
         k: sorted(v) if isinstance(v, list) else v for k, v in json.loads(theirs.read_text()).items()
     }
+
+
+def test_float8_experts_train_alike_when_sharded(fp8, ranks, data, tmp_path):
+    """Four experts over three ranks leave the last none."""
+    folder = save_folder(other_model("mixtral"), tmp_path / "model")
+    command = ["train", folder, "--data", data, "--steps", 3, "--batch-size", 1, "--global-batch-size", 3, "--lr", 1e-3]
+    fp8(*command, "-o", "one")
+    assert "it is stacked experts" in ranks(3, *command, "--strategy", "fsdp", "-o", "run").said
+    assert_same_course(tmp_path / "run", tmp_path / "one", 1e-2)
+    assert read_run(tmp_path / "run")[0]["fp8_layers"] == 11
 
 
 def test_parameters_of_another_dtype_stay_whole_and_are_trained(ranks, data, tmp_path):

@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 import fp8cli  # noqa: E402
 from fp8cli import kernels  # noqa: E402
 from fp8cli.float8 import head_loss, linear, operands  # noqa: E402
+from fp8cli.float8.experts.routing import route  # noqa: E402
 from fp8cli.float8.history import placed  # noqa: E402
 from fp8cli.float8.spec import make_spec  # noqa: E402
 from fp8cli.fusion import block, projection  # noqa: E402
@@ -24,6 +25,7 @@ from fp8cli.kernels import (  # noqa: E402
     cast_fine_triton,
     cast_triton,
     cross_entropy_triton,
+    grouped_triton,
     squares_triton,
     swiglu_triton,
     transport_triton,
@@ -127,6 +129,9 @@ def test_every_kernel_of_every_recipe_compiles_to_the_targets_own_float8(compile
     transport_triton.pack(x, torch.ones(256, 1), packed)
     transport_triton.unpack(packed, torch.ones(1, 384), x)
     launches[-1].dtypes = set()  # it only reads float8
+    groups = route(torch.zeros(256, 2), 4)
+    grouped_triton.cast(x, groups, True, packed.dtype, Layouts(True, False))
+    grouped_triton.summed(x, groups.slots, 384, x.dtype)
     monkeypatch.setattr(block, "kernels", lambda _: projection.kernels(in_triton=True))
     model = small_model("qwen3", num_hidden_layers=1).bfloat16()
     recipe = "rowwise-forward" if arch != "sm90" and "rowwise-forward" in recipes_of(ARCHS[arch]) else "tensorwise"
@@ -165,6 +170,15 @@ def test_nor_do_those_of_the_heads_gradient_or_of_float32(compiled_for, dtype):
     cross_entropy_triton.write_gradient(logits, torch.zeros(256), torch.zeros(256).long(), straight, transposed)
     pairs = [64, 2 * pairs_per_thread(cross_entropy_triton.TILES[True])]
     assert [launch.assembly.count("satfinite.e5m2x2.f32") for launch in launches] == pairs
+
+
+@pytest.mark.parametrize("shape", [(256, 384), (4, 256, 384)])
+def test_nor_do_those_of_experts(compiled_for, shape):
+    launches, tile = compiled_for("sm90"), grouped_triton.CAST_TILE
+    x, groups = torch.zeros(shape, dtype=torch.bfloat16), route(torch.zeros(256, 2), 4)
+    grouped_triton.cast(x, groups, len(shape) == 2, torch.float8_e4m3fn, Layouts(True, True))
+    values = tile["HEIGHT"] * tile["WIDTH"] // (32 * tile["num_warps"])
+    assert launches[-1].kernel.asm["sass"].count("SATFINITE.E4M3.F32") == values
 
 
 def test_nor_do_those_of_swiglus_gradient(compiled_for):

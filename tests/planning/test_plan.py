@@ -146,25 +146,6 @@ def test_looking_at_a_weights_dtype_is_no_bypass():
     assert encoder["linear1"]["action"] == encoder["linear2"]["action"] == "convert"
 
 
-def test_experts_count_in_coverage_by_their_active_flops():
-    shape = {"hidden_size": 2048, "num_hidden_layers": 48, "num_key_value_heads": 4, "head_dim": 128}
-    plan = fp8cli.plan(meta_model("qwen3_moe", **shape))  # Qwen3-30B-A3B
-    attention, router, experts = 48 * 2048 * (2 * 4096 + 2 * 512), 48 * 2048 * 128, 48 * 8 * 3 * 2048 * 768
-    head = 2048 * 151936
-    assert plan.coverage == pytest.approx((attention + head * 2 / 3) / (attention + router + experts + head), abs=1e-4)
-
-
-@pytest.mark.parametrize(
-    "model_type", ["mixtral", "qwen2_moe", "deepseek_v3", "gpt_oss", "jamba", "granitemoe", "jetmoe"]
-)
-def test_routers_stay_in_bf16_and_experts_are_listed(model_type):
-    model = meta_model(model_type, num_hidden_layers=4)
-    layers = fp8cli.plan(model).layers
-    assert any(layer.kind == "experts" for layer in layers)
-    routers = [layer for layer in layers if layer.name.endswith((".gate", ".router", ".router.layer"))]
-    assert routers and all(layer.action == "skip" and "router" in layer.reason for layer in routers)
-
-
 def test_include_and_exclude():
     def names(**options):
         return [layer.name for layer in fp8cli.plan(small_model(), **options).float8_layers]

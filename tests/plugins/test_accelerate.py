@@ -15,7 +15,7 @@ import fp8cli
 from fp8cli.benchmark.workloads import PRESETS
 from tests.launching import SCRIPTS, assert_trained_in_float8, fp8_run, free_port, read_evidence
 from tests.plugins.scripts.evidence import evidence
-from tests.support import float8_names, meta_model, small_model
+from tests.support import float8_names, meta_model, small_model, small_moe
 
 ROWS = torch.randint(256, (8, 15), generator=torch.Generator().manual_seed(0))
 
@@ -52,6 +52,15 @@ def one_step(accelerator, model, optimizer):
         accelerator.backward(model(tokens, labels=tokens).loss)
         optimizer.step()
     return facts
+
+
+def test_a_trainer_runs_experts_in_float8(patch, device):
+    patches, model = patch(layers="all", include=["*.experts"]), small_moe()
+    before = model.model.layers[0].mlp.experts.down_proj.detach().clone()
+    trainer_for(device, model).train()
+    patches.check()
+    assert "2 of 13 layers" in patches.report()
+    assert not torch.equal(model.model.layers[0].mlp.experts.down_proj.cpu(), before)
 
 
 @pytest.mark.parametrize("method", ["full", "lora"])

@@ -15,7 +15,7 @@ from fp8cli.data.examples import Sample
 from fp8cli.training.batches import make_batch
 from fp8cli.training.loss import CausalLoss
 from fp8cli.training.packing import Packing, set_up_packing
-from tests.support import small_model, sqnr
+from tests.support import small_model, small_moe, sqnr
 from tests.training.stepping import make_stepper, take_steps
 
 SAMPLES = [
@@ -67,11 +67,19 @@ def test_a_batch_has_the_loss_and_gradient_of_its_samples_alone(model_type, sett
     assert sqnr(gradients(model), gradients(reference)) > 80
 
 
-def test_an_auxiliary_loss_is_kept():
-    model = small_model("mixtral", num_local_experts=4, output_router_logits=True, router_aux_loss_coef=0.5)
+@pytest.mark.parametrize("is_known", [True, False])
+def test_an_auxiliary_loss_is_kept(is_known):
+    """Beside the fused loss, if the config gives its weight."""
+    model = small_moe(output_router_logits=True, router_aux_loss_coef=0.5)
+    reference = copy.deepcopy(model)
+    if not is_known:
+        model.config.router_aux_loss_coef = 0.25
     loss = CausalLoss(model, set_up_packing(model, 64))
-    assert "more than cross-entropy" in loss.why_not_fused
-    assert loss(make_batch([SAMPLES[:1]], False)).item() == pytest.approx(own_loss(model, SAMPLES[:1]).item())
+    assert loss.is_fused if is_known else "more than cross-entropy" in loss.why_not_fused
+    actual, expected = loss(make_batch([SAMPLES[:1]], False)), own_loss(reference, SAMPLES[:1])
+    assert actual.item() == pytest.approx(expected.item())
+    (actual + expected).backward()
+    assert sqnr(gradients(model), gradients(reference)) > 80
 
 
 def test_a_model_that_does_not_shift_its_labels_still_learns_the_next_token():

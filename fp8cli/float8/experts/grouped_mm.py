@@ -1,0 +1,133 @@
+"""One product for all experts: torch's grouped one where the GPU has it, and else one scaled-mm for each expert.
+
+rows [P, K] . stack [E, N, K] -> [P, N]         forward, and the input's gradient
+[M, P] . [N, P]               -> [E, M, N]      the weights' gradient, each over its expert's rows
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from fp8cli.float8.experts.operands import GroupedOperand, grouped_kernels
+from fp8cli.float8.scaled_mm import FAST_ACCUMULATION_LIMIT, scaled_product
+from fp8cli.float8.spec import Format, Spec, is_emulated
+from fp8cli.hardware.archs import MULTIPLE, arch_named
+from fp8cli.hardware.scalings import MOST_GROUPS
+from fp8cli.kernels.grouped import Groups
+from fp8cli.kernels.layouts import MX_BLOCK, Operand, scale_shape
+
+
+def grouped_product(
+    a: GroupedOperand,
+    b: GroupedOperand,
+    groups: Groups,
+    spec: Spec,
+    sizes: Sequence[int],
+    dtype: torch.dtype,
+    sums: bool = False,
+) -> torch.Tensor:
+    """`sizes` are [N] or [M, N], without padding. If it `sums`, each token's rows are added up, into [T, N]."""
+    product = torch.ops.fp8cli.grouped_product if torch.compiler.is_compiling() or a[0].is_meta else _product
+    return product(*a, *b, list(groups), sizes, dtype, sums, spec.arch, is_emulated(a[0], spec), spec.is_grouped)
+
+
+def grouped_arguments(a: Operand, b: Operand, ends: torch.Tensor) -> tuple[Any, Any, Any, Any, Any]:
+    """For `torch._scaled_grouped_mm`."""
+
+    def scales(data: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        if scale.dtype == torch.uint8:
+            return scale.view(torch.float8_e8m0fnu)
+        return scale if data.ndim == 3 else scale.flatten()
+
+    return a[0], b[0].mT, scales(*a), scales(*b), ends
+
+
+def _product(
+    a: torch.Tensor,
+    a_scale: torch.Tensor | None,
+    b: torch.Tensor,
+    b_scale: torch.Tensor | None,
+    tensors: Sequence[torch.Tensor],
+    sizes: Sequence[int],
+    dtype: torch.dtype,
+    sums: bool,
+    arch: str,
+    emulated: bool,
+    is_grouped: bool,
+) -> torch.Tensor:
+    groups, spec = Groups(*tensors), Spec(arch, emulated)
+    ends = groups.ends
+    is_grouped = is_grouped and not emulated and len(ends) <= MOST_GROUPS
+    # Accumulated exactly, small experts are slower than in bf16.
+    inner = a.shape[1] // (len(ends) if b.ndim == 2 else 1)
+    is_fast = arch_named(arch).fast_accumulation and inner <= FAST_ACCUMULATION_LIMIT
+    with torch.autocast(a.device.type, enabled=False):
+        if a_scale is not None and b_scale is not None and is_grouped:
+            arguments = grouped_arguments((a, a_scale), (b, b_scale), ends)
+            out = torch._scaled_grouped_mm(*arguments, out_dtype=torch.bfloat16, use_fast_accum=is_fast)
+        elif is_grouped and a.dtype == torch.bfloat16 and not any(x % MULTIPLE for x in (*a.shape, *b.shape[-2:])):
+            out = F.grouped_mm(a, b.mT, offs=ends)
+        else:
+            out = _one_by_one((a, a_scale), (b, b_scale), ends, spec, is_fast)
+    if sums:
+        return grouped_kernels(out, emulated).summed(out, groups.slots, sizes[0], dtype)
+    if b.ndim == 2:
+        return out[:, : sizes[0], : sizes[1]].to(dtype).contiguous()
+    # No product writes the spare rows, and a gate with weights of its own would learn from what they held.
+    pairs = groups.slots.numel()
+    out[pairs:].masked_fill_(groups.tokens[pairs:, None] < 0, 0.0)
+    return out[:, : sizes[0]].to(dtype).contiguous()
+
+
+def _one_by_one(a: GroupedOperand, b: GroupedOperand, ends: torch.Tensor, spec: Spec, is_fast: bool) -> torch.Tensor:
+    """The host reads the groups' sizes, and so waits for the GPU."""
+    is_stack, dtype = b[0].ndim == 3, a[0].dtype if a[1] is None else torch.bfloat16
+    out = a[0].new_empty((*(() if is_stack else ends.shape), len(a[0]), b[0].shape[-2]), dtype=dtype)
+    for expert, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
+        rows = slice(start, end)
+        if is_stack:
+            left, right, place = _part(a, rows), _part(b, expert), out[rows]
+        else:
+            left, right, place = _columns(a, expert, rows), _columns(b, expert, rows), out[expert]
+        if left[1] is None:
+            torch.mm(left[0], right[0].t(), out=place)
+        else:
+            format = Format("mx-swizzled" if left[1].dtype == torch.uint8 else "row", left[0].dtype, MULTIPLE)
+            left, right = ((data, scale.view(scale_shape(format.grain, *data.shape))) for data, scale in (left, right))
+            place.copy_(scaled_product(left, right, (format, format), spec, len(place), dtype, None, is_fast))
+    return out
+
+
+def _part(operand: GroupedOperand, index: slice | int) -> Any:
+    data, scale = operand
+    return data[index], None if scale is None else scale[index]
+
+
+def _columns(operand: GroupedOperand, expert: int, rows: slice) -> Any:
+    """One expert's part of a transposed operand."""
+    data, scale = operand
+    if scale is None:
+        return data[:, rows], None
+    if scale.dtype == torch.uint8:
+        own = scale.flatten()[len(scale) * rows.start // MX_BLOCK : len(scale) * rows.stop // MX_BLOCK]
+        return data[:, rows].contiguous(), own
+    return data[:, rows].contiguous(), scale[expert]
+
+
+def _empty_product(a: torch.Tensor, _a_scale: Any, b: torch.Tensor, _b_scale: Any, *how: Any) -> torch.Tensor:
+    groups, sizes, dtype, sums, *_ = how
+    first = Groups(*groups).slots if sums else Groups(*groups).ends if b.ndim == 2 else a
+    return a.new_empty((first.shape[0], *sizes), dtype=dtype)
+
+
+_library = torch.library.Library("fp8cli", "FRAGMENT")
+_library.define(
+    "grouped_product(Tensor a, Tensor? a_scale, Tensor b, Tensor? b_scale, Tensor[] groups, SymInt[] sizes, "
+    "ScalarType dtype, bool sums, str arch, bool emulated, bool is_grouped) -> Tensor",
+    tags=(torch.Tag.needs_exact_strides,),
+)
+_library.impl("grouped_product", _product, "CompositeExplicitAutograd")
+torch.library.register_fake("fp8cli::grouped_product", _empty_product, lib=_library)

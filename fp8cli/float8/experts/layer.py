@@ -1,0 +1,96 @@
+"""Float8 experts, as one more implementation in transformers' registry. Gates and activations stay the model's own."""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from fp8cli.errors import Fp8Error
+from fp8cli.float8.experts.projection import project
+from fp8cli.float8.experts.routing import route
+from fp8cli.float8.linear import Float8Layer
+from fp8cli.float8.spec import Spec
+from fp8cli.kernels.grouped import BAND
+from fp8cli.planning.experts import projection_names
+
+IMPLEMENTATION = "fp8cli"
+
+
+def experts_product(
+    module: Any, spec: Spec, x: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor
+) -> torch.Tensor:
+    """Tokens x [T, H] through the experts that they chose [T, k], weighted [T, k] and added up."""
+    (up, up_bias), (down, down_bias) = (
+        (getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None)
+        for name in projection_names(module)
+    )
+    if hasattr(up, "placements") or getattr(module, "_is_expert_parallel", False):
+        raise Fp8Error("These float8 experts were split over GPUs, which they cannot run under. --exclude them.")
+    experts = up.shape[0]
+    # A choice beyond the last expert stands for none.
+    weights, choices = weights.masked_fill(choices >= experts, 0.0), choices.clamp(max=experts - 1)
+    groups = route(choices, experts)
+    how = (groups, spec, module.is_transposed, getattr(module, "_is_fsdp_managed_module", False))
+
+    hidden = project(x, up, *how, gathers=True)
+    dtype = hidden.dtype
+    if up_bias is not None:
+        by_band = _one_hot(groups.owners, experts, dtype) @ up_bias.to(dtype)
+        hidden = (hidden.unflatten(0, (-1, BAND)) + by_band[:, None]).flatten(0, 1)
+    hidden = module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden)
+
+    if getattr(module, "has_post_expert_norm", False):
+        out = project(hidden.to(dtype), down, *how)[groups.slots.flatten()]
+        out = out if down_bias is None else out + down_bias[choices.flatten()]
+        out = module._apply_post_expert_norm(out, choices.flatten()).unflatten(0, choices.shape)
+        return (out * weights[..., None]).sum(1).to(x.dtype)
+    # The projection is linear, so the weights can go before it, and its output is not needed for their gradient.
+    weights = weights.to(dtype)
+    by_row = weights.new_zeros(hidden.shape[0]).scatter(0, groups.slots.flatten(), weights.flatten())
+    out = project(hidden.to(dtype) * by_row[:, None], down, *how, sums=True)
+    if down_bias is not None:
+        out = out + weights.new_zeros(x.shape[0], experts).scatter_add(1, choices.long(), weights) @ down_bias.to(dtype)
+    return out.to(x.dtype)
+
+
+def _one_hot(indices: torch.Tensor, count: int, dtype: torch.dtype) -> torch.Tensor:
+    """To pick rows by a product, whose gradient is summed in float32 and in a fixed order."""
+    return (indices[:, None] == torch.arange(count, device=indices.device)).to(dtype)
+
+
+def _implementation(
+    module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+) -> torch.Tensor:
+    return experts_product(module, module.float8, hidden_states, top_k_index, top_k_weights)
+
+
+ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _implementation)
+
+
+class Float8Experts(Float8Layer):
+    """Put in front of a model's own class, whose `forward` looks the implementation up in `self.config`."""
+
+    config: Any
+
+    def use_float8(self) -> None:
+        """The model's config is shared by all layers, and gets saved. So this one takes a copy."""
+        plain, self.config = self.config, copy.copy(self.config)
+        self.config._experts_implementation_internal = IMPLEMENTATION
+        vars(self)["_plain_config"] = plain
+
+    def leave_float8(self) -> None:
+        self.config = vars(self).pop("_plain_config")
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _new_experts, (self.plain_class,), self.__getstate__()
+
+
+@functools.cache
+def experts_class(cls: type) -> type[Float8Experts]:
+    return type(f"Float8{cls.__name__}", (Float8Experts, cls), {"plain_class": cls, "__module__": __name__})
+
+
+def _new_experts(cls: type) -> Any:
+    return object.__new__(experts_class(cls))

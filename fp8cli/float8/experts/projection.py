@@ -1,0 +1,92 @@
+"""One projection of all experts as an autograd function: three grouped products, each in float8 or not."""
+
+from typing import Any
+
+import torch
+
+from fp8cli.float8.experts.grouped_mm import grouped_product
+from fp8cli.float8.experts.operands import GroupedOperand, Wanted, grouped_operands
+from fp8cli.float8.products import Call, describe_call
+from fp8cli.float8.spec import Spec
+from fp8cli.kernels.grouped import Groups
+
+
+def project(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    groups: Groups,
+    spec: Spec,
+    is_transposed: bool = False,
+    is_sharded: bool = False,
+    gathers: bool = False,
+    sums: bool = False,
+) -> torch.Tensor:
+    """Rows [P, I] by a stack [E, O, I], to [P, O]. `gathers` takes tokens [T, I], and `sums` gives tokens [T, O]."""
+    # Copies of frozen experts, kept for the backward pass, would add half of the whole model.
+    call = describe_call(x, weight, spec, is_transposed, is_sharded or not weight.requires_grad)
+    return _Projection.apply(x, weight, *groups, call, gathers, sums)
+
+
+def _wanted(call: Call) -> list[Wanted]:
+    """For each product. Its two operands are alike."""
+    runs = (True, call.wants_grad_input, call.wants_grad_weight)
+    return [
+        (call.out_dtype if format is None else format) if does_run else None
+        for format, does_run in zip(call.formats(0), runs, strict=False)
+    ]
+
+
+def _weight_operands(
+    weight: torch.Tensor, groups: Groups, call: Call, forward: Wanted, backward: Wanted
+) -> tuple[GroupedOperand | None, GroupedOperand | None]:
+    if call.weight_is_transposed:
+        return grouped_operands(weight, groups, call.spec, backward, forward)[::-1]
+    return grouped_operands(weight, groups, call.spec, forward, backward)
+
+
+def _features(weight: torch.Tensor, call: Call) -> tuple[int, int]:
+    """In and out."""
+    _, rows, cols = weight.shape
+    return (rows, cols) if call.weight_is_transposed else (cols, rows)
+
+
+class _Projection(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        ends: torch.Tensor,
+        owners: torch.Tensor,
+        tokens: torch.Tensor,
+        slots: torch.Tensor,
+        call: Call,
+        gathers: bool,
+        sums: bool,
+    ) -> torch.Tensor:
+        groups, (forward, grad_input, grad_weight) = Groups(ends, owners, tokens, slots), _wanted(call)
+        rows, rows_t = grouped_operands(x, groups, call.spec, forward, grad_weight, gathers, weight)
+        is_kept = call.spec.grad_input is not None and not call.recasts_weight
+        stack, stack_t = _weight_operands(weight, groups, call, forward, grad_input if is_kept else None)
+        assert rows is not None and stack is not None
+        ctx.save_for_backward(weight, *(rows_t or (None, None)), *(stack_t or (None, None)), *groups)
+        ctx.call, ctx.gathers, ctx.sums = call, gathers, sums
+        return grouped_product(rows, stack, groups, call.spec, [_features(weight, call)[1]], call.out_dtype, sums)
+
+    @staticmethod
+    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        weight, x_t, x_scale, w_t, w_scale, *tensors = ctx.saved_tensors
+        call, groups = ctx.call, Groups(*tensors)
+        spec, (_, for_input, for_weight) = call.spec, _wanted(call)
+        # The gradient of a sum is a gather, and the other way round.
+        rows, rows_t = grouped_operands(dy, groups, spec, for_input, for_weight, ctx.sums, weight)
+        grad_input = grad_weight = None
+        if rows is not None:
+            stack_t = _weight_operands(weight, groups, call, None, for_input)[1] if w_t is None else (w_t, w_scale)
+            assert stack_t is not None
+            sizes = [_features(weight, call)[0]]
+            grad_input = grouped_product(rows, stack_t, groups, spec, sizes, call.input_dtype, ctx.gathers)
+        if rows_t is not None:
+            a, b = ((x_t, x_scale), rows_t) if call.weight_is_transposed else (rows_t, (x_t, x_scale))
+            grad_weight = grouped_product(a, b, groups, spec, list(weight.shape[1:]), weight.dtype)
+        return grad_input, grad_weight, None, None, None, None, None, None, None

@@ -1,0 +1,43 @@
+"""Sorts tokens into padded groups, one for each expert. All sizes follow from shapes, so the host never waits."""
+
+import torch
+
+from fp8cli.kernels.grouped import BAND, Groups
+
+
+def route(choices: torch.Tensor, experts: int) -> Groups:
+    """`choices` [T, k] are each token's experts."""
+    return Groups(*(torch.ops.fp8cli.route if torch.compiler.is_compiling() else _route)(choices, experts))
+
+
+def _bands(choices: torch.Tensor, experts: int) -> int:
+    """Enough for any routing: an expert's padding is one band at most."""
+    return choices.numel() // BAND + experts
+
+
+def _route(choices: torch.Tensor, experts: int) -> list[torch.Tensor]:
+    def counting(count: int) -> torch.Tensor:
+        return torch.arange(count, device=choices.device, dtype=torch.int32)
+
+    ordered, order = choices.flatten().int().sort(stable=True)
+    bounds = torch.searchsorted(ordered, counting(experts + 1), out_int32=True)
+    # An empty group would leave its weight gradient unwritten. A band of zeros makes it zero.
+    sizes = ((bounds.diff() + (BAND - 1)) // BAND).clamp_(min=1) * BAND
+    ends = sizes.cumsum(0, dtype=torch.int32)
+    rows = (counting(len(order)) + (ends - sizes - bounds[:-1])[ordered]).long()
+    bands = _bands(choices, experts)
+    owners = torch.searchsorted(ends[:-1], counting(bands) * BAND, out_int32=True, right=True)
+    tokens = ends.new_full((bands * BAND,), -1).scatter_(0, rows, (order // choices.shape[1]).int())
+    return [ends, owners, tokens, torch.empty_like(order).scatter_(0, order, rows).view(choices.shape)]
+
+
+def _empty_groups(choices: torch.Tensor, experts: int) -> list[torch.Tensor]:
+    bands = _bands(choices, experts)
+    vectors = [choices.new_empty(size, dtype=torch.int32) for size in (experts, bands, bands * BAND)]
+    return [*vectors, choices.new_empty(choices.shape, dtype=torch.int64)]
+
+
+_library = torch.library.Library("fp8cli", "FRAGMENT")
+_library.define("route(Tensor choices, SymInt experts) -> Tensor[]")
+_library.impl("route", _route, "CompositeExplicitAutograd")
+torch.library.register_fake("fp8cli::route", _empty_groups, lib=_library)

@@ -1,0 +1,67 @@
+"""Stacked experts as transformers' registry of implementations describes them, and what keeps some from float8."""
+
+import functools
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+_KNOWN_FLAGS = ("has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated")
+_ECHO = "fp8cli_echo"
+
+ALL_EXPERTS_FUNCTIONS.register(_ECHO, lambda module, *_: module)
+
+
+class Stack(NamedTuple):
+    """Experts of two projections each."""
+
+    experts: int
+    projections: tuple[tuple[int, int], tuple[int, int]]  # the in and out features of each
+
+
+def projection_names(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+def weights_of(module: Any) -> list[Any]:
+    """Those of a layer's products: one, or for experts two. The first stands for the layer."""
+    names = projection_names(module) if is_in_registry(module) else ("weight",)
+    return [getattr(module, name, None) for name in names]
+
+
+def is_in_registry(module: nn.Module) -> bool:
+    cls: type = type(module)
+    return "has_gate" in vars(module) and _looks_up_its_forward(cls)
+
+
+def stack_of(module: Any) -> Stack | None:
+    """None unless the module is the registry's, and has its weights as that lays them out."""
+    weights = weights_of(module) if is_in_registry(module) else []
+    if not weights or not all(isinstance(weight, torch.Tensor) and weight.ndim == 3 for weight in weights):
+        return None
+    first, second = ((x.shape[1], x.shape[2]) if module.is_transposed else (x.shape[2], x.shape[1]) for x in weights)
+    return Stack(len(weights[0]), (first, second))
+
+
+def obstacle_of_experts(module: nn.Module, name: str) -> str | None:
+    """Beside those that any layer may have."""
+    if name.endswith(".base_layer") or "parametrizations" in module._modules:
+        return "an adapter is added into its weights, where float8 would round it away"
+    if getattr(module, "_is_expert_parallel", False):
+        return "its experts are split over GPUs"
+    flags = (key for key, value in vars(module).items() if key.startswith(("has_", "is_")) and value is True)
+    if unknown := next((key for key in flags if key not in _KNOWN_FLAGS), None):
+        return f"it has a setting that this release does not know ({unknown})"
+    return None
+
+
+@functools.cache
+def _looks_up_its_forward(cls: Any) -> bool:
+    """By trying. A subclass may have a forward of its own, and quantized experts have another registry."""
+    stand_in = SimpleNamespace(config=SimpleNamespace(_experts_implementation=_ECHO))
+    try:
+        return cls.forward(stand_in, None, None, None) is stand_in
+    except Exception:
+        return False

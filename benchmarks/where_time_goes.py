@@ -17,12 +17,14 @@ STEPS = 3
 # The first that matches a kernel's name.
 KINDS = {
     "attention": "sdpa|flash|fmha|cudnn",
+    "grouped products": "GroupProblemShape",
     "float8 products": "nvjet_(sm90_)?[qr][qr]|e4m3|e5m2",
     "bf16 products": "nvjet|gemm|cutlass|splitK",
     "optimizer and norm": "adam|multi_tensor|lpnorm|squares_kernel",
     "loss": "block_sums_kernel|^gradient_kernel",
     "SwiGLU": "swiglu|bound_kernel",
     "norms and rotation": "^norm_|rotary",
+    "the experts' casts and sums": "grouped_|summed_kernel",
     "other casts": "straight_kernel|transposed_kernel|cast_|maxima_kernel",
     "the rest": "",
 }
@@ -48,8 +50,9 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--lora", type=int)
     parser.add_argument("--head", default="auto")
+    parser.add_argument("--row", default="fp8", help="of fp8 bench")
     arguments = parser.parse_args()
-    contender = set_up(make_job(arguments.model, {"lora": arguments.lora}, {"head": arguments.head}, 10), "fp8")
+    contender = set_up(make_job(arguments.model, {"lora": arguments.lora}, {"head": arguments.head}, 10), arguments.row)
     print(f"{time_contender(contender)['step_ms']:7.1f} ms a step on {torch.cuda.get_device_name()}")
     for kind, milliseconds in by_kind(kernel_milliseconds(contender)).most_common():
         print(f"{milliseconds:7.1f} {kind}")

@@ -64,6 +64,6 @@ def test_check_measures_them_as_one_layer_and_a_budget_can_spare_them(fp8, folde
     assert layer["kind"] == "experts" and layer["kl"] > 0 and 0.8 < layer["gradient_cosine"] < 1
 
     data = write_jsonl(tmp_path / "more.jsonl", SENTENCES[:6])
-    fp8("check", folder, "--data", data, "--recipe", "rowwise", "--max-kl", 0, "-o", "plan.yaml")
+    fp8("check", folder, "--data", data, "--recipe", "rowwise", "--max-kl", 0, "--save-plan", "plan.yaml")
     spared = next(layer for layer in fp8cli.convert(model, tmp_path / "plan.yaml").layers if layer.name == EXPERTS)
     assert [bool(product) for product in spared.products] == [False, True, True]

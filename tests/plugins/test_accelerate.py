@@ -59,7 +59,7 @@ def test_a_trainer_runs_experts_in_float8(patch, device):
     before = model.model.layers[0].mlp.experts.down_proj.detach().clone()
     trainer_for(device, model).train()
     patches.check()
-    assert "2 of 13 layers" in patches.report()
+    assert "2 converted, 0 padded, 11 skipped" in patches.report()
     assert not torch.equal(model.model.layers[0].mlp.experts.down_proj.cpu(), before)
 
 

@@ -73,6 +73,12 @@ class Float8Experts(Float8Layer):
     """Put in front of a model's own class, whose `forward` looks the implementation up in `self.config`."""
 
     config: Any
+    bias = None
+
+    @property
+    def weight(self) -> Any:  # type: ignore[override]
+        """Every float8 layer has one. This is the first projection's."""
+        return getattr(self, projection_names(self)[0])
 
     def use_float8(self) -> None:
         """The model's config is shared by all layers, and gets saved. So this one takes a copy."""

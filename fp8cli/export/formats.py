@@ -19,6 +19,7 @@ class Float8Format(NamedTuple):
     # From float32 rows of a weight to their float8 data, and the scales that multiply it.
     quantize: Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
     describe: Callable[[list[str]], dict[str, Any]]  # from the layers that stay in bf16
+    replaces_experts: bool = False  # transformers then runs a class of its own, with a plain gate
 
 
 def _cast(values: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
@@ -70,5 +71,5 @@ def _describe_block(left: list[str]) -> dict[str, Any]:
 FORMATS: dict[str, Float8Format | None] = {
     "bf16": None,
     "fp8-dynamic": Float8Format("_scale", 1, _by_row, _describe_dynamic),
-    "fp8-block": Float8Format("_scale_inv", BLOCK, _by_block, _describe_block),
+    "fp8-block": Float8Format("_scale_inv", BLOCK, _by_block, _describe_block, replaces_experts=True),
 }

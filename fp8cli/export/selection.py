@@ -1,14 +1,19 @@
 """Which weights an FP8 format stores in float8. Whatever a loader would read wrongly stays in bf16."""
 
-from typing import NamedTuple
+import re
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from fp8cli.errors import Fp8Error
 from fp8cli.export.formats import Float8Format
 from fp8cli.export.source import Source
-from fp8cli.planning.block_linears import block_linears
-from fp8cli.planning.layers import find_layers
+from fp8cli.float8.experts.gate import has_swiglu
+from fp8cli.planning.block_linears import block_linears, reached_by_text
+from fp8cli.planning.experts import projection_names
+from fp8cli.planning.layers import Layer, find_layers
+
+_ONE_EXPERT = re.compile(r"\.experts\.\d+\.\w+\.weight$")
 
 
 class Selection(NamedTuple):
@@ -29,6 +34,8 @@ def select(source: Source, name: str, format: Float8Format) -> Selection:
     # Servers join the layers that share an input, such as q, k and v, and need one format for them all.
     joined = {_parent(x.name) for x in misfits if x.sharing_input > 1}
     chosen = [x for x in plain if x not in misfits and not (x.sharing_input > 1 and _parent(x.name) in joined)]
+    layers = find_layers(model)
+    stacks = {x.name: _keys_of_experts(source, x, format) for x in layers if x.kind == "experts"}
     if not chosen:
         if plain:
             shape = f"{misfits[0].name} is {misfits[0].in_features} -> {misfits[0].out_features}"
@@ -41,20 +48,35 @@ def select(source: Source, name: str, format: Float8Format) -> Selection:
             f"{len(plain) - len(chosen)} layers stay in bf16, as they or a layer with the same input have a size that "
             f"is no multiple of {format.multiple}, such as {misfits[0].name}. fp8-dynamic takes any size."
         )
-    layers = find_layers(model)
-    if any(layer.kind == "experts" for layer in layers):
-        remarks.append("Stacked experts stay in bf16.")
+    reasons = {reason for reason in stacks.values() if isinstance(reason, str)}
+    remarks += [f"Stacked experts stay in bf16, as {reason}." for reason in sorted(reasons)]
+    experts = {layer: own for layer, own in stacks.items() if not isinstance(own, str)}
 
     # transformers goes by the model's names, and servers by the files'.
-    stored = {keys[f"{layer.name}.weight"] for layer in chosen}
+    stored = {keys[f"{layer.name}.weight"] for layer in chosen}.union(*experts.values())
     embeddings = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, nn.Embedding)}
     in_files = [
         key.removesuffix(".weight")
         for key, shape in source.shapes.items()
         if len(shape) == 2 and key.endswith(".weight") and key not in stored and source.names[key] not in embeddings
     ]
-    in_model = {layer.name for layer in layers} - {layer.name for layer in chosen}
+    in_model = {layer.name for layer in layers} - {layer.name for layer in chosen} - set(experts)
     return Selection(stored, sorted({*in_model, *in_files}), remarks)
+
+
+def _keys_of_experts(source: Source, layer: Layer, format: Float8Format) -> list[str] | str:
+    """Those of their matrices, or why they cannot be in float8."""
+    module: Any = source.outline.get_submodule(layer.name)
+    if layer.stack is None or not layer.name.endswith(".experts") or module not in reached_by_text(source.outline):
+        return "loaders do not know them"
+    keys = [key for name in projection_names(module) for key in source.parts.get(f"{layer.name}.{name}", ["stacked"])]
+    if not all(_ONE_EXPERT.search(key) and len(source.shapes[key]) == 2 for key in keys):
+        return "the files do not hold a matrix for each expert"
+    if module.has_bias or module.is_transposed or (format.replaces_experts and not has_swiglu(module)):
+        return "loaders would replace them by experts that compute something else"
+    if any(size % format.multiple for key in keys for size in source.shapes[key]):
+        return f"their sizes are no multiples of {format.multiple}"
+    return keys
 
 
 def _parent(name: str) -> str:

@@ -1,6 +1,6 @@
 """The model to export: a checkpoint's tensors, under its own keys, with an adapter merged in as they are read."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +41,7 @@ class Source:
         self._weights = Weights(self.base, quantization_of(config))
         self._own = {name: tuple(tensor.shape) for name, tensor in self.outline.state_dict().items()}
         # The model's name for each key. None for one that is split or joined with others as the model loads.
-        self.names = _names_in_model(self.outline, list(self._weights.shapes))
+        self.names, self.parts = _names_in_model(self.outline, list(self._weights.shapes))
         self.shapes = dict(self._weights.shapes)
         self._transposed = {f"{name}.weight" for name, x in self.outline.named_modules() if isinstance(x, Conv1D)}
         parameters = dict(self.outline.named_parameters(remove_duplicate=False))
@@ -87,13 +87,16 @@ class Source:
         self.shapes = {key: self.shapes[key] for key in self.names}
 
 
-def _names_in_model(model: PreTrainedModel, keys: list[str]) -> dict[str, str | None]:
-    """By transformers' own table of the names that it changes on loading."""
+def _names_in_model(model: PreTrainedModel, keys: list[str]) -> tuple[dict[str, str | None], dict[str, list[str]]]:
+    """By transformers' own table of the names that it changes on loading. Also each joined tensor's keys."""
     transforms, own = get_model_conversion_mapping(model), model.state_dict()
     renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
     converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
     names: dict[str, str | None] = {}
+    parts = defaultdict(list)
     for key in keys:
         name, converter = rename_source_key(key, renamings, converters, model.base_model_prefix, own)
         names[key] = key if key in own and name not in own else None if converter else name
-    return names
+        if names[key] is None:
+            parts[name].append(key)
+    return names, dict(parts)

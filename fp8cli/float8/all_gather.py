@@ -10,7 +10,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +19,7 @@ from torch import nn
 from fp8cli.fusion.block import FusedBlock
 from fp8cli.fusion.structure import parts_of
 from fp8cli.kernels import transport
-from fp8cli.kernels.dispatch import uses_triton
+from fp8cli.kernels.dispatch import kernels_for
 from fp8cli.planning.experts import weights_of
 from fp8cli.planning.plan import LayerPlan, Plan
 from fp8cli.planning.recipes import Product
@@ -84,7 +83,6 @@ class Float8Gather:
         """The model is converted and sharded, and no unit is gathered. `group` has one rank for each shard."""
         self.is_backward, self.routes = False, []
         self._model, self._group = model, group
-        self.kernels: ModuleType = transport
         layers = _layers_to_route(model, plan)
         together, recomputed = _fused_groups(model, layers)
         together.sort(key=lambda modules: not any(module.weight.requires_grad for module in modules))
@@ -97,10 +95,7 @@ class Float8Gather:
         self._maxima = torch.zeros(sum(map(sum, sizes)), device=device)
         self._by_set = self._maxima.split(list(map(sum, sizes))) if sizes else ()
         self._overall = torch.zeros(len(sizes), device=device)
-        if uses_triton(self._maxima) and not plan.emulated:
-            from fp8cli.kernels import transport_triton
-
-            self.kernels = transport_triton
+        self.kernels = kernels_for(transport, self._maxima, plan.emulated)
         for modules, counts, maxima, overall in zip(together, sizes, self._by_set, self._overall, strict=True):
             parts = maxima.split(counts)
             for module, rows, columns in zip(modules, parts, parts[len(modules) :], strict=False):

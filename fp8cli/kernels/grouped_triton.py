@@ -15,8 +15,8 @@ from fp8cli.kernels.tiles_triton import (
     store_tile,
 )
 
-MAXIMA_TILE = {"HEIGHT": BAND, "WIDTH": 128, "num_warps": 8}
-CAST_TILE = {"HEIGHT": BAND, "WIDTH": 128, "num_warps": 8}
+MAXIMA_TILE = {"HEIGHT": BAND, "WIDTH": 64, "num_warps": 4}
+CAST_TILE = {"HEIGHT": BAND, "WIDTH": 64, "num_warps": 8}
 SUMMED_AT_ONCE = 1024
 
 

@@ -29,14 +29,14 @@ def launch_rows(kernel: Any, rows: int, width: int, how: RowCast, outputs: Any, 
 
 
 @triton.jit
-def read_chunk(row_ptr: tl.tensor, START: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
-    col = START + tl.arange(0, CHUNK)
+def read_chunk(row_ptr: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+    col = start + tl.arange(0, CHUNK)
     return tl.load(row_ptr + col, mask=col < WIDTH, other=0.0).to(tl.float32)
 
 
 @triton.jit
-def write_chunk(row_ptr: tl.tensor, x: tl.tensor, START: tl.constexpr, WIDTH: tl.constexpr) -> None:
-    col = START + tl.arange(0, x.shape[0])
+def write_chunk(row_ptr: tl.tensor, x: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr) -> None:
+    col = start + tl.arange(0, x.shape[0])
     tl.store(row_ptr + col, rounded_for(row_ptr, x), mask=col < WIDTH)
 
 

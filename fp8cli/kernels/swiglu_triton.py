@@ -26,7 +26,7 @@ STEEPEST = tl.constexpr(STEEPEST_SILU)
 
 
 @triton.jit
-def _sigmoid(x: tl.tensor) -> tl.tensor:
+def quick_sigmoid(x: tl.tensor) -> tl.tensor:
     # Squared, one rsqrt is a reciprocal without a division's range checks.
     root = tl.rsqrt(1.0 + tl.exp2(x * -1.4426950408889634))
     return root * root
@@ -51,7 +51,7 @@ def swiglu_kernel(
     for start in tl.static_range(0, WIDTH, CHUNK):
         gate, up = read_chunk(row_ptr, start, WIDTH, CHUNK), read_chunk(row_ptr + WIDTH, start, WIDTH, CHUNK)
         largest = tl.maximum(largest, tl.maximum(tl.abs(gate), tl.abs(up)))  # a NaN shows in the output's scale
-        chunks += (gate * _sigmoid(gate) * up,)
+        chunks += (gate * quick_sigmoid(gate) * up,)
     tl.store(reach_ptr + tl.program_id(0), tl.max(largest) * STEEPEST)
     write_row(data_ptr, scale_ptr, maximum_ptr, plain_ptr, chunks, STEP, LIMIT, WIDTH, CHUNK)
 
@@ -96,7 +96,7 @@ def swiglu_backward_kernel(
     bits = magnitude_bits(tl.load(bound_ptr))
     multiplier, scale = multiplier_and_scale(bits, LIMIT)
     tl.store(scale_ptr, scale, mask=tl.program_id(0) == 0)
-    sigmoid = _sigmoid(gate)
+    sigmoid = quick_sigmoid(gate)
     silu = gate * sigmoid
 
     if output_ptr is not None:

@@ -11,11 +11,14 @@ from fp8cli.planning.layers import UNKNOWN_CLASS, Layer, find_layers
 _IN_A_BLOCK = re.compile(r"\.\d+\.")
 
 
+def reached_by_text(model: PreTrainedModel) -> set[nn.Module]:
+    has_towers = bool(model.config.sub_configs) and not getattr(model.config, "is_encoder_decoder", False)
+    return set((model.get_decoder() if has_towers else model).modules())
+
+
 def block_linears(model: PreTrainedModel) -> list[Layer]:
     """Without routers, layers that their parent does not call, and towers that text does not reach."""
-    has_towers = bool(model.config.sub_configs) and not getattr(model.config, "is_encoder_decoder", False)
-    reached = set((model.get_decoder() if has_towers else model).modules())
-    found = []
+    reached, found = reached_by_text(model), []
     for layer in find_layers(model):
         module = model.get_submodule(layer.name)
         is_called = isinstance(module, nn.Linear | Conv1D) and (layer.obstacle or UNKNOWN_CLASS).endswith(UNKNOWN_CLASS)

@@ -21,7 +21,7 @@ KERNEL_SECONDS, KERNELS = 4e-6, 60  # for sorting the tokens, and all else that 
 LOOPED_SECONDS = {False: 20e-6, True: 45e-6}  # keyed by float8
 # Keyed by --compile. Bytes for each value of a row that is as wide as the model, and as an expert's inside.
 BF16_BYTES = {True: (16.0, 16.0), False: (60.0, 36.0)}
-GATE_BYTES = {True: 20.0, False: 52.0}  # in float8, with the routing weights
+GATE_BYTES = 16.0  # in float8, for SwiGLU; any other gate takes more
 
 
 def seconds_of_experts(
@@ -54,7 +54,7 @@ def seconds_of_experts(
     # A cast reads twice, and writes each layout. A sum reads once.
     cast = 5 + trains
     traffic = tiled * sum(cast * (passes * inputs + outputs) for inputs, outputs in projections)
-    traffic += tiled * (2 * width * (passes + 1) + share * GATE_BYTES[compiled] * inner)
+    traffic += tiled * (2 * width * (passes + 1) + share * GATE_BYTES * inner)
     traffic += layer.weights * (5 * passes + (passes if trains and not work.spread.is_sharded else 5))
     return seconds + traffic / bandwidth
 
@@ -68,7 +68,7 @@ def saved_by_experts(work: Workload, layer: Layer, products: Products, is_sharde
         return 2 * rows * (gate_up + width + (width + inner) * trains + inner * eager)
     for_grad_weight = (width + inner) * trains * (1 if products.grad_weight else 2)
     kept = layer.weights * bool(products.grad_input and trains and not is_sharded)
-    return kept + (rows + layer.stack.experts * BAND) * (2 * gate_up + for_grad_weight + 4 * inner * eager)
+    return kept + (rows + layer.stack.experts * BAND) * (2 * gate_up + for_grad_weight)
 
 
 def passing_in_experts(work: Workload, layer: Layer, products: Products) -> float:

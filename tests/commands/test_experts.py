@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fp8cli
 from tests.support import SENTENCES, float8_names, read_run, save_folder, small_moe, sqnr, write_jsonl
-from tests.training.stepping import batch, make_stepper, take_steps
+from tests.training.stepping import batch, make_stepper
 
 EXPERTS = "model.layers.1.mlp.experts"
 LAYERS = 2 * 5 + 1  # attention and experts, and the head
@@ -47,7 +47,9 @@ def test_compiled_steps_follow_eager_ones(model_type):
     for compiled in (True, False):
         model = small_moe(model_type, output_router_logits=True, router_aux_loss_coef=0.5).bfloat16()
         stepper = make_stepper(model, compile=compiled)
-        courses.append([x for step in take_steps(stepper, [[batch(0)]] * 3) for x in (step.loss, step.grad_norm)])
+        # The weights stay the same, or the routers of the two would drift apart.
+        steps = [step for seed in range(3) for step in stepper.step([batch(seed)], lr=0.0)] + stepper.drain()
+        courses.append([x for step in steps for x in (step.loss, step.grad_norm)])
         assert stepper.float8_layers == len(stepper.plan.float8_layers)
     assert courses[0] == pytest.approx(courses[1], rel=0.03)
 

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, T5Config, T5ForCon
 
 from fp8cli.export import shards
 from tests.launching import FP8, launch
-from tests.support import TEMPLATE, save_folder, small_model, snapshot, sqnr
+from tests.support import TEMPLATE, save_folder, small_model, small_moe, snapshot, sqnr
 
 IDS = torch.arange(3, 40)[None]
 ALIGNED = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64}
@@ -133,14 +133,31 @@ def test_a_model_with_nothing_that_fits_is_refused(fails, llama_folder, tmp_path
 
 @pytest.mark.parametrize("name", ["fp8-dynamic", "fp8-block"])
 @pytest.mark.parametrize("model_type", ["mixtral", "qwen2_moe"])
-def test_experts_and_routers_stay_in_bf16(fp8, tmp_path, model_type, name):
+def test_experts_are_in_float8_and_routers_are_not(fp8, tmp_path, model_type, name):
     experts = {"num_experts": 2, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
     experts = {"num_local_experts": 2} if model_type == "mixtral" else experts
     model = small_model(model_type, **ALIGNED, **experts, num_experts_per_tok=2)
-    assert (
-        "experts stay in bf16"
-        in fp8("export", save_folder(model, tmp_path / "model"), "-o", "out", "--format", name).stderr
-    )
+    fp8("export", save_folder(model, tmp_path / "model"), "-o", "out", "--format", name)
+    stored = {key: x.itemsize for key, x in tensors(tmp_path / "out").items() if key.endswith(".weight")}
+    assert [size for key, size in stored.items() if ".experts." in key] == [1] * (2 * 2 * 3)
+    assert {size for key, size in stored.items() if key.endswith("gate.weight")} == {2}
+    assert sqnr(logits(tmp_path / "out"), logits(model)) > 20
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "out").model.layers[1].mlp.experts
+    assert sqnr(loaded.gate_up_proj, model.model.layers[1].mlp.experts.gate_up_proj) > 30
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "name", "reason"),
+    [
+        ("gpt_oss", {}, "fp8-dynamic", "the files do not hold a matrix for each expert"),
+        ("qwen3_moe", {}, "fp8-block", "their sizes are no multiples of 128"),
+        ("mixtral", {"hidden_act": "gelu"}, "fp8-block", "loaders would replace them"),
+    ],
+)
+def test_experts_that_would_load_wrongly_stay_in_bf16(fp8, tmp_path, model_type, changes, name, reason):
+    model = small_moe(model_type, **ALIGNED, **changes, num_experts_per_tok=4)
+    said = fp8("export", save_folder(model, tmp_path / "model"), "-o", "out", "--format", name).stderr
+    assert f"experts stay in bf16, as {reason}" in said
     assert sqnr(logits(tmp_path / "out"), logits(model)) > 20
 
 

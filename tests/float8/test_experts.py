@@ -14,6 +14,7 @@ from transformers.integrations.moe import use_experts_implementation
 import fp8cli
 from fp8cli.float8 import probe
 from fp8cli.float8.experts import grouped_mm
+from fp8cli.float8.experts.gate import has_swiglu
 from fp8cli.float8.experts.operands import grouped_operands
 from fp8cli.float8.experts.projection import project
 from fp8cli.float8.experts.routing import route
@@ -46,7 +47,8 @@ def experts_class(**flags):
                     setattr(self, f"{name}_bias", nn.Parameter(torch.randn(EXPERTS, shape[0])))
 
         def _apply_gate(self, gate_up):
-            return nn.functional.silu(gate_up[:, ::2]) * gate_up[:, 1::2]
+            gate, up = gate_up.chunk(2, 1) if self.is_concatenated else (gate_up[:, ::2], gate_up[:, 1::2])
+            return nn.functional.silu(gate) * up
 
         def _apply_post_expert_norm(self, out, expert_ids):
             return nn.functional.rms_norm(out, out.shape[-1:]) * (1 + expert_ids[:, None])
@@ -138,7 +140,7 @@ def test_each_expert_is_a_rowwise_layer():
     "flags",
     [
         {},
-        {"is_transposed": True, "has_bias": True},
+        {"is_transposed": True, "has_bias": True, "is_concatenated": False},
         {"has_gate": False, "is_transposed": True},
         {"has_post_expert_norm": True, "has_bias": True},
     ],
@@ -270,6 +272,14 @@ def test_a_real_models_gradients_are_close_to_exact(device, model_type):
     for (name, ours), theirs in zip(model.named_parameters(), exact.parameters(), strict=True):
         if ".mlp." in name:
             assert 13 < sqnr(ours.grad, theirs.grad) < 40, name
+
+
+def test_only_a_plain_swiglu_gets_the_kernel():
+    models = (small_moe(), small_moe(hidden_act="gelu"), small_moe("gpt_oss"))
+    assert [has_swiglu(model.model.layers[0].mlp.experts) for model in models] == [True, False, False]
+    clamped = make_experts()
+    clamped._apply_gate = lambda x: type(clamped)._apply_gate(clamped, x.clamp(max=100))
+    assert has_swiglu(make_experts()) and not has_swiglu(clamped)
 
 
 def test_conversion_is_by_layer_and_leaves_no_trace(tmp_path):

@@ -29,6 +29,7 @@ from fp8cli.kernels import (  # noqa: E402
     squares_triton,
     swiglu_triton,
     transport_triton,
+    weighted_swiglu_triton,
 )
 from fp8cli.kernels.adamw import Update  # noqa: E402
 from fp8cli.kernels.cast_strips_triton import STRIP  # noqa: E402
@@ -132,6 +133,7 @@ def test_every_kernel_of_every_recipe_compiles_to_the_targets_own_float8(compile
     groups = route(torch.zeros(256, 2), 4)
     grouped_triton.cast(x, groups, True, packed.dtype, Layouts(True, False))
     grouped_triton.summed(x, groups.slots, 384, x.dtype)
+    weighted_swiglu_triton.backward(weighted_swiglu_triton.forward(x, torch.ones(256)), x, torch.ones(256))
     monkeypatch.setattr(block, "kernels", lambda _: projection.kernels(in_triton=True))
     model = small_model("qwen3", num_hidden_layers=1).bfloat16()
     recipe = "rowwise-forward" if arch != "sm90" and "rowwise-forward" in recipes_of(ARCHS[arch]) else "tensorwise"

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from fp8cli.kernels import norm, rotary, stacked, swiglu
+from fp8cli.kernels import norm, rotary, stacked, swiglu, weighted_swiglu
 from fp8cli.kernels.rotary import Heads, Rotation
 from fp8cli.kernels.stacked import RowCast
 from tests.kernels.cases import assert_same_bits, float8, poison_free_memory
@@ -13,7 +13,7 @@ from tests.kernels.cases import assert_same_bits, float8, poison_free_memory
 pytestmark = pytest.mark.gpu
 pytest.importorskip("triton")
 
-from fp8cli.kernels import norm_triton, rotary_triton, stacked_triton, swiglu_triton  # noqa: E402
+from fp8cli.kernels import norm_triton, rotary_triton, stacked_triton, swiglu_triton, weighted_swiglu_triton  # noqa: E402
 
 SHAPES = [(1, 16), (21, 96), (300, 1536), (1040, 8960)]
 
@@ -106,6 +106,16 @@ def test_swiglu(shape, trains):
     wanted = (float8("e5m2"), trains, not trains, (float8("e4m3"), maximum) if trains else None)
     for _ in range(3):
         compare(lambda x, bound: x.swiglu_backward(gradient, gate_up, reach, bound, *wanted), swiglu_triton, swiglu)
+
+
+@pytest.mark.parametrize("shape", [*SHAPES, (130, 139)])
+def test_weighted_swiglu(shape):
+    gate_up, gradient, weights = random(shape[0], 2 * shape[1]), random(*shape), torch.rand(shape[0], device="cuda")
+
+    def run(kernels, _maximum):
+        return kernels.forward(gate_up, weights), kernels.backward(gradient, gate_up, weights)
+
+    compare(run, weighted_swiglu_triton, weighted_swiglu)
 
 
 @pytest.mark.parametrize("heads", [Heads(4, 2, 16, 0.1), Heads(12, 2, 128, 0.1), Heads(9, 3, 80, 0.1)])

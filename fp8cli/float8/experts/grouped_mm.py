@@ -11,11 +11,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fp8cli.float8.experts.operands import GroupedOperand, grouped_kernels
+from fp8cli.float8.experts.operands import GroupedOperand
 from fp8cli.float8.scaled_mm import FAST_ACCUMULATION_LIMIT, scaled_product
 from fp8cli.float8.spec import Format, Spec, is_emulated
 from fp8cli.hardware.archs import MULTIPLE, arch_named
 from fp8cli.hardware.scalings import MOST_GROUPS
+from fp8cli.kernels import grouped
+from fp8cli.kernels.dispatch import kernels_for
 from fp8cli.kernels.grouped import Groups
 from fp8cli.kernels.layouts import MX_BLOCK, Operand, scale_shape
 
@@ -73,7 +75,7 @@ def _product(
         else:
             out = _one_by_one((a, a_scale), (b, b_scale), ends, spec, is_fast)
     if sums:
-        return grouped_kernels(out, emulated).summed(out, groups.slots, sizes[0], dtype)
+        return kernels_for(grouped, out, emulated).summed(out, groups.slots, sizes[0], dtype)
     if b.ndim == 2:
         return out[:, : sizes[0], : sizes[1]].to(dtype).contiguous()
     # No product writes the spare rows, and a gate with weights of its own would learn from what they held.

@@ -1,4 +1,4 @@
-"""Float8 experts, as one more implementation in transformers' registry. Gates and activations stay the model's own."""
+"""Float8 experts, as one more implementation in transformers' registry. The gate stays the model's own."""
 
 import copy
 import functools
@@ -8,10 +8,11 @@ import torch
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from fp8cli.errors import Fp8Error
+from fp8cli.float8.experts.gate import has_swiglu, weighted_swiglu
 from fp8cli.float8.experts.projection import project
 from fp8cli.float8.experts.routing import route
 from fp8cli.float8.linear import Float8Layer
-from fp8cli.float8.spec import Spec
+from fp8cli.float8.spec import Spec, is_emulated
 from fp8cli.kernels.grouped import BAND
 from fp8cli.planning.experts import projection_names
 
@@ -39,19 +40,23 @@ def experts_product(
     if up_bias is not None:
         by_band = _one_hot(groups.owners, experts, dtype) @ up_bias.to(dtype)
         hidden = (hidden.unflatten(0, (-1, BAND)) + by_band[:, None]).flatten(0, 1)
-    hidden = module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden)
+    gate = module._apply_gate if module.has_gate else module.act_fn
 
     if getattr(module, "has_post_expert_norm", False):
-        out = project(hidden.to(dtype), down, *how)[groups.slots.flatten()]
+        out = project(gate(hidden).to(dtype), down, *how)[groups.slots.flatten()]
         out = out if down_bias is None else out + down_bias[choices.flatten()]
         out = module._apply_post_expert_norm(out, choices.flatten()).unflatten(0, choices.shape)
         return (out * weights[..., None]).sum(1).to(x.dtype)
     # The projection is linear, so the weights can go before it, and its output is not needed for their gradient.
-    weights = weights.to(dtype)
     by_row = weights.new_zeros(hidden.shape[0]).scatter(0, groups.slots.flatten(), weights.flatten())
-    out = project(hidden.to(dtype) * by_row[:, None], down, *how, sums=True)
+    if getattr(module, "_has_swiglu", False) and dtype != torch.float64:
+        hidden = weighted_swiglu(hidden, by_row, is_emulated(x, spec))
+    else:
+        hidden = gate(hidden).to(dtype) * by_row[:, None].to(dtype)
+    out = project(hidden, down, *how, sums=True)
     if down_bias is not None:
-        out = out + weights.new_zeros(x.shape[0], experts).scatter_add(1, choices.long(), weights) @ down_bias.to(dtype)
+        by_expert = weights.new_zeros(x.shape[0], experts).scatter_add(1, choices.long(), weights)
+        out = out + by_expert.to(dtype) @ down_bias.to(dtype)
     return out.to(x.dtype)
 
 
@@ -84,10 +89,11 @@ class Float8Experts(Float8Layer):
         """The model's config is shared by all layers, and gets saved. So this one takes a copy."""
         plain, self.config = self.config, copy.copy(self.config)
         self.config._experts_implementation_internal = IMPLEMENTATION
-        vars(self)["_plain_config"] = plain
+        vars(self).update(_plain_config=plain, _has_swiglu=has_swiglu(self))
 
     def leave_float8(self) -> None:
         self.config = vars(self).pop("_plain_config")
+        del self._has_swiglu
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _new_experts, (self.plain_class,), self.__getstate__()

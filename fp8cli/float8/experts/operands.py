@@ -9,7 +9,7 @@ from fp8cli.float8.experts import mx
 from fp8cli.float8.operands import require_arch, watchers
 from fp8cli.float8.spec import Format, Spec, is_emulated
 from fp8cli.kernels import grouped
-from fp8cli.kernels.dispatch import uses_triton
+from fp8cli.kernels.dispatch import kernels_for
 from fp8cli.kernels.grouped import Groups
 from fp8cli.kernels.layouts import Layouts
 
@@ -17,14 +17,6 @@ from fp8cli.kernels.layouts import Layouts
 GroupedOperand = tuple[torch.Tensor, torch.Tensor | None]
 # For one layout: its float8 format, or the dtype to leave it in, or None if it is not needed.
 Wanted = Format | torch.dtype | None
-
-
-def grouped_kernels(x: torch.Tensor, emulated: bool) -> Any:
-    if emulated or not uses_triton(x):
-        return grouped
-    from fp8cli.kernels import grouped_triton
-
-    return grouped_triton
 
 
 def grouped_operands(
@@ -74,7 +66,7 @@ def _cast(
         require_arch(x, arch)
     layouts = Layouts(straight, transposed, multiple=multiple)
     if grain == "row":
-        return grouped_kernels(x, emulated).cast(x, Groups(*groups), gathers, dtype, layouts)
+        return kernels_for(grouped, x, emulated).cast(x, Groups(*groups), gathers, dtype, layouts)
     return mx.cast(x, Groups(*groups), gathers, Format(grain, dtype, multiple), Spec(arch, emulated), layouts)
 
 

@@ -6,7 +6,7 @@ ARGS ?= train --arch auto
 
 BIN := $(VENV)/bin
 
-.PHONY: run test test-gpu lint wheel
+.PHONY: run test test-gpu sweep lint wheel
 
 run: $(VENV)/.runtime
 	$(BIN)/fp8 $(ARGS)
@@ -22,6 +22,9 @@ test: $(VENV)/.dev $(VENV)/envs/torchtune/.ready $(VENV)/envs/torchtitan/.ready
 test-gpu: $(VENV)/.dev $(VENV)/envs/torchtune/.ready
 	TRITON_CACHE_DIR=$$(mktemp -d) $(BIN)/pytest -m gpu tests/kernels
 	$(BIN)/pytest -m gpu
+
+sweep: $(VENV)/.runtime
+	OMP_NUM_THREADS=1 $(BIN)/python tools/sweep.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

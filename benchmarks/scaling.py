@@ -30,7 +30,8 @@ from fp8cli.planning.plan import Plan
 from fp8cli.planning.planner import Request, settle
 from fp8cli.training.config import StepConfig
 from fp8cli.training.lora import add_adapters
-from fp8cli.training.step import Stepper, StepResult, plan_for_training, training_dtype
+from fp8cli.training.step import Stepper, StepResult
+from fp8cli.training.step_plan import plan_for_training, training_dtype
 
 # Llama 3.1's width, MLP width, layers and heads.
 SHAPES = {

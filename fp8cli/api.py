@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from fp8cli.checkpoints.loading import load_config, load_model
+from fp8cli.checkpoints.configs import load_config
+from fp8cli.checkpoints.loading import load_model
 from fp8cli.errors import Fp8Error, UsageError
 from fp8cli.float8.convert import apply_plan, revert
 from fp8cli.float8.linear import Float8Layer

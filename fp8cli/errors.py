@@ -3,7 +3,7 @@
 import difflib
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _OUT_OF_MEMORY = (
@@ -40,6 +40,15 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     if close:
         return f"Did you mean '{close[0]}'?"
     return f"Choose from: {', '.join(choices)}." if len(choices) <= 40 else "See --help."
+
+
+def first_and_count(names: Sequence[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+
+def require_schema(path: object, found: object, known: int) -> None:
+    if found != known:
+        raise Fp8Error(f"{path} has the schema {found!r}; this release reads {known}. Upgrade fp8cli.")
 
 
 def caused_by(error: BaseException | None, kind: type[BaseException]) -> bool:

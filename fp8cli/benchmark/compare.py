@@ -19,7 +19,7 @@ from fp8cli.settings import read_settings
 from fp8cli.training.config import StepConfig
 from fp8cli.training.lora import require_peft
 from fp8cli.training.record import versions
-from fp8cli.training.step import is_compiled, plan_for_training, sequence_length
+from fp8cli.training.step_plan import is_compiled, plan_for_training, sequence_length
 
 log = logging.getLogger(__name__)
 

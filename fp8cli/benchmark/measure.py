@@ -19,7 +19,8 @@ from transformers import AutoConfig, PreTrainedModel
 
 from fp8cli.benchmark.peers import convert_with_torchao, peer_step, share_our_attention
 from fp8cli.benchmark.workloads import PRESETS
-from fp8cli.checkpoints.loading import build_model, load_config
+from fp8cli.checkpoints.configs import load_config
+from fp8cli.checkpoints.loading import build_model
 from fp8cli.data.examples import Sample
 from fp8cli.errors import Fp8Error
 from fp8cli.planning.memory import GIB
@@ -30,7 +31,8 @@ from fp8cli.training.clock import Moment
 from fp8cli.training.config import StepConfig
 from fp8cli.training.lora import add_adapters
 from fp8cli.training.packing import Packing
-from fp8cli.training.step import Stepper, plan_for_training, sequence_length, training_dtype
+from fp8cli.training.step import Stepper
+from fp8cli.training.step_plan import plan_for_training, sequence_length, training_dtype
 
 WARMUP_STEPS = 3
 SAMPLES_PER_PACKED_ROW = 8

@@ -14,7 +14,7 @@ from fp8cli.training.blocks import prepare_blocks
 from fp8cli.training.config import StepConfig
 from fp8cli.training.loss import next_tokens
 from fp8cli.training.packing import set_up_packing
-from fp8cli.training.step import sequence_length
+from fp8cli.training.step_plan import sequence_length
 
 
 def convert_with_torchao(model: PreTrainedModel, with_head: bool, emulated: bool, recipe: str = "tensorwise") -> int:

@@ -12,8 +12,8 @@ from torch import nn
 from fp8cli.checking.subject import Subject
 from fp8cli.errors import Fp8Error
 from fp8cli.float8.convert import apply_plan, revert
-from fp8cli.float8.operands import watch_float8
 from fp8cli.float8.proof import prove_float8_ran
+from fp8cli.float8.watching import watch_float8
 from fp8cli.planning.plan import Plan
 from fp8cli.training.batches import Batch
 

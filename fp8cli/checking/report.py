@@ -8,6 +8,7 @@ from typing import Any
 from fp8cli.checking.compare import Comparison, Divergence, Reference
 from fp8cli.checking.layers import LayerErrors
 from fp8cli.checking.subject import Subject
+from fp8cli.hardware.archs import dtype_name
 from fp8cli.planning.experts import weights_of
 from fp8cli.planning.plan import LayerPlan, Plan
 from fp8cli.planning.recipes import Products
@@ -29,7 +30,7 @@ def describe_check(subject: Subject, reference: Reference) -> dict[str, Any]:
         "card": target.card.name,
         "emulated": target.emulated,
         "device": target.gpu.name if target.gpu else "cpu",
-        "dtype": str(subject.model.dtype).removeprefix("torch."),
+        "dtype": dtype_name(subject.model.dtype),
         "data": {"source": job.corpus.source.name, "seq_len": job.config.seq_len, **_counts(subject.batches)},
         "loss": reference.loss,
     }

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from transformers import PreTrainedModel
 
-from fp8cli.checkpoints.loading import build_model, load_config, load_with_head
+from fp8cli.checkpoints.configs import load_config
+from fp8cli.checkpoints.loading import build_model, load_with_head
 from fp8cli.data.rows import shuffled
 from fp8cli.errors import Fp8Error
 from fp8cli.planning.dimensions import context_limit
@@ -19,7 +20,7 @@ from fp8cli.training.config import TrainConfig
 from fp8cli.training.job import Job, prepare
 from fp8cli.training.loss import Loss, make_loss
 from fp8cli.training.packing import Packing
-from fp8cli.training.step import training_dtype
+from fp8cli.training.step_plan import training_dtype
 
 log = logging.getLogger(__name__)
 

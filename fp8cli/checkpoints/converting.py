@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from fp8cli.checkpoints.loading import build_model, load_config, load_model, load_processor, load_tokenizer
+from fp8cli.checkpoints.configs import load_config
+from fp8cli.checkpoints.loading import build_model, load_model
+from fp8cli.checkpoints.preprocessors import load_processor, load_tokenizer
 from fp8cli.checkpoints.quantization import refuse_quantized
 from fp8cli.checkpoints.saving import replacing_model, require_empty, write_model
 from fp8cli.errors import Fp8Error, first_line
 from fp8cli.float8.convert import apply_plan, revert
-from fp8cli.float8.operands import watch_float8
 from fp8cli.float8.proof import prove_float8_ran
+from fp8cli.float8.watching import watch_float8
 from fp8cli.hardware.target import Target
 from fp8cli.planning.experts import weights_of
 from fp8cli.planning.plan import PLAN_FILE, Plan

@@ -1,19 +1,18 @@
-"""Loads configs, models and tokenizers from the Hub or a folder, with errors that name the remedy."""
+"""Builds a config's model, with random weights or with those of its checkpoint."""
 
 import contextlib
 import copy
 import importlib
 import logging
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
-from huggingface_hub.utils import validate_repo_id
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from huggingface_hub.errors import GatedRepoError
+from transformers import PreTrainedConfig, PreTrainedModel
 
+from fp8cli.checkpoints.configs import broken_config, explain_unreadable
 from fp8cli.checkpoints.quantization import quantization_of, refuse_quantized, without_quantization
 from fp8cli.checkpoints.weights import Weights
 from fp8cli.errors import Fp8Error, caused_by, first_line
@@ -30,38 +29,6 @@ _AUTO_CLASSES = {
     "AutoModel": "MODEL_MAPPING",
 }
 CLASSIFIER = "AutoModelForSequenceClassification"
-_GGUF = "{} is a GGUF checkpoint, which cannot be trained. Use the model that it was made from."
-
-
-def load_config(model: str, trust_remote_code: bool = False) -> PreTrainedConfig:
-    """Reads config.json and nothing else."""
-    _check_location(model)
-    try:
-        raw, _ = PreTrainedConfig.get_config_dict(model)
-    except Exception as error:
-        raise _explain_unreadable(model, error) from error
-    if not isinstance(raw, dict):
-        raise _broken_config(model, TypeError("it holds no JSON object"))
-    if not raw:
-        if "gguf" in model.lower():
-            raise Fp8Error(_GGUF.format(model))
-        raise Fp8Error(f"{model} has no config.json, or an empty one. Name a full transformers model.")
-    known = isinstance(raw.get("model_type"), str) and raw["model_type"] in transformers.CONFIG_MAPPING
-    if not known and "auto_map" in raw and not trust_remote_code:
-        raise Fp8Error(f"{model} is defined by code of its own. Read that code, then add --trust-remote-code.")
-    if not known and "auto_map" not in raw:
-        raise Fp8Error(
-            f"The config.json of {model} has the model_type {raw.get('model_type')!r}, which transformers "
-            f"{transformers.__version__} does not know. Mend the file, or run: pip install -U transformers"
-        )
-    try:
-        config = AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code)
-    except Exception as error:
-        raise _broken_config(model, error) from error
-    # Any other attention that a config asks for may be a kernel from the Hub, which is remote code.
-    if config._attn_implementation not in (None, "eager", "sdpa"):
-        config._attn_implementation = None
-    return config
 
 
 def build_model(
@@ -84,7 +51,7 @@ def build_model(
     except ImportError as error:
         raise Fp8Error(f"This model needs another package: {first_line(error)}. Install it.") from error
     except Exception as error:
-        raise _broken_config(str(config.name_or_path), error) from error
+        raise broken_config(str(config.name_or_path), error) from error
 
 
 def load_model(
@@ -111,7 +78,7 @@ def load_with_head(
         raise
     except Exception as error:
         if caused_by(error, GatedRepoError):
-            raise _explain_unreadable(model, error) from error
+            raise explain_unreadable(model, error) from error
         raise Fp8Error(
             f"Cannot load the weights of {model}: {first_line(error)}. "
             "Check that its weight files are there, whole, and match its config.json."
@@ -170,33 +137,6 @@ def _load_float8(
     return loaded, report
 
 
-def load_tokenizer(model: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
-    remedy = "Put the model's tokenizer files beside its config.json."
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=trust_remote_code)
-    except Exception as error:
-        if "trust_remote_code" in str(error):
-            raise Fp8Error(
-                f"The tokenizer of {model} is code of its own. Read it, then add --trust-remote-code."
-            ) from error
-        raise Fp8Error(f"Cannot load the tokenizer of {model}: {first_line(error)}. {remedy}") from error
-    # Without its files, transformers may build one that knows little more than its special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise Fp8Error(f"{model} has no tokenizer. {remedy}")
-    return tokenizer
-
-
-def load_processor(model: str, loaded: PreTrainedModel, trust_remote_code: bool = False) -> Any | None:
-    """For a model that takes more than text: its processor, tokenizer included, to be saved with it."""
-    if loaded.main_input_name == "input_ids" and not loaded.config.sub_configs:
-        return None
-    try:
-        return transformers.AutoProcessor.from_pretrained(model, trust_remote_code=trust_remote_code)
-    except Exception as error:
-        log.warning("No processor is saved with the model: %s.", first_line(error))
-        return None
-
-
 def _model_factory(config: PreTrainedConfig, trust_remote_code: bool, auto_class: str | None) -> Any:
     """One class for every command, so that they all see the same layer names."""
     if auto_class:
@@ -223,45 +163,3 @@ def _model_factory(config: PreTrainedConfig, trust_remote_code: bool, auto_class
     if auto_map:
         raise Fp8Error(f"{config.name_or_path} is defined by code of its own. Read it, then add --trust-remote-code.")
     raise Fp8Error(f"No model class fits {config.name_or_path}. Name one under 'architectures' in its config.json.")
-
-
-def _check_location(model: str) -> None:
-    path = Path(model)
-    if path.suffix == ".gguf":
-        raise Fp8Error(_GGUF.format(model))
-    if path.is_dir() and not (path / "config.json").is_file():
-        if any(path.glob("*.gguf")):
-            raise Fp8Error(_GGUF.format(model))
-        if (path / "adapter_config.json").is_file():
-            raise Fp8Error(f"{model} holds a LoRA adapter. Merge it into its model first: fp8 export --format bf16.")
-        if (path / "run.json").is_file():
-            raise Fp8Error(f"The run in {model} has not finished, so it has no model. Go on with fp8 train --resume.")
-        raise Fp8Error(f"{model} has no config.json. Name a folder that save_pretrained wrote for a full model.")
-    if not path.exists():
-        try:
-            validate_repo_id(model)
-        except HFValidationError as error:
-            raise Fp8Error(
-                f"There is no folder {model}. Name a model folder, or a Hub id such as owner/name."
-            ) from error
-
-
-def _explain_unreadable(model: str, error: Exception) -> Fp8Error:
-    if Path(model).exists():
-        return _broken_config(model, error.__context__ or error)
-    if caused_by(error, GatedRepoError):
-        return Fp8Error(
-            f"{model} is gated. Accept its terms at https://huggingface.co/{model}, then run: hf auth login"
-        )
-    if caused_by(error, RepositoryNotFoundError):
-        return Fp8Error(
-            f"{model} is neither a folder nor a model on the Hub. Check the name; if it is private, run: hf auth login"
-        )
-    return Fp8Error(
-        f"{model} is not a folder, and could not be fetched from the Hub ({first_line(error)}). "
-        "Check the name, your access and the connection."
-    )
-
-
-def _broken_config(model: str, error: BaseException) -> Fp8Error:
-    return Fp8Error(f"The config.json of {model} is broken: {first_line(error)}. Mend it, or download it again.")

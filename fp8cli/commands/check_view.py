@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fp8cli.checking import wording
+from fp8cli.commands.options import as_argument
 from fp8cli.commands.output import show, show_table
 from fp8cli.planning.choose import WORTHWHILE
 
@@ -28,7 +29,15 @@ def show_check(report: Mapping[str, Any]) -> None:
         speed += f", and float8's own gain at {gain:.2f}x"
         show(*((f"{speed}.",) if gain >= WORTHWHILE else (f"{speed}: it will not pay.", "yellow")))
         if "file" in plan:
-            words = ["fp8", "train", report["model"], "--data", report["data"]["source"], "--plan", plan["file"]]
+            words = [
+                "fp8",
+                "train",
+                as_argument(report["model"]),
+                "--data",
+                report["data"]["source"],
+                "--plan",
+                plan["file"],
+            ]
             show(f"Next      {shlex.join(words)}")
         else:
             show("To keep it, add --save-plan FILE.")

@@ -1,17 +1,14 @@
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
-from fp8cli.commands.options import PLANNING, TRUST, WORKLOAD, Model, given, with_flags
+from fp8cli.commands.options import PLANNING, TRUST, WORKLOAD, Model, Output, Overwrite, given, with_flags
 from fp8cli.commands.output import show
 
 
 @with_flags(TRUST, PLANNING, WORKLOAD)
 def convert(
     model: Model,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.", metavar="DIR")],
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the model in that folder.")] = False,
+    output: Output,
+    overwrite: Overwrite = False,
     **flags: Any,
 ) -> None:
     """Write the model with an editable fp8-plan.yaml, checked by one forward and backward pass."""

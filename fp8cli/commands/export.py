@@ -1,9 +1,8 @@
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from fp8cli.commands.options import TRUST, with_flags
+from fp8cli.commands.options import TRUST, Output, Overwrite, with_flags
 from fp8cli.commands.output import show
 
 # Below this, rounding has undone a noticeable part of the training.
@@ -13,12 +12,12 @@ _ADAPTER_KEPT = 0.9
 @with_flags(TRUST)
 def export(
     folder: Annotated[str, typer.Argument(help="A run, a model or a LoRA adapter.", metavar="DIR")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.", metavar="DIR")],
+    output: Output,
     format: Annotated[str, typer.Option(help="bf16, fp8-dynamic or fp8-block.")] = "bf16",
     base: Annotated[
         str | None, typer.Option(help="An adapter's model, if not the one that it names.", metavar="MODEL")
     ] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the model in that folder.")] = False,
+    overwrite: Overwrite = False,
     **flags: Any,
 ) -> None:
     """Write a checkpoint for serving, with any LoRA adapter merged, and read it back."""

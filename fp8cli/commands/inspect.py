@@ -16,7 +16,8 @@ def inspect(model: Model, as_json: Json = False, **flags: Any) -> None:
     """Show which layers would run in float8, why, and what it gains. Needs no weights and no GPU."""
     import torch
 
-    from fp8cli.checkpoints.loading import build_model, load_config
+    from fp8cli.checkpoints.configs import load_config
+    from fp8cli.checkpoints.loading import build_model
     from fp8cli.checkpoints.quantization import refuse_quantized
     from fp8cli.commands.plan_view import show_next, show_plan
     from fp8cli.errors import Fp8Error

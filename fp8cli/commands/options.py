@@ -22,6 +22,8 @@ def _planning(kind: Any, help: str, *names: str, metavar: str | None = None) -> 
 
 
 Model = Annotated[str, typer.Argument(help="A Hub id or a local folder.", metavar="MODEL")]
+Output = Annotated[Path, typer.Option("--output", "-o", help="The folder to write.", metavar="DIR")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the model in that folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 TRUST = {"trust_remote_code": option(bool, "Run Python code that comes with the model.", "--trust-remote-code")}
@@ -104,6 +106,11 @@ def with_flags(*groups: dict[str, Any]) -> Callable[[Command], Command]:
         return command
 
     return declare
+
+
+def as_argument(model: str) -> str:
+    """A name that begins with a dash would be taken for a flag."""
+    return f"./{model}" if model.startswith("-") else model
 
 
 def as_words(flags: Mapping[str, Any]) -> list[str]:

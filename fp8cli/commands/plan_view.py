@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fp8cli.commands.options import as_words
+from fp8cli.commands.options import as_argument, as_words
 from fp8cli.commands.output import show, show_table
 from fp8cli.hardware.archs import CARDS
 from fp8cli.planning.choose import WORTHWHILE
@@ -82,7 +82,7 @@ def _show_spread(footprint: Footprint, card: str, with_fewest: bool) -> None:
 
 
 def show_next(model: str, flags: Mapping[str, Any]) -> None:
-    words = ["fp8", "train", f"./{model}" if model.startswith("-") else model, "--data", "DATA.jsonl"]
+    words = ["fp8", "train", as_argument(model), "--data", "DATA.jsonl"]
     show(f"Next      {shlex.join(words + as_words(flags))}")
 
 

@@ -1,11 +1,10 @@
-import logging
 import os
 from typing import Annotated, Any
 
 import typer
 
 from fp8cli.commands.options import PLANNING, WORKLOAD, given, option, with_flags
-from fp8cli.commands.output import tell
+from fp8cli.commands.output import is_debugging, tell
 from fp8cli.errors import Fp8Error, UsageError
 
 Words = Annotated[list[str] | None, typer.Argument(help="The command, after --.", metavar="-- COMMAND...")]
@@ -26,8 +25,7 @@ def run(command: Words = None, **flags: Any) -> None:
     if os.name != "posix":
         raise Fp8Error("fp8 run needs POSIX signals. Use WSL, or call fp8cli.patch() at the top of the script.")
     names = flags.pop("plugin") or []
-    debug = logging.getLogger("fp8cli").isEnabledFor(logging.DEBUG)
-    folder = open_run(Settings(checked_options(given(flags)), names, debug), chosen_plugins(names))
+    folder = open_run(Settings(checked_options(given(flags)), names, is_debugging()), chosen_plugins(names))
     try:
         environment = dict(os.environ)
         folder.add_to(environment)

@@ -15,6 +15,7 @@ from fp8cli.commands.options import (
     STORAGE,
     TASK,
     TRUST,
+    as_argument,
     as_words,
     given,
     option,
@@ -140,7 +141,7 @@ def _launch(run: _Run, model: str | None, flags: dict[str, Any]) -> int:
     machines.check(is_trial=settings.dry_run)
     # The launcher's own flags stay behind.
     flags = {name: value for name, value in flags.items() if name not in ("dry_run", "processes", *_LAUNCHERS)}
-    named = [f"./{model}" if model.startswith("-") else model] if model else []
+    named = [as_argument(model)] if model else []
     command = machines.command(["train", *named, *as_words(flags), *["--debug"] * is_debugging()])
     if not settings.dry_run:
         return launch.run(command, is_debugging())

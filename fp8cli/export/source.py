@@ -10,7 +10,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
-from fp8cli.checkpoints.loading import build_model, load_config
+from fp8cli.checkpoints.configs import load_config
+from fp8cli.checkpoints.loading import build_model
 from fp8cli.checkpoints.quantization import quantization_of, refuse_quantized, without_quantization
 from fp8cli.checkpoints.saving import record_in
 from fp8cli.checkpoints.tasks import AUTO_CLASSES, PEFT_TASKS, name_classes, own_task

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from fp8cli.errors import first_and_count
 from fp8cli.fusion.block import FusedBlock
 from fp8cli.fusion.structure import parts_of
 from fp8cli.kernels import transport
@@ -160,8 +161,8 @@ def _layers_to_route(model: nn.Module, plan: Plan) -> dict[Any, LayerPlan]:
         else:
             layers[module] = layer
     log.info("The weights of %d of %d float8 layers are gathered in float8.", len(layers), len(plan.float8_layers))
-    for reason, (first, *more) in left.items():
-        log.info("Not so for %s%s: %s.", first, f" and {len(more)} more" * bool(more), reason)
+    for reason, names in left.items():
+        log.info("Not so for %s: %s.", first_and_count(names), reason)
     return layers
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from fp8cli.errors import Fp8Error
-from fp8cli.hardware.archs import MULTIPLE, Arch, arch_named
+from fp8cli.hardware.archs import MULTIPLE, Arch, arch_named, dtype_name
 from fp8cli.hardware.scalings import output_dtypes, product_fault, size_multiples
 from fp8cli.kernels.layouts import dequantized, scale_shape
 
@@ -70,7 +70,7 @@ def emulated_block_scaled_mm(
             wanted = F.SwizzleType.NO_SWIZZLE if target.is_amd else F.SwizzleType.SWIZZLE_32_4_4
             _check(arch, None if swizzle == wanted else f"the scales must be passed as {wanted.name}")
             grain, dtype = "mx" if target.is_amd else "mx-swizzled", torch.float8_e8m0fnu
-        _check(arch, None if scale.dtype == dtype else f"the scales must be {_name(dtype)}")
+        _check(arch, None if scale.dtype == dtype else f"the scales must be {dtype_name(dtype)}")
         stored = scale.view(torch.uint8) if is_mx else scale.t()
         _check(arch, _layout_fault(stored, scale_shape(grain, *data.shape)))
         values.append(dequantized(data, stored, grain))
@@ -83,12 +83,8 @@ def _check(arch: str, fault: str | None) -> None:
         raise Fp8Error(f"{arch} would refuse this float8 product: {fault}.")
 
 
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def _operand_fault(arch: Arch, scaling: str, a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype) -> str | None:
-    if fault := product_fault(arch, scaling, _name(a.dtype), _name(b.dtype)):
+    if fault := product_fault(arch, scaling, dtype_name(a.dtype), dtype_name(b.dtype)):
         return fault
     sizes = {"M": a.shape[0], "K": b.shape[0], "N": b.shape[1]}
     for name, multiple in size_multiples(arch, scaling).items():
@@ -98,8 +94,8 @@ def _operand_fault(arch: Arch, scaling: str, a: torch.Tensor, b: torch.Tensor, o
         return "the first operand must be row-major and the second column-major"
     if a.stride(0) % MULTIPLE or b.stride(1) % MULTIPLE:
         return f"leading dimensions must be divisible by {MULTIPLE}"
-    if _name(out_dtype) not in output_dtypes(arch, scaling):
-        return f"the output of a {scaling} product cannot be {_name(out_dtype)}"
+    if dtype_name(out_dtype) not in output_dtypes(arch, scaling):
+        return f"the output of a {scaling} product cannot be {dtype_name(out_dtype)}"
     return None
 
 

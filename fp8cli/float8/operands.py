@@ -1,46 +1,19 @@
 """Casts a tensor into the operands of float8 products, eager or compiled."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from fp8cli.errors import Fp8Error
 from fp8cli.float8.kept import kept
+from fp8cli.float8.ops import define_op
 from fp8cli.float8.spec import Format, Spec, is_emulated
+from fp8cli.float8.watching import tell_watchers
 from fp8cli.hardware.target import gpu_at
 from fp8cli.kernels.cast import cast_delayed_twin, cast_twin
 from fp8cli.kernels.cast_fine import cast_fine_twin
 from fp8cli.kernels.dispatch import uses_triton
 from fp8cli.kernels.layouts import Layouts, Operand, empty_cast
-
-# Each is called with a layer's weight and the tensor being cast for it: the weight itself, or the output's gradient.
-watchers: list[Callable[[torch.Tensor, torch.Tensor], None]] = []
-
-
-@contextlib.contextmanager
-def watch_float8(key: Callable[[torch.Tensor], int] = torch.Tensor.data_ptr) -> Iterator[set[int]]:
-    """Collects the weight's key for each layer that runs a float8 product, inside compiled graphs too."""
-    seen: set[int] = set()
-
-    def watcher(weight: torch.Tensor, _cast: torch.Tensor) -> None:
-        seen.add(key(weight))
-
-    watchers.append(watcher)
-    try:
-        yield seen
-    finally:
-        watchers.remove(watcher)
-
-
-@contextlib.contextmanager
-def unwatched() -> Iterator[None]:
-    """For products of our own, which must not pass for a model's."""
-    paused, watchers[:] = list(watchers), []
-    try:
-        yield
-    finally:
-        watchers[:] = paused
 
 
 def require_arch(x: torch.Tensor, arch: str) -> None:
@@ -65,9 +38,7 @@ def _cast(
     arch: str | None,
 ) -> Sequence[torch.Tensor]:
     """`known` holds maxima, or a history. `owner` is the layer's weight, for watchers. `arch` is None if emulated."""
-    if owner is not None:
-        for watcher in watchers:
-            watcher(owner, x)
+    tell_watchers(owner, x)
     layouts = _layouts(straight, transposed, pad_rows, multiple)
     has_one_scale = layouts.grains in (("tensor", "tensor"), ("delayed", "delayed"))
     if arch:
@@ -81,20 +52,14 @@ def _cast(
     return (cast_twin if "tensor" in layouts.grains else cast_delayed_twin)(x, dtype, layouts, *known)
 
 
-# To the compiler the cast is one opaque, pure op. Equal casts are then merged (q, k and v share one), and the body
-# above runs on every step. torch.library.custom_op would do the same with more overhead on each call.
-_library = torch.library.Library("fp8cli", "FRAGMENT")
-_library.define(
+# So q, k and v share one cast, and watchers see into compiled graphs.
+define_op(
     "cast(Tensor x, Tensor[] known, Tensor? owner, ScalarType dtype, str? straight, str? transposed, "
-    "bool pad_rows, int multiple, str? arch) -> Tensor[]"
-)
-_library.impl("cast", _cast, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "fp8cli::cast",
+    "bool pad_rows, int multiple, str? arch) -> Tensor[]",
+    _cast,
     lambda x, known, owner, dtype, straight, transposed, pad_rows, multiple, arch: list(
         empty_cast(x, dtype, _layouts(straight, transposed, pad_rows, multiple))
     ),
-    lib=_library,
 )
 
 

@@ -15,8 +15,8 @@ from fp8cli.float8.experts.projection import project
 from fp8cli.float8.experts.routing import route
 from fp8cli.float8.history import placed
 from fp8cli.float8.linear import float8_linear
-from fp8cli.float8.operands import unwatched
 from fp8cli.float8.spec import Spec, make_spec
+from fp8cli.float8.watching import unwatched
 from fp8cli.hardware.target import Gpu, Target
 from fp8cli.planning.recipes import Products
 

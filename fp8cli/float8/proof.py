@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import nn
 
-from fp8cli.errors import Fp8Error
+from fp8cli.errors import Fp8Error, first_and_count
 from fp8cli.planning.experts import weights_of
 from fp8cli.planning.plan import Plan
 
@@ -27,7 +27,7 @@ def prove_float8_ran(
     ran = own.union(*of_each_rank(own))
     if bypassed := [name for name, weight in weights.items() if name not in ran and weight.grad is not None]:
         raise Fp8Error(
-            f"{_some(bypassed)} trained without float8, against the plan: the model uses the weight without "
+            f"{first_and_count(bypassed)} trained without float8, against the plan: the model uses the weight without "
             f"calling the layer. Leave such layers out, as with --exclude '{bypassed[0]}'."
         )
     if weights and not own:
@@ -43,14 +43,10 @@ def prove_optimized(model: nn.Module, plan: Plan, optimized: Iterable[torch.Tens
     weights = _planned_weights(model, plan).items()
     if missing := [name for name, own in weights if any(x.requires_grad and id(x) not in known for x in own)]:
         raise Fp8Error(
-            f"The optimizer does not hold the weight of {_some(missing)}, which would never change. "
+            f"The optimizer does not hold the weight of {first_and_count(missing)}, which would never change. "
             "Build the optimizer after anything that replaces parameters."
         )
 
 
 def _planned_weights(model: nn.Module, plan: Plan) -> dict[str, list[nn.Parameter]]:
     return {layer.name: weights_of(model.get_submodule(layer.name)) for layer in plan.float8_layers}
-
-
-def _some(names: list[str]) -> str:
-    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from fp8cli.float8.emulation import emulated_block_scaled_mm, emulated_scaled_mm, emulated_scaled_mm_op
 from fp8cli.float8.operands import Operand, has_block_scales, rows_of
+from fp8cli.float8.ops import define_op
 from fp8cli.float8.spec import Formats, Spec, is_emulated
 
 # Up to this contracted size, fast accumulation's error is about a tenth of float8's rounding.
@@ -106,15 +107,10 @@ def _block_product(
 
 
 # Opaque, so that the compiler can change no stride of a scale, and meets no e8m0.
-_library = torch.library.Library("fp8cli", "FRAGMENT")
-_library.define(
+define_op(
     "block_product(Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, str a_grain, str b_grain, SymInt rows, "
     "ScalarType dtype, str arch, bool emulated) -> Tensor",
-    tags=(torch.Tag.needs_exact_strides,),
-)
-_library.impl("block_product", _block_product, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "fp8cli::block_product",
+    _block_product,
     lambda a, a_scale, b, b_scale, a_grain, b_grain, rows, dtype, *_: a.new_empty((rows, b.shape[0]), dtype=dtype),
-    lib=_library,
+    exact_strides=True,
 )

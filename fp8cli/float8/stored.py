@@ -12,13 +12,14 @@ from torch import nn
 
 from fp8cli.errors import Fp8Error
 from fp8cli.float8.linear import Float8Layer
-from fp8cli.float8.operands import cast_operands, watchers
+from fp8cli.float8.operands import cast_operands
 from fp8cli.float8.products import without_padding
 from fp8cli.float8.scaled_mm import scaled_product
 from fp8cli.float8.spec import Format, Spec, is_emulated
+from fp8cli.float8.watching import tell_watchers
 from fp8cli.kernels import stacked
 from fp8cli.kernels.cast import largest_magnitude, quantized
-from fp8cli.kernels.dispatch import uses_triton
+from fp8cli.kernels.dispatch import kernels_for
 from fp8cli.kernels.layouts import Operand, padded, zero_padded
 
 
@@ -74,9 +75,7 @@ def stored_operand(weight: torch.Tensor, scale: torch.Tensor, format: Format) ->
 def stored_transposed(weight: torch.Tensor, scale: torch.Tensor, format: Format, spec: Spec) -> Operand:
     """[Ip, Op]."""
     data, _ = stored_operand(weight, scale, format._replace(grain="tensor"))
-    kernels: Any = stacked
-    if uses_triton(weight) and not is_emulated(weight, spec):
-        from fp8cli.kernels import stacked_triton as kernels
+    kernels = kernels_for(stacked, weight, is_emulated(weight, spec))
     with torch.cuda.device_of(data):
         # With the type's own limit as the maximum, the cast changes no value.
         data, _ = kernels.cast_transposed([data], format.dtype, torch.full_like(scale, torch.finfo(format.dtype).max))
@@ -89,8 +88,7 @@ def _product(x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, is_back
     if not formats:
         matrix = (weight.view(dtype).float() * scale).to(x.dtype)
         return x @ matrix if is_backward else F.linear(x, matrix)
-    for watcher in watchers:
-        watcher(weight, x)
+    tell_watchers(weight, x)
     x8, _, _ = cast_operands(x, spec, formats[0], None)
     assert x8
     w8 = (

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from fp8cli.float8.kept import kept
-from fp8cli.float8.operands import cast_operands_by, watchers
+from fp8cli.float8.operands import cast_operands_by
 from fp8cli.float8.scaled_mm import FAST_ACCUMULATION_LIMIT, scaled_product
 from fp8cli.float8.spec import Formats, Spec
 from fp8cli.float8.stored import stored_operand, stored_transposed
+from fp8cli.float8.watching import tell_watchers
 from fp8cli.kernels import norm, rotary, stacked, swiglu
 from fp8cli.kernels.layouts import Operand
 from fp8cli.kernels.stacked import RowCast
@@ -96,9 +97,8 @@ def zero_maxima(like: torch.Tensor, count: int) -> tuple[torch.Tensor, ...]:
 
 
 def announce(call: Call, x: torch.Tensor) -> None:
-    for watcher in watchers:
-        for weight in call.watched:
-            watcher(weight, x)
+    for weight in call.watched:
+        tell_watchers(weight, x)
 
 
 def project(

@@ -108,6 +108,11 @@ _OTHER_CARDS = {
 _WITHOUT_FLOAT8 = r"sm[5-7]\d|sm87|gfx90\w|gfx1[01]\d\d|mps"
 
 
+def dtype_name(dtype: object) -> str:
+    """As plans and the table have it."""
+    return str(dtype).removeprefix("torch.")
+
+
 def _squeeze(name: str) -> str:
     return re.sub(r"[^a-z0-9]", "", name.lower())
 

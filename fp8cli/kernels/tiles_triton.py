@@ -51,9 +51,7 @@ def magnitude_bits(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def load_tile(x_ptr: tl.tensor, rows: tl.tensor, cols: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
     """This program's tile of a row-major matrix, with zeros beyond it; and the tile's first row and column."""
-    tiles_across = tl.cdiv(cols, TILE)
-    first_row = tl.program_id(0) // tiles_across * TILE
-    first_col = tl.program_id(0) % tiles_across * TILE
+    first_row, first_col = tile_corner(rows, cols, TILE, TILE, 1)
     return read_tile(x_ptr, first_row, first_col, rows, cols, cols, TILE, TILE), first_row, first_col
 
 

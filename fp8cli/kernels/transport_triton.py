@@ -1,7 +1,5 @@
 """Triton versions of `transport.pack` and `transport.unpack`. All tensors are contiguous."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -43,7 +41,7 @@ def _maxima(
 
 
 @triton.jit(do_not_specialize_on_alignment=["maxima_ptr"])
-def pack_kernel(
+def transport_kernel(
     x_ptr: tl.tensor,
     maxima_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -55,44 +53,30 @@ def pack_kernel(
     WIDTH: tl.constexpr,
     STACK: tl.constexpr,
 ) -> None:
+    """Packs if the output is float8, and else unpacks."""
     first_row, first_col = tile_corner(rows, cols, HEIGHT, WIDTH, STACK)
-    x = read_tile(x_ptr, first_row, first_col, rows, cols, cols, HEIGHT, WIDTH)
-    bits = magnitude_bits(_maxima(maxima_ptr, first_row, first_col, rows, cols, GRAIN, HEIGHT, WIDTH))
-    multiplier, _ = multiplier_and_scale(bits, LIMIT)
-    store_tile(out_ptr, multiplied(x, multiplier, bits, LIMIT), first_row, first_col, rows, cols, cols)
-
-
-@triton.jit(do_not_specialize_on_alignment=["maxima_ptr"])
-def unpack_kernel(
-    data_ptr: tl.tensor,
-    maxima_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    rows: tl.tensor,
-    cols: tl.tensor,
-    LIMIT: tl.constexpr,
-    GRAIN: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    STACK: tl.constexpr,
-) -> None:
-    first_row, first_col = tile_corner(rows, cols, HEIGHT, WIDTH, STACK)
-    data = read_tile(data_ptr, first_row, first_col, rows, cols, cols, HEIGHT, WIDTH).to(tl.float32)
+    x = read_tile(x_ptr, first_row, first_col, rows, cols, cols, HEIGHT, WIDTH).to(tl.float32)
     maxima = _maxima(maxima_ptr, first_row, first_col, rows, cols, GRAIN, HEIGHT, WIDTH)
-    shares = tl.where(tl.abs(data) == LIMIT, tl.where(data < 0, -1.0, 1.0), data * (1.0 / LIMIT))
-    store_tile(out_ptr, shares * tl.where(maxima < SMALLEST, SMALLEST, maxima), first_row, first_col, rows, cols, cols)
+    if out_ptr.dtype.element_ty.is_fp8():
+        multiplier, _ = multiplier_and_scale(magnitude_bits(maxima), LIMIT)
+        values = multiplied(x, multiplier, magnitude_bits(maxima), LIMIT)
+    else:
+        shares = tl.where(tl.abs(x) == LIMIT, tl.where(x < 0, -1.0, 1.0), x * (1.0 / LIMIT))
+        values = shares * tl.where(maxima < SMALLEST, SMALLEST, maxima)
+    store_tile(out_ptr, values, first_row, first_col, rows, cols, cols)
 
 
 def pack(x: torch.Tensor, maxima: torch.Tensor, out: torch.Tensor) -> None:
-    _launch(pack_kernel, x, maxima, out, out.dtype)
+    _launch(x, maxima, out, out.dtype)
 
 
 def unpack(data: torch.Tensor, maxima: torch.Tensor, out: torch.Tensor) -> None:
-    _launch(unpack_kernel, data, maxima, out, data.dtype)
+    _launch(data, maxima, out, data.dtype)
 
 
-def _launch(kernel: Any, source: torch.Tensor, maxima: torch.Tensor, out: torch.Tensor, dtype: torch.dtype) -> None:
+def _launch(source: torch.Tensor, maxima: torch.Tensor, out: torch.Tensor, dtype: torch.dtype) -> None:
     grain = "rows" if maxima.shape[0] > 1 else "columns" if maxima.shape[1] > 1 else "tensor"
     with torch.cuda.device_of(source):
-        kernel[TILING.grid(*source.shape)](
+        transport_kernel[TILING.grid(*source.shape)](
             source, maxima, out, *source.shape, torch.finfo(dtype).max, grain, **TILING.options
         )

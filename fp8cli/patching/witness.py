@@ -8,7 +8,8 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import torch
 from torch import nn
 
-from fp8cli.float8.operands import watchers
+from fp8cli.float8.ops import define_op
+from fp8cli.float8.watching import watchers
 from fp8cli.patching.run_folder import RunFolder
 from fp8cli.planning.experts import weights_of
 
@@ -24,10 +25,7 @@ def _pass_through(scale: torch.Tensor) -> torch.Tensor:
 
 
 # Opaque to the compiler, so the body runs on every step; and the product needs its result, so it is never dropped.
-_library = torch.library.Library("fp8cli", "FRAGMENT")
-_library.define("witness(Tensor scale) -> Tensor")
-_library.impl("witness", _pass_through, "CompositeExplicitAutograd")
-torch.library.register_fake("fp8cli::witness", torch.empty_like, lib=_library)
+define_op("witness(Tensor scale) -> Tensor", _pass_through, torch.empty_like)
 
 
 class Witness:

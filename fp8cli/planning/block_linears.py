@@ -6,7 +6,8 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from fp8cli.planning.layers import UNKNOWN_CLASS, Layer, find_layers
+from fp8cli.planning.layers import Layer, find_layers
+from fp8cli.planning.obstacles import UNKNOWN_CLASS
 
 _IN_A_BLOCK = re.compile(r"\.\d+\.")
 

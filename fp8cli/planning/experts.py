@@ -1,4 +1,4 @@
-"""Stacked experts as transformers' registry of implementations describes them, and what keeps some from float8."""
+"""Stacked experts as transformers' registry of implementations describes them."""
 
 import functools
 from types import SimpleNamespace
@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-_KNOWN_FLAGS = ("has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated")
 _ECHO = "fp8cli_echo"
 
 ALL_EXPERTS_FUNCTIONS.register(_ECHO, lambda module, *_: module)
@@ -43,18 +42,6 @@ def stack_of(module: Any) -> Stack | None:
         return None
     first, second = ((x.shape[1], x.shape[2]) if module.is_transposed else (x.shape[2], x.shape[1]) for x in weights)
     return Stack(len(weights[0]), (first, second))
-
-
-def obstacle_of_experts(module: nn.Module, name: str) -> str | None:
-    """Beside those that any layer may have."""
-    if name.endswith(".base_layer") or "parametrizations" in module._modules:
-        return "an adapter is added into its weights, where float8 would round it away"
-    if getattr(module, "_is_expert_parallel", False):
-        return "its experts are split over GPUs"
-    flags = (key for key, value in vars(module).items() if key.startswith(("has_", "is_")) and value is True)
-    if unknown := next((key for key in flags if key not in _KNOWN_FLAGS), None):
-        return f"it has a setting that this release does not know ({unknown})"
-    return None
 
 
 @functools.cache

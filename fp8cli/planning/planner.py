@@ -12,7 +12,7 @@ from fp8cli.errors import Fp8Error, UsageError
 from fp8cli.hardware.target import Target, resolve_target
 from fp8cli.planning.choose import choose
 from fp8cli.planning.cost import CostModel
-from fp8cli.planning.layers import Hints, find_layers
+from fp8cli.planning.layers import BLOCK_KINDS, Hints, find_layers
 from fp8cli.planning.options import MEMORY_OPTIONS, PlanOptions
 from fp8cli.planning.plan import PLAN_FILE, Plan
 from fp8cli.planning.recipes import FUSED_RECIPES, Recipe, make_recipe
@@ -124,7 +124,7 @@ def _require_memory_options(plan: Plan) -> None:
     if options.lora_base == "fp8":
         if not options.lora:
             raise UsageError("--lora-base fp8 is for a frozen base. Add --lora RANK.")
-        stored = [x.products for x in plan.float8_layers if x.kind in ("linear", "conv1d") and x.products.forward]
+        stored = [x.products for x in plan.float8_layers if x.kind in BLOCK_KINDS and x.products.forward]
         ways = {(x.scaling, x.dtypes[1]) for products in stored for x in products[:2] if x}
         if len({dtype for _, dtype in ways}) != 1 or {scaling for scaling, _ in ways} - {"tensorwise", "rowwise"}:
             raise UsageError("--lora-base fp8 needs layers that are scaled tensorwise or rowwise. Use --recipe auto.")

@@ -9,7 +9,7 @@ import functools
 import inspect
 import textwrap
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,17 +29,25 @@ class Usage:
     weight_reads: list[tuple[ChildPath, tuple[Condition, ...]]] = field(default_factory=list)
     # The source of the argument that each child is called with.
     inputs: dict[ChildPath, str] = field(default_factory=dict)
+    calls: set[ChildPath] = field(default_factory=set)  # of children, and of their methods
 
 
-def reads_weight(parent: nn.Module, path: ChildPath) -> bool:
-    """Whether `parent`, as it is configured, may compute with the weight of its descendant at `path`."""
-    if type(parent) in _CALL_WHEN_TRAINING:
-        return False
+def reader_of_weight(ancestors: Sequence[nn.Module], path: Sequence[str]) -> nn.Module | None:
+    """The first that, as it is configured, may compute with the weight at `path` from the root.
+
+    An ancestor runs its `forward`, and any other method that those above it call.
+    """
     path = tuple("*" if part.isdigit() else part for part in path)
-    return any(
-        read == path and all(_evaluate(test, parent) in (branch, None) for test, branch in conditions)
-        for read, conditions in _usage_of(parent).weight_reads
-    )
+    usages: list[Usage] = []
+    for depth, ancestor in enumerate(ancestors):
+        methods = {x[-1] for above, usage in enumerate(usages) for x in usage.calls if x[:-1] == path[above:depth]}
+        usages.append(_usage_of(ancestor, methods))
+        if type(ancestor) not in _CALL_WHEN_TRAINING and any(
+            read == path[depth:] and all(_evaluate(test, ancestor) in (branch, None) for test, branch in conditions)
+            for read, conditions in usages[-1].weight_reads
+        ):
+            return ancestor
+    return None
 
 
 def children_sharing_input(parent: nn.Module, child: str) -> int:
@@ -52,15 +60,15 @@ def children_sharing_input(parent: nn.Module, child: str) -> int:
     return Counter(inputs.values())[inputs[child]] if child in inputs else 1
 
 
-def _usage_of(module: nn.Module) -> Usage:
+def _usage_of(module: nn.Module, methods: Iterable[str] = ()) -> Usage:
     cls: type = type(module)
-    return _usage_of_class(cls)
+    return _usage_of_class(cls, ("forward", *sorted(methods)))
 
 
 @functools.cache
-def _usage_of_class(cls: type) -> Usage:
-    """Covers `forward` and every method that it can reach."""
-    usage, pending, seen = Usage(), ["forward"], set()
+def _usage_of_class(cls: type, methods: tuple[str, ...]) -> Usage:
+    """Covers these and every method that they can reach."""
+    usage, pending, seen = Usage(), list(methods), set()
     while pending:
         name = pending.pop()
         if name in seen:
@@ -91,8 +99,10 @@ def _scan(function: Any, usage: Usage) -> None:
     for node, outer, conditions in _walk(tree, tree, ()):
         if isinstance(node, ast.Attribute) and node.attr == "weight" and not _only_inspects(outer):
             usage.weight_reads.append((_path_from_self(node.value), conditions))
-        elif isinstance(node, ast.Call) and len(node.args) == 1:
-            usage.inputs[_path_from_self(node.func)] = ast.unparse(node.args[0])
+        elif isinstance(node, ast.Call) and (called := _path_from_self(node.func)):
+            usage.calls.add(called)
+            if len(node.args) == 1:
+                usage.inputs[called] = ast.unparse(node.args[0])
 
 
 def _walk(

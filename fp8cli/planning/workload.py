@@ -8,7 +8,7 @@ from torch import nn
 from fp8cli.fusion.fuse import fusable_blocks
 from fp8cli.hardware.archs import Arch
 from fp8cli.planning.dimensions import config_value, default_sequence
-from fp8cli.planning.layers import Layer
+from fp8cli.planning.layers import BLOCK_KINDS, Layer
 from fp8cli.planning.names import without_wrappers
 from fp8cli.planning.options import PlanOptions
 from fp8cli.planning.recipes import Products, fused_products
@@ -78,9 +78,7 @@ class Workload:
         self.units = _units(model, layers)
         self.parameters = sum(p.numel() for p in model.parameters())
         if options.lora:
-            self.trained = sum(
-                options.lora * (x.in_features + x.out_features) for x in layers if x.kind in ("linear", "conv1d")
-            )
+            self.trained = sum(options.lora * (x.in_features + x.out_features) for x in layers if x.kind in BLOCK_KINDS)
         else:
             self.trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
         self.is_tied = len(list(model.parameters())) < len(list(model.named_parameters(remove_duplicate=False)))
@@ -112,7 +110,7 @@ class Workload:
         return [layer for layer in self.layers if layer.name not in inside]
 
     def is_stored(self, layer: Layer, products: Products) -> bool:
-        return self.options.lora_base == "fp8" and layer.kind in ("linear", "conv1d") and products.forward is not None
+        return self.options.lora_base == "fp8" and layer.kind in BLOCK_KINDS and products.forward is not None
 
 
 def sharing_cast(layer: Layer, products: Products, compiled: bool) -> int:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fp8cli.checkpoints.saving import sync
-from fp8cli.errors import Fp8Error
+from fp8cli.errors import Fp8Error, require_schema
 
 log = logging.getLogger(__name__)
 
@@ -87,8 +87,7 @@ class CheckpointFolder:
 def _state_if_whole(path: Path) -> dict[str, Any] | None:
     try:
         state = json.loads((path / STATE).read_bytes())
-        if state["schema"] != SCHEMA:
-            raise Fp8Error(f"{path} has the schema {state['schema']!r}; this release reads {SCHEMA}. Upgrade fp8cli.")
+        require_schema(path, state["schema"], SCHEMA)
         is_whole = all((path / name).stat().st_size == size for name, size in state["files"].items())
         return state if is_whole and state.keys() >= _KEYS else None
     except (OSError, ValueError, KeyError, TypeError, AttributeError):

@@ -15,7 +15,9 @@ import numpy as np
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from fp8cli.checkpoints.loading import build_model, load_config, load_tokenizer
+from fp8cli.checkpoints.configs import load_config
+from fp8cli.checkpoints.loading import build_model
+from fp8cli.checkpoints.preprocessors import load_tokenizer
 from fp8cli.checkpoints.quantization import refuse_quantized
 from fp8cli.checkpoints.tasks import AUTO_CLASSES, name_classes, own_task
 from fp8cli.data.classes import Classes
@@ -36,7 +38,7 @@ from fp8cli.training.batches import Batch, Batcher, make_batch, make_padded_batc
 from fp8cli.training.config import TrainConfig
 from fp8cli.training.lora import require_peft
 from fp8cli.training.masking import Masker
-from fp8cli.training.step import is_compiled, plan_for_training, sequence_length
+from fp8cli.training.step_plan import is_compiled, plan_for_training, sequence_length
 from fp8cli.training.task import choose_task
 from fp8cli.training.trackers import require_trackers
 

@@ -14,6 +14,7 @@ from torch import nn
 
 from fp8cli import __version__
 from fp8cli.checkpoints.partial import sample_of
+from fp8cli.hardware.archs import dtype_name
 from fp8cli.planning.options import WORKLOAD
 from fp8cli.settings import to_plain
 from fp8cli.training.job import Job
@@ -55,7 +56,7 @@ def describe_run(job: Job, stepper: Stepper, steps: int, rows: int, output: Path
         "plan_file": absolute(job.request.saved.source) if job.request.saved else None,
         "versions": versions(*["peft"] * bool(config.lora)),
         "device": target.gpu.name if target.gpu else "cpu",
-        "dtype": str(stepper.model.dtype).removeprefix("torch."),
+        "dtype": dtype_name(stepper.model.dtype),
         "arch": plan.arch,
         "emulated": plan.emulated,
         "recipe": plan.recipe if plan.float8_layers else "bf16",

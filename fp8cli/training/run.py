@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from fp8cli.checkpoints.loading import load_processor, load_with_head
+from fp8cli.checkpoints.loading import load_with_head
 from fp8cli.checkpoints.partial import loading_shard
+from fp8cli.checkpoints.preprocessors import load_processor
 from fp8cli.distributed.ranks import Ranks
 from fp8cli.errors import Fp8Error, UsageError
 from fp8cli.planning.plan import PLAN_FILE
@@ -30,7 +31,8 @@ from fp8cli.training.packing import Packing
 from fp8cli.training.record import describe_run, model_fingerprint
 from fp8cli.training.resuming import INPUTS, absolute, conflict, require_same_data, require_same_plan
 from fp8cli.training.run_folder import FollowedFolder, RunFolder, check_output, fresh_folder, locked
-from fp8cli.training.step import Stepper, training_dtype
+from fp8cli.training.step import Stepper
+from fp8cli.training.step_plan import training_dtype
 from fp8cli.training.stopping import Stopped, deferring_signals
 from fp8cli.training.trackers import Trackers
 

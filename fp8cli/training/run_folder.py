@@ -24,7 +24,7 @@ from fp8cli.checkpoints.saving import (
     sync,
     write_model,
 )
-from fp8cli.errors import Fp8Error
+from fp8cli.errors import Fp8Error, require_schema
 from fp8cli.planning.plan import Plan
 from fp8cli.training.checkpoint_folder import FOLDER, CheckpointFolder
 
@@ -77,8 +77,7 @@ def read_record(folder: Path) -> dict[str, Any]:
     path = folder / RECORD
     try:
         record = json.loads(path.read_bytes())
-        if record["schema"] != SCHEMA:
-            raise Fp8Error(f"{path} has the schema {record['schema']!r}; this release reads {SCHEMA}. Upgrade fp8cli.")
+        require_schema(path, record["schema"], SCHEMA)
         if not record["config"].keys() >= {"model", "data", "steps", "batch_size", "grad_accum"}:
             raise KeyError("config")
     except (ValueError, KeyError, TypeError, AttributeError) as error:

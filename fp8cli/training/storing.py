@@ -7,6 +7,7 @@ from torch import nn
 
 from fp8cli.float8.stored import StoredLinear, store_together
 from fp8cli.fusion.structure import parts_of
+from fp8cli.planning.layers import BLOCK_KINDS
 from fp8cli.planning.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -17,7 +18,7 @@ def store_base(model: nn.Module, plan: Plan, device: torch.device) -> None:
     dtypes = {
         model.get_submodule(layer.name): getattr(torch, layer.products.forward.dtypes[1])
         for layer in plan.float8_layers
-        if layer.kind in ("linear", "conv1d") and layer.products.forward
+        if layer.kind in BLOCK_KINDS and layer.products.forward
     }
     # A classifier's head is trained whole, and a tied weight has other readers.
     owners = [id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False)]

@@ -13,7 +13,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from transformers.pytorch_utils import Conv1D
 
 import fp8cli
-from fp8cli.float8.operands import watch_float8
+from fp8cli.float8.watching import watch_float8
 from fp8cli.hardware.archs import ARCHS
 from fp8cli.planning.recipes import RECIPES, recipes_of
 from tests.support import forward_backward, sqnr, target_for

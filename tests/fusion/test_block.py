@@ -7,7 +7,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 import fp8cli
-from fp8cli.float8.operands import watch_float8
+from fp8cli.float8.watching import watch_float8
 from fp8cli.fusion import block as fused_block
 from fp8cli.fusion import projection, trial
 from fp8cli.kernels import stacked, swiglu

@@ -146,6 +146,35 @@ def test_looking_at_a_weights_dtype_is_no_bypass():
     assert encoder["linear1"]["action"] == encoder["linear2"]["action"] == "convert"
 
 
+class Mixer(nn.Module):
+    """As Gemma 3n's: it has no forward, and its parent calls its methods."""
+
+    def __init__(self):
+        super().__init__()
+        self.read, self.called = nn.Linear(16, 16), nn.Linear(16, 16)
+
+    def mix(self, x):
+        return self.called(x) @ self.read.weight.clamp(-1, 1)
+
+    def reset(self):
+        self.called.weight.zero_()
+
+
+class Mixing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mixers = nn.ModuleList([Mixer()])
+
+    def forward(self, x):
+        return self.mixers[0].mix(x)
+
+
+def test_a_weight_that_another_method_than_forward_reads_is_left():
+    layers = by_name(fp8cli.plan(Mixing()))
+    assert layers["mixers.0.read"]["reason"] == "Mixer reads its .weight in place of calling it"
+    assert layers["mixers.0.called"]["action"] == "convert"
+
+
 def test_include_and_exclude():
     def names(**options):
         return [layer.name for layer in fp8cli.plan(small_model(), **options).float8_layers]

@@ -10,7 +10,7 @@ from torch import nn
 import fp8cli
 from fp8cli import Fp8Error
 from fp8cli.float8 import scaled_mm
-from fp8cli.float8.operands import watch_float8
+from fp8cli.float8.watching import watch_float8
 from fp8cli.hardware import target
 from fp8cli.hardware.archs import arch_named
 from fp8cli.planning.options import PlanOptions

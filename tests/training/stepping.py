@@ -5,7 +5,8 @@ from fp8cli.planning.planner import settle
 from fp8cli.training.batches import make_batch
 from fp8cli.training.config import StepConfig
 from fp8cli.training.lora import add_adapters
-from fp8cli.training.step import Stepper, plan_for_training
+from fp8cli.training.step import Stepper
+from fp8cli.training.step_plan import plan_for_training
 
 
 def make_stepper(model, planning=None, **settings):

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from fp8cli.float8.ops import define_op
 from fp8cli.float8.probe import apart_from_the_caller
 from fp8cli.kernels import weighted_swiglu as twins
 from fp8cli.kernels.dispatch import kernels_for
@@ -45,21 +46,22 @@ class _WeightedSwiglu(torch.autograd.Function):
         return grad_gate_up, grad_weights, None
 
 
-def _define(name: str, function: str, schema: str) -> None:
-    def run(*arguments: Any) -> Any:
-        *tensors, emulated = arguments
-        return getattr(kernels_for(twins, tensors[0], emulated), function)(*(x.contiguous() for x in tensors))
+def _forward(gate_up: torch.Tensor, weights: torch.Tensor, emulated: bool) -> torch.Tensor:
+    return kernels_for(twins, gate_up, emulated).forward(gate_up.contiguous(), weights.contiguous())
 
-    _library.define(name + schema)
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"fp8cli::{name}", lambda *x: getattr(twins, function)(*x[:-1]), lib=_library)
+
+def _backward(gradient: torch.Tensor, gate_up: torch.Tensor, weights: torch.Tensor, emulated: bool) -> Any:
+    return kernels_for(twins, gate_up, emulated).backward(*(x.contiguous() for x in (gradient, gate_up, weights)))
 
 
 # Opaque, as the compiler makes two slower kernels of the backward pass.
-_library = torch.library.Library("fp8cli", "FRAGMENT")
-_define("weighted_swiglu", "forward", "(Tensor gate_up, Tensor weights, bool emulated) -> Tensor")
-_define(
-    "weighted_swiglu_backward",
-    "backward",
-    "(Tensor gradient, Tensor gate_up, Tensor weights, bool emulated) -> (Tensor, Tensor)",
+define_op(
+    "weighted_swiglu(Tensor gate_up, Tensor weights, bool emulated) -> Tensor",
+    _forward,
+    lambda gate_up, *_: gate_up.new_empty((gate_up.shape[0], gate_up.shape[1] // 2)),
+)
+define_op(
+    "weighted_swiglu_backward(Tensor gradient, Tensor gate_up, Tensor weights, bool emulated) -> (Tensor, Tensor)",
+    _backward,
+    lambda _gradient, gate_up, weights, _: (gate_up.new_empty(gate_up.shape), weights.new_empty(weights.shape)),
 )

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from fp8cli.float8.experts.operands import GroupedOperand
+from fp8cli.float8.ops import define_op
 from fp8cli.float8.scaled_mm import FAST_ACCUMULATION_LIMIT, scaled_product
 from fp8cli.float8.spec import Format, Spec, is_emulated
 from fp8cli.hardware.archs import MULTIPLE, arch_named
@@ -125,11 +126,10 @@ def _empty_product(a: torch.Tensor, _a_scale: Any, b: torch.Tensor, _b_scale: An
     return a.new_empty((first.shape[0], *sizes), dtype=dtype)
 
 
-_library = torch.library.Library("fp8cli", "FRAGMENT")
-_library.define(
+define_op(
     "grouped_product(Tensor a, Tensor? a_scale, Tensor b, Tensor? b_scale, Tensor[] groups, SymInt[] sizes, "
     "ScalarType dtype, bool sums, str arch, bool emulated, bool is_grouped) -> Tensor",
-    tags=(torch.Tag.needs_exact_strides,),
+    _product,
+    _empty_product,
+    exact_strides=True,
 )
-_library.impl("grouped_product", _product, "CompositeExplicitAutograd")
-torch.library.register_fake("fp8cli::grouped_product", _empty_product, lib=_library)

@@ -81,7 +81,7 @@ class Float8Experts(Float8Layer):
     bias = None
 
     @property
-    def weight(self) -> Any:  # type: ignore[override]
+    def weight(self) -> Any:
         """Every float8 layer has one. This is the first projection's."""
         return getattr(self, projection_names(self)[0])
 

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 
 from fp8cli.float8.experts import mx
-from fp8cli.float8.operands import require_arch, watchers
+from fp8cli.float8.operands import require_arch
+from fp8cli.float8.ops import define_op
 from fp8cli.float8.spec import Format, Spec, is_emulated
+from fp8cli.float8.watching import tell_watchers
 from fp8cli.kernels import grouped
 from fp8cli.kernels.dispatch import kernels_for
 from fp8cli.kernels.grouped import Groups
@@ -60,8 +62,7 @@ def _cast(
     emulated: bool,
 ) -> Sequence[torch.Tensor]:
     if owner is not None:
-        for watcher in watchers:
-            watcher(owner, x if gathers else owner)  # they count the tokens of anything but a weight
+        tell_watchers(owner, x if gathers else owner)  # they count the tokens of anything but a weight
     if not emulated:
         require_arch(x, arch)
     layouts = Layouts(straight, transposed, multiple=multiple)
@@ -76,10 +77,9 @@ def _empty_cast(x: torch.Tensor, groups: Sequence[torch.Tensor], _owner: Any, _g
     return list((grouped if grain == "row" else mx).empty_cast(x, Groups(*groups), dtype, layouts))
 
 
-_library = torch.library.Library("fp8cli", "FRAGMENT")
-_library.define(
+define_op(
     "grouped_cast(Tensor x, Tensor[] groups, Tensor? owner, bool gathers, str grain, ScalarType dtype, int multiple, "
-    "bool straight, bool transposed, str arch, bool emulated) -> Tensor[]"
+    "bool straight, bool transposed, str arch, bool emulated) -> Tensor[]",
+    _cast,
+    _empty_cast,
 )
-_library.impl("grouped_cast", _cast, "CompositeExplicitAutograd")
-torch.library.register_fake("fp8cli::grouped_cast", _empty_cast, lib=_library)

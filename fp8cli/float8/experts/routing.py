@@ -2,6 +2,7 @@
 
 import torch
 
+from fp8cli.float8.ops import define_op
 from fp8cli.kernels.grouped import BAND, Groups
 
 
@@ -37,7 +38,4 @@ def _empty_groups(choices: torch.Tensor, experts: int) -> list[torch.Tensor]:
     return [*vectors, choices.new_empty(choices.shape, dtype=torch.int64)]
 
 
-_library = torch.library.Library("fp8cli", "FRAGMENT")
-_library.define("route(Tensor choices, SymInt experts) -> Tensor[]")
-_library.impl("route", _route, "CompositeExplicitAutograd")
-torch.library.register_fake("fp8cli::route", _empty_groups, lib=_library)
+define_op("route(Tensor choices, SymInt experts) -> Tensor[]", _route, _empty_groups)

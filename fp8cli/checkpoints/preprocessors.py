@@ -1,0 +1,38 @@
+"""Loads a model's tokenizer, or its processor."""
+
+import logging
+from typing import Any
+
+import transformers
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+
+from fp8cli.errors import Fp8Error, first_line
+
+log = logging.getLogger(__name__)
+
+
+def load_tokenizer(model: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
+    remedy = "Put the model's tokenizer files beside its config.json."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise Fp8Error(
+                f"The tokenizer of {model} is code of its own. Read it, then add --trust-remote-code."
+            ) from error
+        raise Fp8Error(f"Cannot load the tokenizer of {model}: {first_line(error)}. {remedy}") from error
+    # Without its files, transformers may build one that knows little more than its special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise Fp8Error(f"{model} has no tokenizer. {remedy}")
+    return tokenizer
+
+
+def load_processor(model: str, loaded: PreTrainedModel, trust_remote_code: bool = False) -> Any | None:
+    """For a model that takes more than text: its processor, tokenizer included, to be saved with it."""
+    if loaded.main_input_name == "input_ids" and not loaded.config.sub_configs:
+        return None
+    try:
+        return transformers.AutoProcessor.from_pretrained(model, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        log.warning("No processor is saved with the model: %s.", first_line(error))
+        return None

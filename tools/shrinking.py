@@ -1,0 +1,78 @@
+"""Small copies of any architecture's default config, by the usual names of its sizes."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+VOCABULARY = 512
+_DEPTH = r"(num|n)_(\w+_)?layers?|(encoder|decoder)_layers|depth|num_blocks"
+_NOT_DEPTH = r".*(shared|dense|nextn|mtp|window|merge|expert|conv|feat).*"
+# The most that each may be. No head or product depends on these.
+_FREE = {
+    r"(\w+_)?vocab(_size(_\w+)?)?": VOCABULARY,
+    r"(\w+_)?intermediate_(size|dim)(_\w+)?|\w*ffn_(dim|hidden_size)|d_ff|dff|d_inner|n_inner": 96,
+    r"(moe_)?(num|n)_(local_|routed_)?experts|zero_expert_num": 8,
+    r"num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts|n_group|topk_group|num_expert_group": 2,
+    r"first_k_dense_replace|num_dense_layers|moe_layer_start_index": 1,
+    r"num_kv_shared_layers|num_nextn_predict_layers": 0,
+    r"ngram_vocab_size_ratio": 1,
+    r"(mamba_)?chunk_size": 16,
+}
+# For default configs that leave these unset, and so do not build.
+_IF_UNSET = {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+_WIDTH = r"hidden_size|d_model|n_embd|emb_dim|embed_dim|hidden_dim|embedding_dim|word_embed_proj_dim|lru_width"
+_HEADS = r"(\w+_)?(num|n)_(\w+_)?heads?|\w+_attention_heads"
+
+
+def shrunken(config: PreTrainedConfig) -> Iterator[dict[str, Any]]:
+    """Settings to try, the smallest first. Not every size can be changed in every architecture."""
+    for settings in (config.to_dict(), _completed(config.to_dict())):
+        for heads in (2, 4, 8, None):
+            for is_shallow in (True, False):
+                yield _shrink(settings, heads, is_shallow)
+
+
+def _completed(settings: dict[str, Any]) -> dict[str, Any]:
+    settings = {key: _completed(x) if isinstance(x, dict) else x for key, x in settings.items()}
+    heads, depth = settings.get("num_attention_heads"), settings.get("num_hidden_layers") or 0
+    values = _IF_UNSET | {"num_key_value_heads": heads, "head_dim": 64, "layer_types": ["full_attention"] * depth}
+    values |= {"default_language": next(iter(settings.get("languages") or ()), None)}
+    settings |= {key: value for key, value in values.items() if settings.get(key, "") is None}
+    return settings | ({"is_decoder": True} if "is_decoder" in settings else {})
+
+
+def _shrink(settings: dict[str, Any], heads: int | None, is_shallow: bool) -> dict[str, Any]:
+    """Width and heads are divided alike, so that a head keeps its size."""
+    settings = {key: _shrink(x, heads, is_shallow) if isinstance(x, dict) else x for key, x in settings.items()}
+
+    def named(pattern: str) -> dict[str, int]:
+        return {key: x for key, x in settings.items() if type(x) is int and re.fullmatch(pattern, str(key))}
+
+    for pattern, most in _FREE.items():
+        settings |= {key: min(x, most) for key, x in named(pattern).items()}
+    settings |= {key: x % (VOCABULARY // 2) for key, x in named(r"\w+_token_(id|index)").items() if x >= VOCABULARY}
+    if heads:
+        now = next(iter(named(r"num_attention_heads|n_heads?|num_heads|decoder_attention_heads").values()), 16)
+        for key, size in named(f"{_WIDTH}|{_HEADS}").items():
+            settings[key] = max(size * heads // max(now, heads), 1)
+    # Large weights would amplify any rounding.
+    settings |= {key: min(settings[key], 0.02) for key in ("initializer_range", "init_std") if settings.get(key)}
+    for key, depth in named(_DEPTH).items() if is_shallow else ():
+        if not re.fullmatch(_NOT_DEPTH, key):
+            _cut_depth(settings, key, depth)
+    return settings
+
+
+def _cut_depth(settings: dict[str, Any], key: str, depth: int) -> None:
+    """To the first layers, enough for one of each kind."""
+    by_layer = {name: x for name, x in settings.items() if isinstance(x, list) and len(x) == depth > 4}
+    firsts = [x.index(kind) for x in by_layer.values() for kind in x if isinstance(kind, str)]
+    settings[key] = min(depth, max(4, max(firsts, default=0) + 1))
+    settings.update({name: x[: settings[key]] for name, x in by_layer.items()})
+    for name, value in settings.items():
+        if name == "per_layer_config" and isinstance(value, dict):
+            settings[name] = {index: own for index, own in value.items() if int(index) < settings[key]}
+        elif re.fullmatch(r"\w+_(layers|layer_ids)", name) and isinstance(value, list) and name not in by_layer:
+            settings[name] = [index for index in value if type(index) is not int or index < settings[key]]

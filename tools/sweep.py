@@ -1,0 +1,173 @@
+"""Tries every architecture of the installed transformers. Needs no GPU and no network.
+
+Each one that builds from its default config is inspected. Each causal one is also shrunk and, if that copy runs in
+bf16, run forward and backward with all layers in float8. It fails if fp8 fails where transformers alone does not.
+"""
+
+import argparse
+import copy
+import functools
+import inspect
+import json
+import logging
+import multiprocessing
+import os
+import sys
+import tempfile
+import warnings
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+logging.disable(logging.CRITICAL)
+
+import torch
+import transformers
+from shrinking import shrunken
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig
+from typer.testing import CliRunner
+
+import fp8cli
+from fp8cli.checkpoints.loading import build_model
+from fp8cli.cli import app
+from fp8cli.errors import first_line
+from fp8cli.float8.proof import prove_float8_ran
+from fp8cli.float8.watching import watch_float8
+from fp8cli.planning.layers import Layer, find_layers
+
+MOST_PARAMETERS = 300e6
+MOST_LOSS_CHANGE, MOST_LAYER_ERROR = 0.05, 0.15
+# For one minus the gradient's cosine. Some random models amplify any rounding, so each is its own yardstick.
+LEAST_ALLOWED, MOST_TIMES_SENSITIVITY = 0.02, 5
+IDS = torch.arange(48).view(2, 24) * 7 % 97 + 3
+
+
+class Outcome(NamedTuple):
+    stage: str
+    status: str  # passed, failed, or not tried
+    detail: str = ""
+
+
+def inspected(config: PreTrainedConfig) -> Outcome:
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            build_model(config, "meta", torch.bfloat16)
+            config.save_pretrained(folder)
+            transformers.AutoConfig.from_pretrained(folder)
+        except Exception as error:
+            return Outcome("inspect", "not tried", first_line(error.__cause__ or error))
+        for flags in (["--arch", "h100"], ["--json"]):
+            result = CliRunner().invoke(app, ["inspect", folder, *flags])
+            if result.exit_code:
+                return Outcome("inspect", "failed", result.stderr.strip().splitlines()[-1])
+    return Outcome("inspect", "passed", f"coverage {json.loads(result.stdout)['coverage']:.0%}")
+
+
+def small_model(config: PreTrainedConfig) -> Any:
+    """The first copy that runs in bf16. Raises what the first one did, if none does."""
+    errors = []
+    for settings in shrunken(config):
+        try:
+            with torch.device("meta"):
+                size = AutoModelForCausalLM.from_config(type(config).from_dict(settings)).num_parameters()
+            if size > MOST_PARAMETERS:
+                raise ValueError(f"it still has {size:,} parameters")
+            torch.manual_seed(0)
+            options = {"dtype": torch.bfloat16, "experts_implementation": "eager"}  # grouped ones refuse odd sizes
+            model = AutoModelForCausalLM.from_config(type(config).from_dict(settings), **options).train()
+            if not all(x.isfinite().all() for x in loss_and_gradient(model)):
+                raise ValueError("its loss or gradient is not finite")
+            return model
+        except Exception as error:
+            errors.append(error.with_traceback(None))
+    raise errors[0]
+
+
+def loss_and_gradient(model: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    torch.manual_seed(0)  # for dropout
+    model.zero_grad()
+    logits = model(input_ids=IDS, use_cache=False).logits
+    loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), IDS.flip(1).flatten())
+    loss.backward()
+    gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters()]
+    return loss.detach(), torch.cat([gradient.flatten() for gradient in gradients]).float()
+
+
+def run_in_float8(config: PreTrainedConfig) -> Outcome:
+    try:
+        model = small_model(config)
+    except Exception as error:
+        return Outcome("float8", "not tried", first_line(error))
+    exact_loss, exact = loss_and_gradient(model)
+    sensitivity = distance(loss_and_gradient(with_rounded_weights(model))[1], exact)
+    try:
+        layers = {layer.name: layer for layer in find_layers(model)}
+        plan = fp8cli.convert(model, arch="sm90", emulate=True, layers="all")
+        for name in (layer.name for layer in plan.float8_layers):
+            model.get_submodule(name).register_forward_hook(functools.partial(check_call, layers[name]))
+        with watch_float8() as seen:
+            loss, gradient = loss_and_gradient(model)
+        ran = prove_float8_ran(model, plan, seen)
+    except Exception as error:
+        return Outcome("float8", "failed", first_line(error))
+    change, off = loss / exact_loss - 1, distance(gradient, exact)
+    is_close = abs(change) <= MOST_LOSS_CHANGE and off <= LEAST_ALLOWED + MOST_TIMES_SENSITIVITY * sensitivity
+    detail = f"{ran} of {len(plan.layers)} layers ran, loss {change:+.2%}, gradient cosine {1 - off:.3f}"
+    return Outcome("float8", "passed" if is_close else "failed", f"{detail} ({1 - sensitivity:.3f} from weights alone)")
+
+
+def distance(gradient: torch.Tensor, exact: torch.Tensor) -> float:
+    return 1 - torch.cosine_similarity(gradient.double(), exact.double(), dim=0, eps=0).item()
+
+
+def with_rounded_weights(model: Any) -> Any:
+    """A stock model whose matrices have float8's three bits."""
+    model = copy.deepcopy(model)
+    for weight in (parameter.data for parameter in model.parameters() if parameter.ndim > 1):
+        mantissa, exponent = weight.float().frexp()
+        weight.copy_(torch.ldexp((mantissa * 16).round() / 16, exponent))
+    return model
+
+
+def check_call(layer: Layer, module: Any, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
+    """Against the layer's own code, on the same input. That holds even where the model amplifies every error."""
+    with torch.no_grad():
+        exact = inspect.unwrap(module.plain_class.forward)(module, *inputs).float()
+        if not (output - exact).norm() <= MOST_LAYER_ERROR * exact.norm():
+            raise ValueError(f"the output of {layer.name} is off by {(output - exact).norm() / exact.norm():.0%}")
+    if layer.stack and inputs[1].shape[1] != round(planned := layer.token_share * layer.stack.experts):
+        raise ValueError(f"a token gets {inputs[1].shape[1]} experts of {layer.name}, and the plan counts {planned:g}")
+
+
+def sweep(name: str) -> list[Outcome]:
+    warnings.simplefilter("ignore")
+    try:
+        config = CONFIG_MAPPING[name]()
+    except Exception as error:
+        return [Outcome("inspect", "not tried", first_line(error))]
+    return [inspected(config), *([run_in_float8(config)] if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else [])]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", help="model types; default: all")
+    parser.add_argument("--processes", type=int, default=2)
+    arguments = parser.parse_args()
+    names, counts = arguments.names or sorted(CONFIG_MAPPING.keys()), Counter[tuple[str, str]]()
+    with ProcessPoolExecutor(arguments.processes, multiprocessing.get_context("spawn")) as pool:
+        for name, outcomes in zip(names, pool.map(sweep, names), strict=True):
+            for stage, status, detail in outcomes:
+                counts[stage, status] += 1
+                print(f"{name:<36}{stage:<9}{status:<11}{detail}", flush=True)
+    print(f"transformers {transformers.__version__}, {len(names)} architectures")
+    for stage in ("inspect", "float8"):
+        print(
+            f"{stage}: "
+            + ", ".join(f"{counts[stage, status]} {status}" for status in ("passed", "failed", "not tried"))
+        )
+    sys.exit(any(status == "failed" and count for (_, status), count in counts.items()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,4 @@
-"""Trains a Llama from random weights on Python's standard library, in each recipe and in bf16, and compares them.
+"""Trains a model from random weights on Python's standard library, in each recipe and in bf16, and compares them.
 
     python benchmarks/convergence.py WORK_DIR --seeds 0 1 2
 
@@ -15,18 +15,25 @@ from pathlib import Path
 
 import torch
 from tokenizers import ByteLevelBPETokenizer
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from fp8cli.hardware.target import resolve_target
 from fp8cli.planning.recipes import recipes_of
 
 VOCABULARY = 8192
 HELD_OUT_SHARE = 0.05
+MODELS = {
+    "llama": {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 8, "num_attention_heads": 16},
+    "mixtral": {
+        "hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 6, "num_attention_heads": 8,
+        "num_local_experts": 8, "output_router_logits": True, "router_aux_loss_coef": 0.01,
+    },
+}
 # Beside the recipes, which convert every layer.
-VARIANTS = {"defaults": [], "adamw-8bit": ["--optimizer", "adamw-8bit"]}
+VARIANTS = {"defaults": [], "all": ["--layers", "all"], "adamw-8bit": ["--optimizer", "adamw-8bit"]}
 
 
-def prepare(work: Path) -> int:
+def prepare(work: Path, model_type: str) -> int:
     """Writes the data, split by file, and the untrained model with its tokenizer. Returns the parameter count."""
     library = Path(sysconfig.get_path("stdlib"))
     files = sorted(path for path in library.rglob("*.py") if not {"site-packages", "dist-packages"} & set(path.parts))
@@ -43,8 +50,8 @@ def prepare(work: Path) -> int:
     fast = PreTrainedTokenizerFast(tokenizer_file=str(work / "tokenizer.json"), eos_token="<eos>")
     fast.save_pretrained(work / "model")
     torch.manual_seed(0)
-    shape = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 8, "num_attention_heads": 16}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, bos_token_id=0, eos_token_id=0, **shape))
+    tokens = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 0}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **tokens, **MODELS[model_type]))
     model.bfloat16().save_pretrained(work / "model")
     return model.num_parameters()
 
@@ -56,6 +63,7 @@ def flags_of(name: str) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
+    parser.add_argument("--model", choices=MODELS, default="llama")
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--recipes", nargs="+", help=f"or {', '.join(VARIANTS)}; default: all that this GPU has")
@@ -63,7 +71,7 @@ def main() -> None:
     recipes = arguments.recipes or recipes_of(resolve_target("auto").arch)
     work = arguments.work.resolve()
     work.mkdir(parents=True)
-    print(f"{prepare(work):,} parameters", flush=True)
+    print(f"{prepare(work, arguments.model):,} parameters", flush=True)
 
     command = [sys.executable, "-m", "fp8cli", "train", work / "model", "--steps", arguments.steps]
     command += ["--data", work / "train.jsonl", "--eval-data", work / "eval.jsonl"]

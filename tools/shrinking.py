@@ -22,7 +22,12 @@ _FREE = {
 }
 # For default configs that leave these unset, and so do not build.
 _IF_UNSET = {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+_IF_UNSET |= {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 64, "indexer_budget": 16}
+_IF_UNSET |= {"indexer_compress_ratio": 4, "clip_qkv": 8.0}
+# Defaults that keep a model from training on a few tokens.
+_IF_PRESENT = {"is_decoder": True, "axial_pos_embds": False, "hash_seed": 0, "num_buckets": 2}
 _WIDTH = r"hidden_size|d_model|n_embd|emb_dim|embed_dim|hidden_dim|embedding_dim|word_embed_proj_dim|lru_width"
+_WIDTH += r"|attention_hidden_size|adapter_(in|out)(_dim|put_size)"
 _HEADS = r"(\w+_)?(num|n)_(\w+_)?heads?|\w+_attention_heads"
 
 
@@ -30,8 +35,8 @@ def shrunken(config: PreTrainedConfig) -> Iterator[dict[str, Any]]:
     """Settings to try, the smallest first. Not every size can be changed in every architecture."""
     for settings in (config.to_dict(), _completed(config.to_dict())):
         for heads in (2, 4, 8, None):
-            for is_shallow in (True, False):
-                yield _shrink(settings, heads, is_shallow)
+            for each_kind in (1, 2, None):
+                yield _shrink(settings, heads, each_kind)
 
 
 def _completed(settings: dict[str, Any]) -> dict[str, Any]:
@@ -40,12 +45,14 @@ def _completed(settings: dict[str, Any]) -> dict[str, Any]:
     values = _IF_UNSET | {"num_key_value_heads": heads, "head_dim": 64, "layer_types": ["full_attention"] * depth}
     values |= {"default_language": next(iter(settings.get("languages") or ()), None)}
     settings |= {key: value for key, value in values.items() if settings.get(key, "") is None}
-    return settings | ({"is_decoder": True} if "is_decoder" in settings else {})
+    if "kv_n_heads" in settings:
+        settings["rope_theta"] = 10000.0
+    return settings | {key: value for key, value in _IF_PRESENT.items() if key in settings}
 
 
-def _shrink(settings: dict[str, Any], heads: int | None, is_shallow: bool) -> dict[str, Any]:
+def _shrink(settings: dict[str, Any], heads: int | None, each_kind: int | None) -> dict[str, Any]:
     """Width and heads are divided alike, so that a head keeps its size."""
-    settings = {key: _shrink(x, heads, is_shallow) if isinstance(x, dict) else x for key, x in settings.items()}
+    settings = {key: _shrink(x, heads, each_kind) if isinstance(x, dict) else x for key, x in settings.items()}
 
     def named(pattern: str) -> dict[str, int]:
         return {key: x for key, x in settings.items() if type(x) is int and re.fullmatch(pattern, str(key))}
@@ -59,16 +66,17 @@ def _shrink(settings: dict[str, Any], heads: int | None, is_shallow: bool) -> di
             settings[key] = max(size * heads // max(now, heads), 1)
     # Large weights would amplify any rounding.
     settings |= {key: min(settings[key], 0.02) for key in ("initializer_range", "init_std") if settings.get(key)}
-    for key, depth in named(_DEPTH).items() if is_shallow else ():
-        if not re.fullmatch(_NOT_DEPTH, key):
-            _cut_depth(settings, key, depth)
+    for key, depth in named(_DEPTH).items():
+        if each_kind and not re.fullmatch(_NOT_DEPTH, key):
+            _cut_depth(settings, key, depth, each_kind)
     return settings
 
 
-def _cut_depth(settings: dict[str, Any], key: str, depth: int) -> None:
-    """To the first layers, enough for one of each kind."""
+def _cut_depth(settings: dict[str, Any], key: str, depth: int, each_kind: int) -> None:
+    """To the first layers, enough for so many of each kind."""
     by_layer = {name: x for name, x in settings.items() if isinstance(x, list) and len(x) == depth > 4}
-    firsts = [x.index(kind) for x in by_layer.values() for kind in x if isinstance(kind, str)]
+    kinds = [x for x in by_layer.values() if isinstance(x[0], str)]
+    firsts = [index for x in kinds for index, kind in enumerate(x) if x[:index].count(kind) < each_kind]
     settings[key] = min(depth, max(4, max(firsts, default=0) + 1))
     settings.update({name: x[: settings[key]] for name, x in by_layer.items()})
     for name, value in settings.items():

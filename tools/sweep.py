@@ -34,13 +34,14 @@ from fp8cli.cli import app
 from fp8cli.errors import first_line
 from fp8cli.float8.proof import prove_float8_ran
 from fp8cli.float8.watching import watch_float8
+from fp8cli.planning.experts import weights_of
 from fp8cli.planning.layers import Layer, find_layers
 
 MOST_PARAMETERS = 300e6
 MOST_LOSS_CHANGE, MOST_LAYER_ERROR = 0.05, 0.15
 # For one minus the gradient's cosine. Some random models amplify any rounding, so each is its own yardstick.
 LEAST_ALLOWED, MOST_TIMES_SENSITIVITY = 0.02, 5
-IDS = torch.arange(48).view(2, 24) * 7 % 97 + 3
+IDS = torch.arange(48).view(2, 24) * 7 % 89 + 10  # no padding token, whose embedding starts as zeros
 
 
 class Outcome(NamedTuple):
@@ -132,10 +133,20 @@ def with_rounded_weights(model: Any) -> Any:
 
 def check_call(layer: Layer, module: Any, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
     """Against the layer's own code, on the same input. That holds even where the model amplifies every error."""
-    with torch.no_grad():
-        exact = inspect.unwrap(module.plain_class.forward)(module, *inputs).float()
-        if not (output - exact).norm() <= MOST_LAYER_ERROR * exact.norm():
-            raise ValueError(f"the output of {layer.name} is off by {(output - exact).norm() / exact.norm():.0%}")
+    x, *routing = (tensor.detach() for tensor in inputs)
+    dy = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output)
+
+    @torch.enable_grad()
+    def results(forward: Any) -> list[torch.Tensor]:
+        y = forward(module, x.requires_grad_(), *routing)
+        return [y.float(), *(part.float() for part in torch.autograd.grad(y, [x, *weights_of(module)], dy))]
+
+    pairs = zip(results(type(module).forward), results(inspect.unwrap(module.plain_class.forward)), strict=True)
+    for index, (actual, exact) in enumerate(pairs if x.numel() else ()):
+        if not (error := (actual - exact).norm()) <= MOST_LAYER_ERROR * exact.norm():
+            raise ValueError(
+                f"{'a gradient' if index else 'the output'} of {layer.name} is {error / exact.norm():.0%} off"
+            )
     if layer.stack and inputs[1].shape[1] != round(planned := layer.token_share * layer.stack.experts):
         raise ValueError(f"a token gets {inputs[1].shape[1]} experts of {layer.name}, and the plan counts {planned:g}")
 

@@ -25,8 +25,13 @@ HELD_OUT_SHARE = 0.05
 MODELS = {
     "llama": {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 8, "num_attention_heads": 16},
     "mixtral": {
-        "hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 6, "num_attention_heads": 8,
-        "num_local_experts": 8, "output_router_logits": True, "router_aux_loss_coef": 0.01,
+        "hidden_size": 512,
+        "intermediate_size": 1408,
+        "num_hidden_layers": 6,
+        "num_attention_heads": 8,
+        "num_local_experts": 8,
+        "output_router_logits": True,
+        "router_aux_loss_coef": 0.01,
     },
 }
 # Beside the recipes, which convert every layer.

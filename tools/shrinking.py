@@ -22,7 +22,7 @@ _FREE = {
 }
 # For default configs that leave these unset, and so do not build.
 _IF_UNSET = {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
-_IF_UNSET |= {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 64, "indexer_budget": 16}
+_IF_UNSET |= {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_budget": 16}
 _IF_UNSET |= {"indexer_compress_ratio": 4, "clip_qkv": 8.0}
 # Defaults that keep a model from training on a few tokens.
 _IF_PRESENT = {"is_decoder": True, "axial_pos_embds": False, "hash_seed": 0, "num_buckets": 2}

@@ -44,6 +44,7 @@ ADAPTER_BYTES = 8.0  # likewise
 HOST_SECONDS = {True: 310e-6, False: 660e-6}
 FLOAT8_HOST_SECONDS = {True: 490e-6, False: 710e-6}  # on top, for a float8 layer
 FUSED_HOST_SECONDS = 5.5e-3  # for a whole block
+EXPERTS_HOST_SECONDS = {False: 2e-3, True: 5e-3}  # keyed by float8
 ADAPTER_HOST_FACTOR = 1.8
 FUSED_KERNELS = 26  # beside its products
 # Another framework's loop waits for the GPU in every step, so the host cannot launch a forward pass ahead of it.
@@ -234,6 +235,8 @@ class CostModel:
         work, for_a_block = self.work, FUSED_HOST_SECONDS * (ADAPTER_HOST_FACTOR if self.options.lora else 1)
         launching = [(block.layers[0], for_a_block) for block in work.fused(chosen)]
         for layer in work.unfused(chosen):
-            launching.append((layer, HOST_SECONDS[compiled] + FLOAT8_HOST_SECONDS[compiled] * any(chosen[layer.name])))
+            is_float8 = any(chosen[layer.name])
+            plain = HOST_SECONDS[compiled] + FLOAT8_HOST_SECONDS[compiled] * is_float8
+            launching.append((layer, EXPERTS_HOST_SECONDS[is_float8] if layer.stack else plain))
         host = sum((work.forward_passes(layer) + 2) / 3 * seconds for layer, seconds in launching)
         return host * (FRAMEWORK_HOST_FACTOR[compiled] if self.in_framework else 1)

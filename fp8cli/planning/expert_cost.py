@@ -20,8 +20,9 @@ KERNEL_SECONDS, KERNELS = 4e-6, 60  # for sorting the tokens, and all else that 
 # Without a grouped product, the host launches one for each expert, and the GPU waits.
 LOOPED_SECONDS = {False: 20e-6, True: 45e-6}  # keyed by float8
 # Keyed by --compile. Bytes for each value of a row that is as wide as the model, and as an expert's inside.
-BF16_BYTES = {True: (16.0, 16.0), False: (60.0, 36.0)}
-GATE_BYTES = 16.0  # in float8, for SwiGLU; any other gate takes more
+BF16_BYTES = {True: (19.0, 14.0), False: (40.0, 48.0)}
+GATE_BYTES = 16.0  # in float8, for SwiGLU
+OWN_GATE_BYTES = {True: 10.0, False: 155.0}  # on top, in either: gpt-oss's, with its biases
 
 
 def seconds_of_experts(
@@ -35,7 +36,7 @@ def seconds_of_experts(
 ) -> float:
     """`peaks` are the datasheet's rates, for bf16 and float8."""
     assert layer.stack
-    count, projections = layer.stack
+    count, projections, has_own_gate = layer.stack
     (width, _), (inner, _) = projections
     rows, passes, trains = _rows(work, layer), work.forward_passes(layer), work.trains(layer)
     tiled = max(rows + count * BAND / 2, count * BAND)
@@ -49,6 +50,7 @@ def seconds_of_experts(
             seconds += times * (each + count * LOOPED_SECONDS[bool(product)] * (not is_grouped))
 
     share = (passes + 2) / 3
+    seconds += share * rows * inner * OWN_GATE_BYTES[compiled] * has_own_gate / bandwidth
     if not any(products):
         return seconds + share * rows * (BF16_BYTES[compiled][0] * width + BF16_BYTES[compiled][1] * inner) / bandwidth
     # A cast reads twice, and writes each layout. A sum reads once.
@@ -68,7 +70,8 @@ def saved_by_experts(work: Workload, layer: Layer, products: Products, is_sharde
         return 2 * rows * (gate_up + width + (width + inner) * trains + inner * eager)
     for_grad_weight = (width + inner) * trains * (1 if products.grad_weight else 2)
     kept = layer.weights * bool(products.grad_input and trains and not is_sharded)
-    return kept + (rows + layer.stack.experts * BAND) * (2 * gate_up + for_grad_weight)
+    for_gate = 8 * inner * eager * layer.stack.has_own_gate
+    return kept + (rows + layer.stack.experts * BAND) * (2 * gate_up + for_grad_weight + for_gate)
 
 
 def passing_in_experts(work: Workload, layer: Layer, products: Products) -> float:

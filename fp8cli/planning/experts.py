@@ -18,6 +18,7 @@ class Stack(NamedTuple):
 
     experts: int
     projections: tuple[tuple[int, int], tuple[int, int]]  # the in and out features of each
+    has_own_gate: bool  # the model's, in place of the registry's
 
 
 def projection_names(module: Any) -> tuple[str, str]:
@@ -41,7 +42,8 @@ def stack_of(module: Any) -> Stack | None:
     if not weights or not all(isinstance(weight, torch.Tensor) and weight.ndim == 3 for weight in weights):
         return None
     first, second = ((x.shape[1], x.shape[2]) if module.is_transposed else (x.shape[2], x.shape[1]) for x in weights)
-    return Stack(len(weights[0]), (first, second))
+    has_own_gate = module._apply_gate.__module__ != ALL_EXPERTS_FUNCTIONS.__module__
+    return Stack(len(weights[0]), (first, second), has_own_gate)
 
 
 @functools.cache

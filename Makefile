@@ -5,6 +5,7 @@ TORCH ?= torch==2.13.0
 ARGS ?= train --arch auto
 
 BIN := $(VENV)/bin
+SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 .PHONY: run test test-gpu sweep lint wheel
 
@@ -41,16 +42,17 @@ $(VENV)/.runtime: pyproject.toml
 	touch $@
 
 # A GPU build of torch brings its own Triton. A CPU build has none; this one compiles the kernels ahead of time.
+# The tests start hundreds of Pythons, which the .pth file spares a second of garbage collection as they exit.
 $(VENV)/.dev: $(VENV)/.runtime
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	$(BIN)/python -c 'import triton' 2>/dev/null || [ "$$(uname)" != Linux ] || $(BIN)/pip install --quiet 'triton==3.7.1'
+	echo 'import atexit, gc; atexit.register(gc.freeze)' > "$$($(BIN)/python $(SITE_PACKAGES))/quick_exit.pth"
 	touch $@
 
 # Frameworks whose requirements clash with ours get an environment each. What they do not replace comes from $(VENV).
 # torchtitan comes without its own, which are mostly for its trainer.
 PACKAGES_torchtune := torchtune==0.6.1 torchao==0.15.0
 PACKAGES_torchtitan := --no-deps torchtitan==0.3.0 spmd_types==0.2.3 tyro docstring_parser typeguard
-SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 $(VENV)/envs/%/.ready: $(VENV)/.dev
 	$(BIN)/python -m venv --without-pip $(@D)

@@ -1,6 +1,8 @@
 """The `fp8` command, and the one place where errors become messages. Imports no torch."""
 
+import atexit
 import functools
+import gc
 import logging
 import os
 import sys
@@ -101,4 +103,5 @@ app.command(context_settings={"allow_interspersed_args": False})(_with_error_bou
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # Python's last collection would spend a second on torch and transformers
     app(prog_name="fp8")

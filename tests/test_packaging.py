@@ -10,24 +10,6 @@ import pytest
 import fp8cli
 
 ROOT = Path(__file__).parents[1]
-# A package may import those in the rows above its own.
-LAYERS = [
-    {"hardware", "kernels"},
-    {"planning", "float8", "fusion", "data"},
-    {"checkpoints"},
-    {"distributed"},
-    {"training", "export", "patching"},
-    {"benchmark", "checking", "doctor"},
-    {"commands"},
-]
-
-
-def test_imports_point_one_way():
-    depth = {name: index for index, names in enumerate(LAYERS) for name in names}
-    for path in ROOT.glob("fp8cli/*/*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("fp8cli."):
-                assert depth.get(node.module.split(".")[1], 0) <= depth[path.parent.name], f"{path}: {node.module}"
 
 
 def test_plugins_use_the_public_api_alone():

@@ -5,7 +5,7 @@ bf16, run forward and backward with all layers in float8. It fails if fp8 fails 
 """
 
 import argparse
-import copy
+import contextlib
 import functools
 import inspect
 import json
@@ -16,6 +16,7 @@ import sys
 import tempfile
 import warnings
 from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
@@ -101,7 +102,8 @@ def run_in_float8(config: PreTrainedConfig) -> Outcome:
     except Exception as error:
         return Outcome("float8", "not tried", first_line(error))
     exact_loss, exact = loss_and_gradient(model)
-    sensitivity = distance(loss_and_gradient(with_rounded_weights(model))[1], exact)
+    with rounded_weights(model):
+        sensitivity = distance(loss_and_gradient(model)[1], exact)
     try:
         layers = {layer.name: layer for layer in find_layers(model)}
         plan = fp8cli.convert(model, arch="sm90", emulate=True, layers="all")
@@ -122,24 +124,28 @@ def distance(gradient: torch.Tensor, exact: torch.Tensor) -> float:
     return 1 - torch.cosine_similarity(gradient.double(), exact.double(), dim=0, eps=0).item()
 
 
-def with_rounded_weights(model: Any) -> Any:
-    """A stock model whose matrices have float8's three bits."""
-    model = copy.deepcopy(model)
-    for weight in (parameter.data for parameter in model.parameters() if parameter.ndim > 1):
-        mantissa, exponent = weight.float().frexp()
-        weight.copy_(torch.ldexp((mantissa * 16).round() / 16, exponent))
-    return model
+@contextlib.contextmanager
+def rounded_weights(model: Any) -> Iterator[None]:
+    """To float8's three bits."""
+    exact = {parameter: parameter.data for parameter in model.parameters() if parameter.ndim > 1}
+    for parameter, values in exact.items():
+        mantissa, exponent = values.float().frexp()
+        parameter.data = torch.ldexp((mantissa * 16).round() / 16, exponent).to(values)
+    yield
+    for parameter, values in exact.items():
+        parameter.data = values
 
 
 def check_call(layer: Layer, module: Any, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
     """Against the layer's own code, on the same input. That holds even where the model amplifies every error."""
     x, *routing = (tensor.detach() for tensor in inputs)
     dy = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output)
+    trained = [weight for weight in weights_of(module) if weight.requires_grad]
 
     @torch.enable_grad()
     def results(forward: Any) -> list[torch.Tensor]:
         y = forward(module, x.requires_grad_(), *routing)
-        return [y.float(), *(part.float() for part in torch.autograd.grad(y, [x, *weights_of(module)], dy))]
+        return [y.float(), *(part.float() for part in torch.autograd.grad(y, [x, *trained], dy))]
 
     pairs = zip(results(type(module).forward), results(inspect.unwrap(module.plain_class.forward)), strict=True)
     for index, (actual, exact) in enumerate(pairs if x.numel() else ()):

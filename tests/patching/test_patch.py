@@ -212,7 +212,7 @@ def test_misfit_error_holds_for_every_model(patch):
 
 def test_batches_far_smaller_than_planned_for_are_pointed_out(patch, pretend_gpu):
     pretend_gpu("NVIDIA H100", "sm90")
-    patches = patch()
+    patches = patch(compile=True, fuse=False)  # fusing would try a whole block at these widths
     layer = prepare(meta_model(**{**LLAMA_8B, "num_hidden_layers": 2})).model.layers[0].self_attn.o_proj
     layer.weight = nn.Parameter(torch.randn(32, 16))
     layer(torch.randn(15, 16)).sum().backward()

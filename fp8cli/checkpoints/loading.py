@@ -16,6 +16,7 @@ from fp8cli.checkpoints.configs import broken_config, explain_unreadable
 from fp8cli.checkpoints.quantization import quantization_of, refuse_quantized, without_quantization
 from fp8cli.checkpoints.weights import Weights
 from fp8cli.errors import Fp8Error, caused_by, first_line
+from fp8cli.planning.experts import stack_of
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +45,8 @@ def build_model(
     try:
         with torch.device(device):
             if issubclass(factory, PreTrainedModel):
-                return factory._from_config(config, dtype=dtype)
-            return factory.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
+                return _with_runnable_experts(factory._from_config(config, dtype=dtype))
+            return _with_runnable_experts(factory.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code))
     except torch.OutOfMemoryError:
         raise
     except ImportError as error:
@@ -92,7 +93,15 @@ def load_with_head(
         )
     if unused := sorted(report["unexpected_keys"]):
         log.warning("%d tensors of %s are unused and will not be saved, such as %s.", len(unused), model, unused[0])
-    return loaded, made_up
+    return _with_runnable_experts(loaded), made_up
+
+
+def _with_runnable_experts(model: PreTrainedModel) -> PreTrainedModel:
+    """In high precision, transformers groups them by default, and that refuses rows that are not whole 16 bytes."""
+    stacks = filter(None, map(stack_of, model.modules()))
+    if any(size % 8 for stack in stacks for sizes in stack.projections for size in sizes):
+        model.set_experts_implementation("eager")
+    return model
 
 
 def is_in_head(model: PreTrainedModel, name: str) -> bool:

@@ -29,6 +29,8 @@ def _show_report(report: Mapping[str, Any]) -> None:
         show(f"Recipes   on {report['arch']}{', emulated' * report['emulated']}; auto takes {report['auto']}")
     for recipe in report["recipes"]:
         show("          {recipe:<18}{status}: {detail}".format(**recipe), "red" if recipe["status"] == "fails" else "")
+    if report["grouped"]:
+        show("Experts   grouped product   {status}: {detail}".format(**report["grouped"]))
     for problem in report["problems"]:
         show(f"Problem   {problem['problem']}", "yellow")
         show(f"    Fix   {problem['fix']}")

@@ -36,6 +36,7 @@ def examine(arch: str, emulate: bool) -> dict[str, Any]:
         "emulated": None,
         "recipes": [],
         "auto": None,
+        "grouped": None,
     }
     problems, gpu = [], None
     try:
@@ -70,7 +71,7 @@ def _build() -> dict[str, str]:
 def _describe(target: "Target") -> dict[str, Any]:
     import torch
 
-    from fp8cli.float8.probe import Probe, probe
+    from fp8cli.float8.probe import Probe, probe, probe_experts
 
     gpus = []
     if target.gpu and target.gpu.device_type != "cpu":
@@ -88,8 +89,11 @@ def _describe(target: "Target") -> dict[str, Any]:
         name: probe(make_recipe(name, target.arch).layer, target) if name in recipes_of(target.arch) else absent
         for name in RECIPES
     }
+    experts = make_recipe("rowwise", target.arch).experts
+    grouped = probe_experts(experts, target, is_grouped=True) if target.arch.grouped_scaling else absent
     return {
         "gpus": gpus,
+        "grouped": grouped._asdict(),
         "arch": target.arch.name,
         "emulated": target.emulated,
         "recipes": [{"recipe": name, **result._asdict()} for name, result in probes.items()],

@@ -20,6 +20,7 @@ class Float8Format(NamedTuple):
     quantize: Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
     describe: Callable[[list[str]], dict[str, Any]]  # from the layers that stay in bf16
     replaces_experts: bool = False  # transformers then runs a class of its own, with a plain gate
+    claims_scale_keys: bool = False  # transformers renames every key that ends in .scale
 
 
 def _cast(values: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
@@ -71,5 +72,7 @@ def _describe_block(left: list[str]) -> dict[str, Any]:
 FORMATS: dict[str, Float8Format | None] = {
     "bf16": None,
     "fp8-dynamic": Float8Format("_scale", 1, _by_row, _describe_dynamic),
-    "fp8-block": Float8Format("_scale_inv", BLOCK, _by_block, _describe_block, replaces_experts=True),
+    "fp8-block": Float8Format(
+        "_scale_inv", BLOCK, _by_block, _describe_block, replaces_experts=True, claims_scale_keys=True
+    ),
 }

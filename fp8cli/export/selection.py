@@ -24,9 +24,11 @@ class Selection(NamedTuple):
 
 def select(source: Source, name: str, format: Float8Format) -> Selection:
     model, keys = source.outline, {name: key for key, name in source.names.items()}
-    blocks = block_linears(model)
+    if format.claims_scale_keys and (taken := [key for key in source.shapes if key.endswith(".scale")]):
+        raise Fp8Error(f"transformers would take {taken[0]} for one of {name}'s own scales. Use fp8-dynamic.")
+    blocks = [x for x in block_linears(model) if keys.get(f"{x.name}.weight", "").endswith(".weight")]
     # Loaders swap plain linears alone, and look for each one's scale under its key.
-    plain = [x for x in blocks if type(model.get_submodule(x.name)) is nn.Linear and f"{x.name}.weight" in keys]
+    plain = [x for x in blocks if type(model.get_submodule(x.name)) is nn.Linear]
     # transformers never swaps those that a model wants in high precision, and would ignore their scales.
     precise = {*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())}
     plain = [x for x in plain if f"{x.name}.weight" not in source.tied and not any(part in x.name for part in precise)]

@@ -89,7 +89,7 @@ def _experts_at(site: Site, hints: Hints) -> Layer | None:
 def _own_experts_at(site: Site) -> Layer | None:
     """Experts that a model stacks its own way: [experts, out, in], its transpose, or flattened to two dimensions."""
     module, label = site.module, f"{site.name} {type(site.module).__name__}".lower()
-    if "expert" not in label or re.search("router|gating", label) or isinstance(module, nn.Linear | nn.Embedding):
+    if "expert" not in label or re.search("router|gating|norm$", label) or isinstance(module, nn.Linear | nn.Embedding):
         return None
     stacks = [p for name, p in module.named_parameters(recurse=False) if p.ndim >= 2 and "bias" not in name]
     count = site.setting(EXPERT_COUNT)

@@ -16,7 +16,7 @@ from fp8cli.float8.head_loss import can_fuse, head_loss
 from fp8cli.kernels.cross_entropy import IGNORED
 from fp8cli.planning.layers import head_of
 from fp8cli.training.batches import Batch
-from fp8cli.training.packing import Packing, probe_batch, set_up_packing
+from fp8cli.training.packing import Packing, probe_batch, set_up_packing, trying_as_causal
 
 log = logging.getLogger(__name__)
 
@@ -134,7 +134,8 @@ class CausalLoss(Loss):
             planted.append((20 * torch.randn(shape, generator=torch.Generator().manual_seed(0))).to(hidden))
             return planted[-1].clone()
 
-        with _forward_replaced(self.head, plant) if can_fuse(self.head) else contextlib.nullcontext():
+        planting = _forward_replaced(self.head, plant) if can_fuse(self.head) else contextlib.nullcontext()
+        with trying_as_causal(self.model), planting:
             output = self.model(**inputs, labels=batch.labels)
         if output.loss is None:
             raise Fp8Error(f"{type(self.model).__name__} gives no loss. Train it in your own loop with fp8cli.convert.")

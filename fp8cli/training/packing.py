@@ -1,7 +1,9 @@
 """Finds out, by trying the model, how several samples can share a row without seeing each other."""
 
+import contextlib
 import enum
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -38,12 +40,10 @@ def probe_batch(device: torch.device) -> Batch:
     return make_batch([[_SECOND]], packed=False).to(device)
 
 
-def set_up_packing(model: PreTrainedModel, seq_len: int, device: torch.device | None = None) -> Packing:
-    """Leaves the model set to the fastest way that works. Call it before conversion: scales couple all tokens."""
-    model.eval()
-    device = device or model.device  # where it computes; its weights may wait elsewhere
+@contextlib.contextmanager
+def trying_as_causal(model: PreTrainedModel) -> Iterator[None]:
     try:
-        alone, influence = _trace(model, Packing.NONE, probe_batch(device), position=3)
+        yield
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
@@ -51,6 +51,14 @@ def set_up_packing(model: PreTrainedModel, seq_len: int, device: torch.device | 
             f"{type(model).__name__} does not run as a causal language model ({first_line(error)}). "
             "Train it in your own loop with fp8cli.convert."
         ) from error
+
+
+def set_up_packing(model: PreTrainedModel, seq_len: int, device: torch.device | None = None) -> Packing:
+    """Leaves the model set to the fastest way that works. Call it before conversion: scales couple all tokens."""
+    model.eval()
+    device = device or model.device  # where it computes; its weights may wait elsewhere
+    with trying_as_causal(model):
+        alone, influence = _trace(model, Packing.NONE, probe_batch(device), position=3)
     if influence[4:].max() > 0.1 * influence[:3].max():
         raise Fp8Error(
             f"{type(model).__name__} sees later tokens, so it is no causal language model. "

@@ -24,6 +24,7 @@ def test_a_cpu_says_that_its_probes_are_emulated_and_shows_nothing_private(fp8, 
     report, found = statuses(fp8, "--arch", "mi355x")
     assert found == dict.fromkeys(RECIPES, "passes") | {"blockwise": "absent"}
     assert (report["schema"], report["arch"], report["auto"], report["gpus"]) == (1, "gfx950", "tensorwise", [])
+    assert (report["grouped"]["status"], statuses(fp8, "--arch", "l4")[0]["grouped"]["status"]) == ("passes", "absent")
 
 
 def test_a_failing_probe_is_shown_with_its_cause(fp8, pretend_gpu, monkeypatch):

@@ -40,6 +40,15 @@ def test_train(fp8, folder, data, tmp_path, device, flags):
         assert not any(torch.equal(before[key].to(after[key].dtype), after[key]) for key in before if "moe" in key)
 
 
+def test_odd_experts_are_padded_and_also_run_where_float8_is_off(fp8, data, tmp_path, device):
+    """transformers' own grouped experts refuse these sizes, and evaluation uses its code."""
+    folder = save_folder(small_moe("gpt_oss", intermediate_size=45), tmp_path / "model")
+    fp8("train", folder, "--data", data, "--eval-data", data, "--steps", 2, "--layers", "all", "-o", "run")
+    record, _ = read_run(tmp_path / "run")
+    assert record["fp8_layers"] == LAYERS and record["eval_loss"] < record["initial_eval_loss"] + 0.01
+    assert "inner size 45" in (tmp_path / "run" / "fp8-plan.yaml").read_text()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("model_type", ["mixtral", "qwen3_moe", "deepseek_v3", "gpt_oss"])
 def test_compiled_steps_follow_eager_ones(model_type):

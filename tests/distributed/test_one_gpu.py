@@ -39,6 +39,8 @@ def seen(monkeypatch):
         ("llama", ["fsdp", "--cpu-offload"], ["--optimizer", "adamw-8bit", "--activation-checkpointing"], 14),
         ("llama", ["hsdp"], ["--lora", 8], 14),
         ("llama", ["fsdp"], ["--recipe", "rowwise", "--no-fuse"], 14),
+        ("mixtral", ["fsdp"], ["--activation-checkpointing"], 8),
+        ("mixtral", ["ddp"], [], 0),
         ("gpt2", ["ddp"], [], 0),
         ("gpt2", ["fsdp", "--cpu-offload"], [], 8),
     ],
@@ -49,6 +51,8 @@ def test_compiled_steps_over_nccl(fp8, seen, data, tmp_path, kind, strategy, fla
         sizes |= {"head_dim": ..., "num_key_value_heads": ..., "attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
     else:
         sizes |= {"head_dim": 64, "intermediate_size": 512}
+    if kind == "mixtral":  # every token gets both, so that no rounding can change a choice
+        sizes["num_local_experts"] = 2
     folder = save_folder(small_model(kind, **sizes), tmp_path / "model")
     command = ["train", folder, "--data", data, "--eval-data", data, "--batch-size", 2, "--grad-accum", 2]
     command += ["--steps", 6, "--lr", 3e-4, "--layers", "all", "--compile", "--processes", 1, *flags]

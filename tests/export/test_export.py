@@ -7,8 +7,9 @@ import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, T5Config, T5ForConditionalGeneration
+from transformers.core_model_loading import WeightRenaming
 
-from fp8cli.export import shards
+from fp8cli.export import shards, source
 from tests.launching import FP8, launch
 from tests.support import TEMPLATE, save_folder, small_model, small_moe, snapshot, sqnr
 
@@ -144,6 +145,21 @@ def test_experts_are_in_float8_and_routers_are_not(fp8, tmp_path, model_type, na
     assert sqnr(logits(tmp_path / "out"), logits(model)) > 20
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "out").model.layers[1].mlp.experts
     assert sqnr(loaded.gate_up_proj, model.model.layers[1].mlp.experts.gate_up_proj) > 30
+
+
+def test_keys_that_a_loader_would_misread_keep_their_values(fp8, fails, tmp_path, monkeypatch):
+    """A scale is found beside `.weight` alone, and any key that ends in `.scale` is taken for one."""
+    model, real = small_model(**ALIGNED), source.get_model_conversion_mapping
+    folder, name = save_folder(model, tmp_path / "model"), "model.layers.0.mlp.down_proj"
+    stored = tensors(folder)
+    stored |= {"model.layers.0.mlp.w2": stored.pop(f"{name}.weight"), "model.gain.scale": torch.ones(4)}
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    renaming = WeightRenaming(r"mlp\.w2$", "mlp.down_proj.weight")
+    monkeypatch.setattr(source, "get_model_conversion_mapping", lambda model: [*real(model), renaming])
+    fp8("export", folder, "-o", "out", "--format", "fp8-dynamic")
+    assert tensors(tmp_path / "out")["model.layers.0.mlp.w2"].dtype == torch.bfloat16
+    assert name in quantization(tmp_path / "out")["ignore"]
+    assert "would take model.gain.scale" in fails("export", folder, "-o", "block", "--format", "fp8-block")
 
 
 @pytest.mark.parametrize(

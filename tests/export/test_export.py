@@ -7,9 +7,10 @@ import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, T5Config, T5ForConditionalGeneration
+from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
-from fp8cli.export import shards, source
+from fp8cli.export import shards
 from tests.launching import FP8, launch
 from tests.support import TEMPLATE, save_folder, small_model, small_moe, snapshot, sqnr
 
@@ -149,13 +150,13 @@ def test_experts_are_in_float8_and_routers_are_not(fp8, tmp_path, model_type, na
 
 def test_keys_that_a_loader_would_misread_keep_their_values(fp8, fails, tmp_path, monkeypatch):
     """A scale is found beside `.weight` alone, and any key that ends in `.scale` is taken for one."""
-    model, real = small_model(**ALIGNED), source.get_model_conversion_mapping
+    model, real = small_model(**ALIGNED), get_model_conversion_mapping
     folder, name = save_folder(model, tmp_path / "model"), "model.layers.0.mlp.down_proj"
     stored = tensors(folder)
     stored |= {"model.layers.0.mlp.w2": stored.pop(f"{name}.weight"), "model.gain.scale": torch.ones(4)}
     save_file(stored, folder / "model.safetensors", {"format": "pt"})
     renaming = WeightRenaming(r"mlp\.w2$", "mlp.down_proj.weight")
-    monkeypatch.setattr(source, "get_model_conversion_mapping", lambda model: [*real(model), renaming])
+    monkeypatch.setattr("fp8cli.export.source.get_model_conversion_mapping", lambda model: [*real(model), renaming])
     fp8("export", folder, "-o", "out", "--format", "fp8-dynamic")
     assert tensors(tmp_path / "out")["model.layers.0.mlp.w2"].dtype == torch.bfloat16
     assert name in quantization(tmp_path / "out")["ignore"]

@@ -27,7 +27,7 @@ _IF_UNSET |= {"indexer_compress_ratio": 4, "clip_qkv": 8.0}
 # Defaults that keep a model from training on a few tokens.
 _IF_PRESENT = {"is_decoder": True, "axial_pos_embds": False, "hash_seed": 0, "num_buckets": 2}
 _WIDTH = r"hidden_size|d_model|n_embd|emb_dim|embed_dim|hidden_dim|embedding_dim|word_embed_proj_dim|lru_width"
-_WIDTH += r"|attention_hidden_size|adapter_(in|out)(_dim|put_size)"
+_WIDTH += r"|(attention|out)_hidden_size|adapter_(in|out)(_dim|put_size)"
 _HEADS = r"(\w+_)?(num|n)_(\w+_)?heads?|\w+_attention_heads"
 
 

@@ -1,9 +1,11 @@
 """Which weights an FP8 format stores in float8. Whatever a loader would read wrongly stays in bf16."""
 
+import math
 import re
 from typing import Any, NamedTuple
 
 from torch import nn
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from fp8cli.errors import Fp8Error
 from fp8cli.export.formats import Float8Format
@@ -52,6 +54,8 @@ def select(source: Source, name: str, format: Float8Format) -> Selection:
         )
     reasons = {reason for reason in stacks.values() if isinstance(reason, str)}
     remarks += [f"Stacked experts stay in bf16, as {reason}." for reason in sorted(reasons)]
+    if cause := _why_transformers_fails(source, format):
+        remarks.append(f"transformers will not run this export, as {cause}. For it, use --format bf16.")
     experts = {layer: own for layer, own in stacks.items() if not isinstance(own, str)}
 
     # transformers goes by the model's names, and servers by the files'.
@@ -79,6 +83,22 @@ def _keys_of_experts(source: Source, layer: Layer, format: Float8Format) -> list
     if any(size % format.multiple for key in keys for size in source.shapes[key]):
         return f"their sizes are no multiples of {format.multiple}"
     return keys
+
+
+def _why_transformers_fails(source: Source, format: Float8Format) -> str | None:
+    """The files are right, and a server may take them."""
+    model, method = source.outline, format.describe([])["quant_method"]
+    replaced: dict[str, Any] = MODULES_TO_PATCH_FOR_QUANTIZATION
+    for name in {type(module).__name__ for module in model.modules()} & replaced.keys():
+        if method in replaced[name]["quantization_methods"]:
+            return f"it expects {name} in another layout"
+    own = model.state_dict()
+    for name, (key, *_) in source.parts.items():
+        if name in own and key.endswith(".weight") and math.prod(source.shapes[key]) > own[name].numel():
+            return f"it cannot split {key} in a quantized model"
+    if method == "compressed-tensors" and any(x in "weight_scale" for x in model._keep_in_fp32_modules_strict or ()):
+        return "it loads this model's scales in float32"
+    return None
 
 
 def _parent(name: str) -> str:

@@ -148,6 +148,12 @@ def test_experts_are_in_float8_and_routers_are_not(fp8, tmp_path, model_type, na
     assert sqnr(loaded.gate_up_proj, model.model.layers[1].mlp.experts.gate_up_proj) > 30
 
 
+def test_an_export_that_transformers_cannot_load_says_so(fp8, tmp_path):
+    model = small_model("llama4_text", num_local_experts=2, intermediate_size_mlp=96, pad_token_id=0)
+    said = fp8("export", save_folder(model, tmp_path / "model"), "-o", "out", "--format", "fp8-dynamic").stderr
+    assert "transformers will not run this export, as it expects Llama4TextExperts in another layout" in said
+
+
 def test_keys_that_a_loader_would_misread_keep_their_values(fp8, fails, tmp_path, monkeypatch):
     """A scale is found beside `.weight` alone, and any key that ends in `.scale` is taken for one."""
     model, real = small_model(**ALIGNED), get_model_conversion_mapping

@@ -27,7 +27,7 @@ _IF_UNSET |= {"indexer_compress_ratio": 4, "clip_qkv": 8.0}
 # Defaults that keep a model from training on a few tokens.
 _IF_PRESENT = {"is_decoder": True, "axial_pos_embds": False, "hash_seed": 0, "num_buckets": 2}
 _WIDTH = r"hidden_size|d_model|n_embd|emb_dim|embed_dim|hidden_dim|embedding_dim|word_embed_proj_dim|lru_width"
-_WIDTH += r"|(attention|out)_hidden_size|adapter_(in|out)(_dim|put_size)"
+_WIDTH += r"|attention_hidden_size|adapter_in(_dim|put_size)"
 _HEADS = r"(\w+_)?(num|n)_(\w+_)?heads?|\w+_attention_heads"
 
 
@@ -53,6 +53,9 @@ def _completed(settings: dict[str, Any]) -> dict[str, Any]:
 def _shrink(settings: dict[str, Any], heads: int | None, each_kind: int | None) -> dict[str, Any]:
     """Width and heads are divided alike, so that a head keeps its size."""
     settings = {key: _shrink(x, heads, each_kind) if isinstance(x, dict) else x for key, x in settings.items()}
+    for tower in settings.values():
+        if isinstance(tower, dict) and "adapter_out_dim" in tower and "text_config" in settings:
+            tower["adapter_out_dim"] = settings["text_config"]["hidden_size"]
 
     def named(pattern: str) -> dict[str, int]:
         return {key: x for key, x in settings.items() if type(x) is int and re.fullmatch(pattern, str(key))}

@@ -29,15 +29,8 @@ def show_check(report: Mapping[str, Any]) -> None:
         speed += f", and float8's own gain at {gain:.2f}x"
         show(*((f"{speed}.",) if gain >= WORTHWHILE else (f"{speed}: it will not pay.", "yellow")))
         if "file" in plan:
-            words = [
-                "fp8",
-                "train",
-                as_argument(report["model"]),
-                "--data",
-                report["data"]["source"],
-                "--plan",
-                plan["file"],
-            ]
+            model, data = as_argument(report["model"]), report["data"]["source"]
+            words = ["fp8", "train", model, "--data", data, "--plan", plan["file"]]
             show(f"Next      {shlex.join(words)}")
         else:
             show("To keep it, add --save-plan FILE.")

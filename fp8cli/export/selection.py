@@ -38,8 +38,8 @@ def select(source: Source, name: str, format: Float8Format) -> Selection:
     # Servers join the layers that share an input, such as q, k and v, and need one format for them all.
     joined = {_parent(x.name) for x in misfits if x.sharing_input > 1}
     chosen = [x for x in plain if x not in misfits and not (x.sharing_input > 1 and _parent(x.name) in joined)]
-    layers = find_layers(model)
-    stacks = {x.name: _keys_of_experts(source, x, format) for x in layers if x.kind == "experts"}
+    layers, reached = find_layers(model), reached_by_text(model)
+    stacks = {x.name: _keys_of_experts(source, x, format, reached) for x in layers if x.kind == "experts"}
     if not chosen:
         if plain:
             shape = f"{misfits[0].name} is {misfits[0].in_features} -> {misfits[0].out_features}"
@@ -70,10 +70,10 @@ def select(source: Source, name: str, format: Float8Format) -> Selection:
     return Selection(stored, sorted({*in_model, *in_files}), remarks)
 
 
-def _keys_of_experts(source: Source, layer: Layer, format: Float8Format) -> list[str] | str:
+def _keys_of_experts(source: Source, layer: Layer, format: Float8Format, reached: set[nn.Module]) -> list[str] | str:
     """Those of their matrices, or why they cannot be in float8."""
     module: Any = source.outline.get_submodule(layer.name)
-    if layer.stack is None or not layer.name.endswith(".experts") or module not in reached_by_text(source.outline):
+    if layer.stack is None or not layer.name.endswith(".experts") or module not in reached:
         return "loaders do not know them"
     keys = [key for name in projection_names(module) for key in source.parts.get(f"{layer.name}.{name}", ["stacked"])]
     if not all(_ONE_EXPERT.search(key) and len(source.shapes[key]) == 2 for key in keys):

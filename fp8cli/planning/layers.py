@@ -10,10 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from fp8cli.planning.experts import Stack, stack_of, weights_of
 from fp8cli.planning.names import without_wrappers
-from fp8cli.planning.obstacles import (
-    obstacle_of_experts,
-    obstacle_of_linear,
-)
+from fp8cli.planning.obstacles import obstacle_of_experts, obstacle_of_linear
 from fp8cli.planning.sites import EXPERT_COUNT, EXPERTS_PER_TOKEN, Site, sites_of
 from fp8cli.planning.usage import children_sharing_input
 

@@ -113,10 +113,13 @@ class Plan:
             "layers": [layer.to_dict() for layer in self.layers],
         }
 
+    def to_yaml(self) -> str:
+        text = yaml.safe_dump(self.to_dict(), sort_keys=False, default_flow_style=None, width=200, allow_unicode=True)
+        return _FILE_HEADER + text
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the plan as editable YAML."""
-        text = yaml.safe_dump(self.to_dict(), sort_keys=False, default_flow_style=None, width=200, allow_unicode=True)
-        Path(path).write_text(_FILE_HEADER + text, encoding="utf-8")
+        Path(path).write_text(self.to_yaml(), encoding="utf-8")
 
     def __repr__(self) -> str:
         return (

@@ -172,11 +172,15 @@ class Stepper:
                 log.info("The plan runs blocks in %d different ways, and each is compiled.", self._kinds_of_block)
         return self._histories
 
-    def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
-        """The mean loss, and a classifier's accuracy, of the model as it stands. Nothing is compiled for it."""
+    def evaluate(self, batches: Iterable[Batch], training: bool = False) -> dict[str, float]:
+        """The mean loss, and a classifier's accuracy, of the model as it stands. Nothing is compiled for it.
+
+        With `training`, dropout stays on.
+        """
         totals: dict[str, float] = defaultdict(float)
         labelled = 0
-        self.model.eval()
+        self.model.train(training)
+        self._seed_dropout(0)
         try:
             with torch.no_grad(), torch.compiler.set_stance("force_eager"):
                 for batch in batches:

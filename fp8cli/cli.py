@@ -12,7 +12,7 @@ import typer
 
 from fp8cli import __version__
 from fp8cli.commands import bench, check, convert, doctor, export, inspect, plugins, run, train
-from fp8cli.commands.options import Command, option, with_flags
+from fp8cli.commands.options import Command, PathCheckingCommand, option, with_flags
 from fp8cli.commands.output import LogHandler, show, tell
 from fp8cli.errors import UsageError, exit_code, explanation
 from fp8cli.patching.run_folder import RunFolder
@@ -97,11 +97,13 @@ for _command in (
     doctor.doctor,
     plugins.plugins,
 ):
-    app.command()(_with_error_boundary(_command))
+    app.command(cls=PathCheckingCommand)(_with_error_boundary(_command))
 # Flags after the command's first word are the command's own, even without the --.
-app.command(context_settings={"allow_interspersed_args": False})(_with_error_boundary(run.run))
+app.command(cls=PathCheckingCommand, context_settings={"allow_interspersed_args": False})(_with_error_boundary(run.run))
 
 
 def main() -> None:
     atexit.register(gc.freeze)  # Python's last collection would spend a second on torch and transformers
+    if sys.stdout:  # It is None when closed. stderr escapes what it cannot encode already.
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     app(prog_name="fp8")

@@ -8,13 +8,62 @@ from typing import Any
 
 from fp8cli.errors import Fp8Error
 
+MB = 10**6
+
 # Parsers, copies and templates recurse, and Python's stack holds a thousand frames.
 DEEPEST_NESTING = 100
-
-# Sizes of files are in bytes. The index of a large checkpoint, or a large tokenizer, has about 30 MB.
-LARGEST_JSON = 128_000_000
 # A value takes three bytes in a file and a hundred in memory, so a file's size alone does not bound the memory.
-MOST_JSON_VALUES = 4_000_000
+MOST_VALUES = 4_000_000
+
+# Files, in bytes.
+LARGEST_JSON = 128 * MB  # The index of a large checkpoint, or a large tokenizer, has about 30 MB.
+LARGEST_SETTINGS = 1 * MB
+LARGEST_PLAN = 50 * MB  # A layer takes about 400 bytes.
+LONGEST_YAML_SCALAR = 10_000
+MOST_YAML_ITEMS = 100_000  # In one list or mapping. Parsing all that the other limits allow takes many seconds.
+
+# A model's config. transformers copies a config many times, and builds a module for each layer.
+LARGEST_CONFIG = 32 * MB
+MOST_CONFIG_VALUES = 1_000_000
+MOST_LAYERS = 2_000
+MOST_EXPERTS = 8_192
+MOST_EXPERTS_IN_ALL_LAYERS = 250_000
+MOST_LABELS = 200_000
+LARGEST_WIDTH = 2**20
+
+# Data, in characters.
+LARGEST_RECORD = 64_000_000  # A long novel has three million.
+LONGEST_TEMPLATE = 1_000_000
+
+# Compressed data, in bytes. Text shrinks by a factor of 3 to 10, and records that share a long prompt by up to 130.
+LARGEST_EXPANSION = 200
+EXPANSION_ALWAYS_ALLOWED = 500 * MB
+LONGEST_BLANK_RUN = 16 * MB
+
+# Numeric settings, by name. Any other whole number must fit 64 bits.
+LARGEST_INTEGER = 2**63 - 1
+LARGEST_SETTING = {
+    "seq_len": 2**24,
+    "batch_size": 2**16,
+    "grad_accum": 2**20,
+    "global_batch_size": 2**30,
+    "tokens": 2**40,
+    "sample_tokens": 2**30,
+    "lora": 2**12,
+    "lora_alpha": 10**6,
+    "steps": 10**9,
+    "epochs": 10**6,
+    "processes": 2**20,
+    "num_machines": 2**20,
+    "seed": 2**64 - 1,  # torch's generators take no more.
+}
+MOST_MICRO_BATCH_TOKENS = 2**24
+MOST_PROCESSES_A_MACHINE = 64
+MOST_BENCH_TOKENS = 2**26  # fp8 bench makes all its batches before it times any.
+
+# These complete a sentence about a file or a record.
+TOO_DEEP = f"is nested deeper than the limit of {DEEPEST_NESTING} levels"
+TOO_MANY_VALUES = f"holds more than the limit of {MOST_VALUES:,} values"
 
 _JSON_TOKEN = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?|([\[{])|([\]}])|(,)', re.DOTALL)
 _OPENING, _CLOSING, _COMMA = 1, 2, 3
@@ -22,6 +71,10 @@ _OPENING, _CLOSING, _COMMA = 1, 2, 3
 
 class LimitError(Fp8Error):
     """An input is past one of the limits."""
+
+
+def expands_too_far(compressed: int, expanded: int) -> bool:
+    return expanded > max(EXPANSION_ALWAYS_ALLOWED, LARGEST_EXPANSION * compressed)
 
 
 def read_bytes(path: Path, largest: int) -> bytes:
@@ -32,32 +85,37 @@ def read_bytes(path: Path, largest: int) -> bytes:
             content += piece
             if len(content) > largest:
                 raise LimitError(
-                    f"{path} is larger than the limit of {largest / 1e6:g} MB. Check that it is the right file."
+                    f"{path} is larger than the limit of {largest // MB} MB. Check that it is the right file."
                 )
     return bytes(content)
 
 
 def read_json(path: Path, largest: int = LARGEST_JSON) -> Any:
     """Parse a JSON file. Raise an `Fp8Error` if it is past a limit, and let `OSError` and `ValueError` through."""
+    return json.loads(read_json_text(path, largest))
+
+
+def read_json_text(path: Path, largest: int = LARGEST_JSON) -> str:
+    """Read a JSON file that is within the limits, without parsing it."""
     content = read_bytes(path, largest)
     text = content.decode(json.detect_encoding(content), "surrogatepass")
     if excess := json_excess(text):
         raise LimitError(f"{path} {excess}. Check that it is the right file.")
-    return json.loads(text)
+    return text
 
 
 def json_excess(text: str, start: int = 0) -> str | None:
     """Say which limit the JSON value at `start` is past, if any, without building the value."""
     depth = values = 0
     # Valid JSON has at most three tokens for each value counted here. The parser stops at what is not valid.
-    for token in itertools.islice(_JSON_TOKEN.finditer(text, start), 4 * MOST_JSON_VALUES):
+    for token in itertools.islice(_JSON_TOKEN.finditer(text, start), 4 * MOST_VALUES):
         kind = token.lastindex
         depth += (kind == _OPENING) - (kind == _CLOSING)
         values += kind in (_OPENING, _COMMA)
         if depth <= 0:
             break
         if depth > DEEPEST_NESTING:
-            return f"is nested deeper than the limit of {DEEPEST_NESTING} levels"
-        if values > MOST_JSON_VALUES:
-            return f"holds more than the limit of {MOST_JSON_VALUES:,} values"
+            return TOO_DEEP
+        if values > MOST_VALUES:
+            return TOO_MANY_VALUES
     return None

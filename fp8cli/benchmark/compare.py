@@ -14,6 +14,7 @@ from fp8cli.benchmark.measure import Job, is_preset, load_libraries, measure
 from fp8cli.benchmark.workloads import CONTENDERS, PRESETS
 from fp8cli.checkpoints.tasks import own_task
 from fp8cli.errors import Fp8Error, UsageError, first_line, suggest
+from fp8cli.limits import MOST_BENCH_TOKENS
 from fp8cli.planning.planner import Request, settle
 from fp8cli.settings import read_settings
 from fp8cli.training.config import StepConfig
@@ -42,6 +43,11 @@ def compare(
     outline = job.build("meta", torch.bfloat16)
     if own_task(outline) != "causal":
         raise Fp8Error(f"fp8 bench takes causal language models, and this is a {type(outline).__name__}. Name another.")
+    if steps * config.rows_per_step * sequence_length(outline, config) > MOST_BENCH_TOKENS:
+        raise UsageError(
+            f"These steps would hold more than the limit of {MOST_BENCH_TOKENS:,} tokens. "
+            "Lower --steps, --grad-accum, --batch-size or --seq-len."
+        )
     if config.lora:
         require_peft()
     plan = plan_for_training(outline, request, config)

@@ -6,11 +6,15 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
+from fp8cli.commands.output import tell
+from fp8cli.errors import UsageError, exit_code
 from fp8cli.planning.recipes import RECIPES
-from fp8cli.settings import flag
+from fp8cli.settings import flag, require_path
 
 Command = Callable[..., None]
+PATH_METAVARS = ("MODEL", "DIR", "FILE")
 
 
 def option(kind: Any, help: str, *names: str, panel: str | None = None, metavar: str | None = None) -> Any:
@@ -106,6 +110,25 @@ def with_flags(*groups: dict[str, Any]) -> Callable[[Command], Command]:
         return command
 
     return declare
+
+
+class PathCheckingCommand(TyperCommand):
+    """Refuses an empty path while the words are still as typed, before typer turns it into `Path(".")`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        typed, _, _ = self.make_parser(ctx).parse_args(list(args))
+        rest = super().parse_args(ctx, args)
+        for parameter in self.params:
+            if parameter.metavar in PATH_METAVARS:
+                flags = [name for name in parameter.opts if name.startswith("-")]
+                words = typed.get(parameter.name or "")
+                for word in words if isinstance(words, list | tuple) else [words]:
+                    try:
+                        require_path(" / ".join(flags) or parameter.metavar, word)
+                    except UsageError as error:
+                        tell(f"Error: {error}", "red")
+                        raise typer.Exit(exit_code(error)) from error
+        return rest
 
 
 def as_argument(model: str) -> str:

@@ -8,12 +8,13 @@ from typing import Any
 from fp8cli.errors import UsageError, suggest
 from fp8cli.hardware.archs import Arch, arch_named
 from fp8cli.hardware.scalings import SCALINGS, expert_scalings, product_fault
+from fp8cli.limits import LARGEST_PLAN
 from fp8cli.planning.choose import converted, layer_plan, skipped
 from fp8cli.planning.layers import Layer
 from fp8cli.planning.options import PlanOptions
 from fp8cli.planning.plan import SCHEMA, LayerPlan, Plan
 from fp8cli.planning.recipes import RECIPES, Product, Products, make_product, make_recipe, recipes_of
-from fp8cli.settings import field_names, read_settings
+from fp8cli.settings import brief, field_names, read_settings
 from fp8cli.yaml_files import read_mapping
 
 _REQUIRED = ("schema", "arch", "recipe", "options", "layers")
@@ -32,15 +33,18 @@ class SavedPlan:
 
 
 def read_plan(plan: Plan | Path) -> SavedPlan:
-    source, content = ("the given plan", plan.to_dict()) if isinstance(plan, Plan) else (str(plan), read_mapping(plan))
+    source = "the given plan" if isinstance(plan, Plan) else str(plan)
+    content = plan.to_dict() if isinstance(plan, Plan) else read_mapping(plan, LARGEST_PLAN)
     try:
         if content.get("schema", SCHEMA) != SCHEMA:
-            raise UsageError(f"its schema is {content['schema']!r}, and this release reads {SCHEMA}. Upgrade fp8cli.")
+            raise UsageError(
+                f"its schema is {brief(content['schema'])}, and this release reads {SCHEMA}. Upgrade fp8cli."
+            )
         _check_keys(content, _REQUIRED, _RECORDED, "the plan")
         _check_keys(content["options"], (), field_names(PlanOptions), "'options'")
         recipe, arch = content["recipe"], arch_named(str(content["arch"]))
         if recipe not in (*RECIPES, "bf16"):
-            raise UsageError(f"the recipe cannot be {recipe!r}. {suggest(recipe, [*RECIPES, 'bf16'])}")
+            raise UsageError(f"the recipe cannot be {brief(recipe)}. {suggest(recipe, [*RECIPES, 'bf16'])}")
         if recipe not in (runnable := [*recipes_of(arch), "bf16"]):
             raise UsageError(f"{arch.name} cannot run the {recipe} recipe. It can run: {', '.join(runnable)}.")
         if not isinstance(content["layers"], list):
@@ -81,7 +85,7 @@ def fit_to_model(saved: SavedPlan, layers: Sequence[Layer]) -> list[LayerPlan]:
 def _fit_entry(entry: dict[str, Any], layer: Layer, saved: SavedPlan) -> LayerPlan:
     arch, action = arch_named(saved.arch), entry["action"]
     if action not in _ACTIONS:
-        raise UsageError(f"has the action {action!r}. {suggest(action, _ACTIONS)}")
+        raise UsageError(f"has the action {brief(action)}. {suggest(action, _ACTIONS)}")
     products, recipe = _read_products(entry.get("products") or {}, arch), make_recipe(saved.recipe, arch)
     if action == "skip":
         edited = any(products) or "reason" not in entry
@@ -111,7 +115,7 @@ def _read_products(written: Any, arch: Arch) -> Products:
         _check_keys(product, Product._fields, (), f"'{name}'")
         scaling, dtypes = product["scaling"], product["dtypes"]
         if scaling not in SCALINGS:
-            raise UsageError(f"has {name} scaled {scaling!r}. {suggest(scaling, SCALINGS)}")
+            raise UsageError(f"has {name} scaled {brief(scaling)}. {suggest(scaling, SCALINGS)}")
         if not isinstance(dtypes, list) or len(dtypes) != 2:
             raise UsageError(f"needs a list of two dtypes for {name}.")
         if fault := product_fault(arch, scaling, *dtypes):
@@ -122,7 +126,7 @@ def _read_products(written: Any, arch: Arch) -> Products:
 
 def _check_keys(mapping: Any, required: Sequence[str], optional: Sequence[str], where: str) -> None:
     if not isinstance(mapping, dict):
-        raise UsageError(f"expected 'key: value' pairs in {where}, not {mapping!r}.")
+        raise UsageError(f"expected 'key: value' pairs in {where}, not {brief(mapping)}.")
     for key in mapping:
         if key not in (*required, *optional):
             raise UsageError(f"unknown key '{key}' in {where}. {suggest(key, [*required, *optional])}")

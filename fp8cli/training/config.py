@@ -1,15 +1,17 @@
 """The settings of a run, from flags and a YAML file. Imports no torch."""
 
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from fp8cli.errors import UsageError, suggest
+from fp8cli.limits import MOST_MICRO_BATCH_TOKENS, MOST_PROCESSES_A_MACHINE
 from fp8cli.planning.options import WORKLOAD, LoraBase, Optimizer, PlanOptions
 from fp8cli.planning.spread import Spread, Strategy
-from fp8cli.settings import field_names, flag, read_settings, require_at_least
+from fp8cli.settings import brief, field_names, flag, read_settings, require_at_least, require_path
 from fp8cli.yaml_files import read_mapping
 
 FINAL_LR_SHARE = 0.1
@@ -73,6 +75,11 @@ class StepConfig(SpreadConfig):
         require_at_least(self, 0, "lr", "weight_decay", "clip", "seed")
         require_at_least(self, 1, "batch_size", "grad_accum", "global_batch_size", "lora")
         require_at_least(self, 2, "seq_len")
+        if self.batch_size * (self.seq_len or 1) > MOST_MICRO_BATCH_TOKENS:
+            raise UsageError(
+                f"--batch-size {self.batch_size} times --seq-len {self.seq_len} is above the limit of "
+                f"{MOST_MICRO_BATCH_TOKENS:,} tokens a micro-batch. Lower one, and raise --grad-accum to match."
+            )
         if self.lora_alpha is not None and (not self.lora or self.lora_alpha <= 0):
             raise UsageError("--lora-alpha must be above 0, and needs --lora RANK.")
         if not all(0 <= beta < 1 for beta in self.betas):
@@ -130,6 +137,12 @@ class TrainConfig(StepConfig):
         super().__post_init__()
         require_at_least(self, 1, "steps", "keep_checkpoints")
         require_at_least(self, 0, "save_every", "machine_rank")
+        starts_processes = not self.dry_run and "LOCAL_RANK" not in os.environ
+        if starts_processes and self.processes > MOST_PROCESSES_A_MACHINE * self.num_machines:
+            raise UsageError(
+                f"--processes {self.processes} is above the limit of {MOST_PROCESSES_A_MACHINE} on each machine. "
+                "Lower it, or give --num-machines."
+            )
         if self.main_process_port is not None and not 0 < self.main_process_port < 2**16:
             raise UsageError(f"--main-process-port must be from 1 to 65535, not {self.main_process_port}.")
         if self.epochs is not None and self.epochs <= 0:
@@ -171,6 +184,11 @@ def overlay(defaults: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, 
         if any(name in given for name in pair):
             values = {name: value for name, value in values.items() if name not in pair}
     values |= given
+    # `read_settings` checks the other paths. A model may be a Hub id, and the plan is no field of a config.
+    require_path("MODEL", values.get("model"))
+    require_path("--plan", values.get("plan"))
+    if not isinstance(values.get("plan", ""), str | os.PathLike):
+        raise UsageError(f"--plan must be a path, not {brief(values['plan'])}.")
     for first, second in _ALTERNATIVES:
         if first in values and second in values:
             raise UsageError(f"Give {flag(first)} or {flag(second)}, not both.")

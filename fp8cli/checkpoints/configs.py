@@ -7,16 +7,22 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError, Repository
 from huggingface_hub.utils import validate_repo_id
 from transformers import AutoConfig, PreTrainedConfig
 
+from fp8cli.checkpoints.model_limits import check_config_files, check_counts
 from fp8cli.errors import Fp8Error, caused_by, first_line
+from fp8cli.limits import LimitError
+from fp8cli.settings import require_path
 
 _GGUF = "{} is a GGUF checkpoint, which cannot be trained. Use the model that it was made from."
 
 
 def load_config(model: str, trust_remote_code: bool = False) -> PreTrainedConfig:
-    """Reads config.json and nothing else."""
+    """Fetches config.json and nothing else."""
     _check_location(model)
     try:
+        check_config_files(model)
         raw, _ = PreTrainedConfig.get_config_dict(model)
+    except LimitError:
+        raise
     except Exception as error:
         raise explain_unreadable(model, error) from error
     if not isinstance(raw, dict):
@@ -25,6 +31,7 @@ def load_config(model: str, trust_remote_code: bool = False) -> PreTrainedConfig
         if "gguf" in model.lower():
             raise Fp8Error(_GGUF.format(model))
         raise Fp8Error(f"{model} has no config.json, or an empty one. Name a full transformers model.")
+    check_counts(model, raw)
     known = isinstance(raw.get("model_type"), str) and raw["model_type"] in transformers.CONFIG_MAPPING
     if not known and "auto_map" in raw and not trust_remote_code:
         raise Fp8Error(f"{model} is defined by code of its own. Read that code, then add --trust-remote-code.")
@@ -44,6 +51,7 @@ def load_config(model: str, trust_remote_code: bool = False) -> PreTrainedConfig
 
 
 def _check_location(model: str) -> None:
+    require_path("MODEL", model)
     path = Path(model)
     if path.suffix == ".gguf":
         raise Fp8Error(_GGUF.format(model))

@@ -6,7 +6,9 @@ from typing import Any
 import transformers
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
+from fp8cli.checkpoints.model_limits import check_tokenizer_files
 from fp8cli.errors import Fp8Error, first_line
+from fp8cli.limits import LimitError
 
 log = logging.getLogger(__name__)
 
@@ -14,7 +16,10 @@ log = logging.getLogger(__name__)
 def load_tokenizer(model: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
     remedy = "Put the model's tokenizer files beside its config.json."
     try:
+        check_tokenizer_files(model)
         tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=trust_remote_code)
+    except LimitError:
+        raise
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise Fp8Error(

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fp8cli.data.layouts import Layouts
-from fp8cli.data.records import LARGEST_RECORD, Record, column_name, too_large
+from fp8cli.data.records import Record, column_name, past_limit, too_large
 from fp8cli.data.text_files import PIECE, open_text
 from fp8cli.errors import Fp8Error
+from fp8cli.limits import LARGEST_RECORD, MOST_VALUES, TOO_MANY_VALUES
 
 log = logging.getLogger(__name__)
 
@@ -94,14 +95,17 @@ def _records(path: Path, header: _Header, quoted: bool) -> Iterator[Record]:
 
 
 def _rows(path: Path, header: _Header, quoted: bool) -> Iterator[tuple[str, list[str]]]:
-    place, size = "", 0
+    place, size, separators = "", 0, 0
 
     def counted(lines: Iterator[str]) -> Iterator[str]:
-        nonlocal size
+        nonlocal size, separators
         for line in lines:
             size += len(line)
             if size > LARGEST_RECORD:
                 raise too_large(place)
+            separators += line.count(header.separator)
+            if separators > MOST_VALUES:
+                raise past_limit(place, TOO_MANY_VALUES)
             yield line
 
     with open_text(path) as file:
@@ -113,7 +117,7 @@ def _rows(path: Path, header: _Header, quoted: bool) -> Iterator[tuple[str, list
             strict=True,
         )
         while True:
-            place, size = f"{path}, line {header.line + reader.line_num + 1}", 0
+            place, size, separators = f"{path}, line {header.line + reader.line_num + 1}", 0, 0
             try:
                 cells = next(reader, None)
             except csv.Error as error:

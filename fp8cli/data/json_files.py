@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fp8cli.data.records import LARGEST_RECORD, Record, too_large
+from fp8cli.data.records import Record, past_limit, too_large
 from fp8cli.data.text_files import PIECE, TextFile, open_text
 from fp8cli.errors import Fp8Error, first_line
+from fp8cli.limits import DEEPEST_NESTING, LARGEST_RECORD, MOST_VALUES, TOO_DEEP, json_excess
 
 _SPACE = re.compile("[\\s\ufeff]*")  # files that were joined keep their byte-order marks
 _LONGEST_WORD = 16  # an error nearer than this to the buffer's end may be a word, such as `true`, cut short
@@ -60,6 +61,8 @@ class _Scanner:
 
     def _value(self) -> Any:
         while True:
+            if len(self._buffer) - self._at > MOST_VALUES:  # Parsing this much could fill the memory.
+                self._check_limits()
             try:
                 value, end = _DECODER.raw_decode(self._buffer, self._at)
             except json.JSONDecodeError as error:
@@ -70,10 +73,18 @@ class _Scanner:
                 cause = error.msg.removesuffix(" at").removesuffix(" starting")
                 where = f", seen on line {self._line + lines}" if lines else ""
                 raise Fp8Error(f"{self.place}: not JSON ({cause}{where}). Mend or remove this record.") from error
-            except (RecursionError, ValueError) as error:
+            except RecursionError as error:
+                raise past_limit(self.place, TOO_DEEP) from error
+            except ValueError as error:
                 raise Fp8Error(f"{self.place}: cannot be read ({first_line(error)}). Remove this record.") from error
+            if sum(self._buffer.count(bracket, self._at, end) for bracket in "[{") > DEEPEST_NESTING:
+                self._check_limits()
             self._advance(end)
             return value
+
+    def _check_limits(self) -> None:
+        if excess := json_excess(self._buffer, self._at):
+            raise past_limit(self.place, excess)
 
     def _advance(self, to: int) -> None:
         self._line += self._buffer.count("\n", self._at, to)

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from fp8cli.data.examples import Chat
-from fp8cli.data.records import is_blank
+from fp8cli.data.records import is_blank, past_limit
 from fp8cli.errors import Fp8Error
+from fp8cli.limits import json_excess
 
 REASONING = ("reasoning_content", "reasoning", "thinking")
 
@@ -53,6 +54,8 @@ def _list_of(place: str, what: str, value: Any) -> list[Any]:
 
 
 def _parsed(place: str, what: str, value: Any) -> Any:
+    if isinstance(value, str) and (excess := json_excess(value)):
+        raise past_limit(place, excess)
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:

@@ -3,9 +3,7 @@
 from typing import Any, NamedTuple
 
 from fp8cli.errors import Fp8Error
-
-# In characters. A long novel has three million.
-LARGEST_RECORD = 64_000_000
+from fp8cli.limits import EXPANSION_ALWAYS_ALLOWED, LARGEST_EXPANSION, LARGEST_RECORD, MB, LimitError
 
 
 class Record(NamedTuple):
@@ -14,9 +12,20 @@ class Record(NamedTuple):
 
 
 def too_large(place: str) -> Fp8Error:
-    return Fp8Error(
+    return LimitError(
         f"{place}: this record is longer than {LARGEST_RECORD:,} characters. "
         "Split it, or look for a quote that is never closed."
+    )
+
+
+def past_limit(place: str, excess: str) -> Fp8Error:
+    return LimitError(f"{place}: cannot be read, as this record {excess}. Mend or remove it.")
+
+
+def too_compressed(place: object, remedy: str) -> Fp8Error:
+    return LimitError(
+        f"{place} expands past the limit of {EXPANSION_ALWAYS_ALLOWED // MB} MB and {LARGEST_EXPANSION} times its "
+        f"size, as only endless repetition does. If it is the right file, {remedy}."
     )
 
 

@@ -12,7 +12,7 @@ from fp8cli.data.examples import Document, Example
 from fp8cli.data.json_files import read_json
 from fp8cli.data.layouts import Layouts
 from fp8cli.data.records import Record
-from fp8cli.data.text_files import read_document
+from fp8cli.data.text_files import stream_document
 from fp8cli.errors import Fp8Error
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class Source:
         for path in self.files:
             if _format_of(path) == "text":
                 layouts.accept_plain_text(str(path))
-                yield Document(str(path), read_document(path))
+                yield Document(str(path), stream_document(path))
             else:
                 yield from layouts.examples(_records(path, layouts))
 

@@ -1,6 +1,7 @@
 """Renders a chat through the model's template, and finds the answers in the result."""
 
 import ast
+import contextlib
 import copy
 import datetime
 import json
@@ -8,11 +9,13 @@ import logging
 import re
 from typing import Any
 
+import jinja2
 from transformers import PreTrainedTokenizerBase
 
 from fp8cli.data.examples import Chat
 from fp8cli.data.messages import REASONING, text_of
 from fp8cli.errors import Fp8Error, first_line
+from fp8cli.limits import DEEPEST_NESTING, LONGEST_TEMPLATE, TOO_DEEP, LimitError
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +23,8 @@ Span = tuple[int, int]  # of characters
 
 _STAND_IN = "\U000f0000"  # a private-use character
 _TODAY = re.compile(r"""strftime_now\(\s*("[^"\\\n]*"|'[^'\\\n]*')\s*\)""")
+_BLOCKS = ("if", "for", "macro", "call", "filter", "with", "block", "generation")
+_OPENING, _CLOSING = {*"([{", *_BLOCKS}, {*")]}", *(f"end{name}" for name in _BLOCKS)}
 _ANOTHER_TEMPLATE = "--chat-template FILE"
 
 
@@ -27,6 +32,10 @@ class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, now: datetime.datetime) -> None:
         """Some templates write today's date. They get `now`, so that a run which is resumed has the same tokens."""
         self.tokenizer, self.now = tokenizer, now
+        templates = tokenizer.chat_template
+        for source in templates.values() if isinstance(templates, dict) else [templates]:
+            if isinstance(source, str) and (excess := _excess(source)):
+                raise LimitError(f"The chat template {excess}. Give another: {_ANOTHER_TEMPLATE}.")
         added = (token.content for token in tokenizer.added_tokens_decoder.values())
         self._markers = tuple(sorted(filter(str.strip, {*added, *tokenizer.all_special_tokens}), key=len, reverse=True))
         self._sources: dict[bool, str] = {}  # by whether there are tools
@@ -129,6 +138,21 @@ class ChatTemplate:
         rest = text[end:].lstrip()
         marker = next((marker for marker in self._markers if rest.startswith(marker)), None)
         return len(text) - len(rest) + len(marker) if marker else end
+
+
+def _excess(source: str) -> str | None:
+    """Say which limit a template is past, if any. Jinja's lexer does not recurse, as its parser does."""
+    if len(source) > LONGEST_TEMPLATE:
+        return f"is longer than the limit of {LONGEST_TEMPLATE:,} characters"
+    depth, previous = 0, ""
+    with contextlib.suppress(jinja2.TemplateSyntaxError):  # It matters only if a chat is rendered.
+        for _, kind, text in jinja2.Environment().lex(source):
+            if kind == "operator" or previous == "block_begin":
+                depth += (text in _OPENING) - (text in _CLOSING)
+            if depth > DEEPEST_NESTING:
+                return TOO_DEEP
+            previous = previous if kind == "whitespace" else kind
+    return None
 
 
 def _as_parts(text: str) -> list[dict[str, str]]:

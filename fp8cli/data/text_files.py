@@ -9,11 +9,14 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from fp8cli.data.records import LARGEST_RECORD, too_large
+from fp8cli.data.records import too_compressed, too_large
 from fp8cli.errors import Fp8Error, first_line
+from fp8cli.limits import LARGEST_RECORD, LONGEST_BLANK_RUN, LONGEST_TEMPLATE, MB, LimitError, expands_too_far
 
 PIECE = 2**16  # characters
 
+_SCOUTED_BYTES = 16 * MB  # of a gzip file; inflating them takes under a second unless the file is past a limit
+_BLANK = b" \t\n\r\v\f\0"  # UTF-16 puts a zero byte beside each.
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 # Tokenizers split before a lone space anyway, so a cut there changes no token.
 _CUTS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\n", re.DOTALL))
@@ -55,7 +58,10 @@ def open_text(path: Path) -> Iterator[TextFile]:
     """UTF-8, or UTF-16 with a byte-order mark; gzipped or not."""
     try:
         with path.open("rb") as file:
-            raw = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+            is_gzip = file.peek(2).startswith(b"\x1f\x8b")
+            if is_gzip and file.seekable():
+                _check_expansion(path, file)
+            raw = gzip.GzipFile(fileobj=file) if is_gzip else file
             is_utf16 = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
             with io.TextIOWrapper(raw, "utf-16" if is_utf16 else "utf-8-sig", errors="surrogateescape") as stream:
                 yield TextFile(path, stream)
@@ -65,9 +71,38 @@ def open_text(path: Path) -> Iterator[TextFile]:
         raise Fp8Error(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
 
-def read_document(path: Path) -> Iterator[str]:
+def _check_expansion(path: Path, file: io.BufferedReader) -> None:
+    """Inflate the start of a gzip file and rewind it. Tokenizing that much to find a fault would take many minutes."""
+    expanded = blank = 0
+    with gzip.GzipFile(fileobj=file) as inflated:
+        while file.tell() < _SCOUTED_BYTES and (piece := inflated.read(PIECE)):
+            expanded += len(piece)
+            blank = 0 if piece.lstrip(_BLANK) else blank + len(piece)
+            if blank > LONGEST_BLANK_RUN:
+                raise LimitError(
+                    f"{path} expands to a run of spaces or blank lines past the limit of {LONGEST_BLANK_RUN // MB} MB. "
+                    "Check that it is the right file."
+                )
+            if expands_too_far(file.tell(), expanded):
+                raise too_compressed(path, "unpack it first")
+    file.seek(0)
+
+
+def stream_document(path: Path) -> Iterator[str]:
+    """Yield a text of any size in pieces."""
     with open_text(path) as file:
         yield from _cut_between_words(iter(file.read, ""))
+
+
+def read_document(path: Path, longest: int = LONGEST_TEMPLATE) -> Iterator[str]:
+    """Yield the pieces of a text that the caller holds whole, such as a chat template."""
+    size = 0
+    for piece in stream_document(path):
+        if (size := size + len(piece)) > longest:
+            raise LimitError(
+                f"{path} is longer than the limit of {longest:,} characters. Check that it is the right file."
+            )
+        yield piece
 
 
 def in_pieces(text: str) -> Iterable[str]:

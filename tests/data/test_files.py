@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from fp8cli import Fp8Error
 from fp8cli.data import json_files, text_files
-from fp8cli.data.records import LARGEST_RECORD
 from fp8cli.data.sources import Source, is_on_the_hub
+from fp8cli.limits import LARGEST_RECORD
 from tests.support import chat, write_jsonl, write_records
 
 PAIRS = [("Caf\u00e9, or tea; which?", 'Say "tea"\nand go'), ("a\u2028b\tc", " 007"), ("NA", "null")]
@@ -161,7 +161,7 @@ def test_json_reads_alike_wherever_the_buffer_ends(tmp_path, monkeypatch, values
 def test_a_long_text_comes_in_bounded_pieces(tmp_path, unit):
     text = unit * (5 * text_files.PIECE // len(unit))
     (tmp_path / "a.txt").write_text(text)
-    for pieces in (list(text_files.read_document(tmp_path / "a.txt")), list(text_files.in_pieces(text))):
+    for pieces in (list(text_files.stream_document(tmp_path / "a.txt")), list(text_files.in_pieces(text))):
         assert "".join(pieces) == text
         assert max(map(len, pieces)) <= 2 * text_files.PIECE
         assert " " not in unit or all(piece.startswith(" ") for piece in pieces[1:])

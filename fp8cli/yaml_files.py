@@ -10,7 +10,9 @@ import yaml
 from fp8cli import limits
 from fp8cli.errors import UsageError, first_line
 
-_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # libyaml parses ten times as fast.
+# libyaml is much faster, which a large plan needs. PyYAML's own parser explains a mistake better.
+_FastLoader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_FAST_FROM = 100_000  # bytes
 _TAG = "tag:yaml.org,2002:"
 _MERGE = object()  # The key `<<`.
 
@@ -32,7 +34,8 @@ class _Builder:
     """
 
     def __init__(self, content: bytes, largest: int) -> None:
-        self._loader, self._largest = _Loader(content), largest
+        self._loader = (yaml.SafeLoader if len(content) < _FAST_FROM else _FastLoader)(content)
+        self._largest = largest
         self._anchors: dict[str, _Anchored] = {}
         self._values = self._characters = self._deepest = 0
         self._scalar = functools.lru_cache(4096)(self._construct_scalar)  # A plan repeats a few words.

@@ -21,6 +21,7 @@ PAST_A_LIMIT = {
     "merges": (aliases("{x: 1}", "{<<: [%s]}"), EXPANDS),
     "aliases of a long text": (aliases("x" * 9000, "[%s]", levels=5), EXPANDS),
     "deep lists": ("a: " + "[" * 5000 + "]" * 5000, "deeper than the limit of 100"),
+    "deep lists in a large file": ("a: " + "[" * 200_000, "deeper than the limit of 100"),
     "deep mappings": ("a: " + "{a: " * 5000 + "}" * 5000, "deeper than the limit of 100"),
     "deep blocks": ("- " * 5000, "deeper than the limit of 100"),
     "deep aliases": (aliases("x", "[%s]", width=1, levels=5000), "deeper than the limit of 100"),

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from fp8cli.errors import Fp8Error
 from fp8cli.hardware.archs import MULTIPLE, Arch, arch_named, dtype_name
-from fp8cli.hardware.scalings import output_dtypes, product_fault, size_multiples
+from fp8cli.hardware.scalings import grouped_fault, output_dtypes, product_fault, size_multiples
 from fp8cli.kernels.layouts import dequantized, scale_shape
 
 _CPU_HAS_ROWWISE = torch.__version__ >= "2.13"
@@ -76,6 +76,16 @@ def emulated_block_scaled_mm(
         values.append(dequantized(data, stored, grain))
     with torch.autocast(mat_a.device.type, enabled=False):
         return (values[0] @ values[1].t()).to(output_dtype)
+
+
+def check_grouped_mm(arch: str, a: torch.Tensor, b: torch.Tensor, scale_a: torch.Tensor, ends: torch.Tensor) -> None:
+    """The rules that `torch._scaled_grouped_mm` adds to those of each group's own GEMM."""
+    scaling = "rowwise" if scale_a.dtype == torch.float32 else "mxfp8"
+    _check(arch, grouped_fault(arch_named(arch), scaling, dtype_name(a.dtype), dtype_name(b.dtype)))
+    if not a.is_contiguous() or not b.mT.is_contiguous():
+        _check(arch, "a grouped GEMM needs a dense row-major first operand and a dense column-major second")
+    if ends.dtype != torch.int32 or ends.ndim != 1:
+        _check(arch, "the groups' offsets must be a vector of int32")
 
 
 def _check(arch: str, fault: str | None) -> None:

@@ -20,6 +20,7 @@ class Arch:
     fast_accumulation: bool = False
     block_scaling: str | None = None  # blockwise or mxfp8
     grouped_scaling: str | None = None  # of its grouped product, if it has one
+    grouped_needs_mslk: bool = False  # a library of kernels that a build of torch may lack
 
     @property
     def is_amd(self) -> bool:
@@ -45,12 +46,13 @@ ARCHS = {
         Arch("sm86", None, "rtx-a6000"),
         Arch("sm89", OCP, "l40s", fast_accumulation=True),
         Arch("sm90", OCP, "h100", fast_accumulation=True, block_scaling="blockwise", grouped_scaling="rowwise"),
-        Arch("sm100", OCP, "b200", block_scaling="mxfp8", grouped_scaling="mxfp8"),
-        Arch("sm103", OCP, "b300", block_scaling="mxfp8", grouped_scaling="mxfp8"),
+        Arch("sm100", OCP, "b200", block_scaling="mxfp8", grouped_scaling="mxfp8", grouped_needs_mslk=True),
+        Arch("sm103", OCP, "b300", block_scaling="mxfp8", grouped_scaling="mxfp8", grouped_needs_mslk=True),
         Arch("sm120", OCP, "rtx-5090", block_scaling="mxfp8"),
         Arch("gfx90a", None, "mi250x"),
-        Arch("gfx942", FNUZ, "mi300x", grouped_scaling="rowwise"),
-        Arch("gfx950", OCP, "mi355x", block_scaling="mxfp8", grouped_scaling="rowwise"),
+        Arch("gfx942", FNUZ, "mi300x", grouped_scaling="rowwise", grouped_needs_mslk=True),
+        # ROCm's grouped GEMM takes OCP types from torch 2.11, the oldest that is supported.
+        Arch("gfx950", OCP, "mi355x", block_scaling="mxfp8", grouped_scaling="rowwise", grouped_needs_mslk=True),
         Arch("gfx1201", OCP, "rx-9070-xt"),
         Arch("xpu", OCP, "arc-b580"),
         # No figures for these: predictions borrow a relative's, and name it.

@@ -63,3 +63,12 @@ def product_fault(arch: Arch, scaling: str, a: str, b: str) -> str | None:
     if scaling == "rowwise" and b == e5m2 and arch.name not in _GENERAL_ROWWISE:
         return f"on {arch.name}, the second operand of a rowwise product must be {e4m3}"
     return None
+
+
+def grouped_fault(arch: Arch, scaling: str, a: str, b: str) -> str | None:
+    """Why a grouped `a x b`, scaled so, cannot run on this arch; None if it can."""
+    if arch.dtypes is None or arch.grouped_scaling is None:
+        return f"{arch.name} has no grouped float8 GEMM"
+    if scaling != arch.grouped_scaling:
+        return f"the grouped GEMM of {arch.name} is {arch.grouped_scaling}, not {scaling}"
+    return None if a == b == arch.dtypes[0] else f"the grouped GEMM of {arch.name} takes only {arch.dtypes[0]}"

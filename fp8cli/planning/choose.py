@@ -6,13 +6,15 @@ from fnmatch import fnmatchcase
 
 from fp8cli.errors import Fp8Error, UsageError
 from fp8cli.hardware.archs import Arch
+from fp8cli.hardware.scalings import MOST_GROUPS
+from fp8cli.hardware.target import Target
 from fp8cli.kernels.layouts import padded
 from fp8cli.planning.cost import CostModel
 from fp8cli.planning.layers import Layer
 from fp8cli.planning.options import PlanOptions
 from fp8cli.planning.plan import LayerPlan
 from fp8cli.planning.recipes import Products, Recipe
-from fp8cli.planning.runnable import failure
+from fp8cli.planning.runnable import failure, runs_grouped
 
 # A predicted gain smaller than this is within the cost model's error, and not worth any loss of accuracy.
 WORTHWHILE = 1.02
@@ -30,8 +32,6 @@ def converted(layer: Layer, products: Products, arch: Arch, recipe: Recipe) -> L
     if misfits := layer.misfits(multiple):
         sizes = " and ".join(str(padded(size, multiple)) for size in misfits.values())
         remarks = [f"{_misfit(layer, multiple)}; padded to {sizes}"]
-    if layer.stack and not products.can_be_grouped(arch):
-        remarks.append(f"one product for each expert, as {arch.name} cannot group them")
     differences = {
         name: ours.scaling if ours else "bf16"
         for name, ours, usual in zip(Products._fields, products, recipe.layer, strict=True)
@@ -44,6 +44,26 @@ def converted(layer: Layer, products: Products, arch: Arch, recipe: Recipe) -> L
         differences = {"every product": differences["forward"]}
     remarks += [f"{name} stays in bf16" if how == "bf16" else f"{name} is {how}" for name, how in differences.items()]
     return layer_plan(layer, products, "; ".join(remarks), multiple)
+
+
+def with_grouping(entry: LayerPlan, layer: Layer, target: Target) -> LayerPlan:
+    """Adds to the reason of float8 experts where they do not get a grouped GEMM, or may not."""
+    arch, products = target.arch, entry.products
+    if not layer.stack or not any(products):
+        return entry
+    looped, remarks = "one product for each expert", []
+    if not products.can_be_grouped(arch):
+        remarks.append(f"{looped}, as {arch.name} cannot group them")
+    elif layer.stack.experts > MOST_GROUPS:
+        remarks.append(f"{looped}, as a grouped GEMM takes at most {MOST_GROUPS}")
+    elif not runs_grouped(products, target):
+        remarks.append(f"{looped}, as the grouped GEMM fails in this build of torch")
+    else:
+        if target.emulated and arch.grouped_needs_mslk:
+            remarks.append("grouped only if torch is built with MSLK")
+        if arch.is_amd and not all(products):
+            remarks.append("ROCm runs the bf16 GEMMs one expert at a time")
+    return replace(entry, reason="; ".join([entry.reason, *remarks]))
 
 
 def skipped(layer: Layer, reason: str, arch: Arch, recipe: Recipe) -> LayerPlan:

@@ -10,7 +10,7 @@ from torch import nn
 
 from fp8cli.errors import Fp8Error, UsageError
 from fp8cli.hardware.target import Target, resolve_target
-from fp8cli.planning.choose import choose
+from fp8cli.planning.choose import choose, with_grouping
 from fp8cli.planning.cost import CostModel
 from fp8cli.planning.layers import BLOCK_KINDS, Hints, find_layers
 from fp8cli.planning.options import MEMORY_OPTIONS, PlanOptions
@@ -87,7 +87,7 @@ def make_plan(
         emulated=target.emulated,
         recipe=request.recipe.name,
         options=options,
-        layers=tuple(chosen),
+        layers=tuple(with_grouping(entry, layer, target) for entry, layer in zip(chosen, layers, strict=True)),
         prediction=cost.predict([layer.products for layer in chosen]),
     )
     if request.purpose != "check":

@@ -245,6 +245,29 @@ def test_the_operands_are_those_that_torchs_grouped_product_takes(arch):
         torch.library.opcheck(torch.ops.fp8cli.grouped_cast.default, arguments, test_utils="test_faketensor")
 
 
+@pytest.mark.parametrize(
+    ("operands_of", "arch", "message"),
+    [
+        ("sm90", "sm120", "sm120 has no grouped float8 GEMM"),
+        ("sm90", "gfx1201", "gfx1201 has no grouped float8 GEMM"),
+        ("sm90", "sm100", "is mxfp8, not rowwise"),
+        ("sm100", "gfx950", "is rowwise, not mxfp8"),
+        ("gfx942", "gfx950", "takes only float8_e4m3fn\\."),
+        ("gfx950", "gfx942", "takes only float8_e4m3fnuz"),
+    ],
+)
+def test_emulation_refuses_a_grouped_gemm_that_the_arch_lacks(operands_of, arch, message):
+    x, choices, _, _ = routed(40, width=128)
+    spec, groups = spec_for(operands_of)._replace(is_grouped=True), route(choices, EXPERTS)
+    (a, _), (b, _) = (
+        grouped_operands(tensor, groups, spec, spec.forward[0], None, gathers=tensor is x)
+        for tensor in (x, torch.randn(EXPERTS, 32, 128))
+    )
+    assert grouped_mm.grouped_product(a, b, groups, spec, [32], torch.float32).any()
+    with pytest.raises(fp8cli.Fp8Error, match=message):
+        grouped_mm.grouped_product(a, b, groups, spec._replace(arch=arch), [32], torch.float32)
+
+
 def test_mx_scales_lie_as_torchao_lays_them_out():
     reference = pytest.importorskip("torchao.prototype.moe_training.kernels.mxfp8.quant")
     x, choices, _, _ = routed(300, width=160)
@@ -311,6 +334,7 @@ def test_a_gpu_whose_grouped_product_fails_takes_the_experts_one_by_one(pretend_
     monkeypatch.setattr(probe, "project", failing)
     failing.always = False
     assert not converted(make_experts()).float8.is_grouped and "one by one" in caplog.text
+    assert "the grouped GEMM fails in this build" in fp8cli.plan(make_experts(), layers="all").layers[0].reason
     failing.always = True
     probe._probe.cache_clear()
     assert "fail on this GPU: not built" in fp8cli.plan(make_experts(), layers="all").layers[0].reason

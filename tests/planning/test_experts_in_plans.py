@@ -3,6 +3,7 @@ import yaml
 from peft import LoraConfig, get_peft_model
 
 import fp8cli
+from fp8cli.hardware.archs import ARCHS
 from tests.support import float8_names, meta_model, small_moe
 
 QWEN3_30B = {"hidden_size": 2048, "num_hidden_layers": 48, "num_key_value_heads": 4, "head_dim": 128}
@@ -49,6 +50,33 @@ def test_experts_are_scaled_as_the_archs_grouped_product_needs(arch, scaling, is
     experts = experts_of(fp8cli.plan(small_moe(), arch=arch, recipe="tensorwise", layers="all"))
     assert f"every product is {scaling}" in experts.reason
     assert ("one product for each expert" not in experts.reason) == is_grouped
+
+
+@pytest.mark.parametrize("arch", [name for name, arch in ARCHS.items() if arch.dtypes])
+def test_a_plan_promises_a_grouped_gemm_only_where_every_build_of_torch_has_one(arch):
+    reason = experts_of(fp8cli.plan(small_moe(num_hidden_layers=1), arch=arch, layers="all")).reason
+    depends_on_build = arch in ("sm100", "sm103", "gfx942", "gfx950")
+    assert ("grouped only if torch is built with MSLK" in reason) == depends_on_build
+    assert (f"as {arch} cannot group them" in reason) == (not depends_on_build and arch != "sm90")
+
+
+def test_the_plan_names_the_other_gemms_that_are_not_grouped():
+    many = meta_model("mixtral", num_hidden_layers=1, num_local_experts=1024)
+    assert "a grouped GEMM takes at most 1023" in experts_of(fp8cli.plan(many, arch="sm90", layers="all")).reason
+    for arch in ("sm90", "gfx950"):
+        plan = fp8cli.plan(small_moe(), arch=arch, recipe="rowwise-hp-wgrad", layers="all")
+        assert ("bf16 GEMMs one expert at a time" in experts_of(plan).reason) == (arch == "gfx950")
+
+
+def test_a_saved_plan_for_gfx950_opens_and_gets_todays_reason(tmp_path):
+    model, path = small_moe(), tmp_path / "plan.yaml"
+    fresh = fp8cli.plan(model, arch="gfx950", layers="all")
+    content = fresh.to_dict()
+    for layer in content["layers"]:
+        layer["reason"] = layer["reason"].removesuffix("; grouped only if torch is built with MSLK")
+    assert content != fresh.to_dict()
+    path.write_text(yaml.safe_dump(content))
+    assert fp8cli.convert(model, path).layers == fresh.layers
 
 
 def test_auto_takes_experts_that_get_enough_tokens():

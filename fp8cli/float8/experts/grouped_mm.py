@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from fp8cli.float8.emulation import check_grouped_mm
 from fp8cli.float8.experts.operands import GroupedOperand
 from fp8cli.float8.ops import define_op
 from fp8cli.float8.scaled_mm import FAST_ACCUMULATION_LIMIT, scaled_product
@@ -63,7 +64,10 @@ def _product(
 ) -> torch.Tensor:
     groups, spec = Groups(*tensors), Spec(arch, emulated)
     ends = groups.ends
-    is_grouped = is_grouped and not emulated and len(ends) <= MOST_GROUPS
+    is_grouped = is_grouped and len(ends) <= MOST_GROUPS
+    if is_grouped and emulated and a_scale is not None:
+        check_grouped_mm(arch, a, b.mT, a_scale, ends)
+    is_grouped = is_grouped and not emulated
     # Accumulated exactly, small experts are slower than in bf16.
     inner = a.shape[1] // (len(ends) if b.ndim == 2 else 1)
     is_fast = arch_named(arch).fast_accumulation and inner <= FAST_ACCUMULATION_LIMIT

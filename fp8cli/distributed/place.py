@@ -67,11 +67,11 @@ def with_surroundings(given: Mapping[str, Any], config_file: Path | None, place:
 
 
 def _allocation(given: Mapping[str, Any]) -> dict[str, Any]:
-    machines = {} if 1 in (given.get("processes"), given.get("num_machines")) else slurm.machines(os.environ)
-    if machines and not slurm.is_under_srun(os.environ):
-        log.warning(
-            "This SLURM job has %d machines, and each must run this command. Start it with srun, "
-            "or add --num-machines 1.",
-            machines["num_machines"],
-        )
-    return machines
+    if 1 in (given.get("processes"), given.get("num_machines")):
+        return {}
+    # These flags say that the user starts the command on each machine.
+    if given.get("num_machines") or given.get("machine_rank") is not None or slurm.is_on_every_task(os.environ):
+        return slurm.machines(os.environ)
+    if slurm.has_idle_tasks(os.environ):
+        log.warning("No other task of this SLURM job runs this command. To train on all of them, start it with srun.")
+    return {}

@@ -1,11 +1,12 @@
-"""What SLURM's variables say of a job. Imports no torch."""
+"""What SLURM's variables say of a job, and whether srun has started this command on all its tasks. No torch."""
 
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
 _FIRST_PORT, _PORTS = 20000, 10000
-_FIRST_SPECIAL_STEP = 2**32 - 16  # a batch script and an interactive shell count as steps too
+_FIRST_SPECIAL_STEP = 2**32 - 16  # a batch script and salloc's shell count as steps too
 
 
 def machines(variables: Mapping[str, str]) -> dict[str, Any]:
@@ -16,20 +17,53 @@ def machines(variables: Mapping[str, str]) -> dict[str, Any]:
     return {"num_machines": count, "machine_rank": _number(variables, "SLURM_NODEID"), **_meeting_point(variables)}
 
 
-def is_under_srun(variables: Mapping[str, str]) -> bool:
-    step = _number(variables, "SLURM_STEP_ID")
-    return step is not None and step < _FIRST_SPECIAL_STEP
+def is_on_every_task(variables: Mapping[str, str]) -> bool:
+    """False in a batch script and in a shell from salloc or `srun --pty`, where no other task runs this command."""
+    step, task = _number(variables, "SLURM_STEP_ID"), _number(variables, "SLURM_TASK_PID")
+    if step is None or step >= _FIRST_SPECIAL_STEP or (task and _is_batch_script(task)):
+        return False
+    # Only the first task gets the terminal. The others' shells read /dev/null, and exit.
+    has_pty = "SLURM_PTY_PORT" in variables and not _number(variables, "SLURM_PROCID")
+    return not has_pty or bool(task and _runs_own_command(task))
+
+
+def _runs_own_command(task: int) -> bool:
+    """Whether the task runs what srun gave it, and not what is typed. An srun inside a shell inherits its variables.
+
+    A task with a terminal leads a session, and an interactive shell puts each command in a process group of its own.
+    """
+    try:
+        return os.getsid(task) != task or os.getpgrp() == task
+    except OSError:  # as inside a container that the shell has started
+        return False
+
+
+def _is_batch_script(task: int) -> bool:
+    """By the title of its slurmstepd. A script that was submitted from a step can inherit that step's variables."""
+    import psutil
+
+    try:
+        parent = psutil.Process(task).parent()
+        return parent is not None and " ".join(parent.cmdline()).strip().endswith(".batch]")
+    except psutil.Error:
+        return False
 
 
 def as_rank(variables: Mapping[str, str]) -> dict[str, str]:
     """torchrun's variables, if srun has started several tasks on each machine. Those are the ranks already."""
     tasks, count = _number(variables, "SLURM_STEP_NUM_TASKS") or 1, _number(variables, "SLURM_STEP_NUM_NODES") or 1
-    if tasks <= count:
+    if tasks <= count or not is_on_every_task(variables):
         return {}
     address, port = _meeting_point(variables).values()
     place = {"RANK": variables.get("SLURM_PROCID"), "LOCAL_RANK": variables.get("SLURM_LOCALID"), "WORLD_SIZE": tasks}
     place |= {"LOCAL_WORLD_SIZE": tasks // count, "MASTER_ADDR": address, "MASTER_PORT": port}
     return {name: str(value) for name, value in place.items() if value is not None}
+
+
+def has_idle_tasks(variables: Mapping[str, str]) -> bool:
+    """Whether the job has other tasks or machines, which do not run this command."""
+    counts = ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "SLURM_JOB_NUM_NODES", "SLURM_NNODES")
+    return any((_number(variables, name) or 1) > 1 for name in counts) and not is_on_every_task(variables)
 
 
 def first_host(hosts: str) -> str:

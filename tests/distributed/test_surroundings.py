@@ -2,13 +2,16 @@
 
 import os
 import shlex
+import subprocess
+import sys
 
 import pytest
 from accelerate.commands.launch import launch_command_parser
+from accelerate.state import AcceleratorState
 
 from fp8cli.commands.rank import as_rank
 from fp8cli.distributed import launch, slurm
-from fp8cli.distributed.place import Place, own_place
+from fp8cli.distributed.place import Place, own_place, with_surroundings
 from fp8cli.hardware import target
 from tests.support import read_run
 
@@ -80,6 +83,67 @@ def test_a_task_for_each_gpu_is_a_rank_already(variables):
     assert own_place({}) is None
     variables({"SLURM_STEP_NUM_TASKS": "32", "SLURM_PROCID": "19", "SLURM_LOCALID": "3"})
     assert own_place({}) == Place(19, 32, 3, 8, "gpu07", "21207")
+
+
+def slurm_shell(machines, tasks):
+    """What `srun --pty bash` sets in its first task."""
+    counts = {"STEP_NUM_NODES": machines, "NNODES": machines, "STEP_NUM_TASKS": tasks, "NTASKS": tasks}
+    place = {"STEP_ID": 0, "NODEID": 0, "PROCID": 0, "LOCALID": 0, "STEP_NODELIST": "127.0.0.[1-2]"}
+    values = counts | place | {"JOB_ID": 31207, "PTY_PORT": 40001, "PTY_WIN_COL": 80, "PTY_WIN_ROW": 24}
+    return {f"SLURM_{name}": str(value) for name, value in values.items()}
+
+
+ALLOCATION = {"SLURM_NNODES": "2", "SLURM_NTASKS": "8", "SLURM_NODEID": "0", "SLURM_JOB_NODELIST": "127.0.0.[1-2]"}
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        slurm_shell(1, 4),
+        slurm_shell(2, 2),
+        slurm_shell(2, 8),
+        slurm_shell(1, 1) | ALLOCATION | {"SLURM_STEP_ID": "4294967290"},  # salloc's interactive step
+        ALLOCATION,  # a batch script, or salloc's own shell
+        slurm_shell(2, 8) | {"SLURM_STEP_ID": "-5"},  # a batch script that was submitted from a shell
+    ],
+)
+def test_a_command_that_only_one_task_runs_takes_that_tasks_gpus(variables, caplog, values):
+    variables(values)
+    assert own_place({}) is None and with_surroundings({}, None, None) == {}
+    assert "start it with srun" in caplog.text
+
+
+def test_training_in_a_slurm_shell_waits_for_nobody(fp8, launched, train, variables, tmp_path):
+    variables(slurm_shell(2, 8) | {"PMI_SIZE": "8", "PMI_RANK": "0"})
+    assert machines_of(launched("--processes", 2))[:2] == (2, 1)
+    assert machines_of(launched("--machine-rank", 1)) == (2, 2, 1, "127.0.0.1", 21207)
+    AcceleratorState._reset_state(reset_partial_state=True)
+    fp8(*train, "--steps", 1, "-o", "run")
+    assert read_run(tmp_path / "run")[0]["strategy"] == "single"
+
+
+@pytest.mark.parametrize(
+    ("script", "has_terminal", "parent", "is_rank"),
+    [
+        ('set -m; "$@"; :', True, "slurmstepd: [31207.0]", False),  # typed into `srun --pty bash`
+        ('exec "$@"', True, "slurmstepd: [31207.0]", True),  # srun --pty fp8 train
+        ('"$@"; :', True, "slurmstepd: [31207.0]", True),  # srun --pty bash train.sh
+        ('"$@"; :', False, "slurmstepd: [31207.1]", True),  # srun bash train.sh, typed into such a shell
+        ('"$@"; :', False, "slurmstepd: [31208.batch]", False),  # sbatch train.sh, typed into such a shell
+    ],
+)
+def test_the_first_task_tells_a_shell_from_a_command_with_the_same_variables(script, has_terminal, parent, is_rank):
+    """Each parent is titled as SLURM's, and starts a session for a task with a terminal as that does."""
+    ask = "from fp8cli.distributed.place import own_place; print(own_place({}) is not None)"
+    task = ["bash", "-c", f"export SLURM_TASK_PID=$$; {script}", "task", sys.executable, "-c", ask]
+    start = f"import subprocess; subprocess.run({task}, start_new_session={has_terminal})"
+    options = {"env": os.environ | slurm_shell(1, 4), "stdin": subprocess.DEVNULL, "timeout": 60, "text": True}
+    assert subprocess.check_output([sys.executable, "-c", start, parent], **options).strip() == str(is_rank)
+
+
+def test_a_later_task_is_a_rank_whatever_it_has_inherited(variables):
+    variables(slurm_shell(1, 4) | {"SLURM_PROCID": "3", "SLURM_LOCALID": "3"})
+    assert own_place({}) == Place(3, 4, 3, 4, "127.0.0.1", "21207")
 
 
 @pytest.mark.parametrize(

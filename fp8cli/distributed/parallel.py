@@ -14,6 +14,10 @@ from accelerate import Accelerator
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from fp8cli.distributed.own_dtypes import cast_in_forward
+from fp8cli.distributed.ranks import Ranks
+from fp8cli.distributed.unused import UsedParameters
+from fp8cli.float8.convert import scaling_histories
 from fp8cli.planning.plan import Plan
 
 Forward = Callable[[], torch.Tensor]  # to a micro-batch's loss
@@ -22,11 +26,13 @@ Forward = Callable[[], torch.Tensor]  # to a micro-batch's loss
 class Alone:
     gathered_layers = 0  # in float8
 
-    def __init__(self, model: nn.Module, accelerator: Accelerator) -> None:
-        self.model, self.accelerator = model, accelerator
+    def __init__(self, model: nn.Module, accelerator: Accelerator, ranks: Ranks) -> None:
+        self.model, self.accelerator, self.ranks = model, accelerator, ranks
 
     def place(self) -> None:
         """Puts the model on the device."""
+        for parameter, dtype in cast_in_forward(self.model).items():
+            parameter.data = parameter.data.to(dtype)
         self.accelerator.prepare_model(self.model, evaluation_mode=True)
 
     def rest(self) -> None:
@@ -38,14 +44,52 @@ class Alone:
     def end(self) -> None:
         """Before the conversion is undone."""
 
-    def run_pass(self, forward: Forward, is_first: bool, is_last: bool) -> torch.Tensor:
+    def run_pass(self, forward: Forward, is_first: bool, is_last: bool, is_filler: bool) -> torch.Tensor:
         loss = forward()
-        self.accelerator.backward(loss)
+        if loss.requires_grad:  # under LoRA, a micro-batch may reach no adapter
+            self.accelerator.backward(loss)
         return loss.detach()
 
     def weight_key(self, weight: torch.Tensor) -> int:
         """The same for a parameter and for what its layer computes with."""
         return weight.data_ptr()
+
+
+class Distributed(Alone):
+    """What DDP and FSDP2 share: after a step's passes, all ranks agree on what was used and on the amax histories."""
+
+    used: UsedParameters
+
+    def begin(self, plan: Plan) -> None:
+        self._histories = list(scaling_histories(self.model).values()) if self.ranks.size > 1 else []
+
+    def run_pass(self, forward: Forward, is_first: bool, is_last: bool, is_filler: bool) -> torch.Tensor:
+        if is_first and self._histories:
+            self._histories_before = torch.stack(self._histories)
+        self.used.is_filler = is_filler
+        loss = self._forward_backward(forward, is_first, is_last)
+        if is_last:
+            self._end_step()
+        return loss.detach()
+
+    def _forward_backward(self, forward: Forward, is_first: bool, is_last: bool) -> torch.Tensor:
+        raise NotImplementedError
+
+    def _end_step(self) -> None:
+        self.used.settle()
+        if self._histories:
+            shared = largest_histories(torch.stack(self._histories), self._histories_before)
+            torch._foreach_copy_(self._histories, shared.unbind())
+
+
+def largest_histories(own: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
+    """Delayed scaling's amax histories [layers, 3, length], as the largest among the ranks that ran each layer.
+
+    A rank that did not run a layer still has its history from `before` the step, which would keep an old amax alive.
+    """
+    largest = own.masked_fill((own == before).all(dim=(1, 2), keepdim=True), -1.0)
+    dist.all_reduce(largest, dist.ReduceOp.MAX)
+    return torch.where(largest < 0, before, largest)
 
 
 class _Forwarding(nn.Module):
@@ -59,12 +103,14 @@ class _Forwarding(nn.Module):
         return forward()
 
 
-class Replicated(Alone):
+class Replicated(Distributed):
     """Wrapped here: accelerate may leave a single rank unwrapped, and takes the local rank for the GPU's index."""
 
     ddp: Any = None
 
     def begin(self, plan: Plan) -> None:
+        super().begin(plan)
+        self.used = UsedParameters(self.model.parameters(), self.ranks)
         for parameter in self.model.parameters():
             parameter.data = parameter.data.contiguous()  # as the optimizer will, once DDP has noted the strides
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch is renaming an option
@@ -76,13 +122,22 @@ class Replicated(Alone):
             )
         self.ddp.register_comm_hook(None, _summed)
 
-    def run_pass(self, forward: Forward, is_first: bool, is_last: bool) -> torch.Tensor:
+    def _forward_backward(self, forward: Forward, is_first: bool, is_last: bool) -> torch.Tensor:
         # Blocks are compiled one by one, so the compiler need not cut them up for DDP's sake.
         with (
             contextlib.nullcontext() if is_last else self.ddp.no_sync(),
             torch._dynamo.config.patch(optimize_ddp=False),
         ):
-            return super().run_pass(lambda: self.ddp(forward), is_first, is_last)
+            loss = self.ddp(lambda: self._in_graph(forward()))
+            self.accelerator.backward(loss)
+        return loss
+
+    def _in_graph(self, loss: torch.Tensor) -> torch.Tensor:
+        """DDP all-reduces in the backward pass, so a micro-batch that reaches no trained parameter needs one too."""
+        if loss.requires_grad:
+            return loss
+        self.used.is_filler = True
+        return loss + next(p for p in self.model.parameters() if p.requires_grad).flatten()[:0].sum()
 
 
 def _summed(_state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:

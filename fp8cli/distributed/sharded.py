@@ -1,6 +1,7 @@
 """A model under FSDP2. It calls `fully_shard` itself: accelerate's would load the whole model on one rank."""
 
 import contextlib
+import functools
 import logging
 from typing import Any
 
@@ -11,11 +12,15 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
 from fp8cli.checkpoints.partial import restore_shape
-from fp8cli.distributed.parallel import Alone, Forward
+from fp8cli.distributed.lockstep import Lockstep, may_diverge
+from fp8cli.distributed.own_dtypes import cast_in_forward
+from fp8cli.distributed.parallel import Distributed, Forward
+from fp8cli.distributed.ranks import Ranks
+from fp8cli.distributed.unused import UsedParameters, reduce_all_parameters
 from fp8cli.errors import Fp8Error
 from fp8cli.float8.all_gather import Float8Gather
 from fp8cli.planning.plan import Plan
-from fp8cli.planning.sharding import fsdp_states, is_shard, local_part
+from fp8cli.planning.sharding import fsdp_groups, fsdp_states, is_shard, local_part, rows_of_shard
 from fp8cli.planning.spread import Spread
 from fp8cli.planning.units import units_of
 
@@ -23,35 +28,32 @@ log = logging.getLogger(__name__)
 
 
 def require_shardable(model: nn.Module) -> None:
-    name = type(model).__name__
     if not units_of(model):
-        raise Fp8Error(f"{name} has no list of blocks to shard. Use --strategy ddp.")
-    if any(vars(module).get("layerdrop") for module in model.modules()):
-        raise Fp8Error(
-            f"{name} skips blocks at random, and sharded ranks must all run the same ones. "
-            "Set layerdrop to 0 in its config.json, or use --strategy ddp."
-        )
+        raise Fp8Error(f"{type(model).__name__} has no list of blocks to shard. Use --strategy ddp.")
 
 
-class Sharded(Alone):
+class Sharded(Distributed):
     model: Any
 
-    def __init__(self, model: nn.Module, accelerator: Accelerator, spread: Spread) -> None:
-        super().__init__(model, accelerator)
+    def __init__(self, model: nn.Module, accelerator: Accelerator, ranks: Ranks, spread: Spread) -> None:
+        super().__init__(model, accelerator, ranks)
         self.spread, device = spread, accelerator.device
         sizes = {"replicas": spread.replicas, "shards": spread.shards}
         sizes = sizes if spread.replicas > 1 else {"shards": spread.shards}
         self.mesh = dist.init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        for parameter, dtype in cast_in_forward(model).items():
+            self._make_whole(parameter, dtype)
         # FSDP2 takes no scalar, and one dtype in a unit.
         dtype = max(model.parameters(), key=torch.numel).dtype
         self._whole = {name: p for name, p in model.named_parameters() if not p.ndim or p.dtype != dtype}
         self._gather: Float8Gather | None = None
+        self._lockstep: Lockstep | None = None
 
     def place(self) -> None:
         """One unit at a time has its full size."""
         model, device, cls = self.model, self.accelerator.device, type(self.model)
         offload = CPUOffloadPolicy(pin_memory=device.type != "cpu") if self.spread.cpu_offload else OffloadPolicy()
-        whole = set(self._whole.values())
+        needs_lockstep, whole = may_diverge(model), set(self._whole.values())
         for parameter in whole:
             parameter.data = parameter.data.to(device)
         for unit in (*units_of(model), model):
@@ -62,6 +64,13 @@ class Sharded(Alone):
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
         self._states = {state.sharded_param: state for state in fsdp_states(model)}
+        self.used = UsedParameters(model.parameters(), self.ranks)
+        if needs_lockstep:
+            self._lockstep = Lockstep(model, self.ranks, self.used)
+            log.info("This model's ranks may run different blocks, so they agree on each collective before it runs.")
+        else:
+            for group in fsdp_groups(model):
+                group.post_backward = functools.partial(reduce_all_parameters, group, self.used)
         # transformers looks up what a model supports and records, and its source, by its class's name.
         for name in ("__name__", "__qualname__", "__module__"):
             setattr(type(model), name, getattr(cls, name))
@@ -73,6 +82,7 @@ class Sharded(Alone):
         self.model.reshard()
 
     def begin(self, plan: Plan) -> None:
+        super().begin(plan)
         if self.spread.float8_all_gather and plan.float8_layers:
             self._gather = Float8Gather(self.model, plan, self.mesh.get_group("shards"), self.accelerator.device)
             self.gathered_layers = len(self._gather.routes)
@@ -82,18 +92,35 @@ class Sharded(Alone):
             self._gather.remove()
             self._gather = None
 
-    def run_pass(self, forward: Forward, is_first: bool, is_last: bool) -> torch.Tensor:
+    def _forward_backward(self, forward: Forward, is_first: bool, is_last: bool) -> torch.Tensor:
         """Each pass scatters its gradients, so that no rank holds them whole. Replicas add theirs up once."""
         self.model.set_requires_all_reduce(is_last)
         if self._gather and is_first:
             self._gather.measure()
         loss = forward()
-        with self._gather.for_backward() if self._gather else contextlib.nullcontext():
-            self.accelerator.backward(loss)
-        for parameter in self._whole.values() if is_last else ():
+        with (
+            self._gather.for_backward() if self._gather else contextlib.nullcontext(),
+            self._lockstep.for_backward() if self._lockstep else contextlib.nullcontext(),
+        ):
+            if loss.requires_grad or not self._lockstep:
+                self.accelerator.backward(loss)
+        return loss
+
+    def _end_step(self) -> None:
+        super()._end_step()
+        for parameter in self._whole.values():
             if parameter.grad is not None:
                 dist.all_reduce(parameter.grad)
-        return loss.detach()
+
+    def _make_whole(self, parameter: nn.Parameter, dtype: torch.dtype) -> None:
+        """Casts a parameter of which each rank may have loaded only its own rows."""
+        group, device = self.mesh.get_group("shards"), self.accelerator.device
+        restore_shape(parameter, device)
+        whole = torch.zeros(parameter.shape, dtype=dtype, device=device)
+        rows = rows_of_shard(whole.shape[0], group.rank(), group.size())
+        whole[rows] = parameter.data[rows]
+        dist.all_reduce(whole, group=group)
+        parameter.data = whole
 
     def weight_key(self, weight: torch.Tensor) -> int:
         """By its storage, which stays the same object while FSDP2 frees and refills its memory."""

@@ -20,7 +20,7 @@ def prove_float8_ran(
     """How many layers ran a float8 product. `seen` is from `watch_float8`, over a forward and backward pass.
 
     A layer that the pass never reached, such as a vision tower given only text, has no gradient and is no fault.
-    Nor is one that only another rank reached; but every rank must have run some.
+    Nor is one that only another rank reached, as with an expert.
     """
     weights = {name: first for name, (first, *_) in _planned_weights(model, plan).items()}
     own = {name for name, weight in weights.items() if key(weight) in seen}
@@ -30,7 +30,8 @@ def prove_float8_ran(
             f"{first_and_count(bypassed)} trained without float8, against the plan: the model uses the weight without "
             f"calling the layer. Leave such layers out, as with --exclude '{bypassed[0]}'."
         )
-    if weights and not own:
+    is_converted = any(hasattr(model.get_submodule(name), "float8") for name in weights)
+    if weights and not (own or (ran and is_converted)):
         raise Fp8Error(
             f"None of the {len(weights)} planned layers ran in float8: this input does not reach them. "
             "Change --include and --exclude, or use --recipe bf16."

@@ -31,11 +31,17 @@ def _sharded_class(like: type, cls: type) -> type:
     return type(f"FSDP{cls.__name__}", (*like.__bases__[:-1], cls), members)
 
 
-def fsdp_states(model: nn.Module) -> Iterator[Any]:
-    """What FSDP2 keeps for each parameter. It has no public name."""
+def fsdp_groups(model: nn.Module) -> Iterator[Any]:
+    """What FSDP2 keeps for each unit that has parameters, the root first. It has no public name."""
     for module in filter(_is_fsdp, model.modules()):
-        group = module._get_fsdp_state()._fsdp_param_group  # type: ignore[operator]
-        yield from group.fsdp_params if group else ()
+        if group := module._get_fsdp_state()._fsdp_param_group:  # type: ignore[operator]
+            yield group
+
+
+def fsdp_states(model: nn.Module) -> Iterator[Any]:
+    """What FSDP2 keeps for each parameter."""
+    for group in fsdp_groups(model):
+        yield from group.fsdp_params
 
 
 def is_shard(tensor: torch.Tensor) -> bool:

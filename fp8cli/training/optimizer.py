@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from fp8cli.errors import Fp8Error
 from fp8cli.kernels.adamw import Update, adamw_twin
 from fp8cli.kernels.dispatch import uses_triton
 from fp8cli.kernels.moments import runs_in
@@ -79,6 +80,11 @@ class AdamW(torch.optim.Optimizer):
     def clip(self, max_norm: float, ranks: int = 1) -> torch.Tensor:
         """The gradient's norm. The next step scales it down to `max_norm` (0: no limit), or skips a non-finite one."""
         gradients = {p: local_part(p.grad) for p in self.parameters() if p.grad is not None}
+        if not gradients:
+            if not any(self.state.values()):
+                raise Fp8Error("The first step reached no trained parameter. Train layers that this data runs through.")
+            self.gradient_norms = GradientNorms([], torch.empty(0))
+            return torch.zeros((), device=self.device)
         by_parameter = _norms({p: x for p, x in gradients.items() if not self._is_offloaded(x)})
         for parameter in gradients.keys() - by_parameter.keys():
             by_parameter |= _norms({parameter: gradients[parameter].to(self.device, non_blocking=True)})

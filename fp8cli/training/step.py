@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
+from accelerate.utils import patch_environment
 from transformers import PreTrainedModel
 
 from fp8cli.distributed.parallel import Alone, Replicated
@@ -81,7 +82,8 @@ class Stepper:
         if ranks is None and int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise Fp8Error("This runs in one process. Start it directly, without torchrun or accelerate launch.")
         # Spelled out, so that no accelerate config can add autocast, float8 or compilation of its own.
-        self.accelerator = Accelerator(cpu=target.gpu is None, mixed_precision="no", dynamo_backend="no")
+        with patch_environment(PMI_SIZE="1"):  # accelerate would wait for the other tasks of a SLURM shell
+            self.accelerator = Accelerator(cpu=target.gpu is None, mixed_precision="no", dynamo_backend="no")
         self.accelerator.gradient_accumulation_steps = 1  # the loss is divided by tokens, not by micro-batches
         self.plan = plan_under_adapters(model, plan) if config.lora else plan
         self.config, self.compiled = config, is_compiled(config, target)
@@ -90,9 +92,9 @@ class Stepper:
             store_base(model, self.plan, device)
         self.parallel: Alone
         if self.spread.is_sharded:
-            self.parallel = Sharded(model, self.accelerator, self.spread)
+            self.parallel = Sharded(model, self.accelerator, self.ranks, self.spread)
         else:
-            self.parallel = (Alone if self.spread.is_single else Replicated)(model, self.accelerator)
+            self.parallel = (Alone if self.spread.is_single else Replicated)(model, self.accelerator, self.ranks)
         self.parallel.place()
         self.loss = make_loss(model, task, sequence_length(model, config), device)
         self.parallel.rest()
@@ -200,13 +202,9 @@ class Stepper:
         revert(self.model)
 
     def _share(self, losses: list[torch.Tensor]) -> list[torch.Tensor]:
-        """The losses of all ranks in turn. Delayed scaling goes by the largest values that any rank saw."""
+        """The losses of all ranks in turn."""
         if self.ranks.size == 1:
             return losses
-        if histories := list(self.convert().values()):
-            largest = torch.stack(histories)
-            dist.all_reduce(largest, dist.ReduceOp.MAX)
-            torch._foreach_copy_(histories, largest.unbind())
         table = losses[0].new_zeros(len(losses), self.ranks.size)
         table[:, self.ranks.rank] = torch.stack(losses)
         dist.all_reduce(table)
@@ -255,7 +253,7 @@ class Stepper:
                 if turn and not may_be_recorded:  # a recording cannot seed
                     self._seed_dropout(turn)
                 forward = functools.partial(share, batch)
-                losses.append(self.parallel.run_pass(forward, turn == 0, turn == len(batches) - 1))
+                losses.append(self.parallel.run_pass(forward, turn == 0, turn == len(batches) - 1, batch.is_filler))
         return losses
 
     def _first_backward(self, batches: Sequence[Batch], labelled: int) -> list[torch.Tensor]:

@@ -78,6 +78,17 @@ def watch_steps_in_bfloat16(rank):
     watch_steps(rank)
 
 
+def watch_proof_in_bfloat16(rank):
+    """Reports whether this rank's first step ran any float8."""
+
+    def watched(prove, _model, _plan, seen, *_):
+        report(rank, reached=bool(seen))
+        return prove()
+
+    in_bfloat16()
+    around(step, "prove_float8_ran", watched)
+
+
 def keep_state_in_bfloat16(rank):
     def keeping(finish, stepper):
         state = stepper.adamw.state

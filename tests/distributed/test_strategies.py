@@ -205,12 +205,6 @@ def test_parameters_of_another_dtype_stay_whole_and_are_trained(ranks, data, tmp
     assert torch.equal(sharded[router], whole[router])
 
 
-def test_a_model_that_skips_blocks_at_random_is_not_sharded(fails, data, tmp_path):
-    model = small_model("opt", layerdrop=0.1, ffn_dim=64, word_embed_proj_dim=64)
-    command = ["train", save_folder(model, tmp_path / "model"), "--data", data, "--strategy", "fsdp"]
-    assert "Set layerdrop to 0" in fails(*command)
-
-
 def test_a_sharded_run_saves_a_folder_that_needs_no_package_of_ours(fp8, ranks, llama_folder, data, tmp_path):
     command = ["--data", data, "--steps", 2, "--batch-size", 1, "--strategy", "fsdp", "--eval-data", data]
     ranks(3, "train", llama_folder, *command, "--cpu-offload", "-o", "run")

@@ -1,0 +1,113 @@
+"""Keeps FSDP2's collectives matched in a model whose ranks may call different units, as with LayerDrop.
+
+Before each all-gather or reduce-scatter, the ranks tell each other on the host which one they need next. All run the
+most urgent of those: a rank that does not need it lends its shard, or adds zeros, and asks again. That costs a round
+trip between the hosts each time, so only the models that `may_diverge` pay for it.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+
+from fp8cli.distributed.ranks import Ranks
+from fp8cli.distributed.unused import UsedParameters, fill_gradients, needs_reduction, reduce_all_parameters
+from fp8cli.planning.sharding import fsdp_groups
+from fp8cli.planning.units import units_of
+
+# These packages call every block in turn, LayerDrop aside.
+_KNOWN_CODE = ("torch", "transformers", "peft")
+_NOTHING = 0
+
+
+def may_diverge(model: nn.Module) -> bool:
+    """Whether ranks may call different units, or run the backward pass through different ones."""
+    units = set(units_of(model))
+    callers = [module for module in model.modules() if module not in units and not units.isdisjoint(module.modules())]
+    if any(vars(caller).get("layerdrop") or not _is_known(caller) for caller in callers):
+        return True
+    # Above frozen layers, a block may join the autograd graph only on the ranks that hit one of its trained experts.
+    is_partly_frozen = not all(parameter.requires_grad for parameter in model.parameters())
+    return is_partly_frozen and any(_has_alike_members(module) for unit in units for module in unit.modules())
+
+
+def _is_known(module: nn.Module) -> bool:
+    return all(code.__module__.partition(".")[0] in _KNOWN_CODE for code in (type(module), module.forward))
+
+
+def _has_alike_members(module: nn.Module) -> bool:
+    members = [type(member) for member in module.children() if next(member.parameters(), None) is not None]
+    return isinstance(module, nn.ModuleList | nn.ModuleDict) and len(set(members)) < len(members)
+
+
+class Lockstep:
+    def __init__(self, model: Any, ranks: Ranks, used: UsedParameters) -> None:
+        """`model` is sharded already."""
+        self._model, self._ranks, self._used = model, ranks, used
+        self._is_backward = False
+        self._groups = groups = list(fsdp_groups(model))
+        gathers = [functools.partial(self._join_gather, group) for group in groups]
+        reductions = [functools.partial(self._join_reduction, group) for group in groups]
+        # A request is an index into this list, and the highest runs first. Any order would be correct; this one
+        # serves the rank that is furthest behind, so that few collectives run twice.
+        self._joins: list[Callable[[], None]] = [lambda: None, *reductions, *gathers, *reversed(gathers)]
+        for index, group in enumerate(groups):
+            group.unshard = functools.partial(self._gather, index)
+            group.post_backward = functools.partial(self._reduce, index)
+        for module in model.modules():
+            # Where it sees FSDP, transformers runs the blocks that LayerDrop skips, and NLLB-MoE keeps their output.
+            if vars(module).get("layerdrop"):
+                module._is_fsdp_managed_module = False
+        model.register_forward_hook(lambda *_: self._request(_NOTHING))
+
+    @contextlib.contextmanager
+    def for_backward(self) -> Iterator[None]:
+        """Ends the backward pass only once every rank has."""
+        self._is_backward = True
+        try:
+            yield
+            # FSDP2 runs this itself only if some unit's output got a gradient.
+            finish = self._model._get_fsdp_state()._root_post_backward_final_callback
+            finish()
+            self._request(_NOTHING)
+            finish()  # it waits for the streams of the collectives that were just joined
+        finally:
+            self._is_backward = False
+
+    def _request(self, wanted: int) -> None:
+        """Joins the other ranks' collectives until it is the turn of the `wanted` one."""
+        while (first := int(self._ranks.largest(wanted)[0])) != wanted:
+            self._joins[first]()
+
+    def _gather(self, index: int, *arguments: Any, **keywords: Any) -> None:
+        group, count = self._groups[index], len(self._groups)
+        if not group.is_unsharded and group._all_gather_result is None:
+            self._request(1 + count + index if self._is_backward else 3 * count - index)
+        type(group).unshard(group, *arguments, **keywords)
+
+    def _reduce(self, index: int, *_: Any) -> None:
+        if needs_reduction(self._groups[index]):
+            self._request(1 + index)
+        reduce_all_parameters(self._groups[index], self._used)
+
+    def _join_gather(self, group: Any) -> None:
+        """Leaves the unit gathered if it was, or was prefetched. FSDP2 refills the storage that autograd holds."""
+        with group.use_training_state(TrainingState.PRE_BACKWARD):
+            group.wait_for_unshard()
+            is_needed = group.is_unsharded
+            group._to_sharded()
+            type(group).unshard(group)
+            group.wait_for_unshard()
+            if not is_needed:
+                group._to_sharded()
+
+    def _join_reduction(self, group: Any) -> None:
+        """Adds the gradients that the unit has so far, and keeps its weights, which this rank may still need."""
+        fill_gradients(group, self._used)
+        group.reshard_after_backward = False
+        with group.use_training_state(group._training_state):
+            type(group).post_backward(group)
+        group.reshard_after_backward = True

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -65,8 +65,8 @@ MOST_BENCH_TOKENS = 2**26  # fp8 bench makes all its batches before it times any
 TOO_DEEP = f"is nested deeper than the limit of {DEEPEST_NESTING} levels"
 TOO_MANY_VALUES = f"holds more than the limit of {MOST_VALUES:,} values"
 
-_JSON_TOKEN = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?|([\[{])|([\]}])|(,)', re.DOTALL)
-_OPENING, _CLOSING, _COMMA = 1, 2, 3
+_DEPTH_CHANGE = dict(zip(b"[{]},", (1, 1, -1, -1, 0), strict=True))
+_NOT_PUNCTUATION = bytes(set(range(256)) - set(_DEPTH_CHANGE))
 
 
 class LimitError(Fp8Error):
@@ -107,15 +107,25 @@ def read_json_text(path: Path, largest: int = LARGEST_JSON) -> str:
 def json_excess(text: str, start: int = 0) -> str | None:
     """Say which limit the JSON value at `start` is past, if any, without building the value."""
     depth = values = 0
-    # Valid JSON has at most three tokens for each value counted here. The parser stops at what is not valid.
-    for token in itertools.islice(_JSON_TOKEN.finditer(text, start), 4 * MOST_VALUES):
-        kind = token.lastindex
-        depth += (kind == _OPENING) - (kind == _CLOSING)
-        values += kind in (_OPENING, _COMMA)
-        if depth <= 0:
-            break
-        if depth > DEEPEST_NESTING:
+    for marks in filter(None, _punctuation(text, start)):
+        depths = list(itertools.accumulate(map(_DEPTH_CHANGE.__getitem__, marks), initial=depth))[1:]
+        end = depths.index(0) + 1 if 0 in depths else len(marks)
+        values += sum(marks.count(mark, 0, end) for mark in b"[{,")  # One of these comes before each value.
+        if max(depths[:end]) > DEEPEST_NESTING:
             return TOO_DEEP
         if values > MOST_VALUES:
             return TOO_MANY_VALUES
+        if (depth := depths[end - 1]) <= 0:
+            break
     return None
+
+
+def _punctuation(text: str, start: int) -> Iterator[bytes]:
+    """Yield the brackets and commas outside JSON's strings. The windows grow, so that a short value costs little."""
+    size, in_string, backslash = 256, 0, ""
+    while start < len(text):
+        window = (backslash + text[start : start + size]).replace("\\\\", "").replace('\\"', "")
+        parts = window.split('"')
+        yield "".join(parts[in_string::2]).encode("ascii", "ignore").translate(None, _NOT_PUNCTUATION)
+        in_string, backslash = (in_string + len(parts) - 1) % 2, "\\" if window.endswith("\\") else ""
+        start, size = start + size, min(2 * size, 2**18)

@@ -46,3 +46,18 @@ def test_other_faults_of_a_json_file_are_left_to_the_caller(tmp_path):
         (tmp_path / "a.json").write_bytes(content)
         with pytest.raises(ValueError, match=r"Expecting value|Unterminated|can't decode"):
             limits.read_json(tmp_path / "a.json")
+
+
+def test_only_the_value_at_the_start_is_measured():
+    text = " " * 5000 + '{"a": ["]"]}' + nested(101)
+    assert limits.json_excess(text) is None
+    assert (
+        limits.json_excess(text, text.index("}") + 1) == limits.json_excess(" " * 5000 + nested(101)) == limits.TOO_DEEP
+    )
+
+
+def test_strings_are_skipped_wherever_their_escapes_fall():
+    for padding in range(300):
+        strings = json.dumps(" " * padding + '\\"[\\\\' * 120 + "\\")
+        assert limits.json_excess(f"[{strings}, {nested(99)}]") is None
+        assert limits.json_excess(f"[{strings}, {nested(100)}]") == limits.TOO_DEEP

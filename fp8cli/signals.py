@@ -18,3 +18,12 @@ def handling_stop_signals(handle: Callable[[int, object], None]) -> Iterator[Non
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler or signal.SIG_DFL)
+
+
+def exiting_on_sigterm() -> contextlib.AbstractContextManager[None]:
+    """Make SIGTERM unwind the stack as Ctrl-C does, so that half-written files are removed."""
+
+    def handle(number: int, _frame: object) -> None:
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+    return handling_stop_signals(handle)

@@ -4,9 +4,10 @@ import json
 import math
 
 import torch
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from fp8cli import Float8Layer
 from fp8cli.hardware.target import detect_gpu
@@ -74,6 +75,27 @@ def small_moe(model_type="mixtral", **changes):
     return small_model(model_type, **MOE[model_type] | changes)
 
 
+def small_vision_model(model_type):
+    """A text model under a vision tower: qwen3_5, qwen3_vl_moe or gemma3."""
+    text = SMALL | {"vocab_size": 264}  # Their tokenizers add special tokens.
+    vision = {"hidden_size": 32, "intermediate_size": 32}
+    if model_type == "gemma3":
+        vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+    else:
+        vision |= {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "patch_size": 4, "num_position_embeddings": 4}
+        rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0, "mrope_section": [4, 2, 2]}
+        text["rope_parameters"] = rope
+    if model_type == "qwen3_5":
+        sizes = {f"linear_{part}_head_dim": 16 for part in ("key", "value")}
+        sizes |= {f"linear_num_{part}_heads": 2 for part in ("key", "value")}
+        text |= sizes | {"layer_types": ["linear_attention", "full_attention"]}
+    if model_type == "qwen3_vl_moe":
+        text |= MOE["qwen3_moe"] | {"moe_intermediate_size": 24}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, text_config=text, vision_config=vision)
+    return AutoModelForImageTextToText.from_config(config)
+
+
 def target_for(recipe, device):
     """The device's own arch if that has the recipe, and else an emulated one that has."""
     gpu = detect_gpu() if device == "cuda" else None
@@ -102,6 +124,17 @@ def save_folder(model, path, **tokenizer_settings):
     model.save_pretrained(path)
     byte_tokenizer(**tokenizer_settings).save_pretrained(path)
     return path
+
+
+def write_files(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    return folder
+
+
+def tensors_in(folder):
+    return {key: tensor for path in folder.glob("*model*.safetensors") for key, tensor in load_file(path).items()}
 
 
 def write_records(path, records):

@@ -1,7 +1,8 @@
 """Tries every architecture of the installed transformers. Needs no GPU and no network.
 
 Each one that builds from its default config is inspected. Each causal one is also shrunk and, if that copy runs in
-bf16, run forward and backward with all layers in float8. It fails if fp8 fails where transformers alone does not.
+bf16, run forward and backward with all layers in float8. Each one that can be shrunk is saved again by
+fp8, as round_trip.py describes. The sweep fails if fp8 fails where transformers alone does not.
 """
 
 import argparse
@@ -16,8 +17,9 @@ import sys
 import tempfile
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -25,6 +27,7 @@ logging.disable(logging.CRITICAL)
 
 import torch
 import transformers
+from round_trip import round_trip, save_small_copy
 from shrinking import shrunken
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig
 from typer.testing import CliRunner
@@ -38,6 +41,7 @@ from fp8cli.float8.watching import watch_float8
 from fp8cli.planning.experts import weights_of
 from fp8cli.planning.layers import Layer, find_layers
 
+STAGES = ("inspect", "float8", "save")
 MOST_PARAMETERS = 300e6
 MOST_LOSS_CHANGE, MOST_LAYER_ERROR = 0.05, 0.15
 # For one minus the gradient's cosine. Some random models amplify any rounding, so each is its own yardstick.
@@ -157,28 +161,44 @@ def check_call(layer: Layer, module: Any, inputs: tuple[torch.Tensor, ...], outp
         raise ValueError(f"a token gets {inputs[1].shape[1]} experts of {layer.name}, and the plan counts {planned:g}")
 
 
-def sweep(name: str) -> list[Outcome]:
+def saved_again(config: PreTrainedConfig) -> Outcome:
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            save_small_copy(config, Path(folder, "source"))
+        except Exception as error:
+            return Outcome("save", "not tried", first_line(error.__cause__ or error))
+        try:
+            return Outcome("save", "passed", round_trip(Path(folder, "source")))
+        except Exception as error:
+            return Outcome("save", "failed", first_line(error))
+
+
+def sweep(stages: Sequence[str], name: str) -> list[Outcome]:
     warnings.simplefilter("ignore")
     try:
         config = CONFIG_MAPPING[name]()
     except Exception as error:
-        return [Outcome("inspect", "not tried", first_line(error))]
-    return [inspected(config), *([run_in_float8(config)] if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else [])]
+        return [Outcome(stage, "not tried", first_line(error)) for stage in stages if stage != "float8"]
+    checks = {"inspect": inspected, "float8": run_in_float8, "save": saved_again}
+    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    return [checks[stage](config) for stage in stages if stage != "float8" or is_causal]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help="model types; default: all")
     parser.add_argument("--processes", type=int, default=2)
+    parser.add_argument("--stage", action="append", choices=STAGES, help="repeatable; default: all")
     arguments = parser.parse_args()
+    stages = arguments.stage or STAGES
     names, counts = arguments.names or sorted(CONFIG_MAPPING.keys()), Counter[tuple[str, str]]()
     with ProcessPoolExecutor(arguments.processes, multiprocessing.get_context("spawn")) as pool:
-        for name, outcomes in zip(names, pool.map(sweep, names), strict=True):
+        for name, outcomes in zip(names, pool.map(functools.partial(sweep, stages), names), strict=True):
             for stage, status, detail in outcomes:
                 counts[stage, status] += 1
                 print(f"{name:<36}{stage:<9}{status:<11}{detail}", flush=True)
     print(f"transformers {transformers.__version__}, {len(names)} architectures")
-    for stage in ("inspect", "float8"):
+    for stage in stages:
         print(
             f"{stage}: "
             + ", ".join(f"{counts[stage, status]} {status}" for status in ("passed", "failed", "not tried"))

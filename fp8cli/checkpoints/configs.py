@@ -8,6 +8,7 @@ from huggingface_hub.utils import validate_repo_id
 from transformers import AutoConfig, PreTrainedConfig
 
 from fp8cli.checkpoints.model_limits import check_config_files, check_counts
+from fp8cli.checkpoints.run_record import warn_if_superseded
 from fp8cli.errors import Fp8Error, caused_by, first_line
 from fp8cli.limits import LimitError
 from fp8cli.settings import require_path
@@ -18,6 +19,7 @@ _GGUF = "{} is a GGUF checkpoint, which cannot be trained. Use the model that it
 def load_config(model: str, trust_remote_code: bool = False) -> PreTrainedConfig:
     """Fetches config.json and nothing else."""
     _check_location(model)
+    warn_if_superseded(Path(model))
     try:
         check_config_files(model)
         raw, _ = PreTrainedConfig.get_config_dict(model)

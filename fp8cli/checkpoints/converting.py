@@ -8,11 +8,16 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from fp8cli.checkpoints.companions import edit_config, read_companions, write_companions
 from fp8cli.checkpoints.configs import load_config
+from fp8cli.checkpoints.disk import write_atomically
+from fp8cli.checkpoints.finite import first_not_finite, require_finite
 from fp8cli.checkpoints.loading import build_model, load_model
-from fp8cli.checkpoints.preprocessors import load_processor, load_tokenizer
+from fp8cli.checkpoints.manifest import Manifest, written_files
 from fp8cli.checkpoints.quantization import refuse_quantized
-from fp8cli.checkpoints.saving import replacing_model, require_empty, write_model
+from fp8cli.checkpoints.replacing import replacing_model, require_empty, require_replaceable, writing_to
+from fp8cli.checkpoints.weights import Weights
+from fp8cli.checkpoints.weights_writer import WeightsWriter
 from fp8cli.errors import Fp8Error, first_line
 from fp8cli.float8.convert import apply_plan, revert
 from fp8cli.float8.proof import prove_float8_ran
@@ -30,22 +35,40 @@ CHECK_TOKENS = 15  # odd, so that the check covers the padding of tokens
 def convert_folder(
     source: str, output: Path, planning: Mapping[str, Any], *, overwrite: bool, trust_remote_code: bool
 ) -> Plan:
-    require_empty(output, overwrite)
-    request = settle(planning, "convert", source)
-    config = load_config(source, trust_remote_code)
-    refuse_quantized(source, config)
-    plan = make_plan(build_model(config, "meta", torch.bfloat16, trust_remote_code), request)
-    model = load_model(source, config, "auto", trust_remote_code)
-    if plan.float8_layers:
-        ran = check_plan(model, plan, _check_device(model, request.target))
-        log.info("Checked by a forward and backward pass: %d layers ran in float8.", ran)
-    if output.resolve() == Path(source).resolve():
-        plan.save(output / PLAN_FILE)  # conversion changes nothing else
-    else:
-        preprocessor = _preprocessor(source, model, trust_remote_code)
-        with replacing_model(output) as staging:
-            write_model(staging, model, plan, preprocessor)
+    with writing_to(output):
+        require_empty(output, overwrite)
+        request = settle(planning, "convert", source)
+        config = load_config(source, trust_remote_code)
+        refuse_quantized(source, config)
+        plan = make_plan(build_model(config, "meta", torch.bfloat16, trust_remote_code), request)
+        model = load_model(source, config, "auto", trust_remote_code)
+        if name := first_not_finite(model):
+            require_finite(name, model.get_parameter(name), source)
+        if plan.float8_layers:
+            ran = check_plan(model, plan, _check_device(model, request.target))
+            log.info("Checked by a forward and backward pass: %d layers ran in float8.", ran)
+        if output.resolve() == Path(source).resolve():
+            _add_plan(output, plan)
+        else:
+            _copy_with_plan(WeightsWriter(Weights.of_model(source, config), model.requires_grad_(False)), output, plan)
     return plan
+
+
+def _add_plan(folder: Path, plan: Plan) -> None:
+    """The manifest comes first: without one, a folder that has a plan would be taken for ours as a whole."""
+    Manifest(written_files(folder) | {PLAN_FILE: None}).save(folder)
+    write_atomically(folder / PLAN_FILE, plan.to_yaml())
+
+
+def _copy_with_plan(writer: WeightsWriter, output: Path, plan: Plan) -> None:
+    writer.require_finite_extras()
+    companions = read_companions(writer.source)
+    edit_config(companions, {})
+    require_replaceable(output, {**companions, **dict.fromkeys(writer.file_names)})
+    with replacing_model(output) as staging:
+        writer.write(staging)
+        write_companions(staging, companions)
+        plan.save(staging / PLAN_FILE)
 
 
 def check_plan(model: PreTrainedModel, plan: Plan, device: torch.device) -> int:
@@ -105,11 +128,3 @@ def _made_up_inputs(model: PreTrainedModel) -> dict[str, torch.Tensor]:
 
 def _score(outputs: Any) -> torch.Tensor:
     return outputs[0].float().square().mean()
-
-
-def _preprocessor(source: str, model: PreTrainedModel, trust_remote_code: bool) -> Any | None:
-    try:
-        return load_processor(source, model, trust_remote_code) or load_tokenizer(source, trust_remote_code)
-    except Fp8Error as error:
-        log.warning("No tokenizer is saved with the model. %s", error)
-        return None

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Mapping
-from pathlib import Path
+
+INDEX = "model.safetensors.index.json"
 
 
 def split_into_files(sizes: Mapping[str, int], limit: float) -> list[list[str]]:
@@ -22,8 +23,6 @@ def file_name(number: int, count: int) -> str:
     return f"model-{number:05}-of-{count:05}.safetensors" if count > 1 else "model.safetensors"
 
 
-def write_index(folder: Path, files: Mapping[str, str], total_bytes: int) -> None:
+def make_index(files: Mapping[str, str], total_bytes: int) -> bytes:
     """`files` has each key's file."""
-    if len(set(files.values())) > 1:
-        index = {"metadata": {"total_size": total_bytes}, "weight_map": files}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+    return (json.dumps({"metadata": {"total_size": total_bytes}, "weight_map": files}, indent=2) + "\n").encode()

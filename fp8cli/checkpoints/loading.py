@@ -92,7 +92,9 @@ def load_with_head(
             "Check that its config.json belongs to these weight files."
         )
     if unused := sorted(report["unexpected_keys"]):
-        log.warning("%d tensors of %s are unused and will not be saved, such as %s.", len(unused), model, unused[0])
+        log.warning(
+            "%s does not load %d tensors of %s, such as %s.", type(loaded).__name__, len(unused), model, unused[0]
+        )
     return _with_runnable_experts(loaded), made_up
 
 
@@ -106,8 +108,11 @@ def _with_runnable_experts(model: PreTrainedModel) -> PreTrainedModel:
 
 def is_in_head(model: PreTrainedModel, name: str) -> bool:
     """Whether a module or parameter belongs to the task. Checkpoints for other tasks leave out the pooler too."""
-    is_outside = model.base_model is not model and not name.startswith(f"{model.base_model_prefix}.")
-    return is_outside or "pooler" in name.split(".")
+    return is_outside_base(model, name) or "pooler" in name.split(".")
+
+
+def is_outside_base(model: PreTrainedModel, name: str) -> bool:
+    return model.base_model is not model and not name.startswith(f"{model.base_model_prefix}.")
 
 
 @dataclass(frozen=True)
@@ -134,7 +139,7 @@ def _load_float8(
     """transformers would keep the weights in float8, and takes wrong scales where the last block is not whole."""
     if not isinstance(dtype, torch.dtype):
         dtype = config.dtype if config.dtype in (torch.float16, torch.float32) else torch.bfloat16
-    weights = Weights(model, quantization_of(config))
+    weights = Weights.of_model(model, config)
     log.info("%s is in FP8: %d tensors are dequantized with their scales.", model, len(weights.scales))
     plain = without_quantization(config)
     cls: Any = type(build_model(plain, "meta", dtype, trust_remote_code, auto_class))

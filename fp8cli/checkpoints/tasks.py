@@ -1,12 +1,13 @@
 """The tasks that a model can be trained for, and the transformers class of each."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from fp8cli.checkpoints.loading import CLASSIFIER
+from fp8cli.checkpoints.key_mapping import key_groups
+from fp8cli.checkpoints.loading import CLASSIFIER, is_outside_base
 
 AUTO_CLASSES = {
     "causal": "AutoModelForCausalLM",
@@ -40,6 +41,15 @@ def has_class_for(config: PreTrainedConfig, task: str) -> bool:
     return is_remote or type(config) in getattr(transformers, auto_class)._model_mapping
 
 
+def is_auto_class_for(model: PreTrainedModel, task: str) -> bool:
+    """Whether the task's auto class builds this model's class from the same config."""
+    auto_class = AUTO_CLASSES[task]
+    if model.is_remote_code() or auto_class in (getattr(model.config, "auto_map", None) or {}):
+        return True
+    built = getattr(transformers, auto_class)._model_mapping.get(type(model.config), ())
+    return isinstance(model, built)
+
+
 def name_classes(config: PreTrainedConfig, classes: Sequence[str], pad_token_id: int) -> dict[str, Any]:
     """Sets a classifier's config, and returns what it set. A decoder finds a text's end by the padding token."""
     changes = {
@@ -51,3 +61,11 @@ def name_classes(config: PreTrainedConfig, classes: Sequence[str], pad_token_id:
     config.update(changes)
     config.get_text_config().pad_token_id = pad_token_id
     return changes
+
+
+def keys_of_old_head(old: PreTrainedModel, new: PreTrainedModel, keys: Iterable[str]) -> set[str]:
+    """The keys of a checkpoint's own head that the model for another task has no use for."""
+    keys, old_names, new_names = list(keys), old.state_dict(), new.state_dict()
+    head = [group for group in key_groups(old, keys) if group.name in old_names and is_outside_base(old, group.name)]
+    used = {key for group in key_groups(new, keys) if group.name in new_names for key in group.keys}
+    return {key for group in head for key in group.keys} - used

@@ -1,66 +1,88 @@
 """Reads a checkpoint's tensors one at a time, or some rows of one. FP8 tensors come back multiplied by their scales."""
 
-import json
+import math
+import pickle
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
+from transformers import PreTrainedConfig
 from transformers.utils import cached_file
 
-from fp8cli.checkpoints.quantization import block_sizes
+from fp8cli.checkpoints.manifest import is_relative
+from fp8cli.checkpoints.quantization import block_sizes, quantization_of
+from fp8cli.checkpoints.tensor_files import ALL_ROWS, PickleFile, SafetensorsFile, TensorFile
 from fp8cli.errors import Fp8Error, first_line
+from fp8cli.limits import read_json
 
 # What a quantized model keeps for its activations and its cache, and scales of weights that were not cast.
 _FOR_INFERENCE = re.compile(
     r"\.((input|output|activation|weight)_(scale(_inv|_ub)?|zero_point)|[qkv]_(scale|zero_point)|kv_scale)$"
 )
-_ALL_ROWS = slice(None)
+_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+# In transformers' order of preference.
+_ENTRY_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 
 
 class Weights:
-    def __init__(self, model: str, quantization: dict[str, Any], files: Iterable[Path] | None = None) -> None:
-        """`model` is a folder or a Hub id. Files are opened for each read, so that none stays mapped in memory."""
+    def __init__(self, model: str, quantization: dict[str, Any], files: Mapping[str, Path]) -> None:
+        """`files` has the weight files, and any index of them, by their names in the model's folder."""
         self.model, self._blocks = model, block_sizes(quantization)
-        self._files: dict[str, Path] = {}
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        kinds: dict[str, str] = {}
-        for path in _weight_files(model) if files is None else files:
-            for key, shape, kind in _contents(path):
-                self._files[key], self.shapes[key], kinds[key] = path, shape, kind
+        self.indexes = {name: path.read_bytes() for name, path in files.items() if name.endswith(".index.json")}
+        self.files = {name: _open(path) for name, path in files.items() if name not in self.indexes}
+        self._file_of = {key: file for file in self.files.values() for key in file.specs}
+        self.dtypes = {key: file.specs[key].dtype for key, file in self._file_of.items()}  # as stored
+        self.shapes = {key: file.specs[key].shape for key, file in self._file_of.items()}
         self.scales: dict[str, str] = {}  # the key of each FP8 tensor's scale
-        for key, kind in kinds.items():
+        for key, dtype in self.dtypes.items():
             stem = key.removesuffix(".weight")
             candidates = (f"{key}_scale_inv", f"{key}_scale", f"{stem}.scale", f"{stem}.qscale_weight")
-            scale = next((candidate for candidate in candidates if candidate in kinds), None)
-            if kind.startswith(("F8_E4", "F8_E5")):
+            scale = next((candidate for candidate in candidates if candidate in self.dtypes), None)
+            if dtype in _FLOAT8:
                 if scale is None:
                     raise Fp8Error(f"{key} of {model} is in FP8 and has no scale. Check that all its files are there.")
                 self.scales[key] = scale
-            elif quantization and scale and kind.startswith(("I", "U", "F4")):
+            elif quantization and scale and not dtype.is_floating_point:
                 raise Fp8Error(f"{key} of {model} is quantized, but not to FP8. Use the model that it was made from.")
-        for key in {*self.scales.values(), *filter(_FOR_INFERENCE.search, kinds if quantization else ())}:
+        for key in {*self.scales.values(), *filter(_FOR_INFERENCE.search, self.dtypes if quantization else ())}:
             del self.shapes[key]
 
-    def read(self, key: str, rows: slice = _ALL_ROWS) -> torch.Tensor:
+    @classmethod
+    def of_model(cls, model: str, config: PreTrainedConfig) -> "Weights":
+        """Open the files that transformers would load. `model` is a folder or a Hub id."""
+        return cls(model, quantization_of(config), _weight_files(model, config))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(spec.nbytes for file in self.files.values() for spec in file.specs.values())
+
+    @property
+    def main_dtype(self) -> torch.dtype:
+        """The dtype that most values are stored in, leaving those in FP8 aside."""
+        counts = Counter({torch.bfloat16: 0})
+        for key, shape in self.shapes.items():
+            if self.dtypes[key].is_floating_point and key not in self.scales:
+                counts[self.dtypes[key]] += math.prod(shape)
+        return counts.most_common(1)[0][0]
+
+    def read(self, key: str, rows: slice = ALL_ROWS) -> torch.Tensor:
         """`rows` is of the first dimension. A dequantized tensor is float32."""
-        data = self._stored(key, rows)
+        data = self._file_of[key].read(key, rows)
         if key not in self.scales:
             return data
-        scale = self._stored(self.scales[key], _ALL_ROWS)
+        scale = self._file_of[self.scales[key]].read(self.scales[key])
         # A byte holds a power of two.
         scale = (scale.float() - 127).exp2() if scale.dtype == torch.uint8 else scale.float()
         return data.float().mul_(self._spread(scale, key, rows))
-
-    def _stored(self, key: str, rows: slice) -> torch.Tensor:
-        path = self._files[key]
-        if path.suffix == ".bin":
-            tensor = _unpickled(path)[key]
-            return (tensor if rows == _ALL_ROWS else tensor[rows]).clone()
-        with safe_open(path, "pt") as file:
-            return (file.get_tensor(key) if rows == _ALL_ROWS else file.get_slice(key)[rows]).clone()
 
     def _spread(self, scale: torch.Tensor, key: str, rows: slice) -> torch.Tensor:
         """The scale of each element in these rows, or one that broadcasts to it."""
@@ -69,7 +91,7 @@ class Weights:
             return scale.reshape(())
         grid = (*scale.shape, *[1] * (len(shape) - scale.ndim))
         if len(grid) == len(shape) and all(count in (1, size) for count, size in zip(grid, shape, strict=True)):
-            return scale.reshape(grid)[rows if grid[0] > 1 else _ALL_ROWS]
+            return scale.reshape(grid)[rows if grid[0] > 1 else ALL_ROWS]
         # The block's size is the config's, never shape / grid: the last block may be cut short.
         for block in self._blocks if len(shape) >= 2 else ():
             if grid == (*shape[:-2], -(-shape[-2] // block[0]), -(-shape[-1] // block[1])):
@@ -83,35 +105,38 @@ class Weights:
         )
 
 
-def _weight_files(model: str) -> list[Path]:
+def row_ranges(shape: tuple[int, ...], elements: int = 2**22, multiple: int = 1) -> Iterator[slice]:
+    """Split the first dimension into ranges of about so many elements, and of a multiple of so many rows."""
+    if math.prod(shape) <= elements:
+        yield slice(0, None)
+        return
+    step = max(elements // math.prod(shape[1:]) // multiple, 1) * multiple
+    yield from (slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step))
+
+
+def _weight_files(model: str, config: PreTrainedConfig) -> dict[str, Path]:
     def find(name: str) -> Path | None:
+        if not is_relative(name):
+            raise Fp8Error(f"{model} names the weight file {name}, which lies outside its folder. Mend the name.")
         found = cached_file(model, name, _raise_exceptions_for_missing_entries=False)
         return Path(found) if found else None
 
-    for name in ("model.safetensors", "pytorch_model.bin"):
-        if single := find(name):
-            return [single]
-        if index := find(f"{name}.index.json"):
-            try:
-                shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-            except (ValueError, KeyError, TypeError, AttributeError) as error:
-                raise Fp8Error(f"{index} is broken ({first_line(error)}). Fetch the model again.") from error
-            return [find(shard) or Path(model, shard) for shard in shards]
+    named = getattr(config, "transformers_weights", None)
+    for name in [named] if named else _ENTRY_FILES:
+        if not (path := find(name)):
+            continue
+        # A few architectures keep a head in a file of its own.
+        files = {name: path} | {x: found for x in getattr(type(config), "extra_files", ()) if (found := find(x))}
+        try:
+            shards = sorted(set(read_json(path)["weight_map"].values())) if name.endswith(".index.json") else []
+            return files | {shard: find(shard) or Path(model, shard) for shard in shards}
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise Fp8Error(f"{path} is broken ({first_line(error)}). Fetch the model again.") from error
     raise Fp8Error(f"{model} has no weight files. Name a folder that holds model.safetensors, or its shards.")
 
 
-def _contents(path: Path) -> list[tuple[str, tuple[int, ...], str]]:
-    """Each tensor's key, shape, and type as safetensors names it."""
+def _open(path: Path) -> TensorFile:
     try:
-        if path.suffix == ".bin":
-            kinds = {torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2"}
-            return [(key, tuple(value.shape), kinds.get(value.dtype, "")) for key, value in _unpickled(path).items()]
-        with safe_open(path, "pt") as file:
-            parts = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (it is no mapping)
-            return [(key, tuple(part.get_shape()), part.get_dtype()) for key, part in parts.items()]
-    except (OSError, SafetensorError, RuntimeError) as error:
+        return PickleFile(path) if path.suffix == ".bin" else SafetensorsFile(path)
+    except (OSError, SafetensorError, RuntimeError, ValueError, EOFError, pickle.UnpicklingError) as error:
         raise Fp8Error(f"Cannot read {path}: {first_line(error)}. Check that the file is there, and whole.") from error
-
-
-def _unpickled(path: Path) -> dict[str, torch.Tensor]:
-    return torch.load(path, map_location="cpu", mmap=True, weights_only=True)

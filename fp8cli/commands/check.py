@@ -36,12 +36,17 @@ def check(model: Model, as_json: Json = False, **flags: Any) -> None:
 
     from fp8cli.checking import check as checking
     from fp8cli.checking.page import render_page
+    from fp8cli.checkpoints.lock import require_unlocked
     from fp8cli.commands.check_view import show_check
 
+    folders = [path.parent for path in (own.save_plan, own.html) if path]
+    for folder in folders:
+        require_unlocked(folder)
     report, plan = checking.check(config, own, planning)
     try:
-        for path in filter(None, (own.save_plan, own.html)):
-            path.parent.mkdir(parents=True, exist_ok=True)
+        for folder in folders:
+            require_unlocked(folder)  # Again, as measuring takes minutes.
+            folder.mkdir(parents=True, exist_ok=True)
         if plan and own.save_plan:
             plan.save(own.save_plan)
             report["plan"]["file"] = str(own.save_plan)

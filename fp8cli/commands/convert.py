@@ -2,6 +2,7 @@ from typing import Any
 
 from fp8cli.commands.options import PLANNING, TRUST, WORKLOAD, Model, Output, Overwrite, given, with_flags
 from fp8cli.commands.output import show
+from fp8cli.signals import exiting_on_sigterm
 
 
 @with_flags(TRUST, PLANNING, WORKLOAD)
@@ -17,6 +18,7 @@ def convert(
     from fp8cli.planning.plan import PLAN_FILE
 
     trusted = bool(flags.pop("trust_remote_code"))
-    plan = convert_folder(model, output, given(flags), overwrite=overwrite, trust_remote_code=trusted)
+    with exiting_on_sigterm():
+        plan = convert_folder(model, output, given(flags), overwrite=overwrite, trust_remote_code=trusted)
     show_plan(model, plan)
     show(f"Wrote     {output}; fp8 train and fp8cli.load apply the {PLAN_FILE} in it")

@@ -4,6 +4,7 @@ import typer
 
 from fp8cli.commands.options import TRUST, Output, Overwrite, with_flags
 from fp8cli.commands.output import show
+from fp8cli.signals import exiting_on_sigterm
 
 # Below this, rounding has undone a noticeable part of the training.
 _ADAPTER_KEPT = 0.9
@@ -14,9 +15,10 @@ def export(
     folder: Annotated[str, typer.Argument(help="A run, a model or a LoRA adapter.", metavar="DIR")],
     output: Output,
     format: Annotated[str, typer.Option(help="bf16, fp8-dynamic or fp8-block.")] = "bf16",
-    base: Annotated[
-        str | None, typer.Option(help="An adapter's model, if not the one that it names.", metavar="MODEL")
-    ] = None,
+    base: Annotated[str | None, typer.Option(help="An adapter's model, if that has moved.", metavar="MODEL")] = None,
+    allow_different_base: Annotated[
+        bool, typer.Option("--allow-different-base", help="Merge an adapter into other weights than it was trained on.")
+    ] = False,
     overwrite: Overwrite = False,
     **flags: Any,
 ) -> None:
@@ -24,7 +26,16 @@ def export(
     from fp8cli.export import exporting
 
     trusted = bool(flags["trust_remote_code"])
-    done = exporting.export(folder, output, format, base=base, overwrite=overwrite, trust_remote_code=trusted)
+    with exiting_on_sigterm():
+        done = exporting.export(
+            folder,
+            output,
+            format,
+            base=base,
+            allow_different_base=allow_different_base,
+            overwrite=overwrite,
+            trust_remote_code=trusted,
+        )
     readback, (worst, worst_key) = done.readback, done.readback.worst
     if done.base:
         kept = readback.change_kept / readback.change if readback.change else 1.0

@@ -115,7 +115,7 @@ def _settle(values: dict[str, Any], is_unnamed: bool, ranks: "Ranks | None") -> 
     if values.get("resume"):
         from fp8cli.training.resuming import find_run, resumed_settings, world_size
 
-        if earlier := find_run(values):
+        if earlier := find_run(values, ranks):
             processes = values.get("processes", default_processes(machines, world_size(earlier)))
             values = resumed_settings(earlier, values | {"processes": processes})
     is_quick_start = is_unnamed and earlier is None
@@ -128,7 +128,8 @@ def _settle(values: dict[str, Any], is_unnamed: bool, ranks: "Ranks | None") -> 
         tell("For a run of your own: fp8 train MODEL --data FILE")
     if earlier and earlier.record.get("status") == "finished":
         if is_main:
-            show(f"The run in {earlier.path} has finished already.")
+            started = f" It was started at {earlier.record['started']}." if "started" in earlier.record else ""
+            show(f"The run in {earlier.path} has finished already.{started}")
         return None
     return _Run(settings, planning, earlier)
 

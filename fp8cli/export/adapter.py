@@ -1,9 +1,9 @@
 """Reads a LoRA adapter folder, for merging."""
 
-import json
 import math
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,9 @@ import torch
 
 from fp8cli.checkpoints.weights import Weights
 from fp8cli.errors import Fp8Error, first_line
+from fp8cli.limits import read_json
 
-CONFIG = "adapter_config.json"
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 USE_PEFT = "Merge it with peft's merge_and_unload, save the result, and export that"
 
 _PREFIX = "base_model.model."
@@ -28,37 +29,48 @@ class Adapter:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
-            self.settings: dict[str, Any] = dict(json.loads((folder / CONFIG).read_bytes()))
+            self.settings: dict[str, Any] = dict(read_json(folder / CONFIG))
         except (ValueError, TypeError) as error:
             raise Fp8Error(f"{folder / CONFIG} is broken ({first_line(error)}). Restore it.") from error
         self._require_plain_lora()
-        self._weights = Weights(str(folder), {}, [folder / "adapter_model.safetensors"])
+        self.weights = Weights(str(folder), {}, {WEIGHTS: folder / WEIGHTS})
+        self.metadata = self.weights.files[WEIGHTS].metadata
         self.factors: dict[str, dict[str, str]] = defaultdict(dict)  # by the weight's name, the keys of A and B
         self.replacements: dict[str, str] = {}  # by name, the keys of tensors that were trained whole
-        for key in self._weights.shapes:
+        for key in self.weights.shapes:
             name = key.removeprefix(_PREFIX)
             if match := _FACTOR.fullmatch(name):
                 self.factors[f"{match[1]}.weight"][match[2]] = key
             else:
                 self.replacements[name.replace(".base_layer.", ".")] = key
 
+    @property
+    def names(self) -> set[str]:
+        """The model's names for the tensors that the adapter changes."""
+        return {*self.factors, *self.replacements}
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        """Take other names for the model's tensors."""
+        self.factors = {names.get(name, name): keys for name, keys in self.factors.items()}
+        self.replacements = {names.get(name, name): key for name, key in self.replacements.items()}
+
     def shapes(self, transposed: set[str]) -> dict[str, tuple[int, ...]]:
         """Of each tensor that it changes. Weights in `transposed` are stored [in, out]."""
-        shapes = {name: self._weights.shapes[key] for name, key in self.replacements.items()}
+        shapes = {name: self.weights.shapes[key] for name, key in self.replacements.items()}
         for name, keys in self.factors.items():
-            a, b = (self._weights.shapes[keys[factor]] if factor in keys else () for factor in "AB")
+            a, b = (self.weights.shapes[keys[factor]] if factor in keys else () for factor in "AB")
             if len(a) != 2 or len(b) != 2 or a[0] != b[1]:
                 raise Fp8Error(f"The adapter in {self.folder} is no pair of matrices for {name}. {USE_PEFT}.")
             shapes[name] = (a[1], b[0]) if name in transposed else (b[0], a[1])
         return shapes
 
     def replacement(self, name: str, rows: slice) -> torch.Tensor:
-        return self._weights.read(self.replacements[name], rows)
+        return self.weights.read(self.replacements[name], rows)
 
     def change(self, name: str, rows: slice, transposed: bool) -> torch.Tensor:
         """What the adapter adds to these rows of a weight, in float32."""
-        a, b = (self._weights.read(self.factors[name][factor]).float() for factor in "AB")  # [r, in], [out, r]
-        module, rank = name.removesuffix(".weight"), len(a)
+        a, b = (self.weights.read(self.factors[name][factor]).float() for factor in "AB")  # [r, in], [out, r]
+        module, rank = self.factors[name]["A"].removeprefix(_PREFIX).removesuffix(".lora_A.weight"), len(a)
         alphas = (self.settings.get("alpha_pattern") or {}).items()
         alpha = next((alpha for key, alpha in alphas if re.fullmatch(rf"(.*\.)?({key})", module)), None)
         alpha = self.settings["lora_alpha"] if alpha is None else alpha

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from fp8cli.checkpoints.file_layout import file_name, split_into_files, write_index
-from fp8cli.checkpoints.weights import Weights
+from fp8cli.checkpoints.file_layout import INDEX, file_name, make_index, split_into_files
+from fp8cli.checkpoints.finite import require_finite
+from fp8cli.checkpoints.weights import Weights, row_ranges
 from fp8cli.errors import Fp8Error
 from fp8cli.export.formats import BLOCK, FLOAT8, Float8Format
 from fp8cli.export.source import Source
@@ -39,20 +40,27 @@ class ShardWriter:
         self.source, self.format, self.float8_keys = source, format, float8_keys
         self.readback = Readback()
         self.bytes_written = 0
-        self._keep_float32 = getattr(source.outline, "_keep_in_fp32_modules_strict", None) or ()
+        sizes = {key: math.prod(shape) * self._dtype_of(key).itemsize for key, shape in source.shapes.items()}
+        shards = split_into_files(dict(sorted(sizes.items())), SHARD_BYTES)
+        self._shards = {file_name(number, len(shards)): keys for number, keys in enumerate(shards, start=1)}
+
+    @property
+    def file_names(self) -> list[str]:
+        return [*self._shards, *[INDEX] * (len(self._shards) > 1)]
 
     def write(self, folder: Path, quantization: dict[str, Any], report: Callable[[int, int], None]) -> None:
-        sizes = {key: math.prod(x) * (1 if key in self.float8_keys else 2) for key, x in self.source.shapes.items()}
-        shards = split_into_files(sizes, SHARD_BYTES)
         files: dict[str, str] = {}
-        for number, keys in enumerate(shards, start=1):
-            name = file_name(number, len(shards))
+        for number, (name, keys) in enumerate(self._shards.items(), start=1):
             files |= dict.fromkeys(self._write_shard(folder / name, keys), name)
-            written = Weights(str(folder), quantization, [folder / name])
+            written = Weights(str(folder), quantization, {name: folder / name})
             for key in keys:
                 self._compare(key, written)
-            report(number, len(shards))
-        write_index(folder, files, self.bytes_written)
+            report(number, len(self._shards))
+        if INDEX in self.file_names:
+            (folder / INDEX).write_bytes(make_index(files, self.bytes_written))
+
+    def _dtype_of(self, key: str) -> torch.dtype:
+        return FLOAT8 if key in self.float8_keys else self.source.dtype_of(key)
 
     def _write_shard(self, path: Path, keys: list[str]) -> list[str]:
         tensors = {name: tensor for key in keys for name, tensor in self._stored(key).items()}
@@ -61,20 +69,18 @@ class ShardWriter:
         return list(tensors)
 
     def _stored(self, key: str) -> dict[str, torch.Tensor]:
-        shape, data, scales = self.source.shapes[key], None, []
+        shape, scales = self.source.shapes[key], []
+        data = torch.empty(shape, dtype=self._dtype_of(key))
         for rows in _chunks(shape):
             values, _ = self.source.read(key, rows)
-            if self.format and key in self.float8_keys:
-                values, scale = self.format.quantize(values.float())
-                if not scale.isfinite().all():
-                    raise Fp8Error(f"{key} is not finite, so it has no scale. Export a model that trained well.")
+            is_float8 = self.format and key in self.float8_keys
+            values = values.float() if is_float8 else values.to(data.dtype)
+            if is_float8 or self.source.is_weight(key):
+                require_finite(key, values, self.source.description)
+            if self.format and is_float8:
+                values, scale = self.format.quantize(values)
                 scales.append(scale)
-            elif values.is_floating_point() and not any(part in key for part in self._keep_float32):
-                values = values.bfloat16()
-            if data is None:
-                data = torch.empty(shape, dtype=values.dtype)
             data[rows if shape else ...] = values
-        assert data is not None
         return {key: data, key + self.format.scale_suffix: torch.cat(scales)} if self.format and scales else {key: data}
 
     def _compare(self, key: str, written: Weights) -> None:
@@ -83,7 +89,7 @@ class ShardWriter:
             exact, change = self.source.read(key, rows)
             exact, found = exact.float(), written.read(key, rows).float()
             # Masks may hold infinities, or numbers whose squares overflow.
-            error = torch.where(found == exact, 0.0, found - exact)
+            error = torch.where((found == exact) | (found.isnan() & exact.isnan()), 0.0, found - exact)
             exact_sum += _sum_of_squares(exact.nan_to_num(0.0, 0.0, 0.0))
             error_sum += _sum_of_squares(error)
             if change is not None:
@@ -92,7 +98,7 @@ class ShardWriter:
         relative = math.sqrt(error_sum / exact_sum) if exact_sum else error_sum
         # Rounding is off by half a step at most, so a whole step is a fault.
         if not relative <= torch.finfo(FLOAT8 if key in self.float8_keys else torch.bfloat16).eps:
-            raise Fp8Error(f"{key} reads back with an error of {relative:.1%}. Look for NaN in it, and check the disk.")
+            raise Fp8Error(f"{key} reads back with an error of {relative:.1%}. Check the disk.")
         if key in self.float8_keys or not self.format:
             self.readback.exact += exact_sum
             self.readback.error += error_sum
@@ -105,9 +111,4 @@ def _sum_of_squares(values: torch.Tensor) -> float:
 
 def _chunks(shape: tuple[int, ...]) -> Iterator[slice]:
     """Ranges of the first dimension. A matrix's are whole blocks."""
-    if math.prod(shape) <= CHUNK_ELEMENTS:
-        yield slice(None)
-        return
-    multiple = BLOCK if len(shape) == 2 else 1
-    step = max(CHUNK_ELEMENTS // math.prod(shape[1:]) // multiple, 1) * multiple
-    yield from (slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step))
+    return row_ranges(shape, CHUNK_ELEMENTS, BLOCK if len(shape) == 2 else 1)

@@ -35,7 +35,7 @@ def _mix(h: torch.Tensor) -> torch.Tensor:
     return h ^ (h >> 16)
 
 
-def _round_stochastically(value: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
+def round_stochastically(value: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
     """Adds 16 random bits below bf16's last one, then cuts them off."""
     bits = value.view(torch.int32) + (noise & 0xFFFF).to(torch.int32)
     return (bits & -0x10000).view(torch.float32)
@@ -73,11 +73,11 @@ def adamw_twin(
     index = torch.arange(weight.numel(), device=weight.device).view(weight.shape)
     noise = _mix((index + key) & _WORD)
     if weight.dtype == torch.bfloat16:
-        weight.copy_(_round_stochastically(w, noise))
+        weight.copy_(round_stochastically(w, noise))
     if scales is not None:
         encoded = moments.encode(m, v.sqrt_(), (noise >> 16, _mix(noise)))
         for tensor, values in zip((first, second, scales), encoded, strict=True):
             tensor.copy_(values)
     else:
-        first.copy_(_round_stochastically(m, noise >> 16))
-        second.copy_(_round_stochastically(v, _mix(noise)))
+        first.copy_(round_stochastically(m, noise >> 16))
+        second.copy_(round_stochastically(v, _mix(noise)))

@@ -119,6 +119,10 @@ class Batcher:
             batch = self.collate([[self.finish(x, (seed, epoch, at)) for x in self.rows[at]] for at in own or turn[:1]])
             yield batch if own else replace(batch, is_filler=True)
 
+    def shuffled_batches(self, positions: range, seed: int, epoch: int) -> Iterator[Batch]:
+        """This rank's batches of the rows at these positions in an epoch's order."""
+        return self.batches((shuffled(at, len(self.rows), f"{seed} {epoch}") for at in positions), seed, epoch)
+
     def steps_per_epoch(self, micro_batches: int) -> int:
         return -(-len(self.rows) // (self.batch_size * micro_batches))
 
@@ -130,7 +134,6 @@ class Batcher:
         (epoch, row), count = start, len(self.rows)
         while True:
             end = min(row + self.batch_size * micro_batches, count)
-            order = [shuffled(position, count, f"{seed} {epoch}") for position in range(row, end)]
-            batches = list(self.batches(order, seed, epoch))
+            batches = list(self.shuffled_batches(range(row, end), seed, epoch))
             epoch, row = (epoch, end) if end < count else (epoch + 1, 0)
             yield batches, Position(epoch, row)

@@ -13,39 +13,48 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import DTensor
 
+from fp8cli.checkpoints.disk import write_failure
 from fp8cli.checkpoints.file_layout import split_into_files
-from fp8cli.checkpoints.saving import write_failure
 from fp8cli.distributed.ranks import Ranks
 from fp8cli.errors import Fp8Error, first_line
 from fp8cli.planning.plan import PLAN_FILE, Plan
 from fp8cli.planning.sharding import is_shard, local_part
 from fp8cli.training import moment_scales
 from fp8cli.training.batches import Position
-from fp8cli.training.checkpoint_folder import Checkpoint, CheckpointFolder
+from fp8cli.training.checkpoint_folder import Checkpoint, CheckpointFolder, checksums_of
 from fp8cli.training.optimizer import MOMENTS
 from fp8cli.training.step import Stepper
 
 FILE_BYTES = 10**9  # the writer holds a whole file in memory
 
 
-def save(folder: CheckpointFolder, stepper: Stepper, plan: Plan, position: Position, rows: int, keep: int) -> None:
-    """The stepper must have been drained. Sharded ranks each write their own part; of replicas, the first writes."""
+def save(
+    folder: CheckpointFolder, stepper: Stepper, plan: Plan, facts: Mapping[str, Any], with_moments: bool = True
+) -> None:
+    """Write a checkpoint, with `facts` in its checkpoint.json. The stepper must have been drained.
+
+    Sharded ranks each write their own part. Of replicas, the first writes.
+    """
     ranks = stepper.ranks if stepper.spread.shards > 1 else Ranks()
     if ranks.size == 1 and not stepper.ranks.is_main:
         return
     trained = _trained(stepper)
-    counts = {name: state["step"] for name, p in trained.items() if (state := stepper.adamw.state.get(p))}
-    state = {"step": stepper.steps_taken, "position": position._asdict(), "rows": rows, "optimizer_steps": counts}
+    states = {name: stepper.adamw.state.get(p) for name, p in trained.items()} if with_moments else {}
+    counts = {name: state["step"] for name, state in states.items() if state}
     tensors = _tensors(stepper, counts)
     for name in counts:
         tensors |= moment_scales.to_save(f"optimizer.{name}", trained[name], stepper.adamw)
     files = _file_numbers(tensors, ranks)
+    state, checksums = {"step": stepper.steps_taken, **facts, "optimizer_steps": counts}, dict[str, str]()
     try:
-        adding = folder.adding(state, keep) if ranks.is_main else contextlib.nullcontext(folder.draft)
+        adding = folder.adding(state, checksums) if ranks.is_main else contextlib.nullcontext(folder.draft)
         with adding as draft, _plain_errors():
             ranks.wait()
             writer = dcp.HuggingFaceStorageWriter(str(draft), files, save_distributed=True)
             dcp.save(tensors, storage_writer=writer, process_group=ranks.host_group, no_dist=ranks.size == 1)
+            # Each rank hashes its own files, which are still in its machine's page cache.
+            for part in ranks.each(checksums_of(draft.glob(f"shard-{ranks.rank + 1:05}-*"))):
+                checksums.update(part)
             if ranks.is_main:
                 plan.save(draft / PLAN_FILE)
     except Exception as error:
@@ -85,7 +94,11 @@ def restore(checkpoint: Checkpoint, stepper: Stepper) -> Position:
 
 
 def checkpoint_bytes(stepper: Stepper) -> int:
-    return stepper.adamw.state_bytes() + sum(p.numel() * p.itemsize for p in _trained(stepper).values())
+    return stepper.adamw.state_bytes() + trained_bytes(stepper)
+
+
+def trained_bytes(stepper: Stepper) -> int:
+    return sum(p.numel() * p.itemsize for p in _trained(stepper).values())
 
 
 def _trained(stepper: Stepper) -> dict[str, torch.Tensor]:

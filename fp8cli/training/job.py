@@ -17,9 +17,9 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from fp8cli.checkpoints.configs import load_config
 from fp8cli.checkpoints.loading import build_model
-from fp8cli.checkpoints.preprocessors import load_tokenizer
 from fp8cli.checkpoints.quantization import refuse_quantized
 from fp8cli.checkpoints.tasks import AUTO_CLASSES, name_classes, own_task
+from fp8cli.checkpoints.tokenizer import load_tokenizer
 from fp8cli.data.classes import Classes
 from fp8cli.data.corpus import Corpus, read_corpus
 from fp8cli.data.encoding import Encoder
@@ -55,6 +55,7 @@ class Job:
     auto_class: str | None  # for a head that may be new
     outline: PreTrainedModel  # on the meta device
     tokenizer: PreTrainedTokenizerBase
+    is_pad_token_new: bool  # A classifier needs one, and takes the end token if the tokenizer has none.
     corpus: Corpus
     held_out: Corpus | None
     classes: Sequence[str]
@@ -108,6 +109,7 @@ def prepare(
     seq_len = sequence_length(outline, config)
     plan = plan_for_training(outline, request, config) if task == "causal" else None
     tokenizer = _tokenizer(config)
+    own_pad_token = tokenizer.pad_token
     if task != "causal" and not config.seq_len:
         seq_len = int(min(seq_len, tokenizer.model_max_length))
     vocabulary = getattr(outline.get_input_embeddings(), "num_embeddings", math.inf)
@@ -139,6 +141,7 @@ def prepare(
         auto_class=auto_class,
         outline=outline,
         tokenizer=tokenizer,
+        is_pad_token_new=tokenizer.pad_token != own_pad_token,
         corpus=corpus,
         held_out=held_out,
         classes=encoder.classes.names,

@@ -7,9 +7,15 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
+from fp8cli.checkpoints.finite import first_not_finite
+from fp8cli.errors import Fp8Error
 from fp8cli.training import checkpoint
 from fp8cli.training.batches import Batch, Batcher, Position
+from fp8cli.training.checkpoint_folder import CheckpointFolder
+from fp8cli.training.config import TrainConfig
+from fp8cli.training.divergence import Diverged, LossMonitor, diverged, sample_size
 from fp8cli.training.job import Job
+from fp8cli.training.output import Output
 from fp8cli.training.run_folder import RunFolder
 from fp8cli.training.step import Stepper, StepResult
 from fp8cli.training.stopping import Stopped, StopRequest
@@ -24,6 +30,12 @@ Report = Callable[[dict[str, float]], None]
 Progress = Callable[[int, int], contextlib.AbstractContextManager[Report]]
 
 
+def sample_loss(stepper: Stepper, batcher: Batcher, config: TrainConfig, steps: int) -> float:
+    """The model's loss on the run's first rows, with dropout as in training, so that it compares with a step's loss."""
+    count = min(sample_size(steps * config.rows_per_step), len(batcher.rows))
+    return stepper.evaluate(batcher.shuffled_batches(range(count), config.seed, 0), training=True)["loss"]
+
+
 @dataclass
 class Loop:
     job: Job
@@ -33,15 +45,37 @@ class Loop:
     folder: RunFolder
     trackers: Trackers
     stop: StopRequest
+    monitor: LossMonitor
     position: Position
+    _resumed_step: int = field(init=False)
     _saved_step: int = field(init=False)
     _saved_at: float = field(init=False)
+    _has_spare_checkpoint: bool = True  # An older one may be waiting for the newest to prove healthy.
 
     def __post_init__(self) -> None:
         self._saved_step, self._saved_at = self.stepper.steps_taken, time.monotonic()
+        self._resumed_step = self.stepper.steps_taken
 
-    def run(self, steps: int, progress: Progress) -> None:
-        """Leaves the model unconverted."""
+    def run(self, steps: int, progress: Progress, output: Output) -> None:
+        """Train and evaluate. If this returns, the model is unconverted and fit to be saved."""
+        ranks = self.stepper.ranks
+        for line in ranks.of_main(list(self.folder.metrics()) if ranks.is_main else []):
+            self.monitor.observe(int(line["step"]), line["loss"])
+        try:
+            self._run(steps, progress, output)
+        except Diverged as error:
+            raise Diverged(error.step, f"{error}{self._give_up(error.step)}") from None
+
+    def write_checkpoint(self, folder: CheckpointFolder, with_moments: bool = True) -> None:
+        facts = {"run": self.folder.record["id"], "position": self.position._asdict(), "rows": len(self.batcher.rows)}
+        checkpoint.save(folder, self.stepper, self.job.plan, facts, with_moments)
+
+    @property
+    def is_saved(self) -> bool:
+        """Whether the newest checkpoint is of the step at hand."""
+        return self._saved_step == self.stepper.steps_taken
+
+    def _run(self, steps: int, progress: Progress, output: Output) -> None:
         try:
             if not self.stepper.steps_taken:
                 self._evaluate("initial_eval_")
@@ -50,7 +84,10 @@ class Loop:
             with progress(self.stepper.steps_taken, steps) as report:
                 self._take_steps(steps, report)
             self.stepper.finish()
+            output.round_weights()
+            self._require_finite_weights()
             self._evaluate("eval_")
+            self._judge_result(steps)
         except Stopped as stopped:
             log.info("Saving before the run stops. Ctrl-C again stops it at once.")
             self._save()
@@ -64,9 +101,13 @@ class Loop:
             self.batcher.steps(config.all_micro_batches, config.seed, self.position),
         )
         self._check_for_stop()
+        not_finite = self._first_not_finite()
         for step, (batches, position) in zip(range(first, steps + 1), stream, strict=False):
             results, self.position = stepper.step(batches, config.lr_at(step, steps)), position
             if step == first:
+                # The step itself names a bad weight that the data reaches, with more detail.
+                if not_finite:
+                    raise Fp8Error(f"{not_finite} is not finite before step {step}. Check the model's weights.")
                 self._note_proof(step)
             self._record(results, report)
             # A signal or the clock may reach one rank a step before another.
@@ -89,6 +130,10 @@ class Loop:
             self.folder.log_step(metrics)
             self.trackers.log({name: value for name, value in metrics.items() if name != "step"}, result.step)
             report(metrics)
+            self.monitor.observe(result.step, result.loss)
+            self.monitor.check_steps(result.step)
+            if self._has_spare_checkpoint and self.monitor.good_until >= self._saved_step:
+                self._prune()
 
     def _note_proof(self, step: int) -> None:
         plan, ran = self.job.plan, self.stepper.float8_layers
@@ -112,12 +157,49 @@ class Loop:
         return every > 0 and step % every == 0
 
     def _save(self) -> None:
-        if self.stepper.steps_taken > self._saved_step:
+        if not self.is_saved:
+            self._require_finite_weights()
             self.folder.sync_metrics()  # a checkpoint is never ahead of them
-            rows, keep = len(self.batcher.rows), self.job.config.keep_checkpoints
-            checkpoint.save(self.folder.checkpoints, self.stepper, self.job.plan, self.position, rows, keep)
+            self.write_checkpoint(self.folder.checkpoints)
             self.stepper.ranks.wait()
             self._saved_step, self._saved_at = self.stepper.steps_taken, time.monotonic()
+            self._prune()
+
+    def _prune(self) -> None:
+        """Remove old checkpoints, but never the last one whose weights went on to give a healthy loss."""
+        if self.stepper.ranks.is_main:
+            self.folder.checkpoints.prune(
+                self.job.config.keep_checkpoints, min(self.monitor.good_until, self._saved_step)
+            )
+        self._has_spare_checkpoint = self.monitor.good_until < self._saved_step
+
+    def _first_not_finite(self) -> str | None:
+        return next(filter(None, self.stepper.ranks.each(first_not_finite(self.stepper.model))), None)
+
+    def _require_finite_weights(self) -> None:
+        if name := self._first_not_finite():
+            raise diverged(self.stepper.steps_taken, f"{name} is not finite")
+
+    def _judge_result(self, steps: int) -> None:
+        """Judge the weights after the last update, which no step's loss has seen."""
+        record = self.folder.record
+        if record.get("initial_eval_loss") is not None and record.get("eval_loss", 0.0) is None:
+            raise diverged(steps, "the held-out loss is not finite")
+        self.monitor.check_result(steps, sample_loss(self.stepper, self.batcher, self.job.config, steps))
+        self._prune()
+
+    def _give_up(self, step: int) -> str:
+        """Remove the checkpoints of the diverged weights, and return a sentence on how to go on from the last one left.
+
+        The checkpoint that this process resumed from stays: the cause may be this machine, or a changed setting.
+        """
+        checkpoints, last = self.folder.checkpoints, None
+        if self.stepper.ranks.is_main:
+            checkpoints.remove_from(max(self.monitor.good_until, self._resumed_step) + 1)
+            last = max(checkpoints.steps(), default=None)
+        self.folder.note(diverged_at=step)
+        last = self.stepper.ranks.of_main(last)  # No rank may end the job before the first has done the above.
+        return f" To go on from step {last}, add a lower --lr to: {self.folder.resume_command}" if last else ""
 
     def _evaluate(self, prefix: str) -> None:
         """Called while the model is unconverted: the loss is that of the weights as anyone will load them."""

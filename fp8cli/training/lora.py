@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from fp8cli.checkpoints.loading import is_in_head
 from fp8cli.checkpoints.partial import share_part
-from fp8cli.checkpoints.tasks import PEFT_TASKS
+from fp8cli.checkpoints.tasks import PEFT_TASKS, is_auto_class_for
 from fp8cli.errors import Fp8Error
 from fp8cli.extras import require_extra
 from fp8cli.planning.block_linears import block_linears
@@ -35,13 +35,15 @@ def add_adapters(model: PreTrainedModel, config: StepConfig, task: str = "causal
     if new and task != "classification":
         raise Fp8Error(f"This model has no trained {new[0]}, which LoRA would leave random. Leave out --lora.")
     assert config.lora
+    # With a task type, peft's auto classes build that task's class, which for a model with towers may be the text
+    # model alone, under other names. Without one, peft records this model's class and builds that.
     settings = LoraConfig(
         r=config.lora,
         lora_alpha=config.alpha,  # type: ignore[arg-type]
         target_modules=_shortest_names(model, [layer.name for layer in layers]),
         fan_in_fan_out=all(layer.kind == "conv1d" for layer in layers),
         modules_to_save=_head_modules(model, new) if task == "classification" else None,
-        task_type=PEFT_TASKS.get(task),
+        task_type=PEFT_TASKS.get(task) if is_auto_class_for(model, task) else None,
     )
     with warnings.catch_warnings(action="ignore"):  # of fan_in_fan_out in mixed models, which peft puts right itself
         adapted: Any = get_peft_model(model, settings, autocast_adapter_dtype=False)  # else they would be float32

@@ -1,19 +1,15 @@
 """What run.json says of a run as it starts."""
 
 import contextlib
-import hashlib
 import platform
 import secrets
-from collections.abc import Collection
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from fp8cli import __version__
-from fp8cli.checkpoints.partial import sample_of
 from fp8cli.hardware.archs import dtype_name
 from fp8cli.planning.options import WORKLOAD
 from fp8cli.settings import to_plain
@@ -28,15 +24,6 @@ def versions(*others: str) -> dict[str, str]:
         with contextlib.suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name)
     return found
-
-
-def model_fingerprint(model: nn.Module, leave_out: Collection[str]) -> str:
-    """Of values spread over every parameter, in bf16: the same on a CPU and a GPU, and quick at any size."""
-    digest = hashlib.sha256()
-    for name, parameter in sorted(model.named_parameters()):
-        if name not in leave_out:
-            digest.update(sample_of(parameter).bfloat16().float().numpy().tobytes())
-    return digest.hexdigest()
 
 
 def describe_run(job: Job, stepper: Stepper, steps: int, rows: int, output: Path) -> dict[str, Any]:

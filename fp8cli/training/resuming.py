@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from fp8cli.checkpoints.saving import RECORD
+from fp8cli.checkpoints.run_record import RECORD, REPLACEMENT
+from fp8cli.distributed.ranks import Ranks
 from fp8cli.errors import UsageError
 from fp8cli.planning.layers import find_layers
 from fp8cli.planning.options import WORKLOAD, PlanOptions
@@ -17,7 +18,7 @@ from fp8cli.planning.plan import Plan
 from fp8cli.planning.saved import fit_to_model, read_plan
 from fp8cli.settings import field_names, flag, plain, read_settings
 from fp8cli.training.config import PLANNING_KEYS, TrainConfig
-from fp8cli.training.run_folder import DEFAULT_PARENT, REPLACEMENT, RunFolder, folder_stem, read_record
+from fp8cli.training.run_folder import DEFAULT_PARENT, RunFolder, complete_finish, folder_stem, read_record
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,8 @@ _MAY_CHANGE = (
     "cpu_offload",
     "float8_all_gather",
 )
+# A run that diverged would do so again as it was.
+_MAY_CHANGE_AFTER_DIVERGING = ("lr", "clip", "warmup")
 
 
 def absolute(name: str | Path) -> str:
@@ -48,7 +51,7 @@ def absolute(name: str | Path) -> str:
     return str(path.resolve()) if path.exists() or glob.has_magic(str(name)) else str(name)
 
 
-def find_run(given: Mapping[str, Any]) -> RunFolder | None:
+def find_run(given: Mapping[str, Any], ranks: Ranks | None) -> RunFolder | None:
     """The run in -o, or else the one under runs/ that was written to last."""
     settings = read_settings(TrainConfig, {name: given.get(name) for name in ("output", "model")})
     path = settings.get("output")
@@ -56,6 +59,10 @@ def find_run(given: Mapping[str, Any]) -> RunFolder | None:
         stem = re.escape(folder_stem(settings["model"])) if "model" in settings else ".+"
         numbered = [x for x in DEFAULT_PARENT.glob(f"*/{RECORD}") if re.fullmatch(rf"{stem}-\d+", x.parent.name)]
         path = max(numbered, key=lambda record: record.stat().st_mtime, default=DEFAULT_PARENT / RECORD).parent
+    ranks = ranks or Ranks()
+    if ranks.is_main:
+        complete_finish(path)
+    ranks.wait()
     for live in (path / REPLACEMENT, path):
         if (live / RECORD).is_file():
             run = RunFolder(path, live, read_record(live))
@@ -76,7 +83,7 @@ def resumed_settings(run: RunFolder, given: Mapping[str, Any]) -> dict[str, Any]
     # From another working directory, the full paths hold. In a project that has moved whole, those as written do.
     moved = {name: path for name, path in run.record.get("paths", {}).items() if absolute(saved[name]) != path}
     settings |= {name: path for name, path in moved.items() if _is_there(path)}
-    settings |= {name: given[name] for name in (*INPUTS, *_NEVER_INHERITED, *_MAY_CHANGE) if name in given}
+    settings |= {name: given[name] for name in (*INPUTS, *_NEVER_INHERITED, *_may_change(run)) if name in given}
     batch = {"batch_size": _batch_size(run, _plain(given)), "grad_accum": None, "global_batch_size": _rows(run)}
     return settings | batch | {"epochs": None, "output": run.path}
 
@@ -104,6 +111,10 @@ def require_same_plan(run: RunFolder, model: nn.Module, plan: Plan, given: Path)
     for was, now in zip(plan.layers, fit_to_model(read_plan(given), find_layers(model)), strict=True):
         if was.products != now.products:
             raise conflict(run, f"--plan {given} runs {now.name} otherwise than the run did")
+
+
+def _may_change(run: RunFolder) -> tuple[str, ...]:
+    return (*_MAY_CHANGE, *(_MAY_CHANGE_AFTER_DIVERGING if "diverged_at" in run.record else ()))
 
 
 def _is_there(path: str) -> bool:
@@ -146,7 +157,7 @@ def _conflicts(run: RunFolder, given: Mapping[str, Any]) -> list[str]:
             was, value = run.record.get("paths", {}).get(name, was and absolute(was)), absolute(value)
             agrees = value == was or run.record.get("status") != "finished"
         else:
-            agrees = value == was or name in (*_NEVER_INHERITED, *_BATCH, *_MAY_CHANGE)
+            agrees = value == was or name in (*_NEVER_INHERITED, *_BATCH, *_may_change(run))
             agrees = agrees or (name, value) in (("task", "auto"), ("recipe", run.record.get("recipe")))
         if not agrees:
             differences.append(

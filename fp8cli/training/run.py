@@ -2,8 +2,8 @@
 
 import contextlib
 import datetime
+import errno
 import logging
-import shlex
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,9 +12,13 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from fp8cli.checkpoints.fingerprints import model_fingerprint
 from fp8cli.checkpoints.loading import load_with_head
+from fp8cli.checkpoints.lock import require_unlocked
 from fp8cli.checkpoints.partial import loading_shard
-from fp8cli.checkpoints.preprocessors import load_processor
+from fp8cli.checkpoints.replacing import require_replaceable, writing_to
+from fp8cli.checkpoints.run_record import METRICS
+from fp8cli.checkpoints.weights import Weights
 from fp8cli.distributed.ranks import Ranks
 from fp8cli.errors import Fp8Error, UsageError
 from fp8cli.planning.plan import PLAN_FILE
@@ -24,13 +28,17 @@ from fp8cli.training import checkpoint
 from fp8cli.training.batches import Position
 from fp8cli.training.checkpoint_folder import Checkpoint
 from fp8cli.training.config import TrainConfig
+from fp8cli.training.divergence import LossMonitor
+from fp8cli.training.finishing import save_output
 from fp8cli.training.job import Job, prepare
-from fp8cli.training.loop import Loop, Progress
+from fp8cli.training.loop import Loop, Progress, sample_loss
 from fp8cli.training.lora import add_adapters
+from fp8cli.training.metrics_file import cut_metrics
+from fp8cli.training.output import AdapterOutput, ModelOutput, Output
 from fp8cli.training.packing import Packing
-from fp8cli.training.record import describe_run, model_fingerprint
+from fp8cli.training.record import describe_run
 from fp8cli.training.resuming import INPUTS, absolute, conflict, require_same_data, require_same_plan
-from fp8cli.training.run_folder import FollowedFolder, RunFolder, check_output, fresh_folder, locked
+from fp8cli.training.run_folder import FollowedFolder, RunFolder, check_output, fresh_folder, logs_in
 from fp8cli.training.step import Stepper
 from fp8cli.training.step_plan import training_dtype
 from fp8cli.training.stopping import Stopped, deferring_signals
@@ -50,16 +58,13 @@ def prepared(
         raise UsageError("An adapter would replace the model that it needs. Choose another -o.")
     with contextlib.ExitStack() as resources:
         started, latest = ranks.of_main(datetime.datetime.now()), None
+        if config.output and ranks.is_main:
+            _claim(config, config.output, resources, is_resumed=earlier is not None)
+        run_id = earlier and earlier.record.get("id")
+        _require_agreement(ranks, {"run to resume": (run_id, earlier and list(earlier.checkpoints.steps()))})
         if earlier:
-            if ranks.is_main:
-                resources.enter_context(locked(earlier.path))
             started = datetime.datetime.fromisoformat(earlier.record.get("started", started.isoformat()))
-            latest = earlier.checkpoints.latest()
-        elif ranks.is_main:
-            check_output(config.output, config.overwrite)
-        _require_agreement(
-            ranks, {"run to resume": (earlier and earlier.record.get("id"), latest and latest.state["step"])}
-        )
+            latest = earlier.checkpoints.latest(earlier.record.get("id"), ranks)
         own = {"plan": earlier and earlier.record.get("plan_file"), **planning}
         if latest:  # its plan holds, whatever `auto` would choose today
             own = {"plan": latest.path / PLAN_FILE, "emulate": planning.get("emulate")}
@@ -89,10 +94,9 @@ def train(
     _require_agreement(ranks, {"model": fingerprint})
     if earlier:
         _require_same_model(earlier, config, fingerprint, has_checkpoint=latest is not None)
-    preprocessor = load_processor(config.model, model, config.trust_remote_code) or job.tokenizer
-    if config.chat_template:
-        preprocessor.chat_template = job.tokenizer.chat_template
-    to_save = add_adapters(model, config, config.task, new) if config.lora else model
+    output = _output(job, model, new, ranks)
+    if config.output and ranks.is_main:
+        require_replaceable(config.output, output.files, logs_in(config.output))
 
     stepper = Stepper(model, job.plan, target, config, config.task, ranks)
     can_pack = stepper.packing is not Packing.NONE
@@ -101,6 +105,7 @@ def train(
     batcher = job.batcher(job.corpus, can_pack, stepper.compiled, ranks.rank, ranks.size)
     held_out = job.batcher(job.held_out, can_pack, False, ranks.rank, ranks.size) if job.held_out else None
     steps, rows, position = job.steps(batcher), len(batcher.rows), Position()
+    monitor = LossMonitor(steps, sample_loss(stepper, batcher, config, steps))  # The model is still untrained.
     if earlier and latest:
         if latest.state["rows"] != rows:
             raise conflict(earlier, f"the data was packed into {latest.state['rows']:,} rows, and now into {rows:,}")
@@ -119,11 +124,30 @@ def train(
         with contextlib.closing(Trackers()) as trackers:
             for name in dict.fromkeys(config.tracker) if ranks.is_main else ():
                 trackers.start(name, folder.live, folder.record, stepper.steps_taken)
-            Loop(job, stepper, batcher, held_out, folder, trackers, stop, position).run(steps, progress)
-        folder.finish(to_save, preprocessor, job.plan, keep_checkpoints=bool(config.save_every))
+            loop = Loop(job, stepper, batcher, held_out, folder, trackers, stop, monitor, position)
+            loop.run(steps, progress, output)
+        save_output(folder, output, loop)
     if held_out and folder.record["eval_loss"] is None:
-        raise Fp8Error(f"The model is saved in {folder.path}, but its held-out loss is not finite. Lower --lr.")
+        raise Fp8Error(f"The model is saved in {folder.path}, but its held-out loss is not finite. Check --eval-data.")
     return folder
+
+
+def _claim(config: TrainConfig, path: Path, resources: contextlib.ExitStack, is_resumed: bool) -> None:
+    """Lock the run's folder for as long as `resources` lasts, and check that the run may write there."""
+    if config.dry_run and not path.is_file():
+        require_unlocked(path)
+    else:
+        resources.enter_context(writing_to(path))
+    if not is_resumed:
+        check_output(path, config.overwrite)
+
+
+def _output(job: Job, model: PreTrainedModel, new: list[str], ranks: Ranks) -> Output:
+    """Under LoRA, this also gives the model its adapters."""
+    config, weights = job.config, Weights.of_model(job.config.model, job.model_config)
+    if config.lora:
+        return AdapterOutput(job, model, weights, ranks.is_main, add_adapters(model, config, config.task, new))
+    return ModelOutput(job, model, weights, ranks.is_main, new)
 
 
 def _load(job: Job, ranks: Ranks) -> tuple[PreTrainedModel, list[str]]:
@@ -167,9 +191,8 @@ def _require_same_model(earlier: RunFolder, config: TrainConfig, fingerprint: st
 
 def _new_folder(job: Job) -> RunFolder:
     path = job.config.output or fresh_folder(job.config.model)
-    check_output(path, job.config.overwrite)  # again: another run may have come and gone while the data was read
-    path.mkdir(parents=True, exist_ok=True)
-    job.resources.enter_context(locked(path))
+    if not job.config.output:
+        job.resources.enter_context(writing_to(path))
     return RunFolder.fresh(path)
 
 
@@ -179,8 +202,9 @@ def _open(folder: RunFolder, facts: dict[str, Any], done: int, is_resumed: bool)
         facts["config"] |= {name: record["config"].get(name) for name in ("epochs", "global_batch_size")}
         facts |= {name: record[name] for name in ("id", "plan_file", "fp8_layers") if name in record}
         facts["resumed_at"] = [*record.get("resumed_at", ()), done]
+        record.pop("diverged_at", None)
     folder.note(**facts)
-    folder.cut_metrics(done)
+    cut_metrics(folder.live / METRICS, done)
 
 
 @contextlib.contextmanager
@@ -191,8 +215,12 @@ def _noting_failure(folder: RunFolder, ranks: Ranks) -> Iterator[None]:
     except BaseException as error:
         folder.note_stop("interrupted" if isinstance(error, Stopped | KeyboardInterrupt) else "failed")
         if isinstance(error, Stopped):
-            command = shlex.join(["fp8", "train", "--resume", "-o", str(folder.path)])
-            raise Stopped(error.signal_number, f"{error} To go on: {command}") from None
+            raise Stopped(error.signal_number, f"{error} To go on: {folder.resume_command}") from None
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise Fp8Error(
+                f"Cannot write to {folder.path}: {error.strerror}. "
+                f"Free some space, then go on from the last checkpoint: {folder.resume_command}"
+            ) from error
         raise
 
 
@@ -210,6 +238,11 @@ def _announce(folder: RunFolder, job: Job, stepper: Stepper) -> None:
         log.info("The run had no checkpoint yet, so it starts again at step 1.")
     # A new checkpoint is written before the oldest is removed.
     to_come = max(config.keep_checkpoints + 1 - len(folder.checkpoints.steps()), 1)
-    needed, free = to_come * checkpoint.checkpoint_bytes(stepper), shutil.disk_usage(folder.path).free
-    if needed > free:
-        log.warning("Checkpoints may need %.1f GB, and %s has %.1f GB free.", needed / 1e9, folder.path, free / 1e9)
+    needed = to_come * checkpoint.checkpoint_bytes(stepper) + checkpoint.trained_bytes(stepper)
+    if needed > (free := shutil.disk_usage(folder.path).free):
+        log.warning(
+            "Checkpoints and the result may need %.1f GB, and %s has %.1f GB free.",
+            needed / 1e9,
+            folder.path,
+            free / 1e9,
+        )

@@ -4,87 +4,81 @@ import contextlib
 import itertools
 import json
 import logging
-import os
 import re
+import shlex
 import shutil
-import sys
 import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fp8cli.checkpoints.saving import (
-    METRICS,
-    RECORD,
-    contents_of,
-    help_to_write,
-    record_in,
-    replacing_model,
-    sync,
-    write_model,
-)
+from fp8cli.checkpoints.disk import remove_if_empty, sync, write_atomically
+from fp8cli.checkpoints.manifest import read_manifest
+from fp8cli.checkpoints.replacing import contents_of, replacing_model, require_replaceable, writing_to
+from fp8cli.checkpoints.run_record import METRICS, RECORD, REPLACEMENT, is_record, record_in
 from fp8cli.errors import Fp8Error, require_schema
-from fp8cli.planning.plan import Plan
+from fp8cli.limits import read_json
 from fp8cli.training.checkpoint_folder import FOLDER, CheckpointFolder
+from fp8cli.training.metrics_file import append_metrics, read_metrics
+from fp8cli.training.output import Output
+from fp8cli.training.trackers import TRACKERS, move_logs, remove_curves
 
 log = logging.getLogger(__name__)
 
 SCHEMA = 1
 DEFAULT_PARENT = Path("runs")
-# Where a run that overwrites keeps its files, so that the old run stays whole until the new one has finished.
-REPLACEMENT = "in-progress"
-
 SECONDS_TO_APPEAR = 20  # for a file that another machine has written
 
-_DRAFT = f".{RECORD}"
-_TRACKED = ("tensorboard", "wandb")
 
-
-def check_output(path: Path | None, overwrite: bool) -> None:
-    """For a run that starts afresh."""
-    if path is None or not contents_of(path) - {_DRAFT}:
+def check_output(path: Path, overwrite: bool) -> None:
+    """Fail if a new run may not start in this folder."""
+    if not contents_of(path):
         return
-    with locked(path):
-        status, step = record_in(path).get("status"), max(CheckpointFolder(path).steps(), default=None)
-    if overwrite or (status in ("failed", "interrupted") and _holds_only_logs(path)):
-        return
-    if status and status != "finished":
-        held = f"holds a run that stopped{f', with a checkpoint at step {step}' if step else ''}"
-        raise Fp8Error(f"{path} {held}. Add --resume to go on with it, or --overwrite to replace it.")
-    held = "holds a finished run" if status else "is not empty"
-    raise Fp8Error(f"{path} {held}. Choose another -o, or add --overwrite.")
+    status, step = record_in(path).get("status"), max(CheckpointFolder(path).steps(), default=None)
+    if not overwrite and not (status in ("failed", "interrupted") and _holds_only_logs(path)):
+        if status and status != "finished":
+            held = f"holds a run that stopped{f', with a checkpoint at step {step}' if step else ''}"
+            raise Fp8Error(f"{path} {held}. Add --resume to go on with it, or --overwrite to replace it.")
+        held = "holds a finished run" if status else "is not empty"
+        raise Fp8Error(f"{path} {held}. Choose another -o, or add --overwrite.")
+    needed = (RECORD, METRICS, f"{REPLACEMENT}/{RECORD}", f"{REPLACEMENT}/{METRICS}")
+    ours = [*logs_in(path), *(f"{REPLACEMENT}/{name}" for name in logs_in(path / REPLACEMENT))]
+    require_replaceable(path, dict.fromkeys(needed), ours)
 
 
-@contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """The system lets go when the process ends, however it ends. Where there are no locks, there is no check."""
-    with contextlib.ExitStack() as stack:
-        if sys.platform != "win32":
-            import fcntl
-
-            descriptor = os.open(path, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
-            with contextlib.suppress(OSError):
-                try:
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError as error:
-                    raise Fp8Error(f"A run is still going in {path}. Stop it, or choose another -o.") from error
-        yield
+def logs_in(folder: Path) -> tuple[str, ...]:
+    """The files that a run writes from its start, before it has a manifest, if the folder holds a run of ours."""
+    return (RECORD, METRICS) if record_in(folder) else ()
 
 
 def read_record(folder: Path) -> dict[str, Any]:
     path = folder / RECORD
     try:
-        record = json.loads(path.read_bytes())
+        record = read_json(path)
         require_schema(path, record["schema"], SCHEMA)
-        if not record["config"].keys() >= {"model", "data", "steps", "batch_size", "grad_accum"}:
+        if not is_record(record):
             raise KeyError("config")
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError) as error:
         raise Fp8Error(
             f"{path} is not the record of a run, or is damaged. Restore it, or choose another -o."
         ) from error
     return record
+
+
+def complete_finish(path: Path) -> None:
+    """Finish the work of a run that was killed after it had written its whole model."""
+    manifest = read_manifest(path)
+    if (manifest and manifest.staging) or _is_replaced(path):
+        with writing_to(path):
+            if _is_replaced(path):
+                RunFolder(path, path / REPLACEMENT, read_record(path)).tidy()
+
+
+def _is_replaced(path: Path) -> bool:
+    """Whether an overwriting run has put its model in place, and still has its own subfolder."""
+    record, replacement = record_in(path), record_in(path / REPLACEMENT)
+    return record.get("status") == "finished" and "id" in record and record["id"] == replacement.get("id")
 
 
 def folder_stem(model: str) -> str:
@@ -103,7 +97,13 @@ def fresh_folder(model: str) -> Path:
 
 
 def _holds_only_logs(folder: Path) -> bool:
-    return contents_of(folder) <= {RECORD, _DRAFT, METRICS, *_TRACKED, FOLDER} and not CheckpointFolder(folder).steps()
+    return contents_of(folder) <= {RECORD, METRICS, *TRACKERS, FOLDER} and not CheckpointFolder(folder).steps()
+
+
+def _remove_logs(folder: Path) -> None:
+    """The record goes last, as it is what marks the metrics as ours."""
+    for name in reversed(logs_in(folder)):
+        (folder / name).unlink(missing_ok=True)
 
 
 class RunFolder:
@@ -116,9 +116,9 @@ class RunFolder:
     def fresh(cls, path: Path) -> "RunFolder":
         live = path if _holds_only_logs(path) else path / REPLACEMENT
         if live != path:
-            # The record goes first: without it, nothing else here is taken for a run.
-            (live / RECORD).unlink(missing_ok=True)
             CheckpointFolder(live).remove_all()
+            remove_curves(live, record_in(live))
+            _remove_logs(live)
         elif (path / RECORD).exists():
             log.info("Starting again in %s, whose last run left no model.", path)
         live.mkdir(parents=True, exist_ok=True)
@@ -128,15 +128,15 @@ class RunFolder:
     def checkpoints(self) -> CheckpointFolder:
         return CheckpointFolder(self.live)
 
+    @property
+    def resume_command(self) -> str:
+        return shlex.join(["fp8", "train", "--resume", "-o", str(self.path)])
+
     def note(self, **facts: Any) -> None:
         """Adds to run.json."""
         with self._noting:
             self.record |= facts
-            with (self.live / _DRAFT).open("w", encoding="utf-8") as draft:
-                draft.write(json.dumps(self.record, indent=2) + "\n")
-                draft.flush()
-                os.fsync(draft.fileno())
-            (self.live / _DRAFT).replace(self.live / RECORD)
+            write_atomically(self.live / RECORD, json.dumps(self.record, indent=2) + "\n")
 
     def note_stop(self, status: str) -> None:
         """Unless the run has ended already. A full disk must not hide the first error."""
@@ -144,50 +144,39 @@ class RunFolder:
             if self.record.get("status") == "running":
                 self.note(status=status)
 
-    def cut_metrics(self, steps: int) -> None:
-        """Later lines are of steps that will be taken again, and the last may be half written."""
-        with (self.live / METRICS).open("a+b") as file:
-            file.seek(0)
-            file.truncate(sum(len(line) for line in itertools.islice(file, steps) if line.endswith(b"\n")))
-
     def log_step(self, metrics: dict[str, float]) -> None:
-        with (self.live / METRICS).open("a") as file:
-            file.write(json.dumps(metrics) + "\n")
+        append_metrics(self.live / METRICS, metrics)
 
     def sync_metrics(self) -> None:
         sync(self.live / METRICS)
 
     def metrics(self) -> Iterator[dict[str, float]]:
-        with (self.live / METRICS).open() as file:
-            yield from map(json.loads, file)
+        return read_metrics(self.live / METRICS)
 
-    def finish(self, model: Any, preprocessor: Any, plan: Plan, keep_checkpoints: bool) -> None:
-        """Until the record says `finished`, the checkpoints are there and a resumed run does all this again."""
-        old = self.live
-        with replacing_model(self.path) as staging:
-            write_model(staging, model, plan, preprocessor)
-            for name in (RECORD, METRICS):
-                shutil.copy(old / name, staging)
-            if old != self.path:
-                self._remove_replaced_run()
+    def finish(self, output: Output) -> None:
+        """Put the model in place, together with a record that says `finished`."""
+        replaced, finished = record_in(self.path), self.record | {"status": "finished"}
+        with output.writing() as write, replacing_model(self.path, logs_in(self.path)) as staging:
+            write(staging)
+            shutil.copy(self.live / METRICS, staging)
+            write_atomically(staging / RECORD, json.dumps(finished, indent=2) + "\n")
+        self.record = finished
+        if self.live != self.path:
+            remove_curves(self.path, replaced)
+
+    def tidy(self) -> None:
+        """Once the model is in place, clear away what the run no longer needs, and what is left of the run before."""
+        if not self.record["config"].get("save_every"):
+            self.checkpoints.remove_all()
+        if self.live == self.path:
+            return
+        CheckpointFolder(self.path).remove_all()  # They would pass for this run's.
+        _remove_logs(self.live)
+        with contextlib.suppress(Fp8Error, OSError):  # If files of the user's are in the way, ours stay where they are.
+            self.checkpoints.move_to(CheckpointFolder(self.path))
+        move_logs(self.live, self.path, self.record)
+        remove_if_empty(self.live)
         self.live = self.path
-        self.note(status="finished")
-        if old != self.path:
-            (old / RECORD).unlink()
-        if not keep_checkpoints:
-            CheckpointFolder(old).remove_all()
-        if old != self.path:
-            for entry in [entry for name in (FOLDER, *_TRACKED) for entry in (old / name).glob("*")]:
-                (self.path / entry.parent.name).mkdir(exist_ok=True)
-                entry.replace(self.path / entry.relative_to(old))
-            shutil.rmtree(old)
-
-    def _remove_replaced_run(self) -> None:
-        """Its checkpoints and curves would pass for the new run's."""
-        CheckpointFolder(self.path).remove_all()
-        config = record_in(self.path).get("config")  # the file may be another program's
-        if isinstance(config, dict) and "tensorboard" in (config.get("tracker") or ()):
-            shutil.rmtree(self.path / "tensorboard", ignore_errors=True)
 
 
 class FollowedFolder(RunFolder):
@@ -202,8 +191,12 @@ class FollowedFolder(RunFolder):
     def sync_metrics(self) -> None:
         pass
 
-    def finish(self, model: Any, preprocessor: Any, plan: Plan, keep_checkpoints: bool) -> None:
-        help_to_write(model)
+    def finish(self, output: Output) -> None:
+        with output.writing():
+            pass
+
+    def tidy(self) -> None:
+        pass
 
     def require_shared(self) -> None:
         """Now, and not at the first checkpoint."""

@@ -3,16 +3,47 @@
 import contextlib
 import logging
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from accelerate.tracking import GeneralTracker, TensorBoardTracker, WandBTracker
 
+from fp8cli.checkpoints.disk import remove_if_empty
 from fp8cli.errors import Fp8Error, first_line
 from fp8cli.extras import require_extra
 
 log = logging.getLogger(__name__)
+
+TRACKERS = ("tensorboard", "wandb")  # Each logs to the run's subfolder of its name.
+# TensorBoard's files. The settings go to a subfolder that is named for the time.
+_EVENTS = re.compile(r"(\d+\.\d+/)?events\.out\.tfevents\.\d+\.[^/]+")
+
+
+def remove_curves(folder: Path, record: Mapping[str, Any]) -> None:
+    """Remove the TensorBoard events of the run with this record, which would show as part of the next run's curves."""
+    logs = folder / "tensorboard"
+    for path in list(logs.rglob("events.*")) if "tensorboard" in _trackers_of(record) else ():
+        if _EVENTS.fullmatch(path.relative_to(logs).as_posix()):
+            path.unlink()
+            remove_if_empty(path.parent, logs)
+
+
+def move_logs(source: Path, target: Path, record: Mapping[str, Any]) -> None:
+    """Move a run's logs to another folder. Nothing there is replaced, except W&B's links to its latest run."""
+    for name in _trackers_of(record):
+        for entry in list((source / name).glob("*")):
+            destination = target / name / entry.name
+            if not destination.exists() or (destination.is_symlink() and entry.is_symlink()):
+                with contextlib.suppress(OSError):
+                    destination.parent.mkdir(exist_ok=True)
+                    entry.replace(destination)
+        remove_if_empty(source / name)
+
+
+def _trackers_of(record: Mapping[str, Any]) -> list[str]:
+    return [name for name in TRACKERS if name in (record.get("config", {}).get("tracker") or ())]
 
 
 def require_trackers(names: Sequence[str]) -> None:

@@ -6,7 +6,7 @@ import transformers
 
 from fp8cli import Fp8Error, limits
 from fp8cli.checkpoints.configs import load_config
-from fp8cli.checkpoints.preprocessors import load_tokenizer
+from fp8cli.checkpoints.tokenizer import load_tokenizer
 from tests.support import change_config
 
 HUGE = 10**8

@@ -92,11 +92,11 @@ def test_a_failed_run_saves_no_model_and_may_be_started_again(fp8, fails, llama_
     fp8(*train)
 
 
-def test_a_held_out_loss_that_is_not_finite_fails_but_keeps_the_model(fails, llama_folder, data, tmp_path):
+def test_a_held_out_loss_that_is_no_longer_finite_fails_and_saves_no_model(fails, llama_folder, data, tmp_path):
     train = ["train", llama_folder, "--data", data, "--eval-data", data, "-o", "run"]
-    assert "held-out loss is not finite" in fails(*train, "--steps", 1, "--lr", 1e38)
+    assert "held-out loss is not finite" in fails(*train, "--steps", 1, "--lr", 1e30)
     assert read_run(tmp_path / "run")[0]["eval_loss"] is None
-    assert (tmp_path / "run" / "model.safetensors").exists()
+    assert not (tmp_path / "run" / "model.safetensors").exists()
 
 
 def test_sampling_settings_that_transformers_loads_but_will_not_save(fp8, data, tmp_path):
@@ -174,11 +174,3 @@ def test_the_real_gpt2_trains_its_48_conv1d_layers(fp8, data, tmp_path, arch, dt
     assert record["eval_loss"] < 0.9 * record["initial_eval_loss"]
     assert repr(fp8cli.load("run").transformer.h[0]).count("Float8Conv1D") == 4
     assert f"dtypes: {{forward: {dtype}," in (tmp_path / "run" / "fp8-plan.yaml").read_text()
-
-
-def test_another_programs_run_json_is_overwritten(fp8, llama_folder, data, tmp_path):
-    (tmp_path / "run").mkdir()
-    (tmp_path / "run" / "run.json").write_text('{"config": "base.yaml"}')
-    (tmp_path / "run" / "base.yaml").touch()
-    fp8("train", llama_folder, "--data", data, "--steps", 1, "-o", "run", "--overwrite")
-    assert read_run(tmp_path / "run")[0]["status"] == "finished"

@@ -1,7 +1,6 @@
 import pytest
-from safetensors.torch import load_file
 
-from tests.support import course
+from tests.support import course, tensors_in
 
 
 def assert_same_course(folder, expected, tolerance):
@@ -12,10 +11,6 @@ def assert_same_course(folder, expected, tolerance):
     assert (steps, rates, tokens) == (wanted[0], wanted[3], wanted[4])
     assert losses == pytest.approx(wanted[1], rel=tolerance)
     assert norms == pytest.approx(wanted[2], rel=5 * tolerance)
-
-
-def tensors_in(folder):
-    return {key: tensor for path in folder.glob("*.safetensors") for key, tensor in load_file(path).items()}
 
 
 def assert_same_weights(folder, expected, tolerance=1e-5):

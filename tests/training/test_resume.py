@@ -1,9 +1,11 @@
+import errno
 import json
 import os
 import resource
 import shutil
 import signal
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 
@@ -12,13 +14,14 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
+from fp8cli.checkpoints.lock import locked
 from fp8cli.training import checkpoint, loop
-from fp8cli.training.run_folder import locked
 from fp8cli.training.step import Stepper
 from tests.launching import FP8, launch
 from tests.support import TEMPLATE, course, read_run, save_folder, small_model, snapshot, write_jsonl
 
 HERE = Path(__file__).parent
+FOUR = "checkpoints/step-000004"
 
 
 def weights(folder):
@@ -253,3 +256,78 @@ def test_delayed_scaling_resumes_exactly_and_saves_an_ordinary_model(fp8, train,
     assert weights(tmp_path / "run") == weights(tmp_path / "unbroken")
     (saved,) = (tmp_path / "run").glob("*model.safetensors")
     assert all(key.endswith(".weight") for key in load_file(saved))
+
+
+def flip_a_byte(folder):
+    path = next(folder.glob("*.safetensors"))
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+def edit_state(old, new):
+    def edit(folder):
+        text = (folder / "checkpoint.json").read_text()
+        assert old in text
+        (folder / "checkpoint.json").write_text(text.replace(old, new))
+
+    return edit
+
+
+def copy_of_the_one_before(folder):
+    shutil.rmtree(folder)
+    shutil.copytree(folder.with_name("step-000002"), folder)
+
+
+def test_a_checkpoint_that_is_not_as_it_was_written_is_named_and_passed_over(fp8, train, stop_at, tmp_path):
+    command = [*train, "--steps", 5, "--save-every", 2, "--recipe", "bf16"]
+    fp8(*command, "-o", "unbroken")
+    stop_at(4, *command, "-o", "stopped")
+    for damage, cause in [
+        (flip_a_byte, "safetensors does not match its checksum"),
+        (edit_state('"row": 4', '"row": 6'), "checkpoint.json is not as it was written"),
+        (edit_state('"checksums"', '"checksumz"'), "checkpoint.json is not as it was written"),
+        (copy_of_the_one_before, "its checkpoint.json is of step 2"),
+        (lambda folder: (folder / "checkpoint.json").unlink(), "cannot be read"),
+        (lambda folder: shutil.copytree(tmp_path / "unbroken" / FOUR, folder, dirs_exist_ok=True), "another run"),
+    ]:
+        run = shutil.copytree(tmp_path / "stopped", tmp_path / "run")
+        damage(run / FOUR)
+        said = fp8("train", "--resume", "-o", "run").stderr
+        assert "step-000004 is damaged" in said and cause in said and "Resuming after step 2" in said
+        assert (course(run), weights(run)) == (course(tmp_path / "unbroken"), weights(tmp_path / "unbroken"))
+        shutil.rmtree(run)
+
+
+def test_damaged_metrics_cost_only_their_own_lines(fp8, train, stop_at, tmp_path):
+    stop_at(5, *train, "--recipe", "bf16", "-o", "run")
+    path = tmp_path / "run" / "metrics.jsonl"
+    lines = path.read_bytes().splitlines()
+    path.write_bytes(b"\r\n".join([lines[0], b"\xff\x00", b"", b"[1]", b'{"step": 3}', lines[3], lines[3], lines[4]]))
+    assert "2 of its first 5 steps are lost" in fp8("train", "--resume", "-o", "run").stderr
+    assert [line[0] for line in course(tmp_path / "run")] == [1, 4, 5, 6, 7]
+
+
+@pytest.mark.parametrize("room", ["beside the run", "in the temporary folder"])
+def test_a_full_disk_at_the_final_save_costs_no_step(fp8, fails, train, tmp_path, monkeypatch, room):
+    command = [*train, "--steps", 2, "--recipe", "bf16"]
+    fp8(*command, "-o", "unbroken")
+
+    def fill(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr("fp8cli.training.output.write_companions", fill)
+        patch.setattr(tempfile, "tempdir", str(tmp_path))
+        if room == "in the temporary folder":
+            patch.setattr("fp8cli.training.checkpoint_folder.sync", lambda path: path.parts[0] == "run" and fill())
+        message = fails(*command, "-o", "run")
+    assert "No space left" in message and "without training again" in message
+    assert message.endswith("fp8 train --resume -o run") and not list(tmp_path.glob("run/.saving-*"))
+    if room == "in the temporary folder":
+        (spare,) = tmp_path.glob("fp8-weights-*")
+        assert spare.name in message
+        shutil.copytree(spare, tmp_path / "run", dirs_exist_ok=True)
+    monkeypatch.setattr(Stepper, "step", None)
+    fp8("train", "--resume", "-o", "run")
+    assert weights(tmp_path / "run") == weights(tmp_path / "unbroken")

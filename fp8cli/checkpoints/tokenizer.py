@@ -1,16 +1,10 @@
-"""Loads a model's tokenizer, or its processor."""
+"""Loads a model's tokenizer."""
 
-import logging
-from typing import Any
-
-import transformers
-from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from fp8cli.checkpoints.model_limits import check_tokenizer_files
 from fp8cli.errors import Fp8Error, first_line
 from fp8cli.limits import LimitError
-
-log = logging.getLogger(__name__)
 
 
 def load_tokenizer(model: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
@@ -30,14 +24,3 @@ def load_tokenizer(model: str, trust_remote_code: bool = False) -> PreTrainedTok
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise Fp8Error(f"{model} has no tokenizer. {remedy}")
     return tokenizer
-
-
-def load_processor(model: str, loaded: PreTrainedModel, trust_remote_code: bool = False) -> Any | None:
-    """For a model that takes more than text: its processor, tokenizer included, to be saved with it."""
-    if loaded.main_input_name == "input_ids" and not loaded.config.sub_configs:
-        return None
-    try:
-        return transformers.AutoProcessor.from_pretrained(model, trust_remote_code=trust_remote_code)
-    except Exception as error:
-        log.warning("No processor is saved with the model: %s.", first_line(error))
-        return None

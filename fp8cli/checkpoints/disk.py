@@ -1,0 +1,57 @@
+"""File operations that leave a folder in a known state after a kill, a power cut or a full disk."""
+
+import contextlib
+import errno
+import os
+import re
+from pathlib import Path
+
+from fp8cli.errors import first_line
+
+
+def sync(path: Path) -> None:
+    """Return once a file, or a folder and everything in it, would outlast a power cut."""
+    for each in [*(path.rglob("*") if path.is_dir() else ()), path]:
+        sync_entry(each)
+
+
+def sync_entry(path: Path) -> None:
+    """Flush one file, or one folder's list of names."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems cannot sync.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def draft_of(path: Path) -> Path:
+    """The hidden file that `write_atomically` fills before it renames it to `path`."""
+    return path.with_name(f".{path.name}")
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Replace a file so that a reader sees the old text or the new, and never a part of either."""
+    draft = draft_of(path)
+    try:
+        draft.write_text(text, encoding="utf-8")
+        sync_entry(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def remove_if_empty(*folders: Path) -> None:
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+
+def write_failure(error: BaseException) -> str | None:
+    """The system's reason, if `error` is a failed write. Libraries written in Rust give the reason as text."""
+    if isinstance(error, OSError):
+        return error.strerror or first_line(error)
+    match = re.search(r"\(os error (\d+)\)", str(error))
+    return os.strerror(int(match[1])) if match else None

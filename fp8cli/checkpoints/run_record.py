@@ -1,0 +1,46 @@
+"""What a folder's run.json says about the model beside it."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from fp8cli.errors import Fp8Error
+from fp8cli.limits import read_json
+
+log = logging.getLogger(__name__)
+
+RECORD, METRICS = "run.json", "metrics.jsonl"
+# A run that overwrites keeps its files in this subfolder, so that the old run stays whole until the new one finishes.
+REPLACEMENT = "in-progress"
+_SETTINGS = {"model", "data", "steps", "batch_size", "grad_accum"}
+
+
+def is_record(content: Any) -> bool:
+    """Whether parsed JSON is a record of ours. Other programs write a run.json too."""
+    config = content.get("config") if isinstance(content, dict) else None
+    return isinstance(config, dict) and "schema" in content and config.keys() >= _SETTINGS
+
+
+def record_in(folder: Path) -> dict[str, Any]:
+    """The folder's run.json, or an empty dict if it has none of ours that can be read."""
+    try:
+        content = read_json(folder / RECORD)
+    except (OSError, ValueError, Fp8Error):
+        return {}
+    return content if is_record(content) else {}
+
+
+def warn_if_superseded(folder: Path) -> None:
+    """Say which model a folder holds, if a later run that was to replace the model has not finished."""
+    earlier = record_in(folder)
+    later = record_in(folder / REPLACEMENT) or earlier
+    is_finished = earlier.get("status") == "finished"
+    if not later or (is_finished and later.get("id") == earlier.get("id")):
+        return
+    log.warning(
+        "Using the earlier model in %s%s. The --overwrite run started at %s has not finished (%s), so none of its "
+        "training is in that model. To finish it: fp8 train --resume -o %s",
+        folder,
+        f", from the run started at {earlier['started']}" if is_finished and "started" in earlier else "",
+        *(later.get("started"), later.get("status"), folder),
+    )

@@ -1,0 +1,74 @@
+"""Tells a run that has plainly diverged from one that is only noisy. docs/guarantees.md gives the rule to users."""
+
+import math
+import statistics
+from collections import deque
+
+from fp8cli.errors import Fp8Error
+
+# A loss is high if it is above both. The margin, in nats, keeps a loss near zero from counting for a mere ratio.
+RATIO, MARGIN = 1.5, 1.0
+# A spike that ends within this many steps, or this share of the run if that is more, is no divergence.
+LEAST_PATIENCE, PATIENCE_SHARE = 30, 0.05
+# The rows whose loss is measured before and after a run: a share of those that it trains on, within bounds.
+SAMPLE_SHARE, FEWEST_SAMPLE_ROWS, MOST_SAMPLE_ROWS = 1 / 16, 8, 64
+
+
+class Diverged(Fp8Error):
+    """The weights are no longer worth saving."""
+
+    def __init__(self, step: int, message: str) -> None:
+        super().__init__(message)
+        self.step = step
+
+
+def sample_size(rows_in_run: int) -> int:
+    return min(max(int(rows_in_run * SAMPLE_SHARE), FEWEST_SAMPLE_ROWS), MOST_SAMPLE_ROWS)
+
+
+def is_high(loss: float, reference: float) -> bool:
+    return not loss <= max(RATIO * reference, reference + MARGIN)
+
+
+def diverged(step: int, evidence: str) -> Diverged:
+    remedy = "Lower --lr, or raise --warmup; if --recipe bf16 does not diverge, look at the layers with fp8 check"
+    return Diverged(step, f"The run diverged at step {step}: {evidence}. {remedy}.")
+
+
+class LossMonitor:
+    """Follows the loss of each step. All ranks see the same losses, and so come to the same verdict."""
+
+    def __init__(self, steps: int, initial_loss: float) -> None:
+        """`initial_loss` is the untrained model's, on the sample of rows."""
+        self.initial_loss = initial_loss if math.isfinite(initial_loss) else math.inf
+        self.patience = max(LEAST_PATIENCE, int(steps * PATIENCE_SHARE))
+        self._best = self.initial_loss  # or the lowest mean over a stretch of `patience` steps
+        self._losses: deque[float] = deque(maxlen=self.patience)
+        self._last_healthy = 0  # the last step whose loss was not high
+
+    @property
+    def good_until(self) -> int:
+        """The last step whose weights are known to be healthy. A step's loss tells of the weights before its update."""
+        return self._last_healthy - 1
+
+    def observe(self, step: int, loss: float) -> None:
+        if not is_high(loss, self._best):
+            self._last_healthy = step
+        self._losses.append(loss)
+        if step % self.patience == 0 and len(self._losses) == self.patience:
+            self._best = min(self._best, statistics.fmean(self._losses))
+
+    def check_steps(self, step: int) -> None:
+        """Raise `Diverged` if the loss has been high for too long."""
+        if step - self._last_healthy >= self.patience:
+            rise = f"the loss rose from {self._best:.3g} to {self._losses[-1]:.3g}"
+            raise diverged(self._last_healthy + 1, f"{rise}, and has stayed high for {self.patience} steps")
+
+    def check_result(self, steps: int, final_loss: float) -> None:
+        """Raise `Diverged` if the trained model is far worse on the sample of rows than the untrained one was."""
+        if is_high(final_loss, self.initial_loss):
+            rise = (
+                f"the loss on rows of the training data was {self.initial_loss:.3g} before, and is now {final_loss:.3g}"
+            )
+            raise diverged(min(self._last_healthy + 1, steps), rise)
+        self._last_healthy = steps + 1

@@ -18,9 +18,10 @@ class Float8Format(NamedTuple):
     multiple: int  # of both of a weight's sizes
     # From float32 rows of a weight to their float8 data, and the scales that multiply it.
     quantize: Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
-    describe: Callable[[list[str]], dict[str, Any]]  # from the layers that stay in bf16
+    describe: Callable[[list[str]], dict[str, Any]]  # from the ignore list
     replaces_experts: bool = False  # transformers then runs a class of its own, with a plain gate
     claims_scale_keys: bool = False  # transformers renames every key that ends in .scale
+    takes_patterns: bool = False  # loaders read an entry of the ignore list that starts with re: as a regex
 
 
 def _cast(values: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
@@ -71,7 +72,7 @@ def _describe_block(left: list[str]) -> dict[str, Any]:
 
 FORMATS: dict[str, Float8Format | None] = {
     "bf16": None,
-    "fp8-dynamic": Float8Format("_scale", 1, _by_row, _describe_dynamic),
+    "fp8-dynamic": Float8Format("_scale", 1, _by_row, _describe_dynamic, takes_patterns=True),
     "fp8-block": Float8Format(
         "_scale_inv", BLOCK, _by_block, _describe_block, replaces_experts=True, claims_scale_keys=True
     ),

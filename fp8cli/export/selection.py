@@ -9,6 +9,8 @@ from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from fp8cli.errors import Fp8Error
 from fp8cli.export.formats import Float8Format
+from fp8cli.export.ignore_list import IgnoreList
+from fp8cli.export.servers import fused_part_sizes, is_never_quantized, sglang_drops_attention_scales
 from fp8cli.export.source import Source
 from fp8cli.float8.experts.gate import has_swiglu
 from fp8cli.planning.block_linears import block_linears, reached_by_text
@@ -20,54 +22,84 @@ _ONE_EXPERT = re.compile(r"\.experts\.\d+\.\w+\.weight$")
 
 class Selection(NamedTuple):
     keys: set[str]  # of the weights to store in float8
-    left: list[str]  # the layers that loaders must leave alone
+    left: list[str]  # the ignore list: names and patterns of the layers that loaders must leave in bf16
     remarks: list[str]
 
 
 def select(source: Source, name: str, format: Float8Format) -> Selection:
-    model, keys = source.outline, {name: key for key, name in source.names.items()}
+    """Choose the weights that the format called `name` stores in float8, and say why others stay in bf16."""
     if format.claims_scale_keys and (taken := [key for key in source.shapes if key.endswith(".scale")]):
         raise Fp8Error(f"transformers would take {taken[0]} for one of {name}'s own scales. Use fp8-dynamic.")
+    float8, remarks = _keys_of_linears(source, name, format)
+    layers, reached = find_layers(source.outline), reached_by_text(source.outline)
+    stacks = {x.name: _keys_of_experts(source, x, format, reached) for x in layers if x.kind == "experts"}
+    float8 |= {layer: keys for layer, keys in stacks.items() if not isinstance(keys, str)}
+    reasons = {reason for reason in stacks.values() if isinstance(reason, str)}
+    remarks += [f"Stacked experts stay in bf16, as {reason}." for reason in sorted(reasons)]
+
+    ignore, clashing = IgnoreList(source, layers, float8), []
+    while found := ignore.clashes():
+        clashing += found
+        float8 = {layer: keys for layer, keys in float8.items() if layer not in found}
+        ignore = IgnoreList(source, layers, float8)
+    if not float8:
+        raise Fp8Error(f"Servers cannot tell {clashing[0]} or any other layer from one in bf16. Use --format bf16.")
+    if clashing:
+        remarks.append(
+            f"{len(clashing)} layers stay in bf16, as a server fuses each with a bf16 layer or gives both one name, "
+            f"such as {clashing[0]}."
+        )
+    if cause := _why_transformers_fails(source, format):
+        remarks.append(f"transformers will not run this export, as {cause}. For it, use --format bf16.")
+    if sglang_drops_attention_scales(source.outline):
+        remarks.append("SGLang will run this export wrongly, as it builds this model's attention in bf16. Use vLLM.")
+    return Selection({key for keys in float8.values() for key in keys}, ignore.entries(format), remarks)
+
+
+def _keys_of_linears(source: Source, name: str, format: Float8Format) -> tuple[dict[str, list[str]], list[str]]:
+    """Return the key of each linear that can be in float8, by the layer's name, and remarks on those that cannot."""
+    model, keys = source.outline, {name: key for key, name in source.names.items()}
     blocks = [x for x in block_linears(model) if keys.get(f"{x.name}.weight", "").endswith(".weight")]
     # Loaders swap plain linears alone, and look for each one's scale under its key.
     plain = [x for x in blocks if type(model.get_submodule(x.name)) is nn.Linear]
     # transformers never swaps those that a model wants in high precision, and would ignore their scales.
     precise = {*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())}
     plain = [x for x in plain if f"{x.name}.weight" not in source.tied and not any(part in x.name for part in precise)]
-    misfits = [x for x in plain if x.in_features % format.multiple or x.out_features % format.multiple]
-    # Servers join the layers that share an input, such as q, k and v, and need one format for them all.
-    joined = {_parent(x.name) for x in misfits if x.sharing_input > 1}
-    chosen = [x for x in plain if x not in misfits and not (x.sharing_input > 1 and _parent(x.name) in joined)]
-    layers, reached = find_layers(model), reached_by_text(model)
-    stacks = {x.name: _keys_of_experts(source, x, format, reached) for x in layers if x.kind == "experts"}
-    if not chosen:
-        if plain:
-            shape = f"{misfits[0].name} is {misfits[0].in_features} -> {misfits[0].out_features}"
-            raise Fp8Error(f"{name} needs sizes that are multiples of {format.multiple}; {shape}. Use fp8-dynamic.")
+    if not plain:
         raise Fp8Error(f"{type(model).__name__} has no plain linear layers that load from {name}. Use --format bf16.")
 
     remarks = []
-    if len(chosen) < len(plain):
+    if mixers := [x for x in plain if is_never_quantized(model.get_submodule(_parent(x.name)))]:
+        plain, cause = [x for x in plain if x not in mixers], "vLLM cannot load a Mamba-1 mixer from float8"
+        if not plain:
+            raise Fp8Error(f"{cause}, and {type(model).__name__} has no other linear layers. Use --format bf16.")
+        remarks.append(f"{len(mixers)} layers stay in bf16, as {cause}, such as {mixers[0].name}.")
+
+    misfits = {x.name: shape for x in plain if (shape := _misfit(model, x, format.multiple))}
+    # Servers join the layers that share an input, such as q, k and v, and need one format for them all.
+    joined = {_parent(x.name) for x in plain if x.name in misfits and x.sharing_input > 1}
+    chosen = [x for x in plain if x.name not in misfits and not (x.sharing_input > 1 and _parent(x.name) in joined)]
+    if misfits:
+        first, shape = next(iter(misfits.items()))
+        if not chosen:
+            raise Fp8Error(
+                f"{name} needs sizes that are multiples of {format.multiple}; {first} is {shape}. Use fp8-dynamic."
+            )
         remarks.append(
             f"{len(plain) - len(chosen)} layers stay in bf16, as they or a layer with the same input have a size that "
-            f"is no multiple of {format.multiple}, such as {misfits[0].name}. fp8-dynamic takes any size."
+            f"is no multiple of {format.multiple}, such as {first}. fp8-dynamic takes any size."
         )
-    reasons = {reason for reason in stacks.values() if isinstance(reason, str)}
-    remarks += [f"Stacked experts stay in bf16, as {reason}." for reason in sorted(reasons)]
-    if cause := _why_transformers_fails(source, format):
-        remarks.append(f"transformers will not run this export, as {cause}. For it, use --format bf16.")
-    experts = {layer: own for layer, own in stacks.items() if not isinstance(own, str)}
+    return {x.name: [keys[f"{x.name}.weight"]] for x in chosen}, remarks
 
-    # transformers goes by the model's names, and servers by the files'.
-    stored = {keys[f"{layer.name}.weight"] for layer in chosen}.union(*experts.values())
-    embeddings = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, nn.Embedding)}
-    in_files = [
-        key.removesuffix(".weight")
-        for key, shape in source.shapes.items()
-        if len(shape) == 2 and key.endswith(".weight") and key not in stored and source.names[key] not in embeddings
-    ]
-    in_model = {layer.name for layer in layers} - {layer.name for layer in chosen} - set(experts)
-    return Selection(stored, sorted({*in_model, *in_files}), remarks)
+
+def _misfit(model: nn.Module, layer: Layer, multiple: int) -> str | None:
+    """Describe the layer's shape if it, or a part that servers load apart, is no whole number of blocks."""
+    shape = f"{layer.in_features} -> {layer.out_features}"
+    if layer.in_features % multiple or layer.out_features % multiple:
+        return shape
+    parent, _, leaf = layer.name.rpartition(".")
+    parts = fused_part_sizes(model.get_submodule(parent), leaf, layer.out_features)
+    return next((f"{shape}, with a part of {size}" for size in parts if size % multiple), None)
 
 
 def _keys_of_experts(source: Source, layer: Layer, format: Float8Format, reached: set[nn.Module]) -> list[str] | str:

@@ -63,6 +63,8 @@ def explanation(error: BaseException) -> str:
     torch = sys.modules.get("torch")
     if torch and caused_by(error, torch.OutOfMemoryError):
         return _OUT_OF_MEMORY
+    if caused_by(error, UnicodeEncodeError) and sys.getfilesystemencoding() == "ascii":
+        return "A path is not ASCII, and this locale allows no other. Set PYTHONUTF8=1, or use a UTF-8 locale."
     if isinstance(error, Fp8Error):
         return str(error)
     if isinstance(error, OSError) and error.strerror:

@@ -51,7 +51,7 @@ LARGEST_SETTING = {
     "sample_tokens": 2**30,
     "lora": 2**12,
     "lora_alpha": 10**6,
-    "steps": 10**9,
+    "steps": 10**12,
     "epochs": 10**6,
     "processes": 2**20,
     "num_machines": 2**20,

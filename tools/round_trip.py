@@ -125,9 +125,12 @@ def _require_changes_saved(source: Path, folder: Path) -> None:
     writer.round_model()
     writer.write(folder, writer.gathered())
     loaded = dict(load_model(str(folder), config, torch.bfloat16).named_parameters(remove_duplicate=False))
+    written = _tensors(folder)
     for name, parameter in model.named_parameters():
-        if parameter.requires_grad and not loaded[name].equal(parameter):
+        # Some classes zero an embedding's padding row as they load, so there the file itself has to show the values.
+        is_in_file = name in written and written[name][2] == bytes(bytes_of(parameter.detach()))
+        if parameter.requires_grad and not (loaded[name].equal(parameter) or is_in_file):
             raise ValueError(f"the change to {name} is not saved")
-    saved, stored = ({key: x[:2] for key, x in _tensors(each).items()} for each in (folder, source))
+    saved, stored = ({key: x[:2] for key, x in each.items()} for each in (written, _tensors(source)))
     if differing := saved.items() ^ stored.items():
         raise ValueError(f"the changed model differs in the name, dtype or shape of {min(key for key, _ in differing)}")

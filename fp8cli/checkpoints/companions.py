@@ -1,5 +1,6 @@
 """The files of a model's folder that are not its weights. They are carried over as bytes, and never loaded."""
 
+import itertools
 import json
 import logging
 import os
@@ -21,9 +22,10 @@ from fp8cli.planning.plan import PLAN_FILE
 
 log = logging.getLogger(__name__)
 
-# By path within the folder. All but very large files are read at once, as the source may be gone when a run ends.
+# By path within the folder. Files are read at once, as the source may be gone when a run ends. Past
+# `_MOST_BYTES_HELD` in all, the largest are left on disk.
 Companions = dict[str, bytes | Path]
-_LARGEST_HELD = 64 * 2**20
+_MOST_BYTES_HELD = 256 * 2**20
 
 # What training leaves beside a model, and what describes one run alone.
 _RUN_FOLDERS = (".*", "__pycache__", "checkpoints", "checkpoint-[0-9]*", REPLACEMENT, "runs", "tensorboard", "wandb")
@@ -54,7 +56,9 @@ def read_companions(weights: Weights, leave_out: Collection[Path] = (), model_by
     carried, copies = _sort_out(sizes, weights, model_bytes or weights.nbytes)
     if copies:
         log.warning("Leaving out %s of %s, as other copies of the weights.", first_and_count(copies), weights.model)
-    return {name: paths[name].read_bytes() if sizes[name] <= _LARGEST_HELD else paths[name] for name in carried}
+    carried.sort(key=sizes.__getitem__)
+    totals = zip(carried, itertools.accumulate(sizes[name] for name in carried), strict=True)
+    return {name: paths[name].read_bytes() if total <= _MOST_BYTES_HELD else paths[name] for name, total in totals}
 
 
 def write_companions(folder: Path, files: Companions) -> None:

@@ -84,7 +84,7 @@ def require_replaceable(folder: Path, new: Mapping[str, Content], also_ours: Col
     blocked = {name for name in new.keys() - kept if is_under_link(folder, name) or _is_under_file(folder, name)}
     if in_the_way := sorted((theirs - kept) | blocked):
         raise Fp8Error(
-            f"{folder} holds {first_and_count(in_the_way)}, which fp8 did not write and will not replace. "
+            f"{folder} holds {first_and_count(in_the_way)}, which fp8 has no record of writing, and will not replace. "
             "Move what is yours away, or choose another -o."
         )
     return kept

@@ -46,6 +46,7 @@ class WeightsWriter:
             dtype = main_dtype if own[name].is_floating_point() else own[name].dtype
             self._specs[name] = TensorSpec(dtype, tuple(own[name].shape))
         self._added = set(added)
+        self._loaded_as = {name: tensor.dtype for name, tensor in own.items()}  # A model may cast its own later.
         self._headers, self._indexes = self._lay_out()
 
     @property
@@ -110,14 +111,14 @@ class WeightsWriter:
         changed = {}
         for key, tensor in group.to_files(tensors, self.source.shapes, self.source.read).items():
             dtype, shape = self._specs[key]
-            if key in self._added or not self._is_as_loaded(key, tensor.reshape(shape), tensors[group.name].dtype):
+            if key in self._added or not self._is_as_loaded(key, tensor.reshape(shape), self._loaded_as[group.name]):
                 changed[key] = tensor.reshape(shape).to(dtype)
         return changed
 
     def _is_as_loaded(self, key: str, tensor: torch.Tensor, loaded_as: torch.dtype) -> bool:
         for rows in row_ranges(tuple(tensor.shape)):
-            loaded = self.source.read(key, rows).to(loaded_as)
-            if not loaded.equal((tensor[rows] if tensor.ndim else tensor).to(loaded_as)):
+            loaded = self.source.read(key, rows).to(loaded_as).to(tensor.dtype)
+            if not loaded.equal(tensor[rows] if tensor.ndim else tensor):
                 return False
         return True
 

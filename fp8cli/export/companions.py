@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from fp8cli.checkpoints.companions import Companions, config_parts, edit_config, edit_json, parse_json, read_companions
 from fp8cli.checkpoints.manifest import matches
 from fp8cli.export.source import Source
@@ -21,7 +23,8 @@ def exported_companions(source: Source, quantization: dict[str, Any]) -> Compani
         files = _with_adapters(files, read_companions(source.adapter.weights, model_bytes=source.weights.nbytes))
 
     def describe_weights(config: dict[str, Any]) -> dict[str, Any]:
-        for part in config_parts(config):
+        # In a bf16 source, a tower with a dtype of its own keeps it.
+        for part in [config] if source.weights.main_dtype == torch.bfloat16 else config_parts(config):
             part.update({name: "bfloat16" for name in _DTYPE_KEYS if part.get(name)})
         if not any(config.get(name) for name in _DTYPE_KEYS):
             config["dtype"] = "bfloat16"

@@ -51,7 +51,7 @@ ARCHS = {
         Arch("sm120", OCP, "rtx-5090", block_scaling="mxfp8"),
         Arch("gfx90a", None, "mi250x"),
         Arch("gfx942", FNUZ, "mi300x", grouped_scaling="rowwise", grouped_needs_mslk=True),
-        # ROCm's grouped GEMM takes OCP types from torch 2.11, the oldest that is supported.
+        # ROCm's grouped GEMM first took only fnuz types. torch 2.11's release notes add OCP, and the probe decides.
         Arch("gfx950", OCP, "mi355x", block_scaling="mxfp8", grouped_scaling="rowwise", grouped_needs_mslk=True),
         Arch("gfx1201", OCP, "rx-9070-xt"),
         Arch("xpu", OCP, "arc-b580"),

@@ -5,7 +5,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from fp8cli.errors import Fp8Error, UsageError
-from fp8cli.hardware.archs import Arch
+from fp8cli.hardware.archs import OCP, Arch
 from fp8cli.hardware.scalings import MOST_GROUPS
 from fp8cli.hardware.target import Target
 from fp8cli.kernels.layouts import padded
@@ -59,7 +59,9 @@ def with_grouping(entry: LayerPlan, layer: Layer, target: Target) -> LayerPlan:
     elif not runs_grouped(products, target):
         remarks.append(f"{looped}, as the grouped GEMM fails in this build of torch")
     else:
-        if target.emulated and arch.grouped_needs_mslk:
+        if target.emulated and arch.is_amd and arch.dtypes == OCP:
+            remarks.append(f"{looped}, unless torch has MSLK and a grouped GEMM for OCP types as well as fnuz")
+        elif target.emulated and arch.grouped_needs_mslk:
             remarks.append("grouped only if torch is built with MSLK")
         if arch.is_amd and not all(products):
             remarks.append("ROCm runs the bf16 GEMMs one expert at a time")

@@ -116,6 +116,7 @@ class CheckpointFolder:
         else:
             for file in own:
                 file.unlink()
+        remove_if_empty(self.path)
 
     def _clear_leftovers(self) -> None:
         for name in (_WRITING, _REMOVING):

@@ -163,6 +163,7 @@ def test_a_new_head_takes_the_old_ones_place(fp8, tmp_path):
             == {k: x for k, x in layout(tmp_path / "model").items() if "lm_head" not in k} | head
         )
         source = tmp_path / name
+        (source / "fp8-plan.yaml").unlink()  # It is for a head of two classes.
     assert AutoModelForSequenceClassification.from_pretrained("three").config.id2label == dict(enumerate("xyz"))
     assert AutoTokenizer.from_pretrained("three").pad_token == "<eos>"
 

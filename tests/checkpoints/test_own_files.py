@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM
 
 from fp8cli.checkpoints import replacing
 from fp8cli.checkpoints.lock import locked
-from fp8cli.export import shards
 from fp8cli.errors import Fp8Error
+from fp8cli.export import shards
 from fp8cli.training import run
 from tests.support import read_run, save_folder, small_model, snapshot, write_files
 
@@ -77,7 +77,7 @@ def test_a_file_of_the_users_that_is_in_the_way_is_named_before_any_work(fails, 
     mine = {name: b'{"config": "base.yaml"}', "base.yaml": b""}
     out = write_files(tmp_path / "out", mine)
     message = fails(*commands[command], "-o", "out", "--overwrite")
-    assert "fp8 did not write" in message and name.split("/")[0] in message
+    assert "no record of writing" in message and name.split("/")[0] in message
     assert snapshot(out) == mine
 
 
@@ -86,9 +86,9 @@ def test_a_model_that_someone_else_saved_is_never_replaced(fp8, fails, commands,
     before = snapshot(theirs)
     in_place = ["train", "theirs", "--data", data, "--steps", 1]
     for command in (commands["convert"], commands["export"], in_place):
-        assert "fp8 did not write" in fails(*command, "-o", "theirs", "--overwrite")
+        assert "no record of writing" in fails(*command, "-o", "theirs", "--overwrite")
     fp8("convert", "theirs", "-o", "theirs", "--overwrite", "--recipe", "bf16")
-    assert "fp8 did not write" in fails(*in_place, "-o", "theirs", "--overwrite"), "only the plan is ours"
+    assert "no record of writing" in fails(*in_place, "-o", "theirs", "--overwrite"), "only the plan is ours"
     assert snapshot(theirs).items() >= before.items()
 
 

@@ -1,5 +1,6 @@
 """What tests have a rank do before its command starts."""
 
+import errno
 import json
 import os
 import signal
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
 
+from fp8cli.checkpoints.tensor_files import SafetensorsWriter
 from fp8cli.distributed import lifeline
 from fp8cli.planning.sharding import is_shard, local_part
 from fp8cli.training import run, run_folder, step
@@ -137,6 +139,15 @@ ACTIONS = {
     "spoil a shard": _spoil_a_shard,
     "convert nothing": lambda _: setattr(step, "apply_plan", lambda *_: None),
 }
+
+
+def with_a_full_disk_for_the_model(_rank):
+    """The first rank fails at its first tensor, while the others are still sending theirs."""
+
+    def fill(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    SafetensorsWriter.write = fill
 
 
 def in_a_folder_of_its_own(rank):

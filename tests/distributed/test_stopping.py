@@ -6,7 +6,12 @@ from pathlib import Path
 import pytest
 
 from tests.distributed.comparing import assert_same_course, tensors_in
-from tests.distributed.on_ranks import at_step, in_a_folder_of_its_own, killed_beside_a_slow_disk
+from tests.distributed.on_ranks import (
+    at_step,
+    in_a_folder_of_its_own,
+    killed_beside_a_slow_disk,
+    with_a_full_disk_for_the_model,
+)
 from tests.support import course, read_run, write_jsonl
 
 
@@ -112,3 +117,21 @@ def test_machines_need_the_same_files_and_shards_need_one_folder(ranks, chat_fol
     assert "differ in their data" in run("own.jsonl", code=1)
     assert "a folder that all machines share" in run("same.jsonl", "--strategy", "fsdp", code=1)
     assert "Trained with" in run("same.jsonl", "--strategy", "ddp", code=0)
+
+
+def test_sharded_ranks_agree_on_a_damaged_checkpoint_and_keep_the_weights_on_a_full_disk(ranks, train, tmp_path):
+    command = [*train, "--strategy", "fsdp", "--recipe", "bf16", "--save-every", 2, "-o", "run"]
+    ranks(2, *command, prepare=during(4, "terminate"), code=143)
+    (shard,) = tmp_path.glob("run/checkpoints/step-000004/shard-00002-*")
+    shard.write_bytes(shard.read_bytes()[:-4] + b"flip")
+    said = ranks(2, *command, "--resume", prepare=with_a_full_disk_for_the_model, code=1).said
+    assert f"{shard.name} does not match its checksum" in said and "Resuming after step 2" in said
+    assert "No space left" in said and "without training again" in said
+    assert "Resuming after step 5" in ranks(2, *command, "--resume").said
+    assert tensors_in(tmp_path / "run") and len(course(tmp_path / "run")) == 5
+
+
+def test_all_ranks_end_when_a_run_diverges(ranks, train, tmp_path):
+    command = [*train, "--strategy", "fsdp", "--recipe", "bf16", "--save-every", 1, "--lr", 10, "--steps", 2]
+    assert "The run diverged at step 2" in ranks(2, *command, "-o", "run", code=1).said.splitlines()[-1]
+    assert {path.name for path in (tmp_path / "run").iterdir()} <= {"run.json", "metrics.jsonl", ".fp8.lock"}

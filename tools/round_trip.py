@@ -71,6 +71,15 @@ def round_trip(source: Path) -> str:
         return f"exported; takes no training step ({error[:150]})"
     if json.loads((run / "config.json").read_text())["architectures"] != load_config(str(source)).architectures:
         return "exported; trained with a new head"
+    stored, trained = _tensors(source), _tensors(run)
+    changed = {key for key in stored if stored[key] != trained.get(key)}
+    # A forward pass in training mode updates running statistics, whatever the learning rate.
+    if (
+        changed
+        and changed <= dict(build_model(load_config(str(source)), "meta", torch.bfloat16).named_buffers()).keys()
+    ):
+        _require_same_files(source, run, "*.safetensors")
+        return f"exported and trained; the step changed {len(changed)} buffers"
     _require_same_files(source, run)
     return "exported and trained"
 

@@ -3,7 +3,7 @@ from typing import Annotated, Any
 import typer
 
 from fp8cli.commands.options import TRUST, Output, Overwrite, with_flags
-from fp8cli.commands.output import show
+from fp8cli.commands.output import show, tell
 from fp8cli.signals import exiting_on_sigterm
 
 # Below this, rounding has undone a noticeable part of the training.
@@ -51,3 +51,8 @@ def export(
     show(f"Wrote      {output}: {format}, {done.bytes / 1e6:,.1f} MB")
     if format == "fp8-dynamic":
         show("To load it in transformers: pip install compressed-tensors")
+    if format == "fp8-block":
+        tell(
+            "SGLang's loader for Llama and Phi-3 drops fp8-block's scales without an error. Use fp8-dynamic there.",
+            "yellow",
+        )

@@ -23,8 +23,9 @@ def exported_companions(source: Source, quantization: dict[str, Any]) -> Compani
         files = _with_adapters(files, read_companions(source.adapter.weights, model_bytes=source.weights.nbytes))
 
     def describe_weights(config: dict[str, Any]) -> dict[str, Any]:
-        # In a bf16 source, a tower with a dtype of its own keeps it.
-        for part in [config] if source.weights.main_dtype == torch.bfloat16 else config_parts(config):
+        if source.weights.main_dtype == torch.bfloat16 and not quantization:
+            return config  # No tensor changes its dtype.
+        for part in config_parts(config):
             part.update({name: "bfloat16" for name in _DTYPE_KEYS if part.get(name)})
         if not any(config.get(name) for name in _DTYPE_KEYS):
             config["dtype"] = "bfloat16"

@@ -86,7 +86,8 @@ def test_fp8_dynamic_is_what_compressed_tensors_defines(fp8, tmp_path):
 def test_fp8_block_is_what_transformers_loads(fp8, tmp_path):
     model = small_model(**ALIGNED)
     model.model.layers[0].mlp.up_proj.weight.data[128:] *= 10
-    fp8("export", save_folder(model, tmp_path / "model"), "-o", "out", "--format", "fp8-block")
+    said = fp8("export", save_folder(model, tmp_path / "model"), "-o", "out", "--format", "fp8-block").stderr
+    assert "SGLang's loader for Llama" in said
     scale = tensors(tmp_path / "out")["model.layers.0.mlp.up_proj.weight_scale_inv"]
     assert (scale.shape, scale.dtype) == ((2, 1), torch.float32) and scale[1] > 5 * scale[0]
     assert quantization(tmp_path / "out") == {

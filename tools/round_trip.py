@@ -127,6 +127,7 @@ def _require_changes_saved(source: Path, folder: Path) -> None:
     config = load_config(str(source))
     model = load_model(str(source), config, torch.bfloat16)
     writer = WeightsWriter(Weights.of_model(str(source), config), model)
+    writer.freeze_unsaved()
     for parameter in filter(torch.is_floating_point, model.parameters()):
         parameter.add_(torch.rand_like(parameter) + 1)
     for path in folder.glob("*.safetensors*"):

@@ -57,6 +57,17 @@ class WeightsWriter:
     def nbytes(self) -> int:
         return sum(spec.nbytes for spec in self._specs.values())
 
+    def freeze_unsaved(self, but: Collection[str] = ()) -> None:
+        """Freeze the parameters that the model makes anew at each load, such as Marian's sinusoidal positions.
+
+        transformers leaves them trainable and out of the files, so whatever they learnt would be lost.
+        """
+        own = dict(self.model.named_parameters(remove_duplicate=False))
+        saved = {own[name] for _, names in self._loaded for name in names if name in own}
+        for name, parameter in own.items():
+            if parameter not in saved and name not in but:
+                parameter.requires_grad_(False)
+
     def require_finite_extras(self) -> None:
         """Check the weights that the model does not load, and that training therefore never sees."""
         for name, key in self._unloaded:

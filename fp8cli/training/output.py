@@ -91,22 +91,22 @@ class ModelOutput(Output):
             old_head, changes["architectures"] = keys_of_old_head(old, model, weights.shapes), [type(model).__name__]
         if job.classes:
             changes |= name_classes(job.model_config, job.classes, job.tokenizer.pad_token_id)
-        self._writer = WeightsWriter(weights, model, new, old_head)
+        self.writer = WeightsWriter(weights, model, new, old_head)
         if is_main:
             edit_config(self.companions, changes)
-            self._writer.require_finite_extras()
+            self.writer.require_finite_extras()
 
     def round_weights(self) -> None:
-        self._writer.round_model()
+        self.writer.round_model()
 
     def _own_files(self) -> Sequence[str]:
-        return self._writer.file_names
+        return self.writer.file_names
 
     def _gathered(self) -> Iterator[Tensors]:
-        return self._writer.gathered()
+        return self.writer.gathered()
 
     def _write_weights(self, folder: Path, trained: Iterator[Tensors]) -> None:
-        self._writer.write(folder, trained)
+        self.writer.write(folder, trained)
 
 
 class AdapterOutput(Output):

@@ -94,7 +94,7 @@ def train(
     _require_agreement(ranks, {"model": fingerprint})
     if earlier:
         _require_same_model(earlier, config, fingerprint, has_checkpoint=latest is not None)
-    output = _output(job, model, new, ranks)
+    output = _output(job, model, new, latest, ranks)
     if config.output and ranks.is_main:
         require_replaceable(config.output, output.files, logs_in(config.output))
 
@@ -142,12 +142,16 @@ def _claim(config: TrainConfig, path: Path, resources: contextlib.ExitStack, is_
         check_output(path, config.overwrite)
 
 
-def _output(job: Job, model: PreTrainedModel, new: list[str], ranks: Ranks) -> Output:
-    """Under LoRA, this also gives the model its adapters."""
+def _output(job: Job, model: PreTrainedModel, new: list[str], latest: Checkpoint | None, ranks: Ranks) -> Output:
+    """Make the run's output, and leave trainable only what it saves. Under LoRA, the model gets its adapters here."""
     config, weights = job.config, Weights.of_model(job.config.model, job.model_config)
     if config.lora:
         return AdapterOutput(job, model, weights, ranks.is_main, add_adapters(model, config, config.task, new))
-    return ModelOutput(job, model, weights, ranks.is_main, new)
+    output = ModelOutput(job, model, weights, ranks.is_main, new)
+    output.writer.freeze_unsaved(
+        but=latest.state["optimizer_steps"] if latest else ()
+    )  # A resumed run keeps its course.
+    return output
 
 
 def _load(job: Job, ranks: Ranks) -> tuple[PreTrainedModel, list[str]]:

@@ -37,6 +37,13 @@ def tiny(kind, folder, **changes):
     if kind == "t5":
         sizes = {"d_model": 32, "d_kv": 8, "d_ff": 50, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 257}
         model = transformers.T5ForConditionalGeneration(transformers.T5Config(**settings, **sizes))
+    elif kind == "marian":
+        sizes = {
+            f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
+        }
+        model = transformers.MarianMTModel(
+            transformers.MarianConfig(**settings, **sizes, d_model=16, decoder_start_token_id=257)
+        )
     else:
         sizes = {"hidden_size": 32, "intermediate_size": 50, "num_hidden_layers": 2, "num_attention_heads": 4}
         config = transformers.AutoConfig.for_model(kind, **settings, **sizes, initializer_range=0.1)
@@ -84,6 +91,15 @@ def test_micro_batches_change_neither_loss_nor_masks(fp8, tmp_path, kind, task):
         fp8("train", model, "--data", data, *flags)
         runs.append([line[name] for line in read_run(tmp_path / str(size))[1] for name in ("loss", "grad_norm")])
     assert runs[0] == pytest.approx(runs[1], rel=1e-4)
+
+
+def test_what_a_model_never_saves_is_not_trained(fp8, tmp_path):
+    """Marian's positions are parameters that every load computes anew."""
+    data = write_records(tmp_path / "data.jsonl", PAIRS[:2])
+    flags = ["--data", data, "--eval-data", data, "--steps", 3, "--lr", 1e-2, "--recipe", "bf16"]
+    fp8("train", tiny("marian", tmp_path / "model"), *flags, "-o", "run")
+    fp8("train", "run", *flags, "-o", "again")
+    assert read_run(tmp_path / "again")[0]["initial_eval_loss"] == read_run(tmp_path / "run")[0]["eval_loss"]
 
 
 def test_uneven_chats_weigh_each_answer_token_alike(fp8, llama_folder, tmp_path):

@@ -5,7 +5,9 @@ and trained at a learning rate of 0 if it takes text. Both results must hold the
 weight, every parameter is then changed by hand and saved, and transformers must load the changed values.
 """
 
+import itertools
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from shrinking import shrunken
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedConfig, PreTrainedTokenizerFast
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedTokenizerFast
 from typer.testing import CliRunner
 
 from fp8cli.checkpoints.configs import load_config
@@ -23,20 +25,29 @@ from fp8cli.checkpoints.weights import Weights
 from fp8cli.checkpoints.weights_writer import WeightsWriter
 from fp8cli.cli import app
 
-MOST_PARAMETERS = 150e6
+MOST_PARAMETERS = 300e6
 OTHER_FILES = ("LICENSE", "tekken.json", "preprocessor_config.json", "assets/notes.txt")
 
 
 def save_small_copy(config: PreTrainedConfig, folder: Path) -> None:
     """Save the first shrunken copy that transformers can build and load again, or raise the first one's error."""
     errors = []
-    for settings in shrunken(config):
+    # Where a model's towers do not shrink, its text model may.
+    auto_classes = [None, *["AutoModelForCausalLM"] * (type(config) in MODEL_FOR_CAUSAL_LM_MAPPING)]
+    for auto_class, settings in itertools.product(auto_classes, [*shrunken(config), config.to_dict()]):
+        shutil.rmtree(folder, ignore_errors=True)
         try:
             small = type(config).from_dict(settings)
-            if (size := build_model(small, "meta", torch.bfloat16).num_parameters()) > MOST_PARAMETERS:
+            if getattr(small, "is_encoder_decoder", False) and getattr(small, "decoder_start_token_id", None) is None:
+                small.decoder_start_token_id = 0
+            if (
+                size := build_model(small, "meta", torch.bfloat16, auto_class=auto_class).num_parameters()
+            ) > MOST_PARAMETERS:
                 raise ValueError(f"it still has {size:,} parameters")
             torch.manual_seed(0)
-            model = build_model(small, "cpu", torch.bfloat16)
+            model = build_model(small, "cpu", torch.bfloat16, auto_class=auto_class)
+            if model.get_memory_footprint(return_buffers=False) > 3 * size:  # Some classes ignore the dtype.
+                model.bfloat16()
             if not all(parameter.isfinite().all() for parameter in model.parameters()):
                 raise ValueError("its initial weights are not finite")
             model.save_pretrained(folder, max_shard_size=size)  # in bytes, so about half of the model

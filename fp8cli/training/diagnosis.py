@@ -9,7 +9,7 @@ import torch
 
 from fp8cli.distributed.ranks import Ranks
 from fp8cli.training.batches import Batch
-from fp8cli.training.divergence import Diverged
+from fp8cli.training.divergence import NotFinite
 from fp8cli.training.loss import Loss
 from fp8cli.training.optimizer import GradientNorms
 
@@ -21,7 +21,7 @@ def non_finite_error(
     losses: Sequence[float],
     gradients: GradientNorms,
     ranks: Ranks,
-) -> Diverged:
+) -> NotFinite:
     """The optimizer skips such a step, so the weights are still those that gave it.
 
     `batches` are this rank's, and `losses` those of all ranks in turn.
@@ -43,7 +43,7 @@ def non_finite_error(
             f"{f' ({shown})' if places else ''}, first in {module}"
         )
     remedy = "Check the model's weights" if step == 1 else "Lower --lr"
-    return Diverged(step, f"{what}. {remedy}; if --recipe bf16 gets past this step, --exclude that layer.")
+    return NotFinite(step, f"{what}. {remedy}; if --recipe bf16 gets past this step, --exclude that layer.")
 
 
 def _first_bad_module(loss: Loss, batch: Batch) -> str:

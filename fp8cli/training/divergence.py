@@ -22,6 +22,10 @@ class Diverged(Fp8Error):
         self.step = step
 
 
+class NotFinite(Diverged):
+    """A step's loss or gradient is NaN or infinite."""
+
+
 def sample_size(rows_in_run: int) -> int:
     return min(max(int(rows_in_run * SAMPLE_SHARE), FEWEST_SAMPLE_ROWS), MOST_SAMPLE_ROWS)
 
@@ -38,12 +42,12 @@ def diverged(step: int, evidence: str) -> Diverged:
 class LossMonitor:
     """Follows the loss of each step. All ranks see the same losses, and so come to the same verdict."""
 
-    def __init__(self, steps: int, initial_loss: float) -> None:
-        """`initial_loss` is the untrained model's, on the sample of rows."""
-        self.initial_loss = initial_loss if math.isfinite(initial_loss) else math.inf
+    def __init__(self, steps: int) -> None:
+        self.initial_loss = math.inf
         self.patience = max(LEAST_PATIENCE, int(steps * PATIENCE_SHARE))
         self._best = self.initial_loss  # or the lowest mean over a stretch of `patience` steps
         self._losses: deque[float] = deque(maxlen=self.patience)
+        self._last_step = 0
         self._last_healthy = 0  # the last step whose loss was not high
 
     @property
@@ -51,18 +55,33 @@ class LossMonitor:
         """The last step whose weights are known to be healthy. A step's loss tells of the weights before its update."""
         return self._last_healthy - 1
 
+    def begin(self, initial_loss: float) -> None:
+        """Take the untrained model's loss on the sample of rows. One that is not finite sets no bound."""
+        self.initial_loss = self._best = initial_loss if math.isfinite(initial_loss) else math.inf
+
     def observe(self, step: int, loss: float) -> None:
+        self._last_step = step
         if not is_high(loss, self._best):
             self._last_healthy = step
         self._losses.append(loss)
         if step % self.patience == 0 and len(self._losses) == self.patience:
             self._best = min(self._best, statistics.fmean(self._losses))
 
-    def check_steps(self, step: int) -> None:
+    def check_steps(self) -> None:
         """Raise `Diverged` if the loss has been high for too long."""
-        if step - self._last_healthy >= self.patience:
-            rise = f"the loss rose from {self._best:.3g} to {self._losses[-1]:.3g}"
-            raise diverged(self._last_healthy + 1, f"{rise}, and has stayed high for {self.patience} steps")
+        if self._last_step - self._last_healthy >= self.patience:
+            raise diverged(self._last_healthy + 1, f"{self._rise}, and has stayed high for {self.patience} steps")
+
+    def with_earlier_rise(self, error: NotFinite) -> Diverged:
+        """If the loss was already high before a step overflowed, the run diverged back then."""
+        if self._last_step == self._last_healthy:
+            return error
+        step = self._last_healthy + 1
+        return Diverged(step, f"The run diverged at step {step}: {self._rise}. {error}")
+
+    @property
+    def _rise(self) -> str:
+        return f"the loss rose from {self._best:.3g} to {self._losses[-1]:.3g}"
 
     def check_result(self, steps: int, final_loss: float) -> None:
         """Raise `Diverged` if the trained model is far worse on the sample of rows than the untrained one was."""

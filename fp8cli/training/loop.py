@@ -13,7 +13,7 @@ from fp8cli.training import checkpoint
 from fp8cli.training.batches import Batch, Batcher, Position
 from fp8cli.training.checkpoint_folder import CheckpointFolder
 from fp8cli.training.config import TrainConfig
-from fp8cli.training.divergence import Diverged, LossMonitor, diverged, sample_size
+from fp8cli.training.divergence import Diverged, LossMonitor, NotFinite, diverged, sample_size
 from fp8cli.training.job import Job
 from fp8cli.training.output import Output
 from fp8cli.training.run_folder import RunFolder
@@ -64,7 +64,8 @@ class Loop:
         try:
             self._run(steps, progress, output)
         except Diverged as error:
-            raise Diverged(error.step, f"{error}{self._give_up(error.step)}") from None
+            cause = self.monitor.with_earlier_rise(error) if isinstance(error, NotFinite) else error
+            raise Diverged(cause.step, f"{cause}{self._give_up(cause.step)}") from None
 
     def write_checkpoint(self, folder: CheckpointFolder, with_moments: bool = True) -> None:
         facts = {"run": self.folder.record["id"], "position": self.position._asdict(), "rows": len(self.batcher.rows)}
@@ -79,6 +80,7 @@ class Loop:
         try:
             if not self.stepper.steps_taken:
                 self._evaluate("initial_eval_")
+                self.monitor.begin(sample_loss(self.stepper, self.batcher, self.job.config, steps))
             if self.stepper.compiled:
                 log.info("The first step compiles kernels, which takes a while.")
             with progress(self.stepper.steps_taken, steps) as report:
@@ -131,7 +133,7 @@ class Loop:
             self.trackers.log({name: value for name, value in metrics.items() if name != "step"}, result.step)
             report(metrics)
             self.monitor.observe(result.step, result.loss)
-            self.monitor.check_steps(result.step)
+            self.monitor.check_steps()
             if self._has_spare_checkpoint and self.monitor.good_until >= self._saved_step:
                 self._prune()
 

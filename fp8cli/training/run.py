@@ -105,10 +105,11 @@ def train(
     batcher = job.batcher(job.corpus, can_pack, stepper.compiled, ranks.rank, ranks.size)
     held_out = job.batcher(job.held_out, can_pack, False, ranks.rank, ranks.size) if job.held_out else None
     steps, rows, position = job.steps(batcher), len(batcher.rows), Position()
-    monitor = LossMonitor(steps, sample_loss(stepper, batcher, config, steps))  # The model is still untrained.
+    monitor = LossMonitor(steps)
     if earlier and latest:
         if latest.state["rows"] != rows:
             raise conflict(earlier, f"the data was packed into {latest.state['rows']:,} rows, and now into {rows:,}")
+        monitor.begin(sample_loss(stepper, batcher, config, steps))  # while the model is still untrained
         position = checkpoint.restore(latest, stepper)
 
     _require_agreement(ranks, {"way to pack samples": stepper.packing})

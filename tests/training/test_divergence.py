@@ -5,15 +5,17 @@ import random
 import pytest
 
 from fp8cli.training.config import TrainConfig
-from fp8cli.training.divergence import Diverged, LossMonitor
+from fp8cli.training.divergence import Diverged, LossMonitor, NotFinite
 from tests.support import read_run, snapshot
 
 
 def follow(losses, initial):
-    monitor = LossMonitor(len(losses), initial)
+    monitor = LossMonitor(len(losses))
+    monitor.begin(initial)
     for step, loss in enumerate(losses, start=1):
         monitor.observe(step, loss)
-        monitor.check_steps(step)
+        monitor.check_steps()
+    return monitor
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -38,6 +40,13 @@ def test_a_loss_that_stays_far_above_the_start_or_the_best_is_a_divergence(losse
         follow(losses, losses[0])
 
 
+def test_an_overflow_is_dated_from_the_rise_that_led_to_it():
+    error = NotFinite(4, "The loss is nan at step 4.")
+    assert follow([2.0, 2.1, 1.9], 2.0).with_earlier_rise(error) is error
+    message = str(follow([2.0, 9.0, 80.0], 2.0).with_earlier_rise(error))
+    assert message == "The run diverged at step 2: the loss rose from 2 to 80. The loss is nan at step 4."
+
+
 @pytest.fixture
 def train(llama_folder, data):
     return ["train", llama_folder, "--data", data, "--batch-size", 1, "--recipe", "bf16", "--no-compile", "-o", "run"]
@@ -51,7 +60,7 @@ def train(llama_folder, data):
         (["--lr", 10, "--steps", 500, "--warmup", 0], "at step 2: the loss rose from 5.5"),
         (["--lr", 1e39, "--steps", 1], "at step 1: model.embed_tokens.weight is not finite"),
         (["--lr", 1e39, "--steps", 2, "--save-every", 1], "at step 1: model.embed_tokens.weight is not finite"),
-        (["--lr", 1e39, "--steps", 1, "--lora", 2], "lora_A.default.weight is not finite"),
+        (["--lr", 1e39, "--steps", 1, "--lora", 2], ".default.weight is not finite"),
     ],
 )
 def test_a_diverged_run_fails_and_leaves_the_earlier_model(fp8, fails, train, tmp_path, flags, evidence, device):

@@ -15,7 +15,7 @@ from transformers.utils import cached_file
 
 from fp8cli.checkpoints.lock import LOCK_FILE
 from fp8cli.checkpoints.manifest import MANIFEST, matches
-from fp8cli.checkpoints.run_record import METRICS, RECORD, REPLACEMENT
+from fp8cli.checkpoints.run_record import METRICS, RECORD, REPLACEMENT, record_in
 from fp8cli.checkpoints.weights import Weights
 from fp8cli.errors import Fp8Error, first_and_count, first_line
 from fp8cli.planning.plan import PLAN_FILE
@@ -51,6 +51,8 @@ def read_companions(weights: Weights, leave_out: Collection[Path] = (), model_by
     model, if the weights are only an adapter's.
     """
     folder = Path(weights.model) if Path(weights.model).is_dir() else _fetch_snapshot(weights)
+    inputs = record_in(folder).get("paths", {})  # If the folder is a run's, its data may lie there too.
+    leave_out = [*leave_out, *(Path(inputs[name]) for name in ("data", "eval_data") if name in inputs)]
     paths = _files_in(folder, {path.resolve() for path in leave_out})
     sizes = {name: path.stat().st_size for name, path in paths.items()}
     carried, copies = _sort_out(sizes, weights, model_bytes or weights.nbytes)

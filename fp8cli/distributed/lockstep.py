@@ -2,7 +2,7 @@
 
 Before each all-gather or reduce-scatter, the ranks tell each other on the host which one they need next. All run the
 most urgent of those: a rank that does not need it lends its shard, or adds zeros, and asks again. That costs a round
-trip between the hosts each time, so only the models that `may_diverge` pay for it.
+trip between the hosts each time, so only models for which `needs_lockstep` holds pay for it.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ _KNOWN_CODE = ("torch", "transformers", "peft")
 _NOTHING = 0
 
 
-def may_diverge(model: nn.Module) -> bool:
+def needs_lockstep(model: nn.Module) -> bool:
     """Whether ranks may call different units, or run the backward pass through different ones."""
     units = set(units_of(model))
     callers = [module for module in model.modules() if module not in units and not units.isdisjoint(module.modules())]

@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
 from fp8cli.checkpoints.partial import restore_shape
-from fp8cli.distributed.lockstep import Lockstep, may_diverge
+from fp8cli.distributed.lockstep import Lockstep, needs_lockstep
 from fp8cli.distributed.own_dtypes import cast_in_forward
 from fp8cli.distributed.parallel import Distributed, Forward
 from fp8cli.distributed.ranks import Ranks
@@ -53,7 +53,7 @@ class Sharded(Distributed):
         """One unit at a time has its full size."""
         model, device, cls = self.model, self.accelerator.device, type(self.model)
         offload = CPUOffloadPolicy(pin_memory=device.type != "cpu") if self.spread.cpu_offload else OffloadPolicy()
-        needs_lockstep, whole = may_diverge(model), set(self._whole.values())
+        in_lockstep, whole = needs_lockstep(model), set(self._whole.values())
         for parameter in whole:
             parameter.data = parameter.data.to(device)
         for unit in (*units_of(model), model):
@@ -65,7 +65,7 @@ class Sharded(Distributed):
             sharded.set_force_sum_reduction_for_comms(True)
         self._states = {state.sharded_param: state for state in fsdp_states(model)}
         self.used = UsedParameters(model.parameters(), self.ranks)
-        if needs_lockstep:
+        if in_lockstep:
             self._lockstep = Lockstep(model, self.ranks, self.used)
             log.info("This model's ranks may run different blocks, so they agree on each collective before it runs.")
         else:

@@ -18,7 +18,7 @@ def require_same_base(source: Source, only_warn: bool) -> None:
         return
     record = record_in(source.adapter.folder)
     if BASE_CHECKSUMS in source.adapter.metadata:
-        difference = _difference(source, json.loads(source.adapter.metadata[BASE_CHECKSUMS]))
+        difference = _difference(source, source.adapter.metadata[BASE_CHECKSUMS])
     elif "model_fingerprint" in record:  # An adapter from a release that recorded no checksums.
         is_same = stored_fingerprint(source.outline, source.weights) == record["model_fingerprint"]
         difference = None if is_same else "the fingerprint in its run.json differs"
@@ -29,14 +29,18 @@ def require_same_base(source: Source, only_warn: bool) -> None:
         return
     if not difference:
         return
-    problem = f"{source.base} is not the model that the adapter in {source.adapter.folder} was trained on: {difference}"
+    problem = f"{source.base} does not match the model that {source.adapter.folder} was trained on: {difference}"
     if not only_warn:
         raise Fp8Error(f"{problem}. Name that model with --base, or add --allow-different-base to merge all the same.")
     log.warning("%s. Merging all the same.", problem)
 
 
-def _difference(source: Source, recorded: dict[str, int]) -> str | None:
+def _difference(source: Source, metadata: str) -> str | None:
     """A copy that was saved again may lack some tensors, such as a tied head, so those that both have are compared."""
+    try:
+        recorded = dict(json.loads(metadata))
+    except (ValueError, TypeError, RecursionError):
+        return "the adapter's record of it is damaged"
     found = tensor_checksums(source.weights, source.outline.base_model_prefix)
     shared = sorted(found.keys() & recorded.keys())
     if changed := [key for key in shared if found[key] != recorded[key]]:

@@ -149,9 +149,8 @@ def _output(job: Job, model: PreTrainedModel, new: list[str], latest: Checkpoint
     if config.lora:
         return AdapterOutput(job, model, weights, ranks.is_main, add_adapters(model, config, config.task, new))
     output = ModelOutput(job, model, weights, ranks.is_main, new)
-    output.writer.freeze_unsaved(
-        but=latest.state["optimizer_steps"] if latest else ()
-    )  # A resumed run keeps its course.
+    trained_so_far = latest.state["optimizer_steps"] if latest else ()  # A resumed run keeps its course.
+    output.writer.freeze_unsaved(but=trained_so_far)
     return output
 
 
@@ -245,9 +244,4 @@ def _announce(folder: RunFolder, job: Job, stepper: Stepper) -> None:
     to_come = max(config.keep_checkpoints + 1 - len(folder.checkpoints.steps()), 1)
     needed = to_come * checkpoint.checkpoint_bytes(stepper) + checkpoint.trained_bytes(stepper)
     if needed > (free := shutil.disk_usage(folder.path).free):
-        log.warning(
-            "Checkpoints and the result may need %.1f GB, and %s has %.1f GB free.",
-            needed / 1e9,
-            folder.path,
-            free / 1e9,
-        )
+        log.warning("This run may need %.1f GB, and %s has %.1f GB free.", needed / 1e9, folder.path, free / 1e9)

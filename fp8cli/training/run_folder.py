@@ -42,7 +42,8 @@ def check_output(path: Path, overwrite: bool) -> None:
             raise Fp8Error(f"{path} {held}. Add --resume to go on with it, or --overwrite to replace it.")
         held = "holds a finished run" if status else "is not empty"
         raise Fp8Error(f"{path} {held}. Choose another -o, or add --overwrite.")
-    needed = (RECORD, METRICS, f"{REPLACEMENT}/{RECORD}", f"{REPLACEMENT}/{METRICS}")
+    needed = [RECORD, METRICS, f"{REPLACEMENT}/{RECORD}", f"{REPLACEMENT}/{METRICS}"]
+    needed += [FOLDER] * (path / FOLDER).is_file()
     ours = [*logs_in(path), *(f"{REPLACEMENT}/{name}" for name in logs_in(path / REPLACEMENT))]
     require_replaceable(path, dict.fromkeys(needed), ours)
 

@@ -178,6 +178,10 @@ def test_a_chat_template_replaces_the_old_one_wherever_it_stands(fp8, llama_fold
     assert AutoProcessor.from_pretrained("run").chat_template == TEMPLATE
     assert {json.loads((tmp_path / "run" / name).read_text())["chat_template"] for name in old} == {TEMPLATE}
     assert not (tmp_path / "run" / "chats.jsonl").exists(), "training data is not published with the model"
+    shutil.copy(chats, tmp_path / "run")
+    fp8("train", "run", "--data", "run/chats.jsonl", "--steps", 1, "--recipe", "bf16", "-o", "run", "--overwrite")
+    fp8("export", "run", "-o", "served")
+    assert (tmp_path / "run" / "chats.jsonl").exists() and not (tmp_path / "served" / "chats.jsonl").exists()
 
 
 def test_the_source_may_be_deleted_while_the_run_goes_on(fp8, data, tmp_path, monkeypatch):

@@ -66,6 +66,7 @@ def test_every_command_replaces_every_other_and_keeps_the_users_files(fp8, comma
         ("train", "metrics.jsonl"),
         ("train", "in-progress/run.json"),
         ("train", "in-progress"),
+        ("train", "checkpoints"),
         ("lora", "config.json"),
         ("lora", "tokenizer.json/inside.txt"),
         ("convert", "adapter_config.json"),

@@ -42,7 +42,7 @@ def test_an_adapter_exports_as_it_did_and_knows_its_base(fp8, fails, tmp_path):
     record = json.loads((tmp_path / "adapter" / "run.json").read_text())
     record["versions"]["transformers"] = transformers.__version__  # With another release, it is only a warning.
     (tmp_path / "adapter" / "run.json").write_text(json.dumps(record))
-    assert "is not the model" not in fp8("export", "adapter", "--base", "model", "-o", "out", "--overwrite").stderr
+    assert "does not match" not in fp8("export", "adapter", "--base", "model", "-o", "out", "--overwrite").stderr
     changed = {key: x * 1.1 if "up_proj" in key else x for key, x in tensors_in(tmp_path / "model").items()}
     save_file(changed, tmp_path / "model" / "model.safetensors", {"format": "pt"})
     assert "the fingerprint in its run.json differs" in fails("export", "adapter", "--base", "model", "-o", "other")

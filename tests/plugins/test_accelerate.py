@@ -114,7 +114,8 @@ def test_a_compiled_trainer_is_seen_to_run_float8(patch, backend, monkeypatch):
     model = llama()
     before = copy.deepcopy(model.state_dict())
     # A Trainer that compiles turns TF32 on for the process, in a way that Lightning then refuses.
-    monkeypatch.setattr(torch.backends, "fp32_precision", torch.backends.fp32_precision)
+    for backends in (torch.backends, torch.backends.cuda.matmul):
+        monkeypatch.setattr(backends, "fp32_precision", backends.fp32_precision)
     trainer_for(device, model, torch_compile_backend=backend, bf16=True).train()
     assert "ran in 15 of 15 layers" in patches.report()
     assert not any(torch.equal(before[name], weight.cpu()) for name, weight in model.state_dict().items())

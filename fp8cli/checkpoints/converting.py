@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from fp8cli.checkpoints.companions import edit_config, read_companions, write_companions
 from fp8cli.checkpoints.configs import load_config
 from fp8cli.checkpoints.disk import write_atomically
-from fp8cli.checkpoints.finite import first_not_finite, require_finite
+from fp8cli.checkpoints.finite import require_finite
 from fp8cli.checkpoints.loading import build_model, load_model
 from fp8cli.checkpoints.manifest import Manifest, written_files
 from fp8cli.checkpoints.quantization import refuse_quantized
@@ -42,8 +42,8 @@ def convert_folder(
         refuse_quantized(source, config)
         plan = make_plan(build_model(config, "meta", torch.bfloat16, trust_remote_code), request)
         model = load_model(source, config, "auto", trust_remote_code)
-        if name := first_not_finite(model):
-            require_finite(name, model.get_parameter(name), source)
+        for name, parameter in model.named_parameters():
+            require_finite(name, parameter, source)
         if plan.float8_layers:
             ran = check_plan(model, plan, _check_device(model, request.target))
             log.info("Checked by a forward and backward pass: %d layers ran in float8.", ran)

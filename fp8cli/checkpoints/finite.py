@@ -1,5 +1,6 @@
 """Keeps NaN and infinity out of the weights that we save."""
 
+import math
 from collections.abc import Collection
 
 import torch
@@ -9,22 +10,23 @@ from fp8cli.errors import Fp8Error
 from fp8cli.planning.sharding import local_part
 
 
-def is_finite(tensor: torch.Tensor) -> bool:
-    """Checks the extremes, which needs no temporary of the tensor's size. A NaN becomes both extremes."""
+def amax(tensor: torch.Tensor) -> float:
+    """The largest magnitude in a tensor, with a NaN counted as infinite. It needs no temporary of the tensor's size."""
     if not tensor.numel() or not tensor.is_floating_point():
-        return True
-    return bool(torch.stack(torch.aminmax(tensor.detach())).isfinite().all())
+        return 0.0
+    low, high = torch.stack(torch.aminmax(tensor.detach())).tolist()
+    return math.inf if math.isnan(low) or math.isnan(high) else max(-low, high)
 
 
 def require_finite(key: str, tensor: torch.Tensor, model: str) -> None:
-    if not is_finite(tensor):
+    if math.isinf(amax(tensor)):
         raise Fp8Error(f"{key} of {model} is not finite, so nothing was written. Use weights without NaN or infinity.")
 
 
-def first_not_finite(model: nn.Module) -> str | None:
-    """The first trainable parameter with a NaN or an infinity. Of a sharded model, this rank's rows are read."""
-    trainable = ((name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad)
-    return next((name for name, parameter in trainable if not is_finite(local_part(parameter))), None)
+def largest_weight(model: nn.Module) -> tuple[float, str]:
+    """The amax of all trainable parameters, and the first that has it. A shard counts with this rank's rows."""
+    trainable = ((amax(local_part(x)), name) for name, x in model.named_parameters() if x.requires_grad)
+    return max(trainable, key=lambda pair: pair[0], default=(0.0, ""))
 
 
 def is_weight(name: str, parameters: Collection[str], buffers: Collection[str]) -> bool:

@@ -12,6 +12,9 @@ RATIO, MARGIN = 1.5, 1.0
 LEAST_PATIENCE, PATIENCE_SHARE = 30, 0.05
 # The rows whose loss is measured before and after a run: a share of those that it trains on, within bounds.
 SAMPLE_SHARE, FEWEST_SAMPLE_ROWS, MOST_SAMPLE_ROWS = 1 / 16, 8, 64
+# The most that the weights' amax may grow, counting from at least 1. Huge weights can overflow a norm, which then gives
+# zeros, and so a loss that looks like an untrained model's.
+MOST_GROWTH = 1000.0
 
 
 class Diverged(Fp8Error):
@@ -37,6 +40,14 @@ def is_high(loss: float, reference: float) -> bool:
 def diverged(step: int, evidence: str) -> Diverged:
     remedy = "Lower --lr, or raise --warmup; if --recipe bf16 does not diverge, look at the layers with fp8 check"
     return Diverged(step, f"The run diverged at step {step}: {evidence}. {remedy}.")
+
+
+def check_weights(step: int, amax: float, name: str, initial_amax: float) -> None:
+    """Raise `Diverged` if the largest trained weight, which is in the parameter `name`, is not finite or is huge."""
+    if math.isinf(amax):
+        raise diverged(step, f"{name} is not finite")
+    if amax > MOST_GROWTH * max(initial_amax, 1.0):
+        raise diverged(step, f"{name} has grown to {amax:.3g}, where no weight was above {initial_amax:.3g}")
 
 
 class LossMonitor:

@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from fp8cli.checkpoints.finite import first_not_finite
+from fp8cli.checkpoints.finite import largest_weight
 from fp8cli.errors import Fp8Error
 from fp8cli.training import checkpoint
 from fp8cli.training.batches import Batch, Batcher, Position
 from fp8cli.training.checkpoint_folder import CheckpointFolder
 from fp8cli.training.config import TrainConfig
-from fp8cli.training.divergence import Diverged, LossMonitor, NotFinite, diverged, sample_size
+from fp8cli.training.divergence import Diverged, LossMonitor, NotFinite, check_weights, diverged, sample_size
 from fp8cli.training.job import Job
 from fp8cli.training.output import Output
 from fp8cli.training.run_folder import RunFolder
@@ -48,6 +48,8 @@ class Loop:
     monitor: LossMonitor
     position: Position
     _resumed_step: int = field(init=False)
+    _initial_amax: float = field(init=False)
+    _largest_at_start: str = field(init=False)  # the parameter with that amax
     _saved_step: int = field(init=False)
     _saved_at: float = field(init=False)
     _has_spare_checkpoint: bool = True  # An older one may be waiting for the newest to prove healthy.
@@ -55,6 +57,7 @@ class Loop:
     def __post_init__(self) -> None:
         self._saved_step, self._saved_at = self.stepper.steps_taken, time.monotonic()
         self._resumed_step = self.stepper.steps_taken
+        self._initial_amax, self._largest_at_start = self._largest_weight()
 
     def run(self, steps: int, progress: Progress, output: Output) -> None:
         """Train and evaluate. If this returns, the model is unconverted and fit to be saved."""
@@ -87,7 +90,7 @@ class Loop:
                 self._take_steps(steps, report)
             self.stepper.finish()
             output.round_weights()
-            self._require_finite_weights()
+            self._check_weights()
             self._evaluate("eval_")
             self._judge_result(steps)
         except Stopped as stopped:
@@ -103,13 +106,14 @@ class Loop:
             self.batcher.steps(config.all_micro_batches, config.seed, self.position),
         )
         self._check_for_stop()
-        not_finite = self._first_not_finite()
         for step, (batches, position) in zip(range(first, steps + 1), stream, strict=False):
             results, self.position = stepper.step(batches, config.lr_at(step, steps)), position
             if step == first:
                 # The step itself names a bad weight that the data reaches, with more detail.
-                if not_finite:
-                    raise Fp8Error(f"{not_finite} is not finite before step {step}. Check the model's weights.")
+                if math.isinf(self._initial_amax):
+                    raise Fp8Error(
+                        f"{self._largest_at_start} is not finite before step {step}. Check the model's weights."
+                    )
                 self._note_proof(step)
             self._record(results, report)
             # A signal or the clock may reach one rank a step before another.
@@ -160,7 +164,7 @@ class Loop:
 
     def _save(self) -> None:
         if not self.is_saved:
-            self._require_finite_weights()
+            self._check_weights()
             self.folder.sync_metrics()  # a checkpoint is never ahead of them
             self.write_checkpoint(self.folder.checkpoints)
             self.stepper.ranks.wait()
@@ -175,12 +179,11 @@ class Loop:
             )
         self._has_spare_checkpoint = self.monitor.good_until < self._saved_step
 
-    def _first_not_finite(self) -> str | None:
-        return next(filter(None, self.stepper.ranks.each(first_not_finite(self.stepper.model))), None)
+    def _largest_weight(self) -> tuple[float, str]:
+        return max(self.stepper.ranks.each(largest_weight(self.stepper.model)))
 
-    def _require_finite_weights(self) -> None:
-        if name := self._first_not_finite():
-            raise diverged(self.stepper.steps_taken, f"{name} is not finite")
+    def _check_weights(self) -> None:
+        check_weights(self.stepper.steps_taken, *self._largest_weight(), self._initial_amax)
 
     def _judge_result(self, steps: int) -> None:
         """Judge the weights after the last update, which no step's loss has seen."""

@@ -9,7 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fp8cli
-from tests.support import SENTENCES, read_run, save_folder, small_model, snapshot, write_jsonl
+from fp8cli.training.step import Stepper
+from tests.support import SENTENCES, byte_tokenizer, read_run, save_folder, small_model, snapshot, write_jsonl
 
 
 def test_a_run_lowers_the_loss_and_leaves_a_plain_folder(fp8, llama_folder, data, tmp_path, device):
@@ -92,9 +93,18 @@ def test_a_failed_run_saves_no_model_and_may_be_started_again(fp8, fails, llama_
     fp8(*train)
 
 
-def test_a_held_out_loss_that_is_no_longer_finite_fails_and_saves_no_model(fails, llama_folder, data, tmp_path):
-    train = ["train", llama_folder, "--data", data, "--eval-data", data, "-o", "run"]
-    assert "held-out loss is not finite" in fails(*train, "--steps", 1, "--lr", 1e30)
+def test_a_held_out_loss_that_is_no_longer_finite_fails_and_saves_no_model(fails, data, tmp_path, monkeypatch):
+    """Only the held-out text has the letter whose embedding is spoilt."""
+    model = small_model()
+    letter = byte_tokenizer().convert_tokens_to_ids("Z")
+
+    def finish_and_spoil(stepper, original=Stepper.finish):
+        original(stepper)
+        stepper.model.model.embed_tokens.register_forward_hook(lambda _, ids, x: x / (ids[0] != letter)[..., None])
+
+    monkeypatch.setattr(Stepper, "finish", finish_and_spoil)
+    train = ["train", save_folder(model, tmp_path / "model"), "--data", data, "--steps", 1, "-o", "run"]
+    assert "held-out loss is not finite" in fails(*train, "--eval-data", write_jsonl(tmp_path / "eval.jsonl", ["Zoo"]))
     assert read_run(tmp_path / "run")[0]["eval_loss"] is None
     assert not (tmp_path / "run" / "model.safetensors").exists()
 

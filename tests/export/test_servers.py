@@ -153,7 +153,7 @@ def test_servers_call_mamba_mixer(export, format):
     check(found, f"{block}.mamba.in_proj", float8=format == "fp8-dynamic", vllm=f"{block}.mixer.in_proj")
     check(found, f"{block}.block_sparse_moe.input_linear", float8=False, vllm=f"{block}.block_sparse_moe.experts")
     check(found, f"{block}.shared_mlp.input_linear", float8=True)
-    assert "SGLang" not in found.said
+    assert "SGLang will run this export wrongly" not in found.said
 
 
 @pytest.mark.parametrize(

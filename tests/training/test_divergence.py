@@ -58,6 +58,7 @@ def train(llama_folder, data):
         (["--lr", 10, "--steps", 1], "at step 1: the loss on rows of the training data was 5.5"),
         (["--lr", 10, "--steps", 5], "at step 2: the loss on rows of the training data was 5.5"),
         (["--lr", 10, "--steps", 500, "--warmup", 0], "at step 2: the loss rose from 5.5"),
+        (["--lr", 1e30, "--steps", 1], "has grown to 1e+30"),
         (["--lr", 1e39, "--steps", 1], "at step 1: model.embed_tokens.weight is not finite"),
         (["--lr", 1e39, "--steps", 2, "--save-every", 1], "at step 1: model.embed_tokens.weight is not finite"),
         (["--lr", 1e39, "--steps", 1, "--lora", 2], ".default.weight is not finite"),

@@ -42,11 +42,11 @@ $(VENV)/.runtime: pyproject.toml
 	touch $@
 
 # A GPU build of torch brings its own Triton. A CPU build has none; this one compiles the kernels ahead of time.
-# The tests start hundreds of Pythons, which the .pth file spares a second of garbage collection as they exit.
+# The tests start hundreds of Pythons, which the .pth file spares most garbage collection as they import and exit.
 $(VENV)/.dev: $(VENV)/.runtime
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	$(BIN)/python -c 'import triton' 2>/dev/null || [ "$$(uname)" != Linux ] || $(BIN)/pip install --quiet 'triton==3.7.1'
-	echo 'import atexit, gc; atexit.register(gc.freeze)' > "$$($(BIN)/python $(SITE_PACKAGES))/quick_exit.pth"
+	echo 'import atexit, gc; gc.set_threshold(50000, 20, 20); atexit.register(gc.freeze)' > "$$($(BIN)/python $(SITE_PACKAGES))/quick_exit.pth"
 	touch $@
 
 # Frameworks whose requirements clash with ours get an environment each. What they do not replace comes from $(VENV).

@@ -75,6 +75,7 @@ def test_a_kill_at_any_change_to_a_file_loses_nothing(fp8, train, tmp_path, over
 
 def test_signals_from_outside_save_first_and_a_kill_repeats_no_line(fp8, train, tmp_path):
     command, metrics = [*train, "--steps", 100, "--save-every", 7], tmp_path / "run" / "metrics.jsonl"
+    command += ["--include", "*down_proj"]  # Emulation is slow, and these runs take 200 steps.
     for number, lines, code in ((signal.SIGINT, 2, 130), (signal.SIGKILL, 18, -9), (signal.SIGTERM, 30, 143)):
         arguments = [*FP8, *map(str, command), "-o", "run", "--resume"]
         with subprocess.Popen(arguments, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:

@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import functools
 import re
 import sys
 
@@ -108,14 +109,14 @@ def test_trainer_runs_fused_blocks_under_its_own_checkpointing(patch, device, lo
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
-def test_a_compiled_trainer_is_seen_to_run_float8(patch, backend, monkeypatch):
+def test_a_compiled_trainer_is_seen_to_run_float8(patch, backend, request):
     patches = patch(layers="all", misfit="pad")
     device = "cuda" if backend == "inductor" else "cpu"
     model = llama()
     before = copy.deepcopy(model.state_dict())
     # A Trainer that compiles turns TF32 on for the process, in a way that Lightning then refuses.
     for backends in (torch.backends, torch.backends.cuda.matmul):
-        monkeypatch.setattr(backends, "fp32_precision", backends.fp32_precision)
+        request.addfinalizer(functools.partial(setattr, backends, "fp32_precision", backends.fp32_precision))
     trainer_for(device, model, torch_compile_backend=backend, bf16=True).train()
     assert "ran in 15 of 15 layers" in patches.report()
     assert not any(torch.equal(before[name], weight.cpu()) for name, weight in model.state_dict().items())

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 
 INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 def split_into_files(sizes: Mapping[str, int], limit: float) -> list[list[str]]:

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
+from fp8cli.checkpoints.file_layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from fp8cli.checkpoints.weights import Weights
 from fp8cli.errors import Fp8Error, first_line
 from fp8cli.limits import read_json
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 USE_PEFT = "Merge it with peft's merge_and_unload, save the result, and export that"
 
 _PREFIX = "base_model.model."
@@ -29,12 +29,12 @@ class Adapter:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
-            self.settings: dict[str, Any] = dict(read_json(folder / CONFIG))
+            self.settings: dict[str, Any] = dict(read_json(folder / ADAPTER_CONFIG))
         except (ValueError, TypeError) as error:
-            raise Fp8Error(f"{folder / CONFIG} is broken ({first_line(error)}). Restore it.") from error
+            raise Fp8Error(f"{folder / ADAPTER_CONFIG} is broken ({first_line(error)}). Restore it.") from error
         self._require_plain_lora()
-        self.weights = Weights(str(folder), {}, {WEIGHTS: folder / WEIGHTS})
-        self.metadata = self.weights.files[WEIGHTS].metadata
+        self.weights = Weights(str(folder), {}, {ADAPTER_WEIGHTS: folder / ADAPTER_WEIGHTS})
+        self.metadata = self.weights.files[ADAPTER_WEIGHTS].metadata
         self.factors: dict[str, dict[str, str]] = defaultdict(dict)  # by the weight's name, the keys of A and B
         self.replacements: dict[str, str] = {}  # by name, the keys of tensors that were trained whole
         for key in self.weights.shapes:

@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from fp8cli.checkpoints.configs import load_config
+from fp8cli.checkpoints.file_layout import ADAPTER_CONFIG
 from fp8cli.checkpoints.finite import is_weight
 from fp8cli.checkpoints.key_mapping import key_groups
 from fp8cli.checkpoints.loading import build_model
@@ -17,14 +18,14 @@ from fp8cli.checkpoints.run_record import record_in, warn_if_superseded
 from fp8cli.checkpoints.tasks import AUTO_CLASSES, PEFT_TASKS, has_class_for, keys_of_old_head, name_classes, own_task
 from fp8cli.checkpoints.weights import Weights
 from fp8cli.errors import Fp8Error, UsageError
-from fp8cli.export.adapter import CONFIG, USE_PEFT, Adapter
+from fp8cli.export.adapter import USE_PEFT, Adapter
 
 _TASK_OF_PEFT = {name: task for task, name in PEFT_TASKS.items()}
 
 
 class Source:
     def __init__(self, location: str, base: str | None, trust_remote_code: bool) -> None:
-        self.adapter = Adapter(Path(location)) if Path(location, CONFIG).is_file() else None
+        self.adapter = Adapter(Path(location)) if Path(location, ADAPTER_CONFIG).is_file() else None
         if self.adapter:
             warn_if_superseded(self.adapter.folder)
         elif base:

@@ -18,6 +18,7 @@ from fp8cli.checkpoints.companions import (
     set_chat_template,
     write_companions,
 )
+from fp8cli.checkpoints.file_layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from fp8cli.checkpoints.fingerprints import BASE_CHECKSUMS, tensor_checksums
 from fp8cli.checkpoints.gathered import gather_adapters, is_sharded
 from fp8cli.checkpoints.key_mapping import Tensors
@@ -29,8 +30,6 @@ from fp8cli.checkpoints.weights import Weights
 from fp8cli.checkpoints.weights_writer import WeightsWriter
 from fp8cli.planning.plan import PLAN_FILE
 from fp8cli.training.job import Job
-
-_ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 class Output:
@@ -128,7 +127,7 @@ class AdapterOutput(Output):
         )
 
     def _own_files(self) -> Sequence[str]:
-        return _ADAPTER_CONFIG, _ADAPTER_WEIGHTS
+        return ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
     def _gathered(self) -> Iterator[Tensors]:
         yield gather_adapters(self._peft_model)
@@ -137,10 +136,10 @@ class AdapterOutput(Output):
         self._peft_model.save_pretrained(folder, save_embedding_layers=False, state_dict=next(trained))
         (folder / "README.md").unlink(missing_ok=True)  # peft's model card is an empty form.
         # peft takes no metadata, so its file is written again.
-        saved = SafetensorsFile(folder / _ADAPTER_WEIGHTS)
+        saved = SafetensorsFile(folder / ADAPTER_WEIGHTS)
         header = make_header(saved.specs, {BASE_CHECKSUMS: json.dumps(self._base_checksums)})
-        writer = SafetensorsWriter(folder / f".{_ADAPTER_WEIGHTS}", header)
+        writer = SafetensorsWriter(folder / f".{ADAPTER_WEIGHTS}", header)
         for key in saved.specs:
             writer.write(key, saved.read(key))
         del saved
-        writer.path.replace(folder / _ADAPTER_WEIGHTS)
+        writer.path.replace(folder / ADAPTER_WEIGHTS)

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
-from fp8cli.benchmark.compare import make_job
-from fp8cli.benchmark.measure import set_up, time_contender
-from fp8cli.checkpoints.loading import build_model
+from fp8cli.bench.compare import make_job
+from fp8cli.bench.measure import set_up, time_contender
 from fp8cli.hardware.target import resolve_target
-from fp8cli.planning.planner import make_plan, settle
+from fp8cli.hf.loading import build_model
+from fp8cli.planner.planner import make_plan, settle
 
 SEQ_LEN = 2048
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")

@@ -18,7 +18,7 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from fp8cli.hardware.target import resolve_target
-from fp8cli.planning.recipes import recipes_of
+from fp8cli.plans.recipes import recipes_of
 
 VOCABULARY = 8192
 HELD_OUT_SHARE = 0.05

@@ -14,12 +14,12 @@ import transformers
 from transformers import AutoConfig
 
 import fp8cli
-from fp8cli.checkpoints.loading import build_model
 from fp8cli.hardware.target import resolve_target
-from fp8cli.planning.cost import CostModel
-from fp8cli.planning.layers import Layer, find_layers
-from fp8cli.planning.options import PlanOptions
-from fp8cli.planning.recipes import make_recipe
+from fp8cli.hf.loading import build_model
+from fp8cli.model.layers import Layer, find_layers
+from fp8cli.planner.cost import CostModel
+from fp8cli.plans.options import PlanOptions
+from fp8cli.plans.recipes import make_recipe
 
 SHAPES = {
     "Mixtral-8x7B": {"model_type": "mixtral"},

@@ -20,18 +20,18 @@ from accelerate.state import AcceleratorState
 from torch import nn
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from fp8cli.benchmark.measure import WARMUP_STEPS, Contender, random_batches, time_contender
-from fp8cli.checkpoints.partial import loading_shard
+from fp8cli.bench.measure import WARMUP_STEPS, Contender, random_batches, time_contender
 from fp8cli.commands.rank import as_rank
-from fp8cli.distributed.place import Place
+from fp8cli.compat.sharded_loading import loading_shard
+from fp8cli.distributed.rank_info import Place
 from fp8cli.distributed.ranks import Ranks
-from fp8cli.planning.memory import GIB
-from fp8cli.planning.plan import Plan
-from fp8cli.planning.planner import Request, settle
+from fp8cli.planner.memory import GIB
+from fp8cli.planner.planner import Request, settle
+from fp8cli.plans.plan import Plan
 from fp8cli.training.config import StepConfig
 from fp8cli.training.lora import add_adapters
-from fp8cli.training.step import Stepper, StepResult
-from fp8cli.training.step_plan import plan_for_training, training_dtype
+from fp8cli.training.step.planning import plan_for_training, training_dtype
+from fp8cli.training.step.stepper import Stepper, StepResult
 
 # Llama 3.1's width, MLP width, layers and heads.
 SHAPES = {

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from fp8cli.benchmark.workloads import PRESETS
+from fp8cli.bench.workloads import PRESETS
 
 SCRIPT = Path(__file__).with_name("trainer_script.py")
 

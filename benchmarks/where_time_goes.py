@@ -10,8 +10,8 @@ from collections import Counter
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from fp8cli.benchmark.compare import make_job
-from fp8cli.benchmark.measure import Contender, set_up, time_contender
+from fp8cli.bench.compare import make_job
+from fp8cli.bench.measure import Contender, set_up, time_contender
 
 STEPS = 3
 # The first that matches a kernel's name.

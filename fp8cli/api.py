@@ -9,13 +9,13 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from fp8cli.checkpoints.configs import load_config
-from fp8cli.checkpoints.loading import load_model
+from fp8cli.conversion.apply import apply_plan, revert
 from fp8cli.errors import Fp8Error, UsageError
-from fp8cli.float8.convert import apply_plan, revert
 from fp8cli.float8.linear import Float8Layer
-from fp8cli.planning.plan import PLAN_FILE, Plan
-from fp8cli.planning.planner import Purpose, Request, make_plan, settle
+from fp8cli.hf.configs import load_config
+from fp8cli.hf.loading import load_model
+from fp8cli.planner.planner import Purpose, Request, make_plan, settle
+from fp8cli.plans.plan import PLAN_FILE, Plan
 
 __all__ = ["Float8Layer", "Plan", "convert", "load", "plan", "revert"]
 

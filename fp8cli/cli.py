@@ -15,7 +15,7 @@ from fp8cli.commands import bench, check, convert, doctor, export, inspect, plug
 from fp8cli.commands.options import Command, PathCheckingCommand, option, with_flags
 from fp8cli.commands.output import LogHandler, show, tell
 from fp8cli.errors import UsageError, exit_code, explanation
-from fp8cli.patching.run_folder import RunFolder
+from fp8cli.patching.shared_folder import RunFolder
 
 _DEBUG_HELP = "Show tracebacks, and what libraries log."
 

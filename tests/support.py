@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from fp8cli import Float8Layer
 from fp8cli.hardware.target import detect_gpu
-from fp8cli.planning.recipes import recipes_of
+from fp8cli.plans.recipes import recipes_of
 
 SMALL = {
     "vocab_size": 257,

@@ -18,12 +18,12 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedTokenizerFast
 from typer.testing import CliRunner
 
-from fp8cli.checkpoints.configs import load_config
-from fp8cli.checkpoints.loading import build_model, load_model
-from fp8cli.checkpoints.tensor_files import bytes_of
-from fp8cli.checkpoints.weights import Weights
-from fp8cli.checkpoints.weights_writer import WeightsWriter
 from fp8cli.cli import app
+from fp8cli.hf.configs import load_config
+from fp8cli.hf.loading import build_model, load_model
+from fp8cli.hf.weights.files import bytes_of
+from fp8cli.hf.weights.reader import Weights
+from fp8cli.hf.weights.writer import WeightsWriter
 
 MOST_PARAMETERS = 300e6
 OTHER_FILES = ("LICENSE", "tekken.json", "preprocessor_config.json", "assets/notes.txt")

@@ -33,13 +33,13 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelF
 from typer.testing import CliRunner
 
 import fp8cli
-from fp8cli.checkpoints.loading import build_model
 from fp8cli.cli import app
+from fp8cli.conversion.proof import prove_float8_ran
 from fp8cli.errors import first_line
-from fp8cli.float8.proof import prove_float8_ran
-from fp8cli.float8.watching import watch_float8
-from fp8cli.planning.experts import weights_of
-from fp8cli.planning.layers import Layer, find_layers
+from fp8cli.float8.observers import watch_float8
+from fp8cli.hf.loading import build_model
+from fp8cli.model.experts import weights_of
+from fp8cli.model.layers import Layer, find_layers
 
 STAGES = ("inspect", "float8", "save")
 MOST_PARAMETERS = 300e6

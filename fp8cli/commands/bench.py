@@ -2,7 +2,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fp8cli.benchmark.workloads import CONTENDERS, PRESETS
+from fp8cli.bench.workloads import CONTENDERS, PRESETS
 from fp8cli.commands.options import BATCH, EXECUTION, LORA, PLANNING, STORAGE, TRUST, Json, given, with_flags
 from fp8cli.commands.output import show, show_json, show_table
 from fp8cli.errors import Fp8Error
@@ -21,7 +21,7 @@ def bench(
     **flags: Any,
 ) -> None:
     """Time whole training steps beside bf16 and torchao, with random weights."""
-    from fp8cli.benchmark.compare import compare
+    from fp8cli.bench.compare import compare
 
     flags = given(flags)
     planning = {name: flags.pop(name) for name in PLANNING if name in flags}

@@ -1,7 +1,7 @@
 from pathlib import Path
 from typing import Any
 
-from fp8cli.checking.config import CheckConfig
+from fp8cli.accuracy.config import CheckConfig
 from fp8cli.commands.options import DATA, PLANNING, TASK, TRUST, WORKLOAD, Json, Model, given, option, with_flags
 from fp8cli.commands.output import show_json
 from fp8cli.errors import UsageError
@@ -34,10 +34,10 @@ def check(model: Model, as_json: Json = False, **flags: Any) -> None:
     planning = {name: flags.pop(name) for name in (*PLANNING, *WORKLOAD) if name in flags}
     config = TrainConfig(**read_settings(TrainConfig, {**flags, "model": model}))
 
-    from fp8cli.checking import check as checking
-    from fp8cli.checking.page import render_page
-    from fp8cli.checkpoints.lock import require_unlocked
-    from fp8cli.commands.check_view import show_check
+    from fp8cli.accuracy import check as checking
+    from fp8cli.accuracy.page import render_page
+    from fp8cli.commands.views.check import show_check
+    from fp8cli.hf.folder.lock import require_unlocked
 
     folders = [path.parent for path in (own.save_plan, own.html) if path]
     for folder in folders:

@@ -13,9 +13,9 @@ def convert(
     **flags: Any,
 ) -> None:
     """Write the model with an editable fp8-plan.yaml, checked by one forward and backward pass."""
-    from fp8cli.checkpoints.converting import convert_folder
-    from fp8cli.commands.plan_view import show_plan
-    from fp8cli.planning.plan import PLAN_FILE
+    from fp8cli.commands.views.plan import show_plan
+    from fp8cli.hf.convert_folder import convert_folder
+    from fp8cli.plans.plan import PLAN_FILE
 
     trusted = bool(flags.pop("trust_remote_code"))
     with exiting_on_sigterm():

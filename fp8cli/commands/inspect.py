@@ -16,14 +16,14 @@ def inspect(model: Model, as_json: Json = False, **flags: Any) -> None:
     """Show which layers would run in float8, why, and what it gains. Needs no weights and no GPU."""
     import torch
 
-    from fp8cli.checkpoints.configs import load_config
-    from fp8cli.checkpoints.loading import build_model
-    from fp8cli.checkpoints.quantization import refuse_quantized
-    from fp8cli.commands.plan_view import show_next, show_plan
+    from fp8cli.commands.views.plan import show_next, show_plan
     from fp8cli.errors import Fp8Error
-    from fp8cli.planning.dimensions import default_sequence
-    from fp8cli.planning.planner import make_plan, settle
-    from fp8cli.planning.workload import Batching
+    from fp8cli.hf.configs import load_config
+    from fp8cli.hf.loading import build_model
+    from fp8cli.hf.quantization import refuse_quantized
+    from fp8cli.model.dimensions import default_sequence
+    from fp8cli.planner.planner import make_plan, settle
+    from fp8cli.planner.workload import Batching
     from fp8cli.training.task import default_task
 
     flags = given(flags)

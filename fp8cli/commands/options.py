@@ -10,7 +10,7 @@ from typer.core import TyperCommand
 
 from fp8cli.commands.output import tell
 from fp8cli.errors import UsageError, exit_code
-from fp8cli.planning.recipes import RECIPES
+from fp8cli.plans.recipes import RECIPES
 from fp8cli.settings import flag, require_path
 
 Command = Callable[..., None]

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from fp8cli.commands.output import is_debugging, stderr, tell
-from fp8cli.distributed.lifeline import Failure, follow_launcher
-from fp8cli.distributed.place import Place
+from fp8cli.distributed.rank_info import Place
+from fp8cli.distributed.watchdog import Failure, follow_launcher
 from fp8cli.errors import exit_code, explanation
 
 if TYPE_CHECKING:

@@ -18,7 +18,7 @@ def run(command: Words = None, **flags: Any) -> None:
     from fp8cli.patching.discovery import chosen_plugins
     from fp8cli.patching.process import run_command
     from fp8cli.patching.report import read_report
-    from fp8cli.patching.run_folder import Settings
+    from fp8cli.patching.shared_folder import Settings
 
     if not command:
         raise UsageError("Give the command to run, as in: fp8 run -- python train.py")

@@ -22,9 +22,9 @@ from fp8cli.commands.options import (
     with_flags,
 )
 from fp8cli.commands.output import is_debugging, show, tell
-from fp8cli.commands.progress import no_progress, training_progress
 from fp8cli.commands.rank import as_rank
-from fp8cli.distributed.place import Place, own_place, with_surroundings
+from fp8cli.commands.views.progress import no_progress, training_progress
+from fp8cli.distributed.rank_info import Place, own_place, with_surroundings
 from fp8cli.settings import read_settings
 from fp8cli.training.config import TrainConfig, merge_settings, overlay, read_config_file
 from fp8cli.training.quickstart import quick_start_defaults
@@ -32,7 +32,7 @@ from fp8cli.training.stopping import Stopped
 
 if TYPE_CHECKING:
     from fp8cli.distributed.ranks import Ranks
-    from fp8cli.training.run_folder import RunFolder
+    from fp8cli.training.output.run_folder import RunFolder
 
 RUN = {
     "output": option(Path, "The run's folder. Default: a fresh runs/NAME-N.", "--output", "-o", metavar="DIR"),
@@ -152,8 +152,8 @@ def _launch(run: _Run, model: str | None, flags: dict[str, Any]) -> int:
 
 
 def _train(run: _Run, ranks: "Ranks | None") -> int:
-    from fp8cli.commands.job_view import show_job
-    from fp8cli.commands.run_view import show_run
+    from fp8cli.commands.views.dry_run import show_job
+    from fp8cli.commands.views.training import show_run
     from fp8cli.distributed.ranks import Ranks
     from fp8cli.training.run import prepared, train
 

@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from fp8cli.data.chat.messages import read_chat, text_of
 from fp8cli.data.examples import NO_TEXT, Document, Empty, Example, Labelled, Pair
-from fp8cli.data.messages import read_chat, text_of
-from fp8cli.data.records import is_blank
-from fp8cli.data.text_files import in_pieces
+from fp8cli.data.readers.records import is_blank
+from fp8cli.data.readers.text_files import in_pieces
 from fp8cli.errors import Fp8Error
 
 _NO_ANSWER = "which have no answer"

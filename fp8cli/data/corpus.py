@@ -6,11 +6,11 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from fp8cli.data.encoding import Encoder
 from fp8cli.data.layouts import Layouts
 from fp8cli.data.sources import Source
 from fp8cli.data.store import SampleStore
 from fp8cli.data.tally import Tally
+from fp8cli.data.tokenizing import Encoder
 from fp8cli.errors import Fp8Error
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from fp8cli.data.cells import Cells
 from fp8cli.data.examples import Example
-from fp8cli.data.records import Record, column_name, is_blank
+from fp8cli.data.readers.records import Record, column_name, is_blank
 from fp8cli.errors import Fp8Error, UsageError, suggest
 
 log = logging.getLogger(__name__)

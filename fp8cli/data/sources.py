@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from fp8cli.data.arrow_tables import read_hub, read_parquet
-from fp8cli.data.csv_files import read_csv
 from fp8cli.data.examples import Document, Example
-from fp8cli.data.json_files import read_json
 from fp8cli.data.layouts import Layouts
-from fp8cli.data.records import Record
-from fp8cli.data.text_files import stream_document
+from fp8cli.data.readers.arrow_tables import read_hub, read_parquet
+from fp8cli.data.readers.csv_files import read_csv
+from fp8cli.data.readers.json_files import read_json
+from fp8cli.data.readers.records import Record
+from fp8cli.data.readers.text_files import stream_document
 from fp8cli.errors import Fp8Error
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fp8cli.distributed.lifeline import LAUNCHER_VARIABLE
+from fp8cli.distributed.watchdog import LAUNCHER_VARIABLE
 from fp8cli.errors import Fp8Error, UsageError, first_line
 from fp8cli.hardware import target
 from fp8cli.signals import STOP_SIGNALS, handling_stop_signals

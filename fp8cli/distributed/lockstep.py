@@ -13,10 +13,10 @@ from typing import Any
 from torch import nn
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
+from fp8cli.compat.fsdp import fsdp_groups
 from fp8cli.distributed.ranks import Ranks
 from fp8cli.distributed.unused import UsedParameters, fill_gradients, needs_reduction, reduce_all_parameters
-from fp8cli.planning.sharding import fsdp_groups
-from fp8cli.planning.units import units_of
+from fp8cli.model.blocks import units_of
 
 # These packages call every block in turn, LayerDrop aside.
 _KNOWN_CODE = ("torch", "transformers", "peft")

@@ -14,11 +14,11 @@ from accelerate import Accelerator
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from fp8cli.conversion.apply import scaling_histories
 from fp8cli.distributed.own_dtypes import cast_in_forward
 from fp8cli.distributed.ranks import Ranks
 from fp8cli.distributed.unused import UsedParameters
-from fp8cli.float8.convert import scaling_histories
-from fp8cli.planning.plan import Plan
+from fp8cli.plans.plan import Plan
 
 Forward = Callable[[], torch.Tensor]  # to a micro-batch's loss
 

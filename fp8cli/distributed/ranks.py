@@ -13,8 +13,8 @@ from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import patch_environment
 
 from fp8cli.distributed.accelerate_config import OVERRULED
-from fp8cli.distributed.lifeline import Failure, Lifeline
-from fp8cli.distributed.place import Place
+from fp8cli.distributed.rank_info import Place
+from fp8cli.distributed.watchdog import Failure, Lifeline
 from fp8cli.hardware import target
 
 T = TypeVar("T")

@@ -11,18 +11,18 @@ from accelerate import Accelerator
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
-from fp8cli.checkpoints.partial import restore_shape
+from fp8cli.compat.fsdp import fsdp_groups, fsdp_states, is_shard, local_part, rows_of_shard
+from fp8cli.compat.sharded_loading import restore_shape
+from fp8cli.distributed.float8_all_gather import Float8Gather
 from fp8cli.distributed.lockstep import Lockstep, needs_lockstep
 from fp8cli.distributed.own_dtypes import cast_in_forward
 from fp8cli.distributed.parallel import Distributed, Forward
 from fp8cli.distributed.ranks import Ranks
 from fp8cli.distributed.unused import UsedParameters, reduce_all_parameters
 from fp8cli.errors import Fp8Error
-from fp8cli.float8.all_gather import Float8Gather
-from fp8cli.planning.plan import Plan
-from fp8cli.planning.sharding import fsdp_groups, fsdp_states, is_shard, local_part, rows_of_shard
-from fp8cli.planning.spread import Spread
-from fp8cli.planning.units import units_of
+from fp8cli.model.blocks import units_of
+from fp8cli.plans.parallel import Spread
+from fp8cli.plans.plan import Plan
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from fp8cli.compat.fsdp import is_shard
 from fp8cli.distributed.ranks import Ranks
-from fp8cli.planning.sharding import is_shard
 
 
 class UsedParameters:

@@ -11,7 +11,7 @@ from fp8cli import __version__
 from fp8cli.doctor.problems import Machine, Problem, known_problems
 from fp8cli.errors import first_line
 from fp8cli.patching.discovery import version_of
-from fp8cli.planning.recipes import RECIPES, auto_order, make_recipe, recipes_of
+from fp8cli.plans.recipes import RECIPES, auto_order, make_recipe, recipes_of
 
 if TYPE_CHECKING:
     from fp8cli.hardware.target import Target

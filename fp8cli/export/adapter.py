@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from fp8cli.checkpoints.file_layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from fp8cli.checkpoints.weights import Weights
 from fp8cli.errors import Fp8Error, first_line
+from fp8cli.hf.weights.file_layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from fp8cli.hf.weights.reader import Weights
 from fp8cli.limits import read_json
 
 USE_PEFT = "Merge it with peft's merge_and_unload, save the result, and export that"

@@ -5,10 +5,10 @@ import logging
 
 import transformers
 
-from fp8cli.checkpoints.fingerprints import BASE_CHECKSUMS, stored_fingerprint, tensor_checksums
-from fp8cli.checkpoints.run_record import record_in
 from fp8cli.errors import Fp8Error, first_and_count
 from fp8cli.export.source import Source
+from fp8cli.hf.folder.run_record import record_in
+from fp8cli.hf.weights.fingerprints import BASE_CHECKSUMS, stored_fingerprint, tensor_checksums
 
 log = logging.getLogger(__name__)
 

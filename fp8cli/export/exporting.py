@@ -5,15 +5,15 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
-from fp8cli.checkpoints.companions import write_companions
-from fp8cli.checkpoints.replacing import replacing_model, require_empty, require_replaceable, writing_to
 from fp8cli.errors import UsageError, suggest
+from fp8cli.export.aux_files import exported_companions
 from fp8cli.export.base_check import require_same_base
-from fp8cli.export.companions import exported_companions
 from fp8cli.export.formats import FORMATS
 from fp8cli.export.selection import Selection, select
 from fp8cli.export.shards import Readback, ShardWriter
 from fp8cli.export.source import Source
+from fp8cli.hf.aux_files import write_companions
+from fp8cli.hf.folder.replacing import replacing_model, require_empty, require_replaceable, writing_to
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fp8cli.kernels.cast import SMALLEST_MAXIMUM
+from fp8cli.kernels.cast.tensorwise import SMALLEST_MAXIMUM
 
 FLOAT8 = torch.float8_e4m3fn  # for every arch: on fnuz cards, servers convert it as they load
 BLOCK = 128

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from fp8cli.checkpoints.file_layout import INDEX, file_name, make_index, split_into_files
-from fp8cli.checkpoints.finite import require_finite
-from fp8cli.checkpoints.weights import Weights, row_ranges
 from fp8cli.errors import Fp8Error
 from fp8cli.export.formats import BLOCK, FLOAT8, Float8Format
 from fp8cli.export.source import Source
+from fp8cli.hf.weights.file_layout import INDEX, file_name, make_index, split_into_files
+from fp8cli.hf.weights.finite import require_finite
+from fp8cli.hf.weights.reader import Weights, row_ranges
 
 SHARD_BYTES = 10**9
 CHUNK_ELEMENTS = 2**22  # worked on at once, in float32

@@ -8,17 +8,17 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from fp8cli.checkpoints.configs import load_config
-from fp8cli.checkpoints.file_layout import ADAPTER_CONFIG
-from fp8cli.checkpoints.finite import is_weight
-from fp8cli.checkpoints.key_mapping import key_groups
-from fp8cli.checkpoints.loading import build_model
-from fp8cli.checkpoints.quantization import refuse_quantized, without_quantization
-from fp8cli.checkpoints.run_record import record_in, warn_if_superseded
-from fp8cli.checkpoints.tasks import AUTO_CLASSES, PEFT_TASKS, has_class_for, keys_of_old_head, name_classes, own_task
-from fp8cli.checkpoints.weights import Weights
+from fp8cli.compat.key_mapping import key_groups
 from fp8cli.errors import Fp8Error, UsageError
 from fp8cli.export.adapter import USE_PEFT, Adapter
+from fp8cli.hf.configs import load_config
+from fp8cli.hf.folder.run_record import record_in, warn_if_superseded
+from fp8cli.hf.loading import build_model
+from fp8cli.hf.quantization import refuse_quantized, without_quantization
+from fp8cli.hf.tasks import AUTO_CLASSES, PEFT_TASKS, has_class_for, keys_of_old_head, name_classes, own_task
+from fp8cli.hf.weights.file_layout import ADAPTER_CONFIG
+from fp8cli.hf.weights.finite import is_weight
+from fp8cli.hf.weights.reader import Weights
 
 _TASK_OF_PEFT = {name: task for task, name in PEFT_TASKS.items()}
 

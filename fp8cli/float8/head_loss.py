@@ -11,16 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fp8cli.float8.history import remember
+from fp8cli.float8.amax_history import remember
 from fp8cli.float8.linear import Float8Linear
+from fp8cli.float8.linear_gemms import Call, Saved, backward, cast_for_forward, describe_call, float8_backward
 from fp8cli.float8.operands import Operand, cast_operands, rows_of
-from fp8cli.float8.products import Call, Saved, backward, cast_for_forward, describe_call, float8_backward
 from fp8cli.float8.scaled_mm import scaled_product
 from fp8cli.float8.spec import Spec, is_emulated
-from fp8cli.kernels import cross_entropy
-from fp8cli.kernels.cross_entropy import CHUNK_ELEMENTS, IGNORED, gradient_limit, log_denominator
 from fp8cli.kernels.dispatch import uses_triton
 from fp8cli.kernels.layouts import padded
+from fp8cli.kernels.loss import cross_entropy
+from fp8cli.kernels.loss.cross_entropy import CHUNK_ELEMENTS, IGNORED, gradient_limit, log_denominator
 
 _CHUNK_MULTIPLE = 128
 _MOST_KEPT = 0.97  # of the tokens: above that, gathering them saves nothing
@@ -174,7 +174,7 @@ def _chunked_logits(
 
 def _kernels(x: torch.Tensor, spec: Spec) -> tuple[Callable[..., Any], Callable[..., None]]:
     if uses_triton(x) and not is_emulated(x, spec):
-        from fp8cli.kernels import cross_entropy_triton
+        from fp8cli.kernels.loss import cross_entropy_triton
 
         return cross_entropy_triton.block_sums, cross_entropy_triton.write_gradient
     return cross_entropy.block_sums_twin, cross_entropy.write_gradient_twin

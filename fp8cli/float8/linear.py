@@ -8,8 +8,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from fp8cli.errors import Fp8Error
-from fp8cli.float8.history import placed
-from fp8cli.float8.products import Call, backward, cast_for_forward, describe_call, without_padding
+from fp8cli.float8.amax_history import placed
+from fp8cli.float8.linear_gemms import Call, backward, cast_for_forward, describe_call, without_padding
 from fp8cli.float8.scaled_mm import scaled_product
 from fp8cli.float8.spec import Spec
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 
 from fp8cli.errors import Fp8Error
-from fp8cli.float8.kept import kept
+from fp8cli.float8.observers import tell_watchers
 from fp8cli.float8.ops import define_op
 from fp8cli.float8.spec import Format, Spec, is_emulated
-from fp8cli.float8.watching import tell_watchers
+from fp8cli.float8.weight_cache import kept
 from fp8cli.hardware.target import gpu_at
-from fp8cli.kernels.cast import cast_delayed_twin, cast_twin
-from fp8cli.kernels.cast_fine import cast_fine_twin
+from fp8cli.kernels.cast.fine_grained import cast_fine_twin
+from fp8cli.kernels.cast.tensorwise import cast_delayed_twin, cast_twin
 from fp8cli.kernels.dispatch import uses_triton
 from fp8cli.kernels.layouts import Layouts, Operand, empty_cast
 
@@ -44,9 +44,9 @@ def _cast(
     if arch:
         require_arch(x, arch)
     if arch and uses_triton(x):
-        from fp8cli.kernels import cast_fine_triton, cast_triton
+        from fp8cli.kernels.cast import fine_grained_triton, tensorwise_triton
 
-        return (cast_triton.cast if has_one_scale else cast_fine_triton.cast)(x, dtype, layouts, *known)
+        return (tensorwise_triton.cast if has_one_scale else fine_grained_triton.cast)(x, dtype, layouts, *known)
     if not has_one_scale:
         return cast_fine_twin(x, dtype, layouts, *known)
     return (cast_twin if "tensor" in layouts.grains else cast_delayed_twin)(x, dtype, layouts, *known)

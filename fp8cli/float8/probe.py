@@ -11,14 +11,14 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fp8cli.errors import caused_by, first_line
+from fp8cli.float8.amax_history import placed
 from fp8cli.float8.experts.projection import project
 from fp8cli.float8.experts.routing import route
-from fp8cli.float8.history import placed
 from fp8cli.float8.linear import float8_linear
+from fp8cli.float8.observers import unwatched
 from fp8cli.float8.spec import Spec, make_spec
-from fp8cli.float8.watching import unwatched
 from fp8cli.hardware.target import Gpu, Target
-from fp8cli.planning.recipes import Products
+from fp8cli.plans.recipes import Products
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import torch
 
 from fp8cli.hardware.archs import Arch, arch_named
 from fp8cli.hardware.scalings import multiple_of
-from fp8cli.planning.recipes import Product, Products
+from fp8cli.plans.recipes import Product, Products
 
 
 class Format(NamedTuple):

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from fp8cli.compat.fsdp import own_class, set_own_class
 from fp8cli.float8.operands import require_arch
 from fp8cli.float8.spec import Spec, is_emulated
 from fp8cli.fusion.gathering import CannotFuseError, gather, require, require_fusable, require_plain
@@ -15,8 +16,7 @@ from fp8cli.fusion.halves import AfterAttention, BeforeAttention
 from fp8cli.fusion.projection import Call, Projection, kernels
 from fp8cli.fusion.structure import CACHE_NAMES, Manner, Parts, epsilon_of, grouped, parts_of
 from fp8cli.kernels.dispatch import uses_triton
-from fp8cli.kernels.rotary import Heads, Rotation
-from fp8cli.planning.sharding import own_class, set_own_class
+from fp8cli.kernels.fused.rotary import Heads, Rotation
 
 log = logging.getLogger(__name__)
 

@@ -16,9 +16,9 @@ from torch import nn
 
 from fp8cli.errors import first_line
 from fp8cli.float8.probe import apart_from_the_caller
-from fp8cli.fusion.replica import random_like, replicate, stand_in_attention
+from fp8cli.fusion.cloning import random_like, replicate, stand_in_attention
 from fp8cli.fusion.structure import CACHE_NAMES, Manner, Parts, epsilon_of, has_the_structure, is_norm, parts_of
-from fp8cli.kernels.rotary import half_turned
+from fp8cli.kernels.fused.rotary import half_turned
 
 log = logging.getLogger(__name__)
 

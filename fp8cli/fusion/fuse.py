@@ -11,12 +11,12 @@ from fp8cli.float8.spec import make_spec
 from fp8cli.fusion.block import fuse_block
 from fp8cli.fusion.formula import manner_of
 from fp8cli.fusion.gathering import could_run_fused
+from fp8cli.fusion.numeric_check import fault_of
 from fp8cli.fusion.structure import Manner, Parts, parts_of
-from fp8cli.fusion.trial import fault_of
 from fp8cli.hardware import target
 from fp8cli.hardware.archs import arch_named
-from fp8cli.planning.plan import Plan
-from fp8cli.planning.recipes import fused_products
+from fp8cli.plans.plan import Plan
+from fp8cli.plans.recipes import fused_products
 
 log = logging.getLogger(__name__)
 

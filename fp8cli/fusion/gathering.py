@@ -8,9 +8,9 @@ from torch import nn
 from torch.nn.modules import module as all_modules
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from fp8cli.float8.frozen_linear import Float8StoredLinear
 from fp8cli.float8.linear import Float8Linear
 from fp8cli.float8.spec import Spec
-from fp8cli.float8.stored import Float8StoredLinear
 from fp8cli.fusion.projection import Projection
 from fp8cli.fusion.structure import Parts
 

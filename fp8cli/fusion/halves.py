@@ -24,7 +24,7 @@ from fp8cli.fusion.projection import (
     with_weight_gradients,
     zero_maxima,
 )
-from fp8cli.kernels.rotary import Rotation
+from fp8cli.kernels.fused.rotary import Rotation
 
 _FIELDS = len(Projection._fields)
 

@@ -7,16 +7,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fp8cli.float8.kept import kept
+from fp8cli.float8.frozen_linear import stored_operand, stored_transposed
+from fp8cli.float8.observers import tell_watchers
 from fp8cli.float8.operands import cast_operands_by
 from fp8cli.float8.scaled_mm import FAST_ACCUMULATION_LIMIT, scaled_product
 from fp8cli.float8.spec import Formats, Spec
-from fp8cli.float8.stored import stored_operand, stored_transposed
-from fp8cli.float8.watching import tell_watchers
-from fp8cli.kernels import norm, rotary, stacked, swiglu
+from fp8cli.float8.weight_cache import kept
+from fp8cli.kernels.cast import stacked
+from fp8cli.kernels.cast.stacked import RowCast
+from fp8cli.kernels.fused import norm, rotary, swiglu
+from fp8cli.kernels.fused.swiglu import Gradient
 from fp8cli.kernels.layouts import Operand
-from fp8cli.kernels.stacked import RowCast
-from fp8cli.kernels.swiglu import Gradient
 
 Factors = tuple[torch.Tensor, torch.Tensor]  # [T, all ranks] and [all ranks, I]
 
@@ -32,7 +33,8 @@ class Kernels(NamedTuple):
 def kernels(in_triton: bool) -> Kernels:
     if not in_triton:
         return Kernels(stacked, norm, swiglu, rotary)
-    from fp8cli.kernels import norm_triton, rotary_triton, stacked_triton, swiglu_triton
+    from fp8cli.kernels.cast import stacked_triton
+    from fp8cli.kernels.fused import norm_triton, rotary_triton, swiglu_triton
 
     return Kernels(stacked_triton, norm_triton, swiglu_triton, rotary_triton)
 

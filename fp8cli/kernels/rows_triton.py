@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fp8cli.kernels.stacked import RowCast
+from fp8cli.kernels.cast.stacked import RowCast
 from fp8cli.kernels.tiles_triton import magnitude_bits, multiplied, multiplier_and_scale, raise_maximum, rounded_for
 
 WARP_CHUNK = 256  # 16 bytes of bf16 for each of 32 threads

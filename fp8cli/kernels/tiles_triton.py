@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from triton.language import target_info
 
-from fp8cli.kernels.cast import SMALLEST_MAXIMUM
+from fp8cli.kernels.cast.tensorwise import SMALLEST_MAXIMUM
 from fp8cli.kernels.layouts import BLOCK
 
 TILE = BLOCK

@@ -16,13 +16,13 @@ from fp8cli.patching.discovery import InstalledPlugin, chosen_plugins, installed
 from fp8cli.patching.hooks import Hooks
 from fp8cli.patching.plugin import PluginContext
 from fp8cli.patching.report import Report, read_report
-from fp8cli.patching.run_folder import FLOAT8_MODULE, RunFolder, Settings
-from fp8cli.planning.options import PlanOptions
+from fp8cli.patching.shared_folder import FLOAT8_MODULE, RunFolder, Settings
+from fp8cli.plans.options import PlanOptions
 from fp8cli.settings import read_settings
 
 if TYPE_CHECKING:
     from fp8cli.patching.conversion import Converter
-    from fp8cli.patching.witness import Witness
+    from fp8cli.patching.gemm_recorder import Witness
 
 log = logging.getLogger(__name__)
 
@@ -116,8 +116,8 @@ def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
     named = read_settings(PlanOptions, given)
     PlanOptions(**named)
     if plan is not None:
-        from fp8cli.planning.plan import Plan
-        from fp8cli.planning.saved import read_plan
+        from fp8cli.planner.saved import read_plan
+        from fp8cli.plans.plan import Plan
 
         named["plan"] = plan if isinstance(plan, Plan) else Path(plan).absolute()
         read_plan(named["plan"])
@@ -161,7 +161,7 @@ def _activate(folder: RunFolder, plugins: Sequence[InstalledPlugin], options: Ma
 
     @functools.cache
     def witness() -> "Witness":
-        from fp8cli.patching.witness import Witness
+        from fp8cli.patching.gemm_recorder import Witness
 
         return hooks.on_undo.enter_context(Witness(folder))
 

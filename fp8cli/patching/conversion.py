@@ -8,16 +8,16 @@ from weakref import WeakKeyDictionary
 from torch import nn
 from torch._dynamo import OptimizedModule
 
+from fp8cli.compat.fsdp import own_class
+from fp8cli.conversion.apply import apply_plan
 from fp8cli.errors import Fp8Error, UsageError
-from fp8cli.float8.convert import apply_plan
 from fp8cli.float8.linear import Float8Layer
-from fp8cli.patching.run_folder import RunFolder
-from fp8cli.patching.witness import Witness
-from fp8cli.planning.experts import is_in_registry
-from fp8cli.planning.layers import Hints, find_layers, head_of
-from fp8cli.planning.plan import Plan
-from fp8cli.planning.planner import is_declined_for_speed, make_plan, settle, why_no_float8
-from fp8cli.planning.sharding import own_class
+from fp8cli.model.experts import is_in_registry
+from fp8cli.model.layers import Hints, find_layers, head_of
+from fp8cli.patching.gemm_recorder import Witness
+from fp8cli.patching.shared_folder import RunFolder
+from fp8cli.planner.planner import is_declined_for_speed, make_plan, settle, why_no_float8
+from fp8cli.plans.plan import Plan
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from wrapt import register_post_import_hook
 from fp8cli.errors import Fp8Error
 from fp8cli.patching.plugin import PatchPoint, PluginContext
 from fp8cli.patching.points import Location, locate, module_exists, moved_message
-from fp8cli.patching.run_folder import RunFolder
+from fp8cli.patching.shared_folder import RunFolder
 
 
 class Hooks:

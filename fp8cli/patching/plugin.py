@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
     from fp8cli.float8.linear import Float8Layer
     from fp8cli.patching.conversion import Converter
-    from fp8cli.planning.plan import Plan
+    from fp8cli.plans.plan import Plan
 
 Hook = Callable[Concatenate["PluginContext", Callable[..., Any], ...], Any]
 SomeHook = TypeVar("SomeHook", bound=Hook)

@@ -45,7 +45,7 @@ def _start(command: Sequence[str], environment: Mapping[str, str]) -> subprocess
 
 def _start_bystander(numbers: set[signal.Signals]) -> subprocess.Popen[bytes]:
     """It inherits these signals blocked, so those that are sent to it stay pending."""
-    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("bystander.py"))]
+    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("signal_probe.py"))]
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     try:
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)

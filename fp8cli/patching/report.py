@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fp8cli.patching.run_folder import Event, RunFolder
-from fp8cli.planning.names import fold_repeats
+from fp8cli.model.names import fold_repeats
+from fp8cli.patching.shared_folder import Event, RunFolder
 
 
 class Report(NamedTuple):

@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 from fp8cli.errors import UsageError, suggest
 from fp8cli.limits import MOST_MICRO_BATCH_TOKENS, MOST_PROCESSES_A_MACHINE
-from fp8cli.planning.options import WORKLOAD, LoraBase, Optimizer, PlanOptions
-from fp8cli.planning.spread import Spread, Strategy
+from fp8cli.plans.options import WORKLOAD, LoraBase, Optimizer, PlanOptions
+from fp8cli.plans.parallel import Spread, Strategy
 from fp8cli.settings import brief, field_names, flag, read_settings, require_at_least, require_path
 from fp8cli.yaml_files import read_mapping
 

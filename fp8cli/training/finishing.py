@@ -4,13 +4,13 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from fp8cli.checkpoints.replacing import WriteError
 from fp8cli.errors import Fp8Error, explanation
-from fp8cli.training import checkpoint
-from fp8cli.training.checkpoint_folder import CheckpointFolder
+from fp8cli.hf.folder.replacing import WriteError
+from fp8cli.training.checkpoint.folder import CheckpointFolder
+from fp8cli.training.checkpoint.state import trained_bytes
 from fp8cli.training.loop import Loop
-from fp8cli.training.output import Output
-from fp8cli.training.run_folder import RunFolder
+from fp8cli.training.output.result import Output
+from fp8cli.training.output.run_folder import RunFolder
 
 
 def save_output(folder: RunFolder, output: Output, loop: Loop) -> None:
@@ -40,7 +40,7 @@ def _keep_weights(folder: RunFolder, loop: Loop) -> tuple[bool, str]:
     if loop.is_saved or _try_checkpoint(loop, folder.checkpoints):
         return True, "The trained weights are in a checkpoint. To save the model without training again"
     # The shards of a checkpoint must all be in one folder, and other machines do not see this one's temporary folder.
-    if loop.stepper.spread.shards == 1 and (spare := _spare_folder(checkpoint.trained_bytes(loop.stepper))):
+    if loop.stepper.spread.shards == 1 and (spare := _spare_folder(trained_bytes(loop.stepper))):
         if _try_checkpoint(loop, CheckpointFolder(spare)):
             return True, (
                 f"The trained weights are in {spare}. To save the model without training again, "

@@ -15,32 +15,32 @@ import numpy as np
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from fp8cli.checkpoints.configs import load_config
-from fp8cli.checkpoints.loading import build_model
-from fp8cli.checkpoints.quantization import refuse_quantized
-from fp8cli.checkpoints.tasks import AUTO_CLASSES, name_classes, own_task
-from fp8cli.checkpoints.tokenizer import load_tokenizer
 from fp8cli.data.classes import Classes
 from fp8cli.data.corpus import Corpus, read_corpus
-from fp8cli.data.encoding import Encoder
 from fp8cli.data.examples import Sample
 from fp8cli.data.layouts import Layouts, read_columns
+from fp8cli.data.readers.text_files import read_document
 from fp8cli.data.rows import Row, Rows
 from fp8cli.data.sources import Source
 from fp8cli.data.store import SampleStore
-from fp8cli.data.text_files import read_document
+from fp8cli.data.tokenizing import Encoder
 from fp8cli.distributed.sharded import require_shardable
 from fp8cli.errors import Fp8Error
+from fp8cli.hf.configs import load_config
+from fp8cli.hf.loading import build_model
+from fp8cli.hf.quantization import refuse_quantized
+from fp8cli.hf.tasks import AUTO_CLASSES, name_classes, own_task
+from fp8cli.hf.tokenizer import load_tokenizer
 from fp8cli.kernels.layouts import padded
-from fp8cli.planning.plan import Plan
-from fp8cli.planning.planner import Request
-from fp8cli.training.batches import Batch, Batcher, make_batch, make_padded_batch
+from fp8cli.planner.planner import Request
+from fp8cli.plans.plan import Plan
+from fp8cli.training.batching.batches import Batch, Batcher, make_batch, make_padded_batch
+from fp8cli.training.batching.masking import Masker
 from fp8cli.training.config import TrainConfig
 from fp8cli.training.lora import require_peft
-from fp8cli.training.masking import Masker
-from fp8cli.training.step_plan import is_compiled, plan_for_training, sequence_length
+from fp8cli.training.output.trackers import require_trackers
+from fp8cli.training.step.planning import is_compiled, plan_for_training, sequence_length
 from fp8cli.training.task import choose_task
-from fp8cli.training.trackers import require_trackers
 
 log = logging.getLogger(__name__)
 

@@ -7,19 +7,19 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from fp8cli.checkpoints.finite import largest_weight
 from fp8cli.errors import Fp8Error
-from fp8cli.training import checkpoint
-from fp8cli.training.batches import Batch, Batcher, Position
-from fp8cli.training.checkpoint_folder import CheckpointFolder
+from fp8cli.hf.weights.finite import largest_weight
+from fp8cli.training.batching.batches import Batch, Batcher, Position
+from fp8cli.training.checkpoint.folder import CheckpointFolder
+from fp8cli.training.checkpoint.state import save
 from fp8cli.training.config import TrainConfig
 from fp8cli.training.divergence import Diverged, LossMonitor, NotFinite, check_weights, diverged, sample_size
 from fp8cli.training.job import Job
-from fp8cli.training.output import Output
-from fp8cli.training.run_folder import RunFolder
-from fp8cli.training.step import Stepper, StepResult
+from fp8cli.training.output.result import Output
+from fp8cli.training.output.run_folder import RunFolder
+from fp8cli.training.output.trackers import Trackers
+from fp8cli.training.step.stepper import Stepper, StepResult
 from fp8cli.training.stopping import Stopped, StopRequest
-from fp8cli.training.trackers import Trackers
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ class Loop:
 
     def write_checkpoint(self, folder: CheckpointFolder, with_moments: bool = True) -> None:
         facts = {"run": self.folder.record["id"], "position": self.position._asdict(), "rows": len(self.batcher.rows)}
-        checkpoint.save(folder, self.stepper, self.job.plan, facts, with_moments)
+        save(folder, self.stepper, self.job.plan, facts, with_moments)
 
     @property
     def is_saved(self) -> bool:

@@ -9,13 +9,13 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from fp8cli.checkpoints.loading import is_in_head
-from fp8cli.checkpoints.partial import share_part
-from fp8cli.checkpoints.tasks import PEFT_TASKS, is_auto_class_for
+from fp8cli.compat.sharded_loading import share_part
 from fp8cli.errors import Fp8Error
 from fp8cli.extras import require_extra
-from fp8cli.planning.block_linears import block_linears
-from fp8cli.planning.plan import Plan
+from fp8cli.hf.loading import is_in_head
+from fp8cli.hf.tasks import PEFT_TASKS, is_auto_class_for
+from fp8cli.model.block_linears import block_linears
+from fp8cli.plans.plan import Plan
 from fp8cli.training.config import StepConfig
 
 _COPY = ".modules_to_save.default."  # in the names of a head that peft has copied, to train it whole

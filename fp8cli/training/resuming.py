@@ -9,16 +9,16 @@ from typing import Any
 
 from torch import nn
 
-from fp8cli.checkpoints.run_record import RECORD, REPLACEMENT
 from fp8cli.distributed.ranks import Ranks
 from fp8cli.errors import UsageError
-from fp8cli.planning.layers import find_layers
-from fp8cli.planning.options import WORKLOAD, PlanOptions
-from fp8cli.planning.plan import Plan
-from fp8cli.planning.saved import fit_to_model, read_plan
+from fp8cli.hf.folder.run_record import RECORD, REPLACEMENT
+from fp8cli.model.layers import find_layers
+from fp8cli.planner.saved import fit_to_model, read_plan
+from fp8cli.plans.options import WORKLOAD, PlanOptions
+from fp8cli.plans.plan import Plan
 from fp8cli.settings import field_names, flag, plain, read_settings
 from fp8cli.training.config import PLANNING_KEYS, TrainConfig
-from fp8cli.training.run_folder import DEFAULT_PARENT, RunFolder, complete_finish, folder_stem, read_record
+from fp8cli.training.output.run_folder import DEFAULT_PARENT, RunFolder, complete_finish, folder_stem, read_record
 
 log = logging.getLogger(__name__)
 

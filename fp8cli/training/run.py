@@ -12,37 +12,37 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from fp8cli.checkpoints.fingerprints import model_fingerprint
-from fp8cli.checkpoints.loading import load_with_head
-from fp8cli.checkpoints.lock import require_unlocked
-from fp8cli.checkpoints.partial import loading_shard
-from fp8cli.checkpoints.replacing import require_replaceable, writing_to
-from fp8cli.checkpoints.run_record import METRICS
-from fp8cli.checkpoints.weights import Weights
+from fp8cli.compat.sharded_loading import loading_shard
 from fp8cli.distributed.ranks import Ranks
 from fp8cli.errors import Fp8Error, UsageError
-from fp8cli.planning.plan import PLAN_FILE
-from fp8cli.planning.planner import settle
+from fp8cli.hf.folder.lock import require_unlocked
+from fp8cli.hf.folder.replacing import require_replaceable, writing_to
+from fp8cli.hf.folder.run_record import METRICS
+from fp8cli.hf.loading import load_with_head
+from fp8cli.hf.weights.fingerprints import model_fingerprint
+from fp8cli.hf.weights.reader import Weights
+from fp8cli.planner.planner import settle
+from fp8cli.plans.plan import PLAN_FILE
 from fp8cli.settings import flag, to_plain
-from fp8cli.training import checkpoint
-from fp8cli.training.batches import Position
-from fp8cli.training.checkpoint_folder import Checkpoint
+from fp8cli.training.batching.batches import Position
+from fp8cli.training.batching.packing import Packing
+from fp8cli.training.checkpoint.folder import Checkpoint
+from fp8cli.training.checkpoint.state import checkpoint_bytes, restore, trained_bytes
 from fp8cli.training.config import TrainConfig
 from fp8cli.training.divergence import LossMonitor
 from fp8cli.training.finishing import save_output
 from fp8cli.training.job import Job, prepare
 from fp8cli.training.loop import Loop, Progress, sample_loss
 from fp8cli.training.lora import add_adapters
-from fp8cli.training.metrics_file import cut_metrics
-from fp8cli.training.output import AdapterOutput, ModelOutput, Output
-from fp8cli.training.packing import Packing
-from fp8cli.training.record import describe_run
+from fp8cli.training.output.metrics_file import cut_metrics
+from fp8cli.training.output.record import describe_run
+from fp8cli.training.output.result import AdapterOutput, ModelOutput, Output
+from fp8cli.training.output.run_folder import FollowedFolder, RunFolder, check_output, fresh_folder, logs_in
+from fp8cli.training.output.trackers import Trackers
 from fp8cli.training.resuming import INPUTS, absolute, conflict, require_same_data, require_same_plan
-from fp8cli.training.run_folder import FollowedFolder, RunFolder, check_output, fresh_folder, logs_in
-from fp8cli.training.step import Stepper
-from fp8cli.training.step_plan import training_dtype
+from fp8cli.training.step.planning import training_dtype
+from fp8cli.training.step.stepper import Stepper
 from fp8cli.training.stopping import Stopped, deferring_signals
-from fp8cli.training.trackers import Trackers
 
 log = logging.getLogger(__name__)
 
@@ -110,7 +110,7 @@ def train(
         if latest.state["rows"] != rows:
             raise conflict(earlier, f"the data was packed into {latest.state['rows']:,} rows, and now into {rows:,}")
         monitor.begin(sample_loss(stepper, batcher, config, steps))  # while the model is still untrained
-        position = checkpoint.restore(latest, stepper)
+        position = restore(latest, stepper)
 
     _require_agreement(ranks, {"way to pack samples": stepper.packing})
     folder = (earlier or _new_folder(job)) if ranks.is_main else FollowedFolder(Path(), Path(), {})
@@ -242,6 +242,6 @@ def _announce(folder: RunFolder, job: Job, stepper: Stepper) -> None:
         log.info("The run had no checkpoint yet, so it starts again at step 1.")
     # A new checkpoint is written before the oldest is removed.
     to_come = max(config.keep_checkpoints + 1 - len(folder.checkpoints.steps()), 1)
-    needed = to_come * checkpoint.checkpoint_bytes(stepper) + checkpoint.trained_bytes(stepper)
+    needed = to_come * checkpoint_bytes(stepper) + trained_bytes(stepper)
     if needed > (free := shutil.disk_usage(folder.path).free):
         log.warning("This run may need %.1f GB, and %s has %.1f GB free.", needed / 1e9, folder.path, free / 1e9)

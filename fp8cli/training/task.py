@@ -4,10 +4,10 @@ import contextlib
 
 from transformers import PreTrainedModel
 
-from fp8cli.checkpoints.tasks import has_class_for, own_task
 from fp8cli.data.layouts import Layouts
 from fp8cli.data.sources import Source
 from fp8cli.errors import Fp8Error
+from fp8cli.hf.tasks import has_class_for, own_task
 from fp8cli.training.config import TrainConfig
 
 _OWN_LOOP = "train it in your own loop with fp8cli.convert"

@@ -3,10 +3,10 @@ import json
 import pytest
 import torch
 
-from fp8cli.benchmark.measure import Job
-from fp8cli.benchmark.peers import convert_with_torchao, peer_step, share_our_attention
+from fp8cli.bench.measure import Job
+from fp8cli.bench.peers import convert_with_torchao, peer_step, share_our_attention
 from fp8cli.data.examples import Sample
-from fp8cli.training.batches import make_batch
+from fp8cli.training.batching.batches import make_batch
 from fp8cli.training.config import StepConfig
 from fp8cli.training.lora import add_adapters
 from tests.support import small_model

@@ -6,7 +6,7 @@ import pytest
 
 from fp8cli.doctor.problems import Machine, known_problems
 from fp8cli.float8 import scaled_mm
-from fp8cli.planning.recipes import RECIPES
+from fp8cli.plans.recipes import RECIPES
 from tests.launching import FP8
 
 SOUND = {"torch": "2.13.0+cu130", "cuda": "13.0", "triton": "3.7.1"}

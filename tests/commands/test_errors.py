@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import torch
 
-from fp8cli.training.loss import CausalLoss
+from fp8cli.training.step.loss import CausalLoss
 from tests.support import change_config, read_run, save_folder, small_model
 
 

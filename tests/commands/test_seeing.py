@@ -7,7 +7,7 @@ import pytest
 from accelerate.tracking import TensorBoardTracker
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from fp8cli.commands.run_view import loss_curve
+from fp8cli.commands.views.training import loss_curve
 from tests.launching import FP8, launch
 from tests.support import chat, read_run, write_records
 
@@ -46,7 +46,7 @@ def test_the_curve_of_a_long_run_and_of_a_flat_one():
 def test_tensorboard_gets_each_step_once_across_a_resume(fp8, fails, llama_folder, data, tmp_path, monkeypatch):
     flags = ["--steps", 5, "--save-every", 3, "--tracker", "tensorboard", "--eval-data", data, "-o", "run"]
     with monkeypatch.context() as patch:
-        patch.setattr("fp8cli.training.step.Stepper.finish", lambda _: 1 / 0)
+        patch.setattr("fp8cli.training.step.stepper.Stepper.finish", lambda _: 1 / 0)
         fails("train", llama_folder, "--data", data, *flags)
     fp8("train", "--resume", "-o", "run")
     events, (record, metrics) = (

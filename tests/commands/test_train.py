@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fp8cli
-from fp8cli.training.step import Stepper
+from fp8cli.training.step.stepper import Stepper
 from tests.support import SENTENCES, byte_tokenizer, read_run, save_folder, small_model, snapshot, write_jsonl
 
 

@@ -5,10 +5,10 @@ import math
 import pytest
 
 from fp8cli.data.corpus import read_corpus
-from fp8cli.data.encoding import Encoder
 from fp8cli.data.layouts import Layouts
 from fp8cli.data.sources import Source
 from fp8cli.data.store import SampleStore
+from fp8cli.data.tokenizing import Encoder
 from tests.support import TEMPLATE, byte_tokenizer
 
 

@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from fp8cli import Fp8Error, limits
-from fp8cli.data import arrow_tables, csv_files, json_files, text_files
+from fp8cli.data.readers import arrow_tables, csv_files, json_files, text_files
 from tests.support import chat, write_records
 
 DEEP = "[" * 5000 + "]" * 5000

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fp8cli import Fp8Error
-from fp8cli.data import json_files, text_files
+from fp8cli.data.readers import json_files, text_files
 from fp8cli.data.sources import Source, is_on_the_hub
 from fp8cli.limits import LARGEST_RECORD
 from tests.support import chat, write_jsonl, write_records

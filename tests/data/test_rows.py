@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fp8cli.data import encoding, rows
+from fp8cli.data import rows, tokenizing
 from fp8cli.data.examples import Sample
 from fp8cli.data.rows import Rows, shuffled
 from fp8cli.data.store import SampleStore
-from fp8cli.training.batches import Batcher, Position, make_batch, make_padded_batch
+from fp8cli.training.batching.batches import Batcher, Position, make_batch, make_padded_batch
 from tests.support import write_jsonl
 
 
@@ -73,7 +73,7 @@ def test_the_shuffle_mixes_and_depends_on_its_key():
 
 def test_memory_does_not_grow_with_the_corpus(read, tmp_path, monkeypatch):
     monkeypatch.setattr(rows, "WINDOW", 64)
-    monkeypatch.setattr(encoding, "_GROUP_ITEMS", 64)
+    monkeypatch.setattr(tokenizing, "_GROUP_ITEMS", 64)
     peaks = []
     for count in (500, 6_000, 16_000):  # the first run fills caches, and the second the read buffers
         path = write_jsonl(tmp_path / "a.jsonl", (f"{'word ' * (index % 9)}{index}" for index in range(count)))

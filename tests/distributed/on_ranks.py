@@ -12,11 +12,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
 
-from fp8cli.checkpoints.tensor_files import SafetensorsWriter
-from fp8cli.distributed import lifeline
-from fp8cli.planning.sharding import is_shard, local_part
-from fp8cli.training import run, run_folder, step
-from fp8cli.training.step import Stepper
+from fp8cli.compat.fsdp import is_shard, local_part
+from fp8cli.distributed import watchdog
+from fp8cli.hf.weights.files import SafetensorsWriter
+from fp8cli.training import run
+from fp8cli.training.output import run_folder
+from fp8cli.training.step import stepper as step
+from fp8cli.training.step.stepper import Stepper
 
 
 def around(owner, name, wrapper):
@@ -121,7 +123,7 @@ def killed_beside_a_slow_disk(rank):
 
     at_step(2, "kill", 1, rank)
     around(os, "fsync", slowly)
-    around(lifeline.Lifeline, "_exit", lambda end, *_: (time.sleep(0.5), end()))
+    around(watchdog.Lifeline, "_exit", lambda end, *_: (time.sleep(0.5), end()))
 
 
 def _run_out_of_memory(_stepper):

@@ -8,8 +8,8 @@ from fp8cli import cli
 cli._set_up_libraries(debug=False, trust_remote_code=False)  # they read their settings as they are imported
 for name in (
     "tests.distributed.on_ranks",
-    "fp8cli.commands.job_view",
-    "fp8cli.commands.run_view",
+    "fp8cli.commands.views.dry_run",
+    "fp8cli.commands.views.training",
     "fp8cli.distributed.launch",
     "peft",
     "torch._inductor.compile_fx",

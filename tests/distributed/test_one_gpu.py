@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fp8cli.planning.sharding import local_part
-from fp8cli.training.step import Stepper
+from fp8cli.compat.fsdp import local_part
+from fp8cli.training.step.stepper import Stepper
 from tests.distributed.comparing import assert_same_course, assert_same_weights
 from tests.distributed.on_ranks import over_gloo_on_one_gpu
 from tests.support import read_run, save_folder, small_model

@@ -11,7 +11,7 @@ from accelerate.state import AcceleratorState
 
 from fp8cli.commands.rank import as_rank
 from fp8cli.distributed import launch, slurm
-from fp8cli.distributed.place import Place, own_place, with_surroundings
+from fp8cli.distributed.rank_info import Place, own_place, with_surroundings
 from fp8cli.hardware import target
 from tests.support import read_run
 
@@ -134,7 +134,7 @@ def test_training_in_a_slurm_shell_waits_for_nobody(fp8, launched, train, variab
 )
 def test_the_first_task_tells_a_shell_from_a_command_with_the_same_variables(script, has_terminal, parent, is_rank):
     """Each parent is titled as SLURM's, and starts a session for a task with a terminal as that does."""
-    ask = "from fp8cli.distributed.place import own_place; print(own_place({}) is not None)"
+    ask = "from fp8cli.distributed.rank_info import own_place; print(own_place({}) is not None)"
     task = ["bash", "-c", f"export SLURM_TASK_PID=$$; {script}", "task", sys.executable, "-c", ask]
     start = f"import subprocess; subprocess.run({task}, start_new_session={has_terminal})"
     options = {"env": os.environ | slurm_shell(1, 4), "stdin": subprocess.DEVNULL, "timeout": 60, "text": True}

@@ -11,7 +11,7 @@ import transformers
 from fp8cli.distributed import parallel
 from fp8cli.errors import Fp8Error
 from fp8cli.training import run
-from fp8cli.training.optimizer import AdamW
+from fp8cli.training.optim.adamw import AdamW
 from tests.distributed import on_ranks
 from tests.distributed.comparing import assert_same_course, assert_same_weights, tensors_in
 from tests.distributed.routed_model import RoutedConfig, RoutedForCausalLM

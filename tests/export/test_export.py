@@ -164,7 +164,7 @@ def test_keys_that_a_loader_would_misread_keep_their_values(fp8, fails, tmp_path
     save_file(stored, folder / "model.safetensors", {"format": "pt"})
     renaming = WeightRenaming(r"mlp\.w2$", "mlp.down_proj.weight")
     monkeypatch.setattr(
-        "fp8cli.checkpoints.key_mapping.get_model_conversion_mapping", lambda model: [*real(model), renaming]
+        "fp8cli.compat.key_mapping.get_model_conversion_mapping", lambda model: [*real(model), renaming]
     )
     fp8("export", folder, "-o", "out", "--format", "fp8-dynamic")
     assert tensors(tmp_path / "out")["model.layers.0.mlp.w2"].dtype == torch.bfloat16

@@ -5,8 +5,8 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 import fp8cli
-from fp8cli.float8.proof import prove_float8_ran, prove_optimized
-from fp8cli.float8.watching import watch_float8
+from fp8cli.conversion.proof import prove_float8_ran, prove_optimized
+from fp8cli.float8.observers import watch_float8
 from tests.support import ScaledMmCalls, small_model
 
 IDS = torch.arange(3, 18)[None]

@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fp8cli
-from fp8cli.float8.convert import scaling_histories
-from fp8cli.float8.history import LENGTH
+from fp8cli.conversion.apply import scaling_histories
+from fp8cli.float8.amax_history import LENGTH
 from tests.support import forward_backward, sqnr
 
 

@@ -11,7 +11,7 @@ from fp8cli.float8.operands import cast_operands
 from fp8cli.float8.scaled_mm import block_arguments
 from fp8cli.float8.spec import make_spec
 from fp8cli.hardware.archs import ARCHS
-from fp8cli.planning.recipes import make_recipe
+from fp8cli.plans.recipes import make_recipe
 
 E4, E5, E4UZ = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz
 

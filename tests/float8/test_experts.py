@@ -22,9 +22,9 @@ from fp8cli.float8.linear import float8_linear
 from fp8cli.float8.operands import cast_operands
 from fp8cli.float8.spec import make_spec
 from fp8cli.hardware.archs import ARCHS
-from fp8cli.kernels.grouped import BAND, arranged
 from fp8cli.kernels.layouts import unswizzled
-from fp8cli.planning.recipes import make_recipe
+from fp8cli.kernels.moe.grouped import BAND, arranged
+from fp8cli.plans.recipes import make_recipe
 from tests.support import MOE, ScaledMmCalls, float8_names, small_moe, sqnr
 
 EXPERTS = 5  # no token chooses the last but one

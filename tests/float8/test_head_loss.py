@@ -11,7 +11,7 @@ import fp8cli
 from fp8cli.float8 import head_loss as module
 from fp8cli.float8.head_loss import head_loss
 from fp8cli.hardware.archs import arch_named
-from fp8cli.planning.recipes import make_recipe
+from fp8cli.plans.recipes import make_recipe
 from tests.support import ScaledMmCalls, sqnr, target_for
 
 

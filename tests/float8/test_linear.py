@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 import fp8cli
-from fp8cli.float8.watching import watch_float8
+from fp8cli.float8.observers import watch_float8
 from tests.support import ScaledMmCalls, forward_backward, sqnr
 
 

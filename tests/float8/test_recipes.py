@@ -13,9 +13,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from transformers.pytorch_utils import Conv1D
 
 import fp8cli
-from fp8cli.float8.watching import watch_float8
+from fp8cli.float8.observers import watch_float8
 from fp8cli.hardware.archs import ARCHS
-from fp8cli.planning.recipes import RECIPES, recipes_of
+from fp8cli.plans.recipes import RECIPES, recipes_of
 from tests.support import forward_backward, sqnr, target_for
 
 FINER = [name for name in RECIPES if name != "tensorwise"]

@@ -7,10 +7,11 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 import fp8cli
-from fp8cli.float8.watching import watch_float8
+from fp8cli.float8.observers import watch_float8
 from fp8cli.fusion import block as fused_block
-from fp8cli.fusion import projection, trial
-from fp8cli.kernels import stacked, swiglu
+from fp8cli.fusion import numeric_check, projection
+from fp8cli.kernels.cast import stacked
+from fp8cli.kernels.fused import swiglu
 from tests.support import ScaledMmCalls, float8_names, small_model, sqnr
 
 FAMILIES = ["llama", "qwen2", "qwen3", "mistral"]
@@ -290,7 +291,7 @@ def test_a_compiler_gets_the_plain_layers_in_one_graph():
 
 def test_kernels_that_give_wrong_numbers_are_not_used(pretend_gpu, monkeypatch, caplog):
     pretend_gpu("NVIDIA H100", "sm90")
-    monkeypatch.setattr(trial, "_faults", {})
+    monkeypatch.setattr(numeric_check, "_faults", {})
     model = build()
     fuse(model)
     results(model)
@@ -298,7 +299,7 @@ def test_kernels_that_give_wrong_numbers_are_not_used(pretend_gpu, monkeypatch, 
 
     right = stacked.cast_transposed
     monkeypatch.setattr(stacked, "cast_transposed", lambda parts, *rest: right(parts[::-1], *rest))
-    trial._faults.clear()
+    numeric_check._faults.clear()
     fuse(model)
     results(model)
     assert ran_fused(model) == [False, False] and len(float8_names(model)) == 14

@@ -14,27 +14,21 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 import fp8cli  # noqa: E402
 from fp8cli import kernels  # noqa: E402
 from fp8cli.float8 import head_loss, linear, operands  # noqa: E402
+from fp8cli.float8.amax_history import placed  # noqa: E402
 from fp8cli.float8.experts.routing import route  # noqa: E402
-from fp8cli.float8.history import placed  # noqa: E402
 from fp8cli.float8.spec import make_spec  # noqa: E402
 from fp8cli.fusion import block, projection  # noqa: E402
 from fp8cli.hardware.archs import ARCHS  # noqa: E402
 from fp8cli.hardware.target import Gpu  # noqa: E402
-from fp8cli.kernels import (  # noqa: E402
-    adamw_triton,
-    cast_fine_triton,
-    cast_triton,
-    cross_entropy_triton,
-    grouped_triton,
-    squares_triton,
-    swiglu_triton,
-    transport_triton,
-    weighted_swiglu_triton,
-)
-from fp8cli.kernels.adamw import Update  # noqa: E402
-from fp8cli.kernels.cast_strips_triton import STRIP  # noqa: E402
+from fp8cli.kernels.cast import fine_grained_triton, tensorwise_triton, transport_triton  # noqa: E402
+from fp8cli.kernels.cast.strips_triton import STRIP  # noqa: E402
+from fp8cli.kernels.fused import swiglu_triton  # noqa: E402
 from fp8cli.kernels.layouts import Layouts  # noqa: E402
-from fp8cli.planning.recipes import make_recipe, recipes_of  # noqa: E402
+from fp8cli.kernels.loss import cross_entropy_triton  # noqa: E402
+from fp8cli.kernels.moe import grouped_triton, weighted_swiglu_triton  # noqa: E402
+from fp8cli.kernels.optim import adamw_triton, grad_norm_triton  # noqa: E402
+from fp8cli.kernels.optim.adamw import Update  # noqa: E402
+from fp8cli.plans.recipes import make_recipe, recipes_of  # noqa: E402
 from tests.kernels.cases import FINE, case_name  # noqa: E402
 from tests.support import small_model  # noqa: E402
 
@@ -125,7 +119,7 @@ def test_every_kernel_of_every_recipe_compiles_to_the_targets_own_float8(compile
     head_loss._HeadLoss.apply(x, weight, None, torch.zeros(256, dtype=torch.int64), None, call, False)
     adamw_step()
     adamw_step(torch.uint8, torch.zeros(16, 2))
-    squares_triton.norms([x])
+    grad_norm_triton.norms([x])
     packed = torch.zeros(256, 384, dtype=getattr(torch, ARCHS[arch].dtypes[0]))
     transport_triton.pack(x, torch.ones(256, 1), packed)
     transport_triton.unpack(packed, torch.ones(1, 384), x)
@@ -147,7 +141,7 @@ def test_every_kernel_of_every_recipe_compiles_to_the_targets_own_float8(compile
 
 def test_the_other_family_would_compile_for_amd_and_is_caught(compiled_for):
     launches = compiled_for("gfx942")
-    cast_triton.cast(torch.zeros(256, 384), torch.float8_e4m3fn, Layouts(True, False), torch.ones(()))
+    tensorwise_triton.cast(torch.zeros(256, 384), torch.float8_e4m3fn, Layouts(True, False), torch.ones(()))
     assert not uses_the_family_of("gfx942", launches[0])
     assert not re.search(CONVERSIONS["gfx942"][0], launches[0].assembly)
 
@@ -156,11 +150,11 @@ def test_the_other_family_would_compile_for_amd_and_is_caught(compiled_for):
 def test_no_float8_conversion_is_shared(compiled_for, layouts):
     """ptxas 12.8 miscompiles a shared one. In a single column, it would share those of the zeros beside it."""
     launches = compiled_for("sm90")
-    cast = cast_triton.cast if layouts.grains == ("tensor", "tensor") else cast_fine_triton.cast
+    cast = tensorwise_triton.cast if layouts.grains == ("tensor", "tensor") else fine_grained_triton.cast
     for shape in ((256, 384), (33, 1)):
         cast(torch.zeros(shape, dtype=torch.bfloat16), torch.float8_e4m3fn, layouts)
         kernel = launches[-1].kernel
-        values = cast_triton.TILE * (STRIP if "strips" in kernel.name else cast_triton.TILE)
+        values = tensorwise_triton.TILE * (STRIP if "strips" in kernel.name else tensorwise_triton.TILE)
         pairs = values // (32 * kernel.metadata.num_warps) // 2
         assert kernel.asm["sass"].count("SATFINITE.E4M3.F32") == 2 * pairs
 
@@ -168,7 +162,7 @@ def test_no_float8_conversion_is_shared(compiled_for, layouts):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_nor_do_those_of_the_heads_gradient_or_of_float32(compiled_for, dtype):
     launches, logits = compiled_for("sm90"), torch.zeros(256, 384, dtype=dtype)
-    straight, transposed, _ = cast_triton.cast(logits, torch.float8_e5m2, Layouts(True, True), torch.ones(()))
+    straight, transposed, _ = tensorwise_triton.cast(logits, torch.float8_e5m2, Layouts(True, True), torch.ones(()))
     cross_entropy_triton.write_gradient(logits, torch.zeros(256), torch.zeros(256).long(), straight, transposed)
     pairs = [64, 2 * pairs_per_thread(cross_entropy_triton.TILES[True])]
     assert [launch.assembly.count("satfinite.e5m2x2.f32") for launch in launches] == pairs
@@ -193,7 +187,7 @@ def test_nor_do_those_of_swiglus_gradient(compiled_for):
 @pytest.mark.parametrize(("arch", "expected"), [("sm89", True), ("sm90", False)])
 def test_only_sm89_rounds_to_odd_first(compiled_for, arch, expected):
     launches = compiled_for(arch)
-    cast_triton.cast(torch.zeros(256, 384), torch.float8_e4m3fn, Layouts(True, False), torch.ones(()))
+    tensorwise_triton.cast(torch.zeros(256, 384), torch.float8_e4m3fn, Layouts(True, False), torch.ones(()))
     assert ("dense<-65536>" in launches[0].ir) == ("cvt.rz.f16.f32" in launches[0].assembly) == expected
 
 

@@ -5,15 +5,23 @@ import math
 import pytest
 import torch
 
-from fp8cli.kernels import norm, rotary, stacked, swiglu, weighted_swiglu
-from fp8cli.kernels.rotary import Heads, Rotation
-from fp8cli.kernels.stacked import RowCast
+from fp8cli.kernels.cast import stacked
+from fp8cli.kernels.cast.stacked import RowCast
+from fp8cli.kernels.fused import norm, rotary, swiglu
+from fp8cli.kernels.fused.rotary import Heads, Rotation
+from fp8cli.kernels.moe import weighted_swiglu
 from tests.kernels.cases import assert_same_bits, float8, poison_free_memory
 
 pytestmark = pytest.mark.gpu
 pytest.importorskip("triton")
 
-from fp8cli.kernels import norm_triton, rotary_triton, stacked_triton, swiglu_triton, weighted_swiglu_triton  # noqa: E402
+from fp8cli.kernels.cast import stacked_triton  # noqa: E402
+from fp8cli.kernels.fused import (  # noqa: E402
+    norm_triton,
+    rotary_triton,
+    swiglu_triton,
+)
+from fp8cli.kernels.moe import weighted_swiglu_triton  # noqa: E402
 
 SHAPES = [(1, 16), (21, 96), (300, 1536), (1040, 8960)]
 

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from fp8cli.float8.experts.routing import route
-from fp8cli.kernels import grouped
 from fp8cli.kernels.layouts import Layouts
+from fp8cli.kernels.moe import grouped
 from tests.kernels.cases import assert_same_bits, float8, poison_free_memory
 
 pytestmark = pytest.mark.gpu
 pytest.importorskip("triton")
 
-from fp8cli.kernels import grouped_triton  # noqa: E402
+from fp8cli.kernels.moe import grouped_triton  # noqa: E402
 
 EXPERTS = 6
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from transformers import Trainer, TrainingArguments
 
 import fp8cli
-from fp8cli.benchmark.workloads import PRESETS
+from fp8cli.bench.workloads import PRESETS
 from tests.launching import SCRIPTS, assert_trained_in_float8, fp8_run, free_port, read_evidence
 from tests.plugins.scripts.evidence import evidence
 from tests.support import float8_names, meta_model, small_model, small_moe

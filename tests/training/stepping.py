@@ -1,12 +1,12 @@
 import numpy as np
 
 from fp8cli.data.examples import Sample
-from fp8cli.planning.planner import settle
-from fp8cli.training.batches import make_batch
+from fp8cli.planner.planner import settle
+from fp8cli.training.batching.batches import make_batch
 from fp8cli.training.config import StepConfig
 from fp8cli.training.lora import add_adapters
-from fp8cli.training.step import Stepper
-from fp8cli.training.step_plan import plan_for_training
+from fp8cli.training.step.planning import plan_for_training
+from fp8cli.training.step.stepper import Stepper
 
 
 def make_stepper(model, planning=None, **settings):

@@ -8,12 +8,12 @@ from safetensors.torch import load_file
 from torch._dynamo.utils import counters
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from fp8cli.planning.planner import settle
-from fp8cli.training.batches import make_batch
+from fp8cli.planner.planner import settle
+from fp8cli.training.batching.batches import make_batch
 from fp8cli.training.config import StepConfig
 from fp8cli.training.lora import add_adapters
-from fp8cli.training.step import Stepper
-from fp8cli.training.step_plan import plan_for_training
+from fp8cli.training.step.planning import plan_for_training
+from fp8cli.training.step.stepper import Stepper
 from tests.support import ScaledMmCalls, chat, float8_names, read_run, save_folder, small_model, snapshot, write_records
 from tests.training.test_step import ROWS, take_steps
 

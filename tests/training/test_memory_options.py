@@ -7,9 +7,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from fp8cli import Fp8Error
-from fp8cli.float8.stored import StoredLinear, store_together
-from fp8cli.kernels import moments
-from fp8cli.training.optimizer import AdamW
+from fp8cli.float8.frozen_linear import StoredLinear, store_together
+from fp8cli.kernels.optim import moments
+from fp8cli.training.optim.adamw import AdamW
 from tests.support import read_run, small_model, sqnr
 from tests.training.stepping import batch, make_stepper, take_steps
 

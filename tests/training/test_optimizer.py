@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from fp8cli.training.optimizer import AdamW
+from fp8cli.training.optim.adamw import AdamW
 
 
 def parameter(values, dtype):

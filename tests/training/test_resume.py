@@ -14,9 +14,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
-from fp8cli.checkpoints.lock import locked
-from fp8cli.training import checkpoint, loop
-from fp8cli.training.step import Stepper
+from fp8cli.hf.folder.lock import locked
+from fp8cli.training import loop
+from fp8cli.training.checkpoint import state as checkpoint
+from fp8cli.training.step.stepper import Stepper
 from tests.launching import FP8, launch
 from tests.support import TEMPLATE, course, read_run, save_folder, small_model, snapshot, write_jsonl
 
@@ -318,10 +319,10 @@ def test_a_full_disk_at_the_final_save_costs_no_step(fp8, fails, train, tmp_path
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch:
-        patch.setattr("fp8cli.training.output.write_companions", fill)
+        patch.setattr("fp8cli.training.output.result.write_companions", fill)
         patch.setattr(tempfile, "tempdir", str(tmp_path))
         if room == "in the temporary folder":
-            patch.setattr("fp8cli.training.checkpoint_folder.sync", lambda path: path.parts[0] == "run" and fill())
+            patch.setattr("fp8cli.training.checkpoint.folder.sync", lambda path: path.parts[0] == "run" and fill())
         message = fails(*command, "-o", "run")
     assert "No space left" in message and "without training again" in message
     assert message.endswith("fp8 train --resume -o run") and not list(tmp_path.glob("run/.saving-*"))

@@ -5,11 +5,11 @@ import torch
 
 import fp8cli
 from fp8cli import Fp8Error
-from fp8cli.kernels import stacked
-from fp8cli.training import step as step_module
-from fp8cli.training.loss import CausalLoss
-from fp8cli.training.packing import set_up_packing
-from fp8cli.training.replay import Slots
+from fp8cli.kernels.cast import stacked
+from fp8cli.training.batching.packing import set_up_packing
+from fp8cli.training.step import stepper as step_module
+from fp8cli.training.step.cuda_graph import Slots
+from fp8cli.training.step.loss import CausalLoss
 from tests.support import LLAMA_8B, meta_model, small_model, sqnr
 from tests.training.stepping import batch, make_stepper, take_steps
 

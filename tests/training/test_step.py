@@ -12,9 +12,9 @@ from torch._dynamo.utils import counters
 
 from fp8cli import Fp8Error
 from fp8cli.data.examples import Sample
-from fp8cli.training.batches import make_batch
-from fp8cli.training.loss import CausalLoss
-from fp8cli.training.packing import Packing, set_up_packing
+from fp8cli.training.batching.batches import make_batch
+from fp8cli.training.batching.packing import Packing, set_up_packing
+from fp8cli.training.step.loss import CausalLoss
 from tests.support import small_model, small_moe, sqnr
 from tests.training.stepping import make_stepper, take_steps
 

@@ -10,7 +10,7 @@ from tokenizers import processors
 from transformers import AutoModelForSeq2SeqLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from fp8cli.data.examples import Sample
-from fp8cli.training.masking import Masker
+from fp8cli.training.batching.masking import Masker
 from tests.support import SENTENCES, byte_tokenizer, read_run, write_jsonl, write_records
 
 REVIEWS = [

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 
 from fp8cli.float8.ops import define_op
 from fp8cli.float8.probe import apart_from_the_caller
-from fp8cli.kernels import weighted_swiglu as twins
 from fp8cli.kernels.dispatch import kernels_for
+from fp8cli.kernels.moe import weighted_swiglu as twins
 
 _CPU = torch.device("cpu")
 

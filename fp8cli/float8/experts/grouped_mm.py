@@ -18,10 +18,10 @@ from fp8cli.float8.scaled_mm import FAST_ACCUMULATION_LIMIT, scaled_product
 from fp8cli.float8.spec import Format, Spec, is_emulated
 from fp8cli.hardware.archs import MULTIPLE, arch_named
 from fp8cli.hardware.scalings import MOST_GROUPS
-from fp8cli.kernels import grouped
 from fp8cli.kernels.dispatch import kernels_for
-from fp8cli.kernels.grouped import Groups
 from fp8cli.kernels.layouts import MX_BLOCK, Operand, scale_shape
+from fp8cli.kernels.moe import grouped
+from fp8cli.kernels.moe.grouped import Groups
 
 
 def grouped_product(

@@ -13,8 +13,8 @@ from fp8cli.float8.experts.projection import project
 from fp8cli.float8.experts.routing import route
 from fp8cli.float8.linear import Float8Layer
 from fp8cli.float8.spec import Spec, is_emulated
-from fp8cli.kernels.grouped import BAND
-from fp8cli.planning.experts import projection_names
+from fp8cli.kernels.moe.grouped import BAND
+from fp8cli.model.experts import projection_names
 
 IMPLEMENTATION = "fp8cli"
 

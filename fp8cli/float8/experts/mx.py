@@ -8,9 +8,9 @@ import torch.nn.functional as F
 
 from fp8cli.float8.operands import cast_operands
 from fp8cli.float8.spec import Format, Spec
-from fp8cli.kernels import grouped
-from fp8cli.kernels.grouped import BAND, Groups
 from fp8cli.kernels.layouts import MX_BLOCK, Cast, Layouts, Operand, padded, scale_shape
+from fp8cli.kernels.moe import grouped
+from fp8cli.kernels.moe.grouped import BAND, Groups
 
 _TILE_BYTES = BAND * BAND // MX_BLOCK
 

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from fp8cli.float8.experts import mx
+from fp8cli.float8.observers import tell_watchers
 from fp8cli.float8.operands import require_arch
 from fp8cli.float8.ops import define_op
 from fp8cli.float8.spec import Format, Spec, is_emulated
-from fp8cli.float8.watching import tell_watchers
-from fp8cli.kernels import grouped
 from fp8cli.kernels.dispatch import kernels_for
-from fp8cli.kernels.grouped import Groups
 from fp8cli.kernels.layouts import Layouts
+from fp8cli.kernels.moe import grouped
+from fp8cli.kernels.moe.grouped import Groups
 
 # Data and its scales. Without scales it is in high precision, and not padded.
 GroupedOperand = tuple[torch.Tensor, torch.Tensor | None]

@@ -6,9 +6,9 @@ import torch
 
 from fp8cli.float8.experts.grouped_mm import grouped_product
 from fp8cli.float8.experts.operands import GroupedOperand, Wanted, grouped_operands
-from fp8cli.float8.products import Call, describe_call
+from fp8cli.float8.linear_gemms import Call, describe_call
 from fp8cli.float8.spec import Spec
-from fp8cli.kernels.grouped import Groups
+from fp8cli.kernels.moe.grouped import Groups
 
 
 def project(

@@ -3,7 +3,7 @@
 import torch
 
 from fp8cli.float8.ops import define_op
-from fp8cli.kernels.grouped import BAND, Groups
+from fp8cli.kernels.moe.grouped import BAND, Groups
 
 
 def route(choices: torch.Tensor, experts: int) -> Groups:

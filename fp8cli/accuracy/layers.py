@@ -1,0 +1,187 @@
+"""What each recipe would do to each layer alone, from the exact model's own inputs and gradients.
+
+A layer's KL is estimated to second order. With labels drawn from the model's own predictions, and g the gradient of
+their loss at the layer's output, an error e in that output costs E[(g . e)^2] / 2. One backward pass gives g for all.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from fp8cli.accuracy.compare import Reference
+from fp8cli.accuracy.inputs import Subject
+from fp8cli.float8 import amax_history as past
+from fp8cli.float8.experts.layer import experts_product
+from fp8cli.float8.operands import Operand, cast_operands
+from fp8cli.float8.scaled_mm import scaled_product
+from fp8cli.float8.spec import Spec, make_spec
+from fp8cli.model.experts import is_in_registry, weights_of
+from fp8cli.plans.recipes import Product, Products
+
+
+@dataclass
+class Underflow:
+    """Of the values that were not zero, those that float8 rounds to zero."""
+
+    before: int = 0
+    after: int = 0
+
+    def add(self, x: torch.Tensor, operand: Operand) -> None:
+        self.before += int(x.count_nonzero())
+        self.after += int((operand[0].view(torch.uint8) & 0x7F).count_nonzero())
+
+    @property
+    def share(self) -> float:
+        return 1 - self.after / self.before if self.before else 0.0
+
+
+@dataclass
+class ForwardError:
+    input: Underflow
+    weight: Underflow
+    signal: float = 0.0
+    noise: float = 0.0
+    kl: float = 0.0
+
+    @property
+    def sqnr_db(self) -> float:
+        if not self.noise:
+            return math.inf
+        return -math.inf if not self.signal else 10 * math.log10(self.signal / self.noise)
+
+
+class LayerErrors:
+    """One layer's sums, for each forward product and each format of its output's gradient."""
+
+    def __init__(self, module: nn.Module, tried: Iterable[Products], arch: str, emulated: bool) -> None:
+        self.module: Any = module
+        self._arch, self._emulated = arch, emulated
+        forwards, backwards = ({x for x in column if x} for column in zip(*map(_measured_products, tried), strict=True))
+        self.forward = {product: ForwardError(Underflow(), Underflow()) for product in forwards}
+        self.gradient = {product: Underflow() for product in backwards}
+        self.is_reached = False
+        self._histories: dict[tuple[bool, Product], torch.Tensor] = {}
+
+    def gradient_underflow(self, products: Products) -> float | None:
+        backward = _measured_products(products)[1]
+        return self.gradient[backward].share if backward else None
+
+    def add_gradient(self, dy: torch.Tensor) -> None:
+        self.is_reached = True
+        for product, underflow in self.gradient.items():
+            spec, history = self._spec(product, is_forward=False, device=dy.device)
+            assert spec.forward
+            dy8, _, seen = cast_operands(dy, spec, spec.forward[0], None, past.of(history, past.GRADIENT))
+            assert dy8
+            past.remember(history, (None, None, seen))
+            underflow.add(dy, dy8)
+
+    def add_forward(self, inputs: Sequence[torch.Tensor], g: torch.Tensor, tokens: int) -> None:
+        """`g` is the gradient for the drawn labels, of which there are `tokens` in all the batches."""
+        module, is_experts = self.module, is_in_registry(self.module)
+        is_transposed = module.is_transposed if is_experts else isinstance(module, Conv1D)
+        weights = [(x.mT if is_transposed else x).detach().flatten(0, -2).contiguous() for x in weights_of(module)]
+        x, *routing = inputs
+        x = x.to(weights[0].dtype)
+        exact = (module.forward(x, *routing) if is_experts else F.linear(x, weights[0])).float()
+        for product, error in self.forward.items():
+            spec, history = self._spec(product, is_forward=True, device=x.device)
+            assert spec.forward
+            x8, _, x_seen = cast_operands(x, spec, spec.forward[0], None, past.of(history, past.INPUT))
+            assert x8
+            error.input.add(x, x8)
+            for weight in weights:
+                w8, _, w_seen = cast_operands(
+                    weight, spec, spec.forward[1], None, past.of(history, past.WEIGHT), is_weight=True
+                )
+                assert w8
+                error.weight.add(weight, w8)
+            past.remember(history, (x_seen, w_seen, None))
+            if is_experts:
+                out = experts_product(module, spec, x, *routing)
+            else:
+                assert w8
+                out = scaled_product(x8, w8, spec.forward, spec, len(x), x.dtype, None, spec.fast_accumulation)
+            difference = out[:, : exact.shape[1]].float() - exact
+            error.signal += exact.square().sum().item()
+            error.noise += difference.square().sum().item()
+            error.kl += difference.mul_(g).sum(1).square().sum().item() / 2 / tokens
+
+    def _spec(self, product: Product, is_forward: bool, device: torch.device) -> tuple[Spec, torch.Tensor | None]:
+        spec, key = make_spec(self._arch, self._emulated, Products(product)), (is_forward, product)
+        if spec.is_delayed and key not in self._histories:
+            self._histories[key] = past.placed(None, device, self._emulated)
+        return spec, self._histories.get(key)
+
+
+def measure_layers(
+    subject: Subject, tried: Mapping[str, Iterable[Products]]
+) -> tuple[Reference, dict[str, LayerErrors]]:
+    """`tried` has the products to try for each layer. The same passes make the exact model's reference."""
+    model, target = subject.model, subject.job.request.target
+    errors = {
+        name: LayerErrors(model.get_submodule(name), products, target.arch.name, target.emulated)
+        for name, products in tried.items()
+    }
+    reference, taps = Reference(subject, subject.batches), _Taps(model.device)
+    generator = torch.Generator(model.device).manual_seed(subject.job.config.seed)
+    with contextlib.ExitStack() as hooks:
+        for layer in errors.values():
+            hooks.enter_context(taps.attach(layer))
+        for batch in subject.batches:
+            logits, targets, _ = subject.loss.predict(batch)
+            loss = reference.add(logits, targets)
+            drawn = torch.multinomial(logits.detach().float().softmax(1), 1, generator=generator)[:, 0]
+            taps.on_gradient = lambda layer, inputs, g: layer.add_forward(inputs, g, reference.labelled)
+            drawn_loss = F.cross_entropy(logits.float(), drawn, reduction="sum")
+            torch.autograd.grad(drawn_loss, taps.anchor, retain_graph=True, allow_unused=True)
+            taps.on_gradient = lambda layer, _, dy: layer.add_gradient(dy)
+            loss.backward()
+    reference.take_gradients()
+    return reference, errors
+
+
+def _measured_products(products: Products) -> tuple[Product | None, Product | None]:
+    return products.forward, products.grad_input or products.grad_weight
+
+
+class _Taps:
+    """Calls `on_gradient` with each layer's inputs and its output's gradient, as [tokens, features]."""
+
+    def __init__(self, device: torch.device) -> None:
+        # Every tap depends on it, so its gradient takes a backward pass through them all, and through no weight.
+        self.anchor = torch.zeros((), device=device, requires_grad=True)
+        self.on_gradient: Callable[[LayerErrors, Sequence[torch.Tensor], torch.Tensor], None]
+
+    def attach(self, layer: LayerErrors) -> Any:
+        def tap(_module: nn.Module, args: Any, kwargs: Any, y: torch.Tensor) -> torch.Tensor:
+            if not y.numel():
+                return y
+            inputs = [x.detach().reshape(-1, x.shape[-1]) for x in (*args, *kwargs.values())]
+            return _Tap.apply(y, self.anchor, functools.partial(self._pass_on, layer), *inputs)
+
+        return layer.module.register_forward_hook(tap, with_kwargs=True)
+
+    def _pass_on(self, layer: LayerErrors, inputs: Sequence[torch.Tensor], gradient: torch.Tensor) -> None:
+        self.on_gradient(layer, inputs, gradient.reshape(len(inputs[0]), -1))
+
+
+class _Tap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, y: torch.Tensor, _anchor: torch.Tensor, call: Any, *inputs: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(*inputs)
+        ctx.call = call
+        return y.clone()  # the model may change it in place
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        ctx.call(ctx.saved_tensors, gradient)
+        return gradient, *[None] * (len(ctx.needs_input_grad) - 1)

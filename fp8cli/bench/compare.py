@@ -1,0 +1,113 @@
+"""Runs the contenders one after another on one workload."""
+
+import contextlib
+import importlib.util
+import logging
+import multiprocessing
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import torch
+
+from fp8cli.bench.measure import Job, is_preset, load_libraries, measure
+from fp8cli.bench.workloads import CONTENDERS, PRESETS
+from fp8cli.errors import Fp8Error, UsageError, first_line, suggest
+from fp8cli.hf.tasks import own_task
+from fp8cli.limits import MOST_BENCH_TOKENS
+from fp8cli.planner.planner import Request, settle
+from fp8cli.settings import read_settings
+from fp8cli.training.config import StepConfig
+from fp8cli.training.lora import require_peft
+from fp8cli.training.output.record import versions
+from fp8cli.training.step.planning import is_compiled, plan_for_training, sequence_length
+
+log = logging.getLogger(__name__)
+
+SCHEMA = 1
+
+
+def make_job(model: str, step_flags: Mapping[str, Any], planning: Mapping[str, Any], steps: int) -> Job:
+    defaults = PRESETS[model].step if is_preset(model) else {}
+    return Job(model, StepConfig(**{**defaults, **read_settings(StepConfig, step_flags)}), dict(planning), steps)
+
+
+def compare(
+    model: str, step_flags: Mapping[str, Any], planning: Mapping[str, Any], steps: int, only: Sequence[str]
+) -> dict[str, Any]:
+    job = make_job(model, step_flags, planning, steps)
+    config = job.config
+    request = settle(planning, "train", model)
+    target = request.target
+    names = _contenders(only, is_compiled(config, target), request)
+    outline = job.build("meta", torch.bfloat16)
+    if own_task(outline) != "causal":
+        raise Fp8Error(f"fp8 bench takes causal language models, and this is a {type(outline).__name__}. Name another.")
+    if steps * config.rows_per_step * sequence_length(outline, config) > MOST_BENCH_TOKENS:
+        raise UsageError(
+            f"These steps would hold more than the limit of {MOST_BENCH_TOKENS:,} tokens. "
+            "Lower --steps, --grad-accum, --batch-size or --seq-len."
+        )
+    if config.lora:
+        require_peft()
+    plan = plan_for_training(outline, request, config)
+
+    results = []
+    with contextlib.ExitStack() as stack:
+        spawn = multiprocessing.get_context("spawn")
+        workers = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in names]
+        # All of them import at once, and are idle before anything is timed.
+        for loading in [worker.submit(load_libraries) for worker in workers]:
+            loading.result()
+        for name, worker in zip(names, workers, strict=True):
+            log.info("Timing %s: %s.", name, CONTENDERS[name])
+            try:
+                result = worker.submit(measure, job, name).result()
+                if "step_ms" in result:  # at once, so that a run which is stopped keeps what it has
+                    memory = f", {result['peak_memory_gib']} GiB" if result["peak_memory_gib"] else ""
+                    log.info("%s: %.1f ms a step%s.", name, result["step_ms"], memory)
+            except Exception as error:  # one contender's failure must not cost the others' figures
+                log.debug("%s failed", name, exc_info=True)
+                result = {"error": first_line(error)}
+            results.append({"name": name, **result})
+            worker.shutdown()
+    return {
+        "schema": SCHEMA,
+        "model": model,
+        "device": target.gpu.name if target.gpu else "cpu",
+        "arch": plan.arch,
+        "emulated": plan.emulated,
+        "recipe": plan.recipe,
+        "versions": versions("torchao", *["peft"] * bool(config.lora)),
+        "batch_size": config.batch_size,
+        "seq_len": sequence_length(outline, config),
+        "grad_accum": config.micro_batches,
+        "lora": config.lora,
+        "clip": config.clip,
+        "activation_checkpointing": config.activation_checkpointing,
+        "recompute_mlp": config.recompute_mlp,
+        "optimizer": config.optimizer,
+        "lora_base": config.lora_base,
+        "steps": steps,
+        "predicted_speedup": plan.predicted_speedup,
+        "predicted_memory_gib": plan.prediction.memory_gib,
+        "results": results,
+    }
+
+
+def _contenders(only: Sequence[str], compiled: bool, request: Request) -> list[str]:
+    has_torchao = importlib.util.find_spec("torchao") is not None
+    for name in only:
+        if name not in CONTENDERS:
+            raise UsageError(f"--only '{name}' is no contender. {suggest(name, CONTENDERS)}")
+        if name.startswith("torchao") and not has_torchao:
+            raise Fp8Error(f"--only {name} needs torchao. Run: pip install torchao")
+    wanted = set(only) or {"bf16-eager", "fp8-bf16", "fp8"}
+    if compiled and not only:
+        wanted |= {"bf16-compiled", "fp8-eager"}
+        if has_torchao:
+            peer = "torchao-rowwise" if request.recipe.name == "rowwise" else "torchao"
+            wanted |= {peer, f"{peer}-head"} if request.options.head == "fp8" else {peer}
+        else:
+            log.info("torchao is not installed, so it is not timed.")
+    return [name for name in CONTENDERS if name in wanted]

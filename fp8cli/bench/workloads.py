@@ -1,0 +1,79 @@
+"""Named model shapes and batches, so that a benchmark needs no download. Imports no torch."""
+
+from typing import Any, NamedTuple
+
+from fp8cli.plans.recipes import RECIPES
+
+
+class Preset(NamedTuple):
+    config: dict[str, Any]
+    step: dict[str, int]
+
+
+_LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+}
+
+PRESETS = {
+    # Llama-3-8B's widths, with 8 of its 32 layers.
+    "8b-8": Preset(
+        {**_LLAMA, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 8},
+        {"batch_size": 4, "seq_len": 2048},
+    ),
+    # Llama-3.2-1B.
+    "1b": Preset(
+        {
+            **_LLAMA,
+            "hidden_size": 2048,
+            "intermediate_size": 8192,
+            "num_hidden_layers": 16,
+            "tie_word_embeddings": True,
+        },
+        {"batch_size": 4, "seq_len": 2048},
+    ),
+    # Qwen2.5-1.5B.
+    "qwen-1.5b": Preset(
+        {
+            "model_type": "qwen2",
+            "vocab_size": 151936,
+            "hidden_size": 1536,
+            "intermediate_size": 8960,
+            "num_hidden_layers": 28,
+            "num_attention_heads": 12,
+            "num_key_value_heads": 2,
+            "tie_word_embeddings": True,
+        },
+        {"batch_size": 16, "seq_len": 1024, "grad_accum": 4},
+    ),
+    # Mixtral-8x7B's widths, with 2 of its 32 layers.
+    "mixtral-2": Preset({"model_type": "mixtral", "num_hidden_layers": 2}, {"batch_size": 8, "seq_len": 2048}),
+    # Qwen3-30B-A3B's widths, with 4 of its 48 layers.
+    "qwen3-moe-4": Preset(
+        {"model_type": "qwen3_moe", "num_hidden_layers": 4, "head_dim": 128, "norm_topk_prob": True},
+        {"batch_size": 8, "seq_len": 2048},
+    ),
+}
+
+# What `fp8 bench` can time, in the order in which it does.
+CONTENDERS = {
+    "bf16-eager": "stock transformers with fused AdamW",
+    "bf16-compiled": "the same, with each block compiled, and the head compiled with its loss",
+    "bf16-looped-experts": "bf16-compiled with transformers' eager experts, in place of its grouped ones",
+    "torchao": "bf16-compiled with torchao's tensorwise float8, head in bf16",
+    "torchao-head": "torchao with the head in float8 too",
+    "torchao-rowwise": "bf16-compiled with torchao's rowwise float8, head in bf16",
+    "torchao-rowwise-head": "torchao-rowwise with the head in float8 too",
+    **{f"fp8-{recipe}": f"fp8 train --recipe {recipe}" for recipe in ("bf16", *RECIPES)},
+    "fp8-head": "fp8 train --head fp8",
+    "fp8-all": "fp8 train --layers all",
+    "fp8-bf16-experts": "fp8 train --exclude '*experts*'",
+    "fp8-recompute-mlp": "fp8 train --recompute-mlp",
+    "fp8-unfused": "fp8 train --no-fuse",
+    "fp8-eager": "fp8 train --no-compile",
+    "fp8-packed": "fp8 train on rows packed with samples of random lengths",
+    "fp8": "fp8 train",
+}

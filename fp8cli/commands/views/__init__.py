@@ -1,0 +1,1 @@
+"""Renders the commands' results in the terminal."""

@@ -1,0 +1,94 @@
+"""Shows a plan: the verdict, the layers with repeated blocks folded, and what to run next."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fp8cli.commands.options import as_argument, as_words
+from fp8cli.commands.output import show, show_table
+from fp8cli.hardware.archs import CARDS
+from fp8cli.model.names import fold_repeats
+from fp8cli.planner.choose import WORTHWHILE
+from fp8cli.planner.cost import CALIBRATED_CARDS
+from fp8cli.planner.planner import why_no_float8
+from fp8cli.plans.parallel import Footprint
+from fp8cli.plans.plan import LayerPlan, Plan
+
+
+def show_plan(model: str, plan: Plan, with_fewest: bool = False) -> None:
+    prediction, options = plan.prediction, plan.options
+    if plan.recipe != "bf16" and not plan.float8_layers:
+        show(f"{why_no_float8(plan)}.\n", "bold yellow")
+    elif plan.recipe != "bf16" and prediction.float8_gain < WORTHWHILE:
+        show(
+            f"Float8 will not pay for this model on {plan.card} at {options.tokens} tokens a batch: "
+            f"this plan is predicted at {prediction.float8_gain:.2f}x the speed of bf16.\n",
+            "bold yellow",
+        )
+    recipe = plan.recipe if plan.recipe == "bf16" else "{}, {forward} and {gradient}".format(plan.recipe, **plan.dtypes)
+    show(f"{model} on {plan.arch} ({plan.card}): {recipe}", "bold")
+    if plan.emulated and plan.recipe != "bf16":
+        show(f"This machine has no {plan.arch} GPU in use: float8 would be emulated here, with none of its speed.")
+        if options.arch == "auto":
+            show("To choose the layers that get faster on a card, name it: --arch h100.")
+    show()
+    show_table(("layer", "in", "out", "fits", "action", "why"), _folded_rows(plan.layers), numeric=("in", "out"))
+    show()
+    _show_estimates(plan, with_fewest)
+
+
+def _show_estimates(plan: Plan, with_fewest: bool) -> None:
+    prediction, options, card = plan.prediction, plan.options, CARDS[plan.card]
+    workload = [f"{options.tokens} tokens a batch", "compiled" if options.compile else "eager"]
+    workload += [f"LoRA rank {options.lora}"] * bool(options.lora)
+    workload += ["activation checkpointing"] * options.activation_checkpointing
+    workload += ["MLPs recomputed"] * options.recompute_mlp + ["8-bit AdamW"] * (options.optimizer == "adamw-8bit")
+    workload += ["float8 base"] * (options.lora_base == "fp8")
+    speed = f"{plan.predicted_speedup:.2f}x compiled bf16"
+    if not options.compile:
+        speed += f", {prediction.float8_gain:.2f}x eager bf16"
+    each = " a GPU" * (not prediction.footprint.spread.is_single)
+    memory = f"{prediction.memory_gib:.1f} GiB{each}, against {prediction.bf16_memory_gib:.1f} in bf16 (estimate)"
+    if prediction.memory_gib > card.memory_gb:
+        memory += f"; more than the card's {card.memory_gb:g} GB"
+    show(f"Coverage  {plan.coverage:.1%} of linear FLOPs, in {len(plan.float8_layers)} of {len(plan.layers)} layers")
+    if prediction.fused_blocks:
+        show(f"Fused     {prediction.fused_blocks} blocks{'' if plan.fuses else ', on a GPU'}")
+    show(f"Speed     {speed} (estimate for {plan.card}: {', '.join(workload)})")
+    if plan.float8_layers and prediction.is_replayed and prediction.waits_for_host:
+        own = f"Float8's own gain is {prediction.float8_gain:.2f}x"
+        show(f"          That needs fp8 train, which replays its steps. {own}.")
+    if prediction.footprint.traffic_gib:
+        show("          That is one GPU's own work. Waiting for the others is not counted.")
+    show(f"Memory    {memory}")
+    _show_spread(prediction.footprint, plan.card, with_fewest)
+    if plan.card not in CALIBRATED_CARDS:
+        show(f"          These estimates go by {plan.card}'s datasheet, and are not calibrated on that card.")
+
+
+def _show_spread(footprint: Footprint, card: str, with_fewest: bool) -> None:
+    if footprint.host_gib:
+        show(f"          Each process also pins {footprint.host_gib:.1f} GiB of host memory.")
+    if not footprint.spread.is_single:
+        show(f"Strategy  {footprint}")
+    if footprint.traffic_gib:
+        show(f"Traffic   {footprint.traffic_gib:.1f} GiB sent by each GPU in a step (calculated)")
+    if footprint.fewest_gpus is None:
+        show(
+            f"Fewest    No number of {card} GPUs is enough. Shrink the micro-batch, or add --activation-checkpointing."
+        )
+    elif with_fewest or footprint.fewest_gpus > 1 or not footprint.spread.is_single:
+        show(f"Fewest    {footprint.fewest_gpus} {card} GPU{'s' * (footprint.fewest_gpus > 1)} for this workload")
+
+
+def show_next(model: str, flags: Mapping[str, Any]) -> None:
+    words = ["fp8", "train", as_argument(model), "--data", "DATA.jsonl"]
+    show(f"Next      {shlex.join(words + as_words(flags))}")
+
+
+def _folded_rows(layers: Sequence[LayerPlan]) -> list[tuple[object, ...]]:
+    rows = (
+        (layer.name, (layer.in_features, layer.out_features, "yes" if layer.fits else "no", layer.action, layer.reason))
+        for layer in layers
+    )
+    return [(name, *facts) for name, facts in fold_repeats(rows)]

@@ -1,0 +1,54 @@
+"""What a finished run shows: its loss curve and a short summary."""
+
+import datetime
+import shlex
+import statistics
+from collections.abc import Sequence
+
+from fp8cli.commands.output import show, stdout
+from fp8cli.training.output.run_folder import RunFolder
+
+_COLUMNS, _ROWS = 60, 8
+
+
+def show_run(folder: RunFolder) -> None:
+    record, losses, speeds, tokens, seconds = folder.record, [], [], 0.0, 0.0
+    for line in folder.metrics():
+        losses.append(line["loss"])
+        speeds.append(line["tokens_per_second"])
+        tokens += line["tokens"]
+        seconds += line["tokens"] / max(line["tokens_per_second"], 0.1)
+    if losses:
+        for row in loss_curve(losses, "•" if stdout.encoding.startswith("utf") else "*"):
+            show(row)
+        show(f"Training loss: {losses[0]:.4f} at the first step, {losses[-1]:.4f} at the last")
+        time, speed = datetime.timedelta(seconds=round(seconds)), statistics.median(speeds)
+        show(f"Steps: {len(losses):,}, with {tokens:,.0f} tokens in {time}; median {speed:,.0f} tokens/s")
+    for name, style in (("loss", ".4f"), ("accuracy", ".1%")):
+        if f"eval_{name}" in record:
+            before, after = (record.get(f"{prefix}_{name}") for prefix in ("initial_eval", "eval"))
+            show(f"Held-out {name}: {float('nan') if before is None else before:{style}} before, {after:{style}} after")
+    if record["data"]["dropped"] or record["data"]["truncated"]:
+        show("Records: {dropped:,} dropped and {truncated:,} truncated, of {records:,}".format(**record["data"]))
+    if kept := folder.checkpoints.steps():
+        show(f"Checkpoints: {len(kept)} in {folder.checkpoints.path}, which the finished run does not need")
+    show(f"To serve it: {shlex.join(['fp8', 'export', str(folder.path), '-o', 'DIR', '--format', 'fp8-dynamic'])}")
+    how = f"{record['fp8_layers']} layers in float8 ({record['arch']}{', emulated' if record['emulated'] else ''})"
+    result = "adapter" if record["config"]["lora"] else "model"
+    show(f"Trained with {how if record['fp8_layers'] else 'no float8'}. The {result} is in {folder.path}")
+
+
+def loss_curve(losses: Sequence[float], dot: str) -> list[str]:
+    """Each column is the mean of its steps. A short run's steps are spread over several columns."""
+    count = len(losses)
+    if count < 2:
+        return []
+    edges = [column * count // _COLUMNS for column in range(_COLUMNS + 1)]
+    means = [statistics.fmean(losses[edges[at] : max(edges[at + 1], edges[at] + 1)]) for at in range(_COLUMNS)]
+    low, high = min(means), max(means)
+    levels = [round((mean - low) / (high - low or 1) * (_ROWS - 1)) for mean in means]
+    lines = []
+    for row in reversed(range(_ROWS)):
+        label = {0: f"{low:.4g}", _ROWS - 1: f"{high:.4g}"}.get(row, "")
+        lines.append(f"{label:>9} |{''.join(dot if level == row else ' ' for level in levels)}".rstrip())
+    return [*lines, f"{'loss':>9} +{'-' * _COLUMNS}", f"{'step':>9}  1{count:>{_COLUMNS - 1},}"]

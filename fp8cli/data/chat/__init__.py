@@ -1,0 +1,1 @@
+"""Renders chats through a template, and finds the answers to learn."""

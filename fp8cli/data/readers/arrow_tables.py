@@ -1,0 +1,107 @@
+"""Reads Parquet files and Hub datasets, whose rows both come from Arrow."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from fp8cli.data.layouts import Layouts
+from fp8cli.data.readers.records import Record, column_name, past_limit, too_compressed, too_large
+from fp8cli.errors import Fp8Error, first_line
+from fp8cli.extras import require_extra
+from fp8cli.limits import DEEPEST_NESTING, LARGEST_RECORD, MB, MOST_VALUES, TOO_DEEP, TOO_MANY_VALUES, expands_too_far
+
+_ROWS_AT_ONCE = 64
+_LARGEST_AT_ONCE = 4 * MB  # bytes of a row, if many are read at once
+_REPETITIVE = 20  # Ordinary text does not shrink this many times.
+_VALUE_BYTES = 8
+_READ_BYTES = 2**20  # without a buffer, a whole row group is read at once, and that may be the whole file
+
+
+def read_parquet(path: Path, layouts: Layouts) -> Iterator[Record]:
+    require_extra("pyarrow", "datasets", f"Reading {path}")
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=_READ_BYTES, pre_buffer=False) as file:
+            names = file.schema_arrow.names
+            used = [name for name in names if layouts.may_use(column_name(name))]
+            columns = used if layouts.recognises(names) else None
+            batches = file.iter_batches(_rows_at_once(path, file.metadata, columns or names), columns=columns)
+            yield from _records(str(path), (row for batch in batches for row in batch.to_pylist()))
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        raise Fp8Error(f"Cannot read {path} as Parquet: {first_line(error)}. Check that the file is whole.") from error
+
+
+def _rows_at_once(path: Path, metadata: Any, columns: list[str]) -> int:
+    """Check the sizes in a Parquet file's footer, since Arrow inflates a whole page before a row can be measured."""
+    rows, prefixes = _ROWS_AT_ONCE, tuple(f"{name}." for name in columns)
+    used = [at for at in range(metadata.num_columns) if f"{metadata.schema.column(at).path}.".startswith(prefixes)]
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        for chunk in map(group.column, used):
+            place = f"{path}, column '{chunk.path_in_schema[:40]}'"
+            if chunk.num_values > MOST_VALUES * max(group.num_rows, 1):
+                raise past_limit(place, TOO_MANY_VALUES)
+            # The stated size leaves out the items of a list that run-length encoding has folded.
+            expanded = chunk.total_uncompressed_size + _VALUE_BYTES * (chunk.num_values - group.num_rows)
+            if expands_too_far(chunk.total_compressed_size, expanded):
+                raise too_compressed(place, "write it with smaller row groups")
+            # A dictionary holds a long cell once, however many rows have it.
+            if expanded > max(_LARGEST_AT_ONCE, _REPETITIVE * chunk.total_compressed_size):
+                rows = 1
+    return rows
+
+
+def read_hub(spec: str, held_out: bool) -> Iterator[Record]:
+    """`spec` is NAME, NAME:SPLIT or NAME:SUBSET:SPLIT. The rows are streamed."""
+    require_extra("datasets", "datasets", f"{spec} is no file or folder, and reading it from the Hub")
+    import datasets
+
+    name, *rest = spec.split(":", 2)
+    wanted = rest[-1:] or (["validation", "test"] if held_out else ["train"])
+    try:
+        splits = datasets.load_dataset(name, rest[0] if rest[1:] else None, streaming=True)
+        split = next((split for split in wanted if split in splits), None)
+        if split is None:
+            raise Fp8Error(f"{name} has no split '{wanted[0]}', only {', '.join(splits)}. Name one: {name}:SPLIT.")
+        yield from _records(f"{name} ({split})", splits[split])
+    except Fp8Error:
+        raise
+    except Exception as error:
+        raise Fp8Error(
+            f"{spec} is no file or folder, and could not be read from the Hub ({first_line(error)}). "
+            "Check the name, which is NAME, NAME:SPLIT or NAME:SUBSET:SPLIT, and your access."
+        ) from error
+
+
+def _records(source: str, rows: Iterable[dict[str, Any]]) -> Iterator[Record]:
+    for number, row in enumerate(rows, start=1):
+        place = f"{source}, row {number}"
+        _check_size(place, row)
+        # A null is an empty cell.
+        yield Record(place, {name: "" if value is None else _without_nulls(value) for name, value in row.items()})
+
+
+def _check_size(place: str, row: dict[str, Any]) -> None:
+    level, values, characters = list(row.values()), 0, 0
+    for _ in range(DEEPEST_NESTING):
+        values += len(level)
+        if values > MOST_VALUES:
+            raise past_limit(place, TOO_MANY_VALUES)
+        characters += sum(len(value) for value in level if isinstance(value, str))
+        if characters > LARGEST_RECORD:
+            raise too_large(place)
+        nested = [
+            value.values() if isinstance(value, dict) else value for value in level if isinstance(value, dict | list)
+        ]
+        if not nested:
+            return
+        level = list(itertools.chain.from_iterable(nested))
+    raise past_limit(place, TOO_DEEP)
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each struct the fields of all the others in its column, as nulls."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,194 @@
+"""Has FSDP2 gather weights in float8: a byte each, with no scales beside them, as every rank knows all the maxima.
+
+A weight is packed as the pass at hand will cast it, and unpacked into an ordinary tensor. So layers, fused blocks and
+compiled graphs need not know, and their products read the values that they would have read without this.
+"""
+
+import contextlib
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from fp8cli.compat.fsdp import fsdp_states, is_shard, local_part, rows_of_shard
+from fp8cli.errors import first_and_count
+from fp8cli.fusion.block import FusedBlock
+from fp8cli.fusion.structure import parts_of
+from fp8cli.kernels.cast import transport
+from fp8cli.kernels.dispatch import kernels_for
+from fp8cli.model.blocks import tied_parameters, why_gathered_plain
+from fp8cli.model.experts import weights_of
+from fp8cli.plans.plan import LayerPlan, Plan
+from fp8cli.plans.recipes import Product
+
+log = logging.getLogger(__name__)
+
+
+class _Packing(NamedTuple):
+    maxima: torch.Tensor  # [R, 1], [1, C] or [1, 1]
+    dtype: torch.dtype
+
+
+@dataclass
+class _Route:
+    """One weight [R, C], as it is stored."""
+
+    gather: "Float8Gather"
+    weight: Any
+    own: slice  # this rank's rows
+    row_maxima: torch.Tensor
+    column_maxima: torch.Tensor  # empty, unless a product is scaled by them
+    packings: tuple[_Packing, _Packing]  # for the forward pass, and the backward
+
+
+class _Shard(torch.Tensor):
+    """This rank's rows, with the two methods that FSDP2 looks for. Any operation on it gives a plain tensor."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    route: _Route
+
+    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """An offloaded shard is moved before it is packed."""
+        return _routed(super().to(*args, **kwargs), self.route)
+
+    def fsdp_pre_all_gather(self, mesh: Any, size: torch.Size, _stride: Any, _module: Any, _policy: Any) -> Any:
+        route, rows, padded = self.route, len(self), -(-size[0] // mesh.size())
+        maxima, dtype = packing = route.packings[route.gather.is_backward]
+        data = (self.new_empty if rows == padded else self.new_zeros)((padded, size[1]), dtype=torch.uint8)
+        if rows:
+            own = maxima[route.own] if len(maxima) > 1 else maxima
+            route.gather.kernels.pack(self.detach(), own, data[:rows].view(dtype))
+        return (data,), packing
+
+    def fsdp_post_all_gather(self, gathered: Any, packing: _Packing, dtype: torch.dtype, *, out: Any = None) -> Any:
+        data = gathered[0][: self.route.weight.shape[0]].view(packing.dtype)
+        whole = torch.empty_like(data, dtype=dtype) if out is None else out.data  # autograd must see no change
+        self.route.gather.kernels.unpack(data, packing.maxima, whole)
+        return whole, (whole,)
+
+
+def _routed(rows: torch.Tensor, route: _Route) -> _Shard:
+    shard = rows.as_subclass(_Shard)
+    shard.route = route
+    return shard
+
+
+class Float8Gather:
+    def __init__(self, model: nn.Module, plan: Plan, group: Any, device: torch.device) -> None:
+        """The model is converted and sharded, and no unit is gathered. `group` has one rank for each shard."""
+        self.is_backward, self.routes = False, []
+        self._model, self._group = model, group
+        layers = _layers_to_route(model, plan)
+        together, recomputed = _fused_groups(model, layers)
+        together.sort(key=lambda modules: not any(module.weight.requires_grad for module in modules))
+
+        def column_count(module: Any) -> int:
+            return module.weight.shape[1] * ("columns" in _grains(layers[module]))
+
+        # For each set of layers that share a scale: their rows' maxima, then any of their columns'.
+        sizes = [[*(x.weight.shape[0] for x in modules), *map(column_count, modules)] for modules in together]
+        self._maxima = torch.zeros(sum(map(sum, sizes)), device=device)
+        self._by_set = self._maxima.split(list(map(sum, sizes))) if sizes else ()
+        self._overall = torch.zeros(len(sizes), device=device)
+        self.kernels = kernels_for(transport, self._maxima, plan.emulated)
+        for modules, counts, maxima, overall in zip(together, sizes, self._by_set, self._overall, strict=True):
+            parts = maxima.split(counts)
+            for module, rows, columns in zip(modules, parts, parts[len(modules) :], strict=False):
+                by_grain = {"rows": rows[:, None], "columns": columns[None], "tensor": overall.view(1, 1)}
+                layer = layers[module]
+                forward, backward = (
+                    _Packing(by_grain[grain], getattr(torch, product.dtypes[1]))
+                    for grain, product in zip(_grains(layer), _readers(layer), strict=True)
+                )
+                # A backward pass that repeats the forward one must get the same values again.
+                is_repeated = plan.options.activation_checkpointing or (
+                    plan.options.recompute_mlp and module in recomputed
+                )
+                own = rows_of_shard(len(rows), group.rank(), group.size())
+                packings = (forward, forward if is_repeated else backward)
+                self.routes.append(_Route(self, module.weight, own, rows, columns, packings))
+        for route in self.routes:
+            route.weight._local_tensor = _routed(local_part(route.weight), route)
+        self._stale = self.routes
+        _forget_gathered(model)
+
+    def measure(self) -> None:
+        """Once a step, with one all-reduce for all weights. Frozen ones are measured once."""
+        if not self._stale:
+            return
+        for route in self._stale:
+            route.row_maxima.zero_()
+            if len(route.column_maxima):
+                route.column_maxima.zero_()
+            rows = local_part(route.weight).to(self._maxima.device, non_blocking=True)
+            for dim, out in ((1, route.row_maxima[route.own]), (0, route.column_maxima)):
+                if len(rows) and len(out):
+                    torch.linalg.vector_norm(rows, math.inf, dim, dtype=torch.float32, out=out)
+        dist.all_reduce(self._maxima.nan_to_num_(math.inf, math.inf), dist.ReduceOp.MAX, self._group)
+        torch.stack(torch._foreach_norm(self._by_set, math.inf), out=self._overall)
+        self._stale = [route for route in self.routes if route.weight.requires_grad]
+
+    @contextlib.contextmanager
+    def for_backward(self) -> Iterator[None]:
+        self.is_backward = True
+        try:
+            yield
+        finally:
+            self.is_backward = False
+
+    def remove(self) -> None:
+        for route in self.routes:
+            route.weight._local_tensor = local_part(route.weight)
+        _forget_gathered(self._model)
+
+
+def _layers_to_route(model: nn.Module, plan: Plan) -> dict[Any, LayerPlan]:
+    layers, left, tied = {}, defaultdict(list), tied_parameters(model)
+    for layer in plan.float8_layers:
+        module = model.get_submodule(layer.name)
+        weight = weights_of(module)[0]
+        reason = "it is stacked experts" if layer.kind == "experts" else why_gathered_plain(layer.products)
+        if not is_shard(weight):
+            continue
+        if reason := reason or ("the weight is tied" if id(weight) in tied else None):
+            left[reason].append(layer.name)
+        else:
+            layers[module] = layer
+    log.info("The weights of %d of %d float8 layers are gathered in float8.", len(layers), len(plan.float8_layers))
+    for reason, names in left.items():
+        log.info("Not so for %s: %s.", first_and_count(names), reason)
+    return layers
+
+
+def _fused_groups(model: nn.Module, layers: dict[Any, LayerPlan]) -> tuple[list[list[Any]], set[Any]]:
+    """The layers in sets that share one scale; and those that `--recompute-mlp` runs again."""
+    fused = [parts.groups for x in model.modules() if isinstance(x, FusedBlock) and (parts := parts_of(x))]
+    sets = [group for groups in fused for group in groups if all(module in layers for module in group)]
+    taken = {module for group in sets for module in group}
+    return sets + [[x] for x in layers if x not in taken], {module for groups in fused for module in groups[2]}
+
+
+def _readers(layer: LayerPlan) -> tuple[Product, Product]:
+    forward, grad_input, _ = layer.products
+    assert forward and grad_input
+    return forward, grad_input
+
+
+def _grains(layer: LayerPlan) -> list[str]:
+    """Rowwise, the forward product has a scale for each output, and the backward one for each input."""
+    along = ("columns", "rows") if layer.kind == "conv1d" else ("rows", "columns")
+    return [grain if x.scaling == "rowwise" else "tensor" for grain, x in zip(along, _readers(layer), strict=True)]
+
+
+def _forget_gathered(model: nn.Module) -> None:
+    """FSDP2 fixes a parameter's buffers at its first gather, and evaluation needs the exact weights again."""
+    for state in fsdp_states(model):
+        state.all_gather_outputs = []
+        vars(state).pop("_unsharded_param", None)
+        state._init_extensions()

@@ -1,0 +1,170 @@
+"""The files of a model's folder that are not its weights. They are carried over as bytes, and never loaded."""
+
+import itertools
+import json
+import logging
+import os
+import shutil
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from huggingface_hub import hf_hub_download, list_repo_tree
+from transformers.utils import cached_file
+
+from fp8cli.errors import Fp8Error, first_and_count, first_line
+from fp8cli.hf.folder.lock import LOCK_FILE
+from fp8cli.hf.folder.manifest import MANIFEST, matches
+from fp8cli.hf.folder.run_record import METRICS, RECORD, REPLACEMENT, record_in
+from fp8cli.hf.weights.reader import Weights
+from fp8cli.plans.plan import PLAN_FILE
+
+log = logging.getLogger(__name__)
+
+# By path within the folder. Files are read at once, as the source may be gone when a run ends. Past
+# `_MOST_BYTES_HELD` in all, the largest are left on disk.
+Companions = dict[str, bytes | Path]
+_MOST_BYTES_HELD = 256 * 2**20
+
+# What training leaves beside a model, and what describes one run alone.
+_RUN_FOLDERS = (".*", "__pycache__", "checkpoints", "checkpoint-[0-9]*", REPLACEMENT, "runs", "tensorboard", "wandb")
+_RUN_FILES = (RECORD, METRICS, PLAN_FILE, "adapter_config.json", "adapter_model.*")
+_TENSOR_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".npz")
+# The same model for another runtime. It would still hold the old weights, and some servers prefer it.
+_OTHER_FORMATS = (
+    *("consolidated*", "openvino_model*", "*.gguf", "*.llamafile", "*.onnx", "*.onnx[._]data*", "*.h5", "*.msgpack"),
+    *("*.ot", "*.tflite", "*.mlmodel", "*.nemo", "*.ckpt*"),
+)
+_OTHER_VARIANTS = ("model.*", "model-*", "pytorch_model*")
+# Other tensor files are taken for a copy of the model if a folder's come to this share of it, as 4-bit weights would.
+_SHARE_OF_A_COPY = 0.2
+# Servers read these beside config.json's quantization_config.
+_QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quantization_config.json")
+_FILES_WITH_TEMPLATES = ("tokenizer_config.json", "processor_config.json", "chat_template.json")
+
+
+def read_companions(weights: Weights, leave_out: Collection[Path] = (), model_bytes: int = 0) -> Companions:
+    """Read the files beside these weights.
+
+    `leave_out` has files and subfolders to skip, such as the training data. `model_bytes` is the size of the whole
+    model, if the weights are only an adapter's.
+    """
+    folder = Path(weights.model) if Path(weights.model).is_dir() else _fetch_snapshot(weights)
+    inputs = record_in(folder).get("paths", {})  # If the folder is a run's, its data may lie there too.
+    leave_out = [*leave_out, *(Path(inputs[name]) for name in ("data", "eval_data") if name in inputs)]
+    paths = _files_in(folder, {path.resolve() for path in leave_out})
+    sizes = {name: path.stat().st_size for name, path in paths.items()}
+    carried, copies = _sort_out(sizes, weights, model_bytes or weights.nbytes)
+    if copies:
+        log.warning("Leaving out %s of %s, as other copies of the weights.", first_and_count(copies), weights.model)
+    carried.sort(key=sizes.__getitem__)
+    totals = zip(carried, itertools.accumulate(sizes[name] for name in carried), strict=True)
+    return {name: paths[name].read_bytes() if total <= _MOST_BYTES_HELD else paths[name] for name, total in totals}
+
+
+def write_companions(folder: Path, files: Companions) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, Path):
+            shutil.copyfile(content, folder / name)
+        else:
+            (folder / name).write_bytes(content)
+
+
+def parse_json(files: Companions, name: str) -> dict[str, Any]:
+    """The object in one of the files, which is empty if there is no such file."""
+    content = files.get(name, b"{}")
+    try:
+        return dict(json.loads(content.read_bytes() if isinstance(content, Path) else content))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise Fp8Error(f"The model's {name} is broken ({first_line(error)}). Mend it, or fetch it again.") from error
+
+
+def edit_json(files: Companions, name: str, edit: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+    """Change a JSON file. If the edit changes no value, the file keeps its bytes."""
+    text = json.dumps(edit(parse_json(files, name)), indent=2)
+    if json.loads(text) != parse_json(files, name):
+        files[name] = f"{text}\n".encode()
+
+
+def edit_config(files: Companions, changes: Mapping[str, Any]) -> None:
+    """Apply changes, such as a new head's, to config.json. The weights that we read are never quantized any more."""
+
+    def edit(config: dict[str, Any]) -> dict[str, Any]:
+        for part in config_parts(config):
+            if part.get("quantization_config"):
+                del part["quantization_config"]
+        if "id2label" in changes:
+            config = {name: value for name, value in config.items() if name not in ("num_labels", "_num_labels")}
+            if isinstance(config.get("text_config"), dict):
+                config["text_config"]["pad_token_id"] = changes["pad_token_id"]
+        return config | dict(changes)
+
+    edit_json(files, "config.json", edit)
+
+
+def config_parts(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """A config and the configs of its towers."""
+    towers = (x for name, x in config.items() if isinstance(x, dict) and ("model_type" in x or name == "text_config"))
+    return [config, *towers]
+
+
+def set_chat_template(files: Companions, template: str) -> None:
+    """Replace the template in every file that a tokenizer, a processor or a server may read it from."""
+    for name in [name for name in files if name.startswith("additional_chat_templates/")]:
+        del files[name]
+    files["chat_template.jinja"] = template.encode()
+    for name in _FILES_WITH_TEMPLATES:
+        edit_json(files, name, lambda old: old | {"chat_template": template} if old.get("chat_template") else old)
+
+
+def _files_in(folder: Path, leave_out: Collection[Path]) -> dict[str, Path]:
+    """Every regular file, by relative path, outside the subfolders that a run or another fp8 command wrote."""
+    found: dict[str, Path] = {}
+    for parent, subfolders, names in os.walk(folder):
+        here = Path(parent)
+        subfolders[:] = [
+            name
+            for name in subfolders
+            if not matches(name, _RUN_FOLDERS) and (here / name).resolve() not in leave_out
+            if not any((here / name / mark).exists() for mark in (MANIFEST, LOCK_FILE, RECORD, PLAN_FILE))
+        ]
+        paths = [path for name in names if (path := here / name).is_file() and path.resolve() not in leave_out]
+        found |= {path.relative_to(folder).as_posix(): path for path in paths}
+    return dict(sorted(found.items()))
+
+
+def _sort_out(sizes: Mapping[str, int], weights: Weights, model_bytes: int) -> tuple[list[str], list[str]]:
+    """From a folder's files and their sizes: those to carry over, and those that are other copies of the weights."""
+    skipped = (*_RUN_FILES, *(_QUANTIZATION_FILES if weights.scales else ()))
+    paths = [
+        path
+        for path in map(PurePosixPath, sorted(sizes.keys() - {*weights.files, *weights.indexes}))
+        if not matches(str(path), skipped) and not any(matches(part, _RUN_FOLDERS) for part in path.parts[:-1])
+        if path.name == ".gitattributes" or not path.name.startswith(".")
+    ]
+    tensor_files = [path for path in paths if path.suffix in _TENSOR_SUFFIXES or path.name.endswith(".index.json")]
+    copies = {path for path in paths if matches(path.name, _OTHER_FORMATS)}
+    copies |= {path for path in tensor_files if matches(str(path), _OTHER_VARIANTS) and len(path.parts) == 1}
+    by_folder: Counter[PurePosixPath] = Counter()
+    for path in set(tensor_files) - copies:
+        by_folder[path.parent] += sizes[str(path)]
+    copies |= {path for path in tensor_files if by_folder[path.parent] >= _SHARE_OF_A_COPY * model_bytes}
+    return [str(path) for path in paths if path not in copies], sorted(map(str, copies))
+
+
+def _fetch_snapshot(weights: Weights) -> Path:
+    """Download a Hub model's companions, and return its folder in the cache. Offline, the cached ones must do."""
+    snapshot = Path(cached_file(weights.model, "config.json") or "").parent
+    try:
+        entries = list_repo_tree(weights.model, revision=snapshot.name, recursive=True)
+        sizes = {entry.path: size for entry in entries if (size := getattr(entry, "size", None)) is not None}
+        for name in _sort_out(sizes, weights, weights.nbytes)[0]:
+            hf_hub_download(weights.model, name, revision=snapshot.name)
+    except Exception as error:
+        log.warning(
+            "Only the cached files of %s are carried over, which may lack its licence. The Hub gave no others: %s.",
+            *(weights.model, first_line(error)),
+        )
+    return snapshot

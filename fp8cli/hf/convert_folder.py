@@ -1,0 +1,130 @@
+"""`fp8 convert`: a model's folder with its plan beside it, written once the plan has been seen to run."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from fp8cli.conversion.apply import apply_plan, revert
+from fp8cli.conversion.proof import prove_float8_ran
+from fp8cli.errors import Fp8Error, first_line
+from fp8cli.float8.observers import watch_float8
+from fp8cli.hardware.target import Target
+from fp8cli.hf.aux_files import edit_config, read_companions, write_companions
+from fp8cli.hf.configs import load_config
+from fp8cli.hf.folder.disk import write_atomically
+from fp8cli.hf.folder.manifest import Manifest, written_files
+from fp8cli.hf.folder.replacing import replacing_model, require_empty, require_replaceable, writing_to
+from fp8cli.hf.loading import build_model, load_model
+from fp8cli.hf.quantization import refuse_quantized
+from fp8cli.hf.weights.finite import require_finite
+from fp8cli.hf.weights.reader import Weights
+from fp8cli.hf.weights.writer import WeightsWriter
+from fp8cli.model.experts import weights_of
+from fp8cli.planner.planner import make_plan, settle
+from fp8cli.plans.plan import PLAN_FILE, Plan
+
+log = logging.getLogger(__name__)
+
+CHECK_TOKENS = 15  # odd, so that the check covers the padding of tokens
+
+
+def convert_folder(
+    source: str, output: Path, planning: Mapping[str, Any], *, overwrite: bool, trust_remote_code: bool
+) -> Plan:
+    with writing_to(output):
+        require_empty(output, overwrite)
+        request = settle(planning, "convert", source)
+        config = load_config(source, trust_remote_code)
+        refuse_quantized(source, config)
+        plan = make_plan(build_model(config, "meta", torch.bfloat16, trust_remote_code), request)
+        model = load_model(source, config, "auto", trust_remote_code)
+        for name, parameter in model.named_parameters():
+            require_finite(name, parameter, source)
+        if plan.float8_layers:
+            ran = check_plan(model, plan, _check_device(model, request.target))
+            log.info("Checked by a forward and backward pass: %d layers ran in float8.", ran)
+        if output.resolve() == Path(source).resolve():
+            _add_plan(output, plan)
+        else:
+            _copy_with_plan(WeightsWriter(Weights.of_model(source, config), model.requires_grad_(False)), output, plan)
+    return plan
+
+
+def _add_plan(folder: Path, plan: Plan) -> None:
+    """The manifest comes first: without one, a folder that has a plan would be taken for ours as a whole."""
+    Manifest(written_files(folder) | {PLAN_FILE: None}).save(folder)
+    write_atomically(folder / PLAN_FILE, plan.to_yaml())
+
+
+def _copy_with_plan(writer: WeightsWriter, output: Path, plan: Plan) -> None:
+    writer.require_finite_extras()
+    companions = read_companions(writer.source)
+    edit_config(companions, {})
+    require_replaceable(output, {**companions, **dict.fromkeys(writer.file_names)})
+    with replacing_model(output) as staging:
+        writer.write(staging)
+        write_companions(staging, companions)
+        plan.save(staging / PLAN_FILE)
+
+
+def check_plan(model: PreTrainedModel, plan: Plan, device: torch.device) -> int:
+    """Runs the converted model forward and backward, and leaves it as it was. Returns how many layers ran."""
+    model.to(device).eval()
+    inputs: dict[str, torch.Tensor] | None
+    try:
+        inputs = _made_up_inputs(model)
+        with torch.no_grad():
+            _score(model(**inputs))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        log.warning("This model takes no made-up input (%s), so each layer is checked alone.", first_line(error))
+        inputs = None
+
+    apply_plan(model, plan)
+    try:
+        with watch_float8() as seen:
+            if inputs is not None:
+                _score(model(**inputs)).backward()
+            for layer in plan.float8_layers if inputs is None else ():
+                module = model.get_submodule(layer.name)
+                x = torch.randn(CHECK_TOKENS, layer.in_features).to(weights_of(module)[0])
+                to_the_first = (torch.zeros_like(x[:, :1], dtype=torch.int64), torch.ones_like(x[:, :1]))
+                _score([module(x.requires_grad_(), *(to_the_first if layer.kind == "experts" else ()))]).backward()
+        for name, parameter in model.named_parameters():
+            if parameter.grad is not None and not parameter.grad.isfinite().all():
+                raise Fp8Error(f"The check gave {name} a gradient that is not finite. Look for NaN in the weights.")
+        return prove_float8_ran(model, plan, seen)
+    finally:
+        model.zero_grad(set_to_none=True)
+        revert(model)
+
+
+def _check_device(model: PreTrainedModel, target: Target) -> torch.device:
+    # Weights, their gradients and a float8 copy.
+    if target.device.type == "cuda" and 2.6 * model.get_memory_footprint() > torch.cuda.mem_get_info()[0]:
+        log.warning("The model is too large for one GPU, so the check is emulated on the CPU.")
+        return torch.device("cpu")
+    return target.device
+
+
+def _made_up_inputs(model: PreTrainedModel) -> dict[str, torch.Tensor]:
+    config, name = model.config, model.main_input_name
+    ids = torch.arange(3, 3 + CHECK_TOKENS, device=model.device)[None]
+    inputs = {"decoder_input_ids": ids} if getattr(config, "is_encoder_decoder", False) else {}
+    if name == "input_ids":
+        return {**inputs, name: ids}
+    shape: tuple[int, ...] = (16000,)  # a second of sound
+    if name == "pixel_values":
+        shape = (config.num_channels, config.image_size, config.image_size)
+    elif name == "input_features":
+        shape = (config.num_mel_bins, 2 * config.max_source_positions)
+    return {**inputs, name: torch.randn(1, *shape, device=model.device, dtype=model.dtype)}
+
+
+def _score(outputs: Any) -> torch.Tensor:
+    return outputs[0].float().square().mean()

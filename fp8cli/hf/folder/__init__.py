@@ -1,0 +1,1 @@
+"""Writes a model's folder so that no failure loses what was in it."""

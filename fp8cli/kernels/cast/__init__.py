@@ -1,0 +1,1 @@
+"""Casts to float8, at each granularity of scales."""

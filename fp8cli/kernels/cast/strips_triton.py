@@ -1,0 +1,129 @@
+"""The part of `cast_fine_triton` whose scales each cover a short run of one row: 1x128 and MX.
+
+A program casts a strip of one layout, as a whole tile in both would need too many registers. The programs of a tile
+start together, so all but the first read it from the cache.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from fp8cli.kernels.cast import fine_grained
+from fp8cli.kernels.layouts import MX_BLOCK, SCALES_ALIGNED, Cast, Layouts, empty_cast, padded
+from fp8cli.kernels.tiles_triton import (
+    INF_BITS,
+    SMALLEST,
+    TILE,
+    kernel_input,
+    magnitude_bits,
+    multiplied,
+    multiplier_and_scale,
+    store_tile,
+    tile_count,
+)
+
+STRIP, WARPS = 64, 4
+
+MX = tl.constexpr(MX_BLOCK)
+ALIGNED = tl.constexpr(SCALES_ALIGNED)
+MANTISSA_BITS = tl.constexpr(fine_grained.MANTISSA_BITS)
+MANTISSA_MASK = tl.constexpr(2**fine_grained.MANTISSA_BITS - 1)
+EXPONENT_BIAS = tl.constexpr(fine_grained.EXPONENT_BIAS)
+E8M0_NAN = tl.constexpr(fine_grained.E8M0_NAN)
+
+
+@triton.jit
+def _scaled_by_powers_of_two(x: tl.tensor, LIMIT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    blocks = tl.reshape(x, (x.shape[0], x.shape[1] // MX, MX))
+    bits = tl.max(magnitude_bits(blocks), 2)
+    bounded = tl.minimum(tl.maximum(bits, magnitude_bits(tl.full((), SMALLEST, tl.float32))), INF_BITS)
+    exponent = (bounded - magnitude_bits(tl.full((), LIMIT, tl.float32)) + MANTISSA_MASK) >> MANTISSA_BITS
+    multiplier = ((-exponent + EXPONENT_BIAS) << MANTISSA_BITS).to(tl.float32, bitcast=True)
+    data = tl.reshape(multiplied(blocks, multiplier[:, :, None], bits[:, :, None], LIMIT), x.shape)
+    return data, tl.where(bits < INF_BITS, exponent + EXPONENT_BIAS, E8M0_NAN).to(tl.uint8)
+
+
+@triton.jit
+def _cast_strip(
+    x: tl.tensor,
+    out_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    first_row: tl.tensor,
+    first_inner: tl.tensor,
+    rows: tl.tensor,
+    inner: tl.tensor,
+    LIMIT: tl.constexpr,
+    GRAIN: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """`x` is [STRIP, TILE] of the copy [rows, inner]."""
+    row = first_row + tl.arange(0, x.shape[0])
+    if GRAIN == "1x128":
+        bits = tl.max(magnitude_bits(x), 1)
+        multiplier, scale = multiplier_and_scale(bits, LIMIT)
+        tl.store(scale_ptr + first_inner // TILE * rows + row, scale)
+        data = multiplied(x, multiplier[:, None], bits[:, None], LIMIT)
+    else:
+        data, scale = _scaled_by_powers_of_two(x, LIMIT)
+        if GRAIN == "mx":
+            start = row * (inner // MX) + first_inner // MX
+        else:  # a tile of values has exactly one of NVIDIA's tiles of scales
+            tile = first_row // TILE * tl.cdiv(inner, TILE) + first_inner // TILE
+            start = tile * (TILE * ALIGNED) + row % 32 * 16 + row % TILE // 32 * ALIGNED
+        tl.store(scale_ptr + start[:, None] + tl.arange(0, ALIGNED)[None, :], scale)
+    store_tile(out_ptr, data, first_row, first_inner, rows, inner, inner)
+
+
+@triton.jit
+def cast_strips_kernel(
+    x_ptr: tl.tensor,
+    straight_ptr: tl.tensor,
+    transposed_ptr: tl.tensor,
+    straight_scale_ptr: tl.tensor,
+    transposed_scale_ptr: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    padded_rows: tl.tensor,
+    padded_cols: tl.tensor,
+    LIMIT: tl.constexpr,
+    GRAIN: tl.constexpr,
+    STRAIGHT: tl.constexpr,  # how many programs of a tile write this layout
+    TRANSPOSED: tl.constexpr,
+    STRIP: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    tile, part = tl.program_id(0) // (STRAIGHT + TRANSPOSED), tl.program_id(0) % (STRAIGHT + TRANSPOSED)
+    top, left = tile // tl.cdiv(cols, TILE) * TILE, tile % tl.cdiv(cols, TILE) * TILE
+    across, along = tl.arange(0, STRIP)[:, None], tl.arange(0, TILE)[None, :]
+    if STRAIGHT and part < STRAIGHT:
+        row = top + part * STRIP
+        inside = (row + across < rows) & (left + along < cols)
+        x = tl.load(x_ptr + row.to(tl.int64) * cols + left + (across * cols + along), mask=inside, other=0.0)
+        _cast_strip(x, straight_ptr, straight_scale_ptr, row, left, padded_rows, padded_cols, LIMIT, GRAIN, TILE)
+    if TRANSPOSED and part >= STRAIGHT:
+        col = left + (part - STRAIGHT) * STRIP
+        inside = (top + along < rows) & (col + across < cols)
+        x = tl.load(x_ptr + top.to(tl.int64) * cols + col + (along * cols + across), mask=inside, other=0.0)
+        _cast_strip(x, transposed_ptr, transposed_scale_ptr, col, top, padded_cols, padded_rows, LIMIT, GRAIN, TILE)
+
+
+def cast_strips(x: torch.Tensor, dtype: torch.dtype, layouts: Layouts) -> Cast:
+    x = kernel_input(x)
+    rows, cols = x.shape
+    programs = (TILE // STRIP * layouts.straight, TILE // STRIP * layouts.transposed)
+    outputs, sizes = empty_cast(x, dtype, layouts), (padded(rows, layouts.multiple), padded(cols, layouts.multiple))
+    with torch.cuda.device_of(x):
+        cast_strips_kernel[(tile_count(rows, cols) * sum(programs),)](
+            x,
+            *outputs,
+            rows,
+            cols,
+            *sizes,
+            torch.finfo(dtype).max,
+            layouts.grains[0],
+            *programs,
+            STRIP,
+            TILE,
+            num_warps=WARPS,
+        )
+    return outputs

@@ -1,0 +1,1 @@
+"""The norm, rotation and activation of a fused block."""

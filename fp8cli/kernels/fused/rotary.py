@@ -1,0 +1,65 @@
+"""From one product's output [T, (Q + 2K) * D] to query, key and value: each head's norm, if any, then the rotation."""
+
+from typing import NamedTuple
+
+import torch
+
+from fp8cli.kernels.cast.tensorwise import largest_magnitude
+from fp8cli.kernels.fused.norm import unnormed_gradient
+
+
+class Heads(NamedTuple):
+    queries: int
+    keys: int
+    size: int
+    eps: float  # of their norms
+
+
+class Rotation(NamedTuple):
+    cos: torch.Tensor  # [T, D]; or [S, D], where all rows have the same positions
+    sin: torch.Tensor
+    query_norm: torch.Tensor | None  # [D]
+    key_norm: torch.Tensor | None
+
+
+def half_turned(x: torch.Tensor) -> torch.Tensor:
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat([-second, first], dim=-1)
+
+
+def _split(qkv: torch.Tensor, heads: Heads) -> tuple[torch.Tensor, ...]:
+    return qkv.float().unflatten(1, (-1, heads.size)).split_with_sizes([heads.queries, heads.keys, heads.keys], dim=1)
+
+
+def _angles(rotation: Rotation, tokens: int) -> list[torch.Tensor]:
+    return [x.float().repeat(tokens // len(x), 1)[:, None] for x in (rotation.cos, rotation.sin)]
+
+
+def _inverse_rms(x: torch.Tensor, heads: Heads) -> torch.Tensor:
+    return torch.rsqrt(x.square().mean(-1, keepdim=True) + heads.eps)
+
+
+def rotate(qkv: torch.Tensor, rotation: Rotation, heads: Heads) -> list[torch.Tensor]:
+    """Each is [T, heads, D]."""
+    (cos, sin), (*turning, value), results = _angles(rotation, len(qkv)), _split(qkv, heads), []
+    for x, weight in zip(turning, rotation[2:], strict=True):
+        x = x if weight is None else x * _inverse_rms(x, heads) * weight.float()
+        results.append((x * cos + half_turned(x) * sin).to(qkv.dtype))
+    return [*results, value.to(qkv.dtype, copy=True, memory_format=torch.contiguous_format)]
+
+
+def rotate_backward(
+    gradients: list[torch.Tensor], qkv: torch.Tensor | None, rotation: Rotation, heads: Heads, maximum: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The gradient of qkv, whose largest magnitude goes to `maximum`. With norms, qkv is needed; theirs is [2, D]."""
+    (cos, sin), parts, norms = _angles(rotation, len(gradients[0])), [], []
+    for index, weight in enumerate(rotation[2:]):
+        gradient = gradients[index] * cos - half_turned(gradients[index] * sin)
+        if weight is not None and qkv is not None:
+            x = _split(qkv, heads)[index]
+            gradient, grad_weight = unnormed_gradient(gradient, x, _inverse_rms(x, heads), weight)
+            norms.append(grad_weight)
+        parts.append(gradient.to(gradients[2].dtype))
+    result = torch.cat([*parts, gradients[2]], dim=1).flatten(1)
+    maximum.copy_(largest_magnitude(result))
+    return result, torch.stack(norms) if norms else None

@@ -1,0 +1,148 @@
+"""Triton versions of the twins in `swiglu`. All tensors must be contiguous."""
+
+import torch
+import triton
+import triton.language as tl
+
+from fp8cli.kernels.cast.stacked import RowCast
+from fp8cli.kernels.fused.swiglu import STEEPEST_SILU, Gradient
+from fp8cli.kernels.layouts import Operand, padded
+from fp8cli.kernels.rows_triton import launch_rows, read_chunk, row_options, write_row
+from fp8cli.kernels.tiles_triton import (
+    INF_BITS,
+    Tiling,
+    magnitude_bits,
+    multiplied,
+    multiplier_and_scale,
+    raise_maximum,
+    read_tile,
+    store_tile,
+    tile_corner,
+)
+
+# Keyed by whether the transposed copies are written.
+TILES = {True: Tiling(32, 128, stack=16, warps=8), False: Tiling(32, 128, stack=1, warps=8)}
+STEEPEST = tl.constexpr(STEEPEST_SILU)
+
+
+@triton.jit
+def quick_sigmoid(x: tl.tensor) -> tl.tensor:
+    # Squared, one rsqrt is a reciprocal without a division's range checks.
+    root = tl.rsqrt(1.0 + tl.exp2(x * -1.4426950408889634))
+    return root * root
+
+
+@triton.jit
+def swiglu_kernel(
+    data_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    maximum_ptr: tl.tensor,
+    plain_ptr: tl.tensor,
+    gate_up_ptr: tl.tensor,
+    reach_ptr: tl.tensor,
+    STEP: tl.constexpr,
+    LIMIT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    row_ptr = gate_up_ptr + tl.program_id(0).to(tl.int64) * (2 * WIDTH)
+    largest = tl.zeros((CHUNK,), tl.float32)
+    chunks: tl.tuple = ()
+    for start in tl.static_range(0, WIDTH, CHUNK):
+        gate, up = read_chunk(row_ptr, start, WIDTH, CHUNK), read_chunk(row_ptr + WIDTH, start, WIDTH, CHUNK)
+        largest = tl.maximum(largest, tl.maximum(tl.abs(gate), tl.abs(up)))  # a NaN shows in the output's scale
+        chunks += (gate * quick_sigmoid(gate) * up,)
+    tl.store(reach_ptr + tl.program_id(0), tl.max(largest) * STEEPEST)
+    write_row(data_ptr, scale_ptr, maximum_ptr, plain_ptr, chunks, STEP, LIMIT, WIDTH, CHUNK)
+
+
+@triton.jit
+def bound_kernel(
+    gradient_ptr: tl.tensor, reach_ptr: tl.tensor, bound_ptr: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr
+) -> None:
+    row_ptr = gradient_ptr + tl.program_id(0).to(tl.int64) * WIDTH
+    largest = tl.zeros((CHUNK,), tl.int32)
+    for start in tl.static_range(0, WIDTH, CHUNK):
+        largest = tl.maximum(largest, magnitude_bits(read_chunk(row_ptr, start, WIDTH, CHUNK)))
+    bound = tl.max(largest).to(tl.float32, bitcast=True) * tl.load(reach_ptr + tl.program_id(0))
+    raise_maximum(bound_ptr, magnitude_bits(bound))
+
+
+@triton.jit
+def swiglu_backward_kernel(
+    gradient_ptr: tl.tensor,
+    gate_up_ptr: tl.tensor,
+    bound_ptr: tl.tensor,
+    straight_ptr: tl.tensor,
+    transposed_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    plain_ptr: tl.tensor,
+    output_maximum_ptr: tl.tensor,
+    output_ptr: tl.tensor,
+    output_scale_ptr: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    padded_rows: tl.tensor,
+    LIMIT: tl.constexpr,
+    OUTPUT_LIMIT: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STACK: tl.constexpr,
+) -> None:
+    row, col = tile_corner(rows, cols, HEIGHT, WIDTH, STACK)
+    gate = read_tile(gate_up_ptr, row, col, rows, cols, 2 * cols, HEIGHT, WIDTH).to(tl.float32)
+    up = read_tile(gate_up_ptr + cols, row, col, rows, cols, 2 * cols, HEIGHT, WIDTH).to(tl.float32)
+    gradient = read_tile(gradient_ptr, row, col, rows, cols, cols, HEIGHT, WIDTH).to(tl.float32)
+    bits = magnitude_bits(tl.load(bound_ptr))
+    multiplier, scale = multiplier_and_scale(bits, LIMIT)
+    tl.store(scale_ptr, scale, mask=tl.program_id(0) == 0)
+    sigmoid = quick_sigmoid(gate)
+    silu = gate * sigmoid
+
+    if output_ptr is not None:
+        output_bits = magnitude_bits(tl.load(output_maximum_ptr))
+        output_multiplier, output_scale = multiplier_and_scale(output_bits, OUTPUT_LIMIT)
+        tl.store(output_scale_ptr, output_scale, mask=tl.program_id(0) == 0)
+        output = multiplied(silu * up, output_multiplier, output_bits, OUTPUT_LIMIT)
+        store_tile(output_ptr, tl.trans(output), col, row, cols, padded_rows, padded_rows)
+    halves = (gradient * up * (sigmoid + silu * (1.0 - sigmoid)), gradient * silu)
+    for half in tl.static_range(2):
+        if plain_ptr is not None:
+            store_tile(plain_ptr + half * cols, halves[half], row, col, rows, cols, 2 * cols)
+        data = tl.where(bits < INF_BITS, halves[half] * multiplier, 0.0)  # the bound makes a clamp needless
+        store_tile(straight_ptr + half * cols, data, row, col, rows, cols, 2 * cols)
+        if transposed_ptr is not None:
+            half_ptr = transposed_ptr + half * tl.cast(cols, tl.int64) * padded_rows
+            store_tile(half_ptr, tl.trans(data), col, row, cols, padded_rows, padded_rows)
+
+
+def swiglu_cast(gate_up: torch.Tensor, how: RowCast) -> tuple[Operand, torch.Tensor | None, torch.Tensor]:
+    rows, width = gate_up.shape[0], gate_up.shape[1] // 2
+    outputs, reach = how.empty(gate_up, rows, width), gate_up.new_empty(rows, dtype=torch.float32)
+    launch_rows(swiglu_kernel, rows, width, how, outputs, gate_up, reach)
+    return *outputs, reach
+
+
+def swiglu_backward(
+    gradient: torch.Tensor,
+    gate_up: torch.Tensor,
+    reach: torch.Tensor,
+    bound: torch.Tensor,
+    dtype: torch.dtype,
+    wants_transposed: bool,
+    wants_plain: bool,
+    output: tuple[torch.dtype, torch.Tensor] | None,
+) -> tuple[Gradient, Operand | None]:
+    rows, cols = gradient.shape
+    bound_kernel[(rows,)](gradient, reach, bound, **row_options(cols))
+    straight, scale = torch.empty_like(gate_up, dtype=dtype), torch.empty_like(bound)
+    transposed = straight.new_empty((2 * cols, padded(rows))) if wants_transposed else None
+    plain = torch.empty_like(gate_up) if wants_plain else None
+    again = output and (straight.new_empty((cols, padded(rows)), dtype=output[0]), torch.empty_like(bound))
+    tiling = TILES[wants_transposed]
+    swiglu_backward_kernel[tiling.grid(rows, cols)](
+        *(gradient, gate_up, bound, straight, transposed, scale, plain, output and output[1], *(again or (None, None))),
+        *(rows, cols, padded(rows), torch.finfo(dtype).max, output and torch.finfo(output[0]).max),
+        **tiling.options,
+    )
+    return Gradient((straight, scale), None if transposed is None else (transposed, scale), plain), again

@@ -1,0 +1,130 @@
+"""Triton versions of the twins in `cross_entropy`."""
+
+import torch
+import triton
+import triton.language as tl
+
+from fp8cli.kernels.layouts import padded
+from fp8cli.kernels.loss.cross_entropy import (
+    FIXED_POINT,
+    IGNORED,
+    LEAST_EXPONENT,
+    LOG2_E,
+    VOCABULARY_BLOCK,
+    gradient_limit,
+)
+from fp8cli.kernels.tiles_triton import Tiling, store_tile, tile_corner
+
+# Keyed by whether the transposed copy is written.
+TILES = {True: Tiling(128, 32, stack=4, warps=4), False: Tiling(128, 128, stack=1, warps=8)}
+
+
+@triton.jit
+def block_sums_kernel(
+    logits_ptr: tl.tensor,
+    maxima_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    vocabulary: tl.tensor,
+    row_stride: tl.tensor,
+    LOG2_E: tl.constexpr,
+    FIXED_POINT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    blocks = tl.cdiv(vocabulary, BLOCK)
+    row = (tl.program_id(0) // blocks).to(tl.int64)
+    col = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(logits_ptr + row * row_stride + col, mask=col < vocabulary, other=-float("inf")).to(tl.float32)
+    x = tl.where(x == x, x, float("inf"))
+    maximum = tl.max(x)
+    terms = (tl.exp2((x - maximum) * LOG2_E) * FIXED_POINT).to(tl.int32)
+    tl.store(maxima_ptr + tl.program_id(0), maximum)
+    tl.store(sums_ptr + tl.program_id(0), tl.where(tl.abs(maximum) < float("inf"), tl.sum(terms.to(tl.int64)), 1))
+
+
+@triton.jit
+def gradient_kernel(
+    logits_ptr: tl.tensor,
+    log_denominators_ptr: tl.tensor,
+    labels_ptr: tl.tensor,
+    straight_ptr: tl.tensor,
+    transposed_ptr: tl.tensor,
+    tokens: tl.tensor,
+    vocabulary: tl.tensor,
+    row_stride: tl.tensor,
+    padded_tokens: tl.tensor,
+    padded_vocabulary: tl.tensor,
+    transposed_stride: tl.tensor,
+    LIMIT: tl.constexpr,
+    LOG2_E: tl.constexpr,
+    LEAST_EXPONENT: tl.constexpr,
+    IGNORED: tl.constexpr,
+    STRAIGHT: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STACK: tl.constexpr,
+) -> None:
+    first_token, first_word = tile_corner(tokens, vocabulary, HEIGHT, WIDTH, STACK)
+    row, col = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
+    token, word = first_token + tl.arange(0, HEIGHT), first_word + col
+    corner = logits_ptr + first_token.to(tl.int64) * row_stride + first_word
+    inside = (token < tokens)[:, None] & (word < vocabulary)
+    x = tl.load(corner + (row * row_stride + col), mask=inside, other=-float("inf"))
+    label = tl.load(labels_ptr + token, mask=token < tokens, other=IGNORED).to(tl.int32)[:, None]
+    log_denominator = tl.load(log_denominators_ptr + token, mask=token < tokens, other=0.0)[:, None]
+
+    exponent = (x.to(tl.float32) - log_denominator) * LOG2_E
+    probability = tl.where(exponent < LEAST_EXPONENT, 0.0, tl.exp2(exponent))
+    gradient = tl.where(word == label, probability - 1.0, probability) * LIMIT
+    data = tl.where(label == IGNORED, 0.0, gradient)
+    if STRAIGHT:
+        store_tile(straight_ptr, data, first_token, first_word, tokens, padded_vocabulary, padded_vocabulary)
+    if TRANSPOSED:
+        data = tl.trans(data)
+        store_tile(transposed_ptr, data, first_word, first_token, padded_vocabulary, padded_tokens, transposed_stride)
+
+
+def block_sums(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    tokens, vocabulary = logits.shape
+    shape = (tokens, -(-vocabulary // VOCABULARY_BLOCK))
+    maxima, sums = logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int64)
+    with torch.cuda.device_of(logits):
+        block_sums_kernel[(maxima.numel(),)](
+            logits, maxima, sums, vocabulary, logits.stride(0), LOG2_E, FIXED_POINT, VOCABULARY_BLOCK, num_warps=4
+        )
+    return maxima, sums
+
+
+def write_gradient(
+    logits: torch.Tensor,
+    log_denominators: torch.Tensor,
+    labels: torch.Tensor,
+    straight: torch.Tensor | None,
+    transposed: torch.Tensor | None,
+) -> None:
+    """`transposed` may be a range of columns of a wider matrix."""
+    tokens, vocabulary = logits.shape
+    out = straight if straight is not None else transposed
+    assert out is not None
+    tiling = TILES[transposed is not None]
+    with torch.cuda.device_of(logits):
+        gradient_kernel[tiling.grid(tokens, vocabulary)](
+            logits,
+            log_denominators,
+            labels,
+            out,
+            out if transposed is None else transposed,
+            tokens,
+            vocabulary,
+            logits.stride(0),
+            padded(tokens),
+            padded(vocabulary),
+            0 if transposed is None else transposed.stride(0),
+            gradient_limit(out.dtype),
+            LOG2_E,
+            LEAST_EXPONENT,
+            IGNORED,
+            straight is not None,
+            transposed is not None,
+            **tiling.options,
+        )

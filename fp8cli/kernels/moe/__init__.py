@@ -1,0 +1,1 @@
+"""Casts and the activation for the grouped GEMMs of a mixture of experts."""

@@ -1,0 +1,1 @@
+"""The AdamW update, its 8-bit moments, and gradient norms."""

@@ -1,0 +1,1 @@
+"""Describes a model's modules: its blocks, linears, experts and head."""

@@ -1,0 +1,49 @@
+"""The units that FSDP2 gathers one at a time, and the weights in them that can travel in float8."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from torch import nn
+
+from fp8cli.plans.recipes import Products
+
+
+def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
+    """The members of the outermost module lists, bare layers aside."""
+    for child in module.children():
+        if isinstance(child, nn.ModuleList):
+            yield from (member for member in child if any(True for _ in member.children()))
+        else:
+            yield from blocks_of(child)
+
+
+def units_of(model: nn.Module) -> list[nn.Module]:
+    """Blocks that are called, and share no parameter. The rest of the model is one more unit, its root."""
+
+    def callable_parts(block: nn.Module) -> Iterator[nn.Module]:
+        if isinstance(block, nn.ModuleList | nn.ModuleDict):
+            for member in block.children():
+                yield from callable_parts(member)
+        elif any(True for _ in block.children()):
+            yield block
+
+    uses = _uses(model)
+    blocks = dict.fromkeys(part for block in blocks_of(model) for part in callable_parts(block))
+    return [x for x in blocks if (own := _uses(x)) and all(uses[key] == count for key, count in own.items())]
+
+
+def tied_parameters(model: nn.Module) -> set[int]:
+    """Their ids."""
+    return {key for key, count in _uses(model).items() if count > 1}
+
+
+def why_gathered_plain(products: Products) -> str | None:
+    """None if a weight's float8 copies are all that its products read, under scales that are known before the step."""
+    if not (products.forward and products.grad_input):
+        return "a product reads the weight in high precision"
+    others = sorted({products.forward.scaling, products.grad_input.scaling} - {"tensorwise", "rowwise"})
+    return f"{others[0]} scales are made from the gathered weight" if others else None
+
+
+def _uses(module: nn.Module) -> Counter[int]:
+    return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))

@@ -1,0 +1,152 @@
+"""Finds a model's matrix products."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from fp8cli.model.experts import Stack, stack_of, weights_of
+from fp8cli.model.names import without_wrappers
+from fp8cli.model.obstacles import obstacle_of_experts, obstacle_of_linear
+from fp8cli.model.sites import EXPERT_COUNT, EXPERTS_PER_TOKEN, Site, sites_of
+from fp8cli.model.usage import children_sharing_input
+
+BLOCK_KINDS = ("linear", "conv1d")  # one matrix each, and not the head: what LoRA adapts, and may store in float8
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    kind: str
+    in_features: int
+    out_features: int
+    weights: int  # elements
+    trainable: bool
+    obstacle: str | None  # why it can never be converted
+    token_share: float = 1.0  # of the tokens that each weight sees: under 1 for experts
+    sharing_input: int = 1  # how many layers read its input
+    stack: Stack | None = None  # of experts that transformers' registry runs
+
+    def misfits(self, multiple: int) -> dict[str, int]:
+        sizes = {"in_features": self.in_features, "out_features": self.out_features}
+        if self.stack:  # with a gate, that is half of the first projection's output
+            sizes["inner size"] = self.stack.projections[1][0]
+        return {name: size for name, size in sizes.items() if size % multiple}
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What a plugin knows of a model beyond its modules."""
+
+    head: nn.Module | None = None
+    leave: Mapping[nn.Module, str] = field(default_factory=dict)  # with all that is under them, and why
+    known: Collection[type] = ()  # further classes that can be converted
+
+
+def head_of(model: nn.Module) -> nn.Module | None:
+    try:
+        head = model.get_output_embeddings()  # type: ignore[operator]
+    except (AttributeError, NotImplementedError):
+        return None
+    return head if isinstance(head, nn.Module) else None
+
+
+def find_layers(model: nn.Module, hints: Hints | None = None) -> list[Layer]:
+    """With hints, names are those that the layers had before a framework wrapped them."""
+    known = hints or Hints(head_of(model))
+    found = (_experts_at(site, known) or _own_experts_at(site) or _linear_at(site, known) for site in sites_of(model))
+    return [replace(layer, name=without_wrappers(layer.name)) if hints else layer for layer in found if layer]
+
+
+def _expert_share(site: Site) -> float:
+    count, per_token = site.setting(EXPERT_COUNT), site.setting(EXPERTS_PER_TOKEN)
+    return min(1.0, (per_token or 1) / count) if count else 1.0
+
+
+def _experts_at(site: Site, hints: Hints) -> Layer | None:
+    stack = stack_of(site.module)
+    if stack is None:
+        return None
+    weights = weights_of(site.module)
+    return Layer(
+        site.name,
+        "experts",
+        *stack.projections[0],
+        weights=sum(weight.numel() for weight in weights),
+        trainable=weights[0].requires_grad,
+        obstacle=_left(site, hints) or obstacle_of_experts(site),
+        token_share=min(1.0, (site.setting(EXPERTS_PER_TOKEN) or 1) / max(stack.experts, 1)),
+        stack=stack,
+    )
+
+
+def _own_experts_at(site: Site) -> Layer | None:
+    """Experts that a model stacks its own way: [experts, out, in], its transpose, or flattened to two dimensions."""
+    module, label = site.module, f"{site.name} {type(site.module).__name__}".lower()
+    if "expert" not in label or re.search("router|gating|norm$", label) or isinstance(module, nn.Linear | nn.Embedding):
+        return None
+    stacks = [p for name, p in module.named_parameters(recurse=False) if p.ndim >= 2 and "bias" not in name]
+    count = site.setting(EXPERT_COUNT)
+    if not stacks or not count or stacks[0].shape[0] % count:
+        return None
+    first = stacks[0]
+    out_features, in_features = first.shape[-2] // (count if first.ndim == 2 else 1), first.shape[-1]
+    if getattr(module, "is_transposed", False):
+        in_features, out_features = out_features, in_features
+    return Layer(
+        site.name,
+        "experts",
+        in_features,
+        out_features,
+        weights=sum(stack.numel() for stack in stacks),
+        trainable=first.requires_grad,
+        obstacle=f"{type(module).__name__} does not use transformers' registry of expert implementations",
+        token_share=_expert_share(site),
+    )
+
+
+def _linear_at(site: Site, hints: Hints) -> Layer | None:
+    module = site.module
+    weight = _own_matrix(site)
+    if weight is None:
+        return None
+    out_features, in_features = weight.shape if weight.ndim == 2 else (0, 0)
+    if isinstance(module, Conv1D):
+        in_features, out_features = out_features, in_features
+    # A quantized weight is packed into another shape; the attributes stay true.
+    in_features = getattr(module, "in_features", in_features)
+    out_features = getattr(module, "out_features", out_features)
+    is_routed = re.search(r"(^|\.)experts\.(expert_)?\d+\.", site.name)
+    # An adapter wraps the head, whose product is then its base layer's.
+    is_head = module is hints.head or (site.name.endswith(".base_layer") and site.ancestors[-1] is hints.head)
+    return Layer(
+        site.name,
+        "head" if is_head else "conv1d" if isinstance(module, Conv1D) else "linear",
+        int(in_features),
+        int(out_features),
+        weights=int(in_features * out_features),
+        trainable=weight.requires_grad,
+        obstacle=_left(site, hints) or obstacle_of_linear(site, weight, out_features, hints.known),
+        token_share=_expert_share(site) if is_routed else 1.0,
+        sharing_input=children_sharing_input(site.ancestors[-1], site.name.rpartition(".")[2]) if site.name else 1,
+    )
+
+
+def _own_matrix(site: Site) -> torch.Tensor | None:
+    """The weight of a module that is, or acts as, a linear layer. Wrappers have none of their own."""
+    module = site.module
+    if isinstance(module, nn.Linear | Conv1D):
+        return getattr(module, "weight", None)  # FSDP1 takes it away
+    if isinstance(module, nn.MultiheadAttention):
+        return module.in_proj_weight
+    own = {**module._buffers, **module._parameters}
+    weight = own.get("weight", own.get("qweight"))
+    looks_linear = hasattr(module, "in_features") or re.search("Linear|Router|Gate$|Gating", type(module).__name__)
+    return weight if weight is not None and weight.ndim == 2 and looks_linear else None
+
+
+def _left(site: Site, hints: Hints) -> str | None:
+    return next((hints.leave[owner] for owner in site.lineage if owner in hints.leave), None)

@@ -1,0 +1,81 @@
+"""Sees float8 products as they run, eager or compiled, and records the first of each layer."""
+
+import logging
+import os
+from collections.abc import Mapping
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+import torch
+from torch import nn
+
+from fp8cli.float8.observers import watchers
+from fp8cli.float8.ops import define_op
+from fp8cli.model.experts import weights_of
+from fp8cli.patching.shared_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+_witnesses: list["Witness"] = []
+
+
+def _pass_through(scale: torch.Tensor) -> torch.Tensor:
+    for witness in _witnesses:
+        witness.saw_product("library", scale.device)
+    return scale.clone()
+
+
+# Opaque to the compiler, so the body runs on every step; and the product needs its result, so it is never dropped.
+define_op("witness(Tensor scale) -> Tensor", _pass_through, torch.empty_like)
+
+
+class Witness:
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._awaited: WeakKeyDictionary[nn.Module, tuple[int, str]] = WeakKeyDictionary()
+        self._looked_up: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()  # weights, by id
+        self._seen: set[tuple[int, str]] = set()  # by process, as a forked worker inherits this
+        self._most_tokens = 0
+
+    def __enter__(self) -> "Witness":
+        watchers.append(self._saw_cast)
+        _witnesses.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        watchers.remove(self._saw_cast)
+        _witnesses.remove(self)
+
+    def expect(self, model: int, layers: Mapping[str, nn.Module]) -> None:
+        self._awaited.update({module: (model, name) for name, module in layers.items()})
+        self._looked_up.clear()
+
+    def pass_through(self, scale: torch.Tensor) -> torch.Tensor:
+        return torch.ops.fp8cli.witness(scale)
+
+    def saw_product(self, by: str, device: torch.device) -> None:
+        if (os.getpid(), by) not in self._seen:
+            self._seen.add((os.getpid(), by))
+            self._folder.record("products", by=by, device=device.type)
+            log.info("Float8 products are running.")
+
+    def _saw_cast(self, weight: torch.Tensor, cast: torch.Tensor) -> None:
+        if id(weight) not in self._looked_up:
+            if not _address(weight):
+                return  # on the meta device, or traced
+            self._looked_up[id(weight)] = weight
+            self.saw_product("fp8cli", weight.device)
+            self._look_up(weight)
+        if cast.shape[0] > self._most_tokens and cast.data_ptr() != weight.data_ptr():
+            self._most_tokens = cast.shape[0]
+            self._folder.record("tokens", count=self._most_tokens)
+
+    def _look_up(self, weight: torch.Tensor) -> None:
+        """By where each layer's weight is at this moment: FSDP gathers one layer after another into the same memory."""
+        for module, (model, name) in list(self._awaited.items()):
+            if _address(weights_of(module)[0]) == weight.data_ptr():
+                self._awaited.pop(module, None)
+                self._folder.record("ran", model=model, layer=name)
+
+
+def _address(tensor: torch.Tensor | None) -> int:
+    return tensor.data_ptr() if tensor is not None and type(tensor) in (torch.Tensor, nn.Parameter) else 0

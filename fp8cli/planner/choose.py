@@ -1,0 +1,162 @@
+"""Decides, layer by layer, what runs in float8."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from fp8cli.errors import Fp8Error, UsageError
+from fp8cli.hardware.archs import OCP, Arch
+from fp8cli.hardware.scalings import MOST_GROUPS
+from fp8cli.hardware.target import Target
+from fp8cli.kernels.layouts import padded
+from fp8cli.model.layers import Layer
+from fp8cli.planner.cost import CostModel
+from fp8cli.planner.runnable import failure, runs_grouped
+from fp8cli.plans.options import PlanOptions
+from fp8cli.plans.plan import LayerPlan
+from fp8cli.plans.recipes import Products, Recipe
+
+# A predicted gain smaller than this is within the cost model's error, and not worth any loss of accuracy.
+WORTHWHILE = 1.02
+
+
+def layer_plan(layer: Layer, products: Products, reason: str, multiple: int) -> LayerPlan:
+    fits = not layer.misfits(multiple)
+    action = "skip" if not any(products) else "convert" if fits else "pad"
+    return LayerPlan(layer.name, layer.kind, layer.in_features, layer.out_features, fits, action, reason, products)
+
+
+def converted(layer: Layer, products: Products, arch: Arch, recipe: Recipe) -> LayerPlan:
+    """The reason names whatever differs from the recipe's ordinary layer."""
+    multiple, remarks = products.multiple(arch), ["fits"]
+    if misfits := layer.misfits(multiple):
+        sizes = " and ".join(str(padded(size, multiple)) for size in misfits.values())
+        remarks = [f"{_misfit(layer, multiple)}; padded to {sizes}"]
+    differences = {
+        name: ours.scaling if ours else "bf16"
+        for name, ours, usual in zip(Products._fields, products, recipe.layer, strict=True)
+        if (ours and ours.scaling) != (usual and usual.scaling)
+    }
+    if differences.get("grad_input", "") == differences.get("grad_weight"):
+        differences["backward"] = differences.pop("grad_input")
+        del differences["grad_weight"]
+    if differences.get("forward", "") == differences.get("backward"):
+        differences = {"every product": differences["forward"]}
+    remarks += [f"{name} stays in bf16" if how == "bf16" else f"{name} is {how}" for name, how in differences.items()]
+    return layer_plan(layer, products, "; ".join(remarks), multiple)
+
+
+def with_grouping(entry: LayerPlan, layer: Layer, target: Target) -> LayerPlan:
+    """Adds to the reason of float8 experts where they do not get a grouped GEMM, or may not."""
+    arch, products = target.arch, entry.products
+    if not layer.stack or not any(products):
+        return entry
+    looped, remarks = "one product for each expert", []
+    if not products.can_be_grouped(arch):
+        remarks.append(f"{looped}, as {arch.name} cannot group them")
+    elif layer.stack.experts > MOST_GROUPS:
+        remarks.append(f"{looped}, as a grouped GEMM takes at most {MOST_GROUPS}")
+    elif not runs_grouped(products, target):
+        remarks.append(f"{looped}, as the grouped GEMM fails in this build of torch")
+    else:
+        if target.emulated and arch.is_amd and arch.dtypes == OCP:
+            remarks.append(f"{looped}, unless torch has MSLK and a grouped GEMM for OCP types as well as fnuz")
+        elif target.emulated and arch.grouped_needs_mslk:
+            remarks.append("grouped only if torch is built with MSLK")
+        if arch.is_amd and not all(products):
+            remarks.append("ROCm runs the bf16 GEMMs one expert at a time")
+    return replace(entry, reason="; ".join([entry.reason, *remarks]))
+
+
+def skipped(layer: Layer, reason: str, arch: Arch, recipe: Recipe) -> LayerPlan:
+    return layer_plan(layer, Products(), reason, recipe.products(layer.kind, "auto").multiple(arch))
+
+
+def choose(
+    layers: Sequence[Layer], options: PlanOptions, arch: Arch, recipe: Recipe, cost: CostModel, timed: bool
+) -> list[LayerPlan]:
+    """`timed` is off under emulation, where speed means nothing and `auto` takes every layer."""
+    _check_patterns(layers, options)
+    for_speed = options
+    if not timed or options.lora_base == "fp8":  # the latter is for memory, not speed, and spares experts none
+        options = replace(options, layers="all", misfit="pad" if options.misfit == "auto" else options.misfit)
+    chosen, in_blocks = [], _in_fused_blocks(options, arch, recipe, cost)
+    for layer in layers:
+        products = recipe.products(layer.kind, options.head)
+        own = for_speed if layer.stack and timed else options
+        reason = None if layer.name in in_blocks else _why_skip(layer, products, own, arch, cost)
+        chosen.append(skipped(layer, reason, arch, recipe) if reason else converted(layer, products, arch, recipe))
+
+    gain = cost.predict([entry.products for entry in chosen]).float8_gain
+    if options.layers == "auto" and gain < WORTHWHILE:
+        # Layers can win on the GPU while the step does not: a small model waits for the host to launch kernels.
+        reason = f"the whole step would not gain: predicted {gain:.2f}x"
+        chosen = [
+            entry if entry.action == "skip" or _head_is_named(layer, options) else skipped(layer, reason, arch, recipe)
+            for layer, entry in zip(layers, chosen, strict=True)
+        ]
+    return chosen
+
+
+def _in_fused_blocks(options: PlanOptions, arch: Arch, recipe: Recipe, cost: CostModel) -> set[str]:
+    """Their layers are judged together: a narrow key projection loses alone, and gains as part of a wider product."""
+    names: set[str] = set()
+    for block in cost.work.blocks if recipe.layer in cost.work.fused_products else ():
+        is_free = not any(_why_skip(x, recipe.layer, replace(options, layers="all"), arch, cost) for x in block.layers)
+        if is_free and cost.block_speedup(block, recipe.layer) >= WORTHWHILE:
+            names.update(layer.name for layer in block.layers)
+    return names
+
+
+def _why_skip(layer: Layer, products: Products, options: PlanOptions, arch: Arch, cost: CostModel) -> str | None:
+    if not any(products):
+        return "--recipe bf16" if options.recipe == "bf16" else "no float8 recipe runs on this GPU"
+    if layer.obstacle:
+        return layer.obstacle
+    if options.include and not any(_matches(layer, pattern) for pattern in options.include):
+        return "not matched by --include"
+    if any(_matches(layer, pattern) for pattern in options.exclude):
+        return "matched by --exclude"
+    if layer.kind == "head" and options.head == "bf16":
+        return "--head bf16"
+    if layer.stack and (cause := failure(products, cost.target, of_experts=True)):
+        return f"float8 experts fail on this GPU: {cause}"
+    multiple = products.multiple(arch)
+    if layer.misfits(multiple) and options.misfit == "error":
+        raise Fp8Error(
+            f"{layer.name or 'The layer'} does not fit {arch.name}: {_misfit(layer, multiple)}. "
+            "Use --misfit pad or --misfit skip, or --exclude it."
+        )
+    if layer.misfits(multiple) and options.misfit == "skip":
+        return _misfit(layer, multiple)
+    if not _head_is_named(layer, options):
+        unpadded, actual = cost.layer_speedup(layer, products, padding=False), cost.layer_speedup(layer, products)
+        if options.layers == "auto" and unpadded < WORTHWHILE:
+            return f"{'slower' if actual < 1 else 'no faster'} in float8: predicted {actual:.2f}x"
+        if options.misfit == "auto" and actual < WORTHWHILE <= unpadded:
+            return f"{_misfit(layer, multiple)}, and padding would not pay: predicted {actual:.2f}x"
+    return None
+
+
+def _head_is_named(layer: Layer, options: PlanOptions) -> bool:
+    return layer.kind == "head" and options.head != "auto"
+
+
+def _misfit(layer: Layer, multiple: int) -> str:
+    sizes = [f"{name} {size}" for name, size in layer.misfits(multiple).items()]
+    return f"{' and '.join(sizes)} {'is not a multiple' if len(sizes) == 1 else 'are not multiples'} of {multiple}"
+
+
+def _matches(layer: Layer, pattern: str) -> bool:
+    """A pattern that names a module takes in everything under it."""
+    return fnmatchcase(layer.name, pattern) or fnmatchcase(layer.name, f"{pattern}.*")
+
+
+def _check_patterns(layers: Sequence[Layer], options: PlanOptions) -> None:
+    for flag, patterns in (("--include", options.include), ("--exclude", options.exclude)):
+        for pattern in patterns:
+            if not any(_matches(layer, pattern) for layer in layers):
+                hint = f"Patterns match whole names, such as '{layers[0].name}'" if layers else "The model has none"
+                if any(_matches(layer, f"*{pattern}*") for layer in layers):
+                    hint = f"Patterns match whole names: try '*{pattern}*'"
+                raise UsageError(f"{flag} '{pattern}' matches no linear layer. {hint}.")

@@ -1,0 +1,242 @@
+"""Estimates the time of a training step from shapes and a card's datasheet.
+
+The constants describe an H100 and are applied to every card; docs/performance.md says how far to trust them.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from torch import nn
+
+from fp8cli.hardware.archs import CARDS
+from fp8cli.hardware.scalings import MOST_GROUPS, multiple_of
+from fp8cli.hardware.target import Target
+from fp8cli.kernels.layouts import padded
+from fp8cli.model.layers import Layer
+from fp8cli.planner.expert_cost import seconds_of_experts
+from fp8cli.planner.memory import GIB, can_be_replayed, kept_bytes, peak_bytes
+from fp8cli.planner.runnable import runs_grouped
+from fp8cli.planner.strategy import footprint
+from fp8cli.planner.workload import BF16, Batching, Block, Workload, sharing_cast
+from fp8cli.plans.options import PlanOptions
+from fp8cli.plans.plan import Prediction
+from fp8cli.plans.recipes import Product, Products
+
+CALIBRATED_CARDS = ("h100",)
+
+# Shares of the datasheet's rates that real kernels reach.
+BF16_EFFICIENCY = 0.70
+FLOAT8_EFFICIENCY = 0.64
+FUSED_EFFICIENCY = 0.68  # with fast accumulation in every product
+ATTENTION_EFFICIENCY = 0.35
+SMALL_HEAD_EFFICIENCY = 0.29  # with fewer than 128 values a head
+BANDWIDTH_EFFICIENCY = 0.86
+GEMM_LATENCY = 8e-6
+CAST_LATENCY = 5e-6
+# Each scaling's GEMM rate beside tensorwise's, forward and backward. MX is taken to be as fast, unmeasured.
+RELATIVE_RATES = {"rowwise": (1.0, 0.94), "blockwise": (0.82, 0.89)}
+
+# Keyed by --compile. Norms, activations and residuals, for each element that enters or leaves a linear:
+ELEMENTWISE_BYTES = {True: 7.0, False: 26.0}
+ADAPTER_BYTES = 8.0  # likewise
+# The host's time to launch one layer's share of a step. A step takes the longer of the host's and the GPU's.
+HOST_SECONDS = {True: 310e-6, False: 660e-6}
+FLOAT8_HOST_SECONDS = {True: 490e-6, False: 710e-6}  # on top, for a float8 layer
+FUSED_HOST_SECONDS = 5.5e-3  # for a whole block
+EXPERTS_HOST_SECONDS = {False: 2e-3, True: 5e-3}  # keyed by float8
+ADAPTER_HOST_FACTOR = 1.8
+FUSED_KERNELS = 26  # beside its products
+# Another framework's loop waits for the GPU in every step, so the host cannot launch a forward pass ahead of it.
+FRAMEWORK_HOST_FACTOR = {True: 1.0, False: 1.2}
+
+# For each parameter. AdamW reads four values and writes three, and the norm reads one; torch clips in a further pass.
+# In 8 bits it moves less, but its arithmetic takes as long.
+OPTIMIZER_BYTES = {"adamw": 16, "adamw-8bit": 16, "torch": 24}
+ACCUMULATION_BYTES = 6
+
+
+class CostModel:
+    def __init__(
+        self,
+        model: nn.Module,
+        layers: Sequence[Layer],
+        target: Target,
+        options: PlanOptions,
+        in_framework: bool = False,
+        batching: Batching | None = None,
+    ) -> None:
+        """`in_framework` is for someone else's training loop, which has its own loss and optimizer."""
+        self.in_framework, self.arch, self.card = in_framework, target.arch, target.card
+        self.target = target
+        if in_framework and options.compile:  # its compiler makes its own kernels of the plain layers
+            options = replace(options, fuse=False)
+        self.work = work = Workload(model, layers, target.arch, options, batching or Batching())
+        self.options, card = options, target.card
+        # A card that the table does not know borrows a relative's figures, and may have much less memory.
+        self.memory_gb = (target.gpu and target.gpu.arch == target.arch and target.gpu.memory_gib) or card.memory_gb
+        if options.arch in CARDS:
+            self.memory_gb = card.memory_gb
+        self.bf16_rate = card.bf16_tflops * 1e12 * BF16_EFFICIENCY
+        self.float8_peak = (card.float8_tflops or card.bf16_tflops) * 1e12
+        self.bandwidth = card.bandwidth_tbs * 1e12 * BANDWIDTH_EFFICIENCY
+        # Causal: half of two products forward, and two and a half times that backward.
+        forward_flops = 2 * work.tokens * work.seq_len * work.attended * work.depth
+        passes = 4.5 if options.activation_checkpointing else 3.5
+        efficiency = ATTENTION_EFFICIENCY if work.head_size >= 128 else SMALL_HEAD_EFFICIENCY
+        self.attention_seconds = passes * forward_flops / (card.bf16_tflops * 1e12 * efficiency)
+
+    def layer_speedup(self, layer: Layer, products: Products, *, padding: bool = True) -> float:
+        """Of the layer's own GPU time, casts included."""
+        compiled = self.options.compile
+        return self._layer_seconds(layer, BF16, compiled) / self._layer_seconds(layer, products, compiled, padding)
+
+    def block_speedup(self, block: Block, products: Products) -> float:
+        """Of its GPU time, fused."""
+        compiled = self.options.compile
+        apart = sum(self._layer_seconds(x, BF16, compiled) + self._around(x, compiled) for x in block.layers)
+        return apart / self._block_seconds(block, products, weight_casts=1.0)
+
+    def layer_seconds(self, layer: Layer, products: Products) -> float:
+        return self._layer_seconds(layer, products, self.options.compile)
+
+    def is_grouped(self, layer: Layer, products: Products) -> bool:
+        """Whether all its experts are multiplied at once."""
+        return layer.stack is not None and layer.stack.experts <= MOST_GROUPS and runs_grouped(products, self.target)
+
+    def predict(self, chosen: Sequence[Products]) -> Prediction:
+        """`chosen` has an entry for each layer."""
+        work, compiled = self.work, self.options.compile
+        ways = {layer.name: products for layer, products in zip(work.layers, chosen, strict=True)}
+        plain = dict.fromkeys(ways, BF16)
+        spread_out = footprint(work, ways, self.memory_gb)
+        spread = spread_out.spread
+        kept = 0.0 if self.in_framework else kept_bytes(work, ways, self.card.memory_gb, spread)
+        optimizer = "torch" if self.in_framework else self.options.optimizer
+        seconds = self._step_seconds(ways, compiled, optimizer, keeps_casts=kept > 0)
+        # A plan without float8 claims nothing for our optimizer or for replaying.
+        claimed = seconds if any(map(any, chosen)) else self._step_seconds(plain, compiled, "torch")
+        total = in_float8 = 0.0
+        for layer, products in zip(work.layers, chosen, strict=True):
+            for product in products if work.trains(layer) else products[:2]:
+                total += layer.weights * layer.token_share
+                in_float8 += layer.weights * layer.token_share if product else 0
+        return Prediction(
+            coverage=round(in_float8 / total, 4) if total else 0.0,
+            speedup=round(self._step_seconds(plain, True, "torch") / claimed, 3),
+            float8_gain=round(self._step_seconds(plain, compiled, optimizer) / seconds, 3),
+            memory_gib=round((peak_bytes(work, ways, spread) + kept) / GIB, 2),
+            bf16_memory_gib=round(peak_bytes(work, plain, spread) / GIB, 2),
+            fused_blocks=len(work.fused(ways)),
+            keeps_casts=kept > 0,
+            is_replayed=self._is_replayed(ways),
+            waits_for_host=self._host_seconds(ways, compiled) > self._gpu_seconds(ways, compiled, optimizer, kept > 0),
+            footprint=spread_out,
+        )
+
+    def _product_seconds(self, flops: float, rate: float, traffic: float) -> float:
+        return GEMM_LATENCY + max(flops / rate, traffic / self.bandwidth)
+
+    def _layer_seconds(self, layer: Layer, products: Products, compiled: bool, padding: bool = True) -> float:
+        work = self.work
+        if layer.stack:
+            is_grouped, peaks = self.is_grouped(layer, products), (self.card.bf16_tflops * 1e12, self.float8_peak)
+            return seconds_of_experts(work, layer, products, compiled, is_grouped, peaks, self.bandwidth)
+        (inputs, outputs), passes = work.elements(layer), work.forward_passes(layer)
+        flops = 2 * work.tokens * layer.token_share * layer.weights
+        forward, grad_input, grad_weight = products if work.trains(layer) else products._replace(grad_weight=None)
+
+        def product(float8: Product | None, read: float, written: float, is_backward: bool = True) -> float:
+            if float8 is None:
+                return self._product_seconds(flops, self.bf16_rate, 2 * (read + written))
+            traffic, padded_flops, multiple = read + 2 * written, flops, multiple_of(self.arch, float8.scaling)
+            if padding and (misfits := layer.misfits(multiple)):
+                traffic += written * 4  # cutting the padding off copies the result
+                padded_flops *= math.prod(padded(size, multiple) / size for size in misfits.values())
+            rate = self.float8_peak * FLOAT8_EFFICIENCY * RELATIVE_RATES.get(float8.scaling, (1, 1))[is_backward]
+            return self._product_seconds(padded_flops, rate, traffic)
+
+        def cast(elements: float, straight: Product | None, transposed: Product | None, is_weight: bool) -> float:
+            scalings = [use.scaling for use in (straight, transposed) if use]
+            # Compiled, maxima of rows mostly come from the kernel that made the tensor.
+            fused = compiled and not is_weight and not (transposed and transposed.scaling == "rowwise")
+            kernels = {"maxima" if scaling in ("tensorwise", "rowwise") else scaling for scaling in scalings}
+            reads = len(kernels) + ("maxima" in kernels) * (0.25 if fused else 1)
+            return len(kernels) * CAST_LATENCY + elements * (2 * reads + len(scalings)) / self.bandwidth
+
+        seconds = passes * product(forward, inputs + layer.weights, outputs, is_backward=False)
+        seconds += product(grad_input, outputs + layer.weights, inputs)
+        if work.trains(layer):
+            seconds += product(grad_weight, inputs + outputs, layer.weights)
+        seconds += passes * cast(inputs, forward, grad_weight, False) / sharing_cast(layer, products, compiled)
+        seconds += passes * cast(layer.weights, forward, grad_input, True)
+        # The fused loss writes its gradient in float8 to begin with, if that serves both products.
+        if layer.kind != "head" or self.in_framework or products.grad_input != products.grad_weight:
+            seconds += cast(outputs, grad_input, grad_weight, False)
+        return seconds
+
+    def _around(self, layer: Layer, compiled: bool) -> float:
+        """The layer's share of the elementwise work. That of experts is in their own time."""
+        if layer.stack:
+            return 0.0
+        inputs, outputs = self.work.elements(layer)
+        each = ELEMENTWISE_BYTES[compiled] + ADAPTER_BYTES * bool(self.options.lora)
+        # The loss reads the logits twice and writes their gradient.
+        traffic = 6 * outputs if layer.kind == "head" else (inputs + outputs) * each
+        return (self.work.forward_passes(layer) + 2) / 3 * traffic / self.bandwidth
+
+    def _block_seconds(self, block: Block, products: Products, weight_casts: float) -> float:
+        """`weight_casts` is the share of passes in which the weights are cast."""
+        work, tokens, rate = self.work, self.work.tokens, self.float8_peak * FUSED_EFFICIENCY
+        trains, passes = work.trains(block.layers[0]), work.forward_passes(block.layers[0])
+        seconds = FUSED_KERNELS * CAST_LATENCY * (passes + 2) / 3
+        for index, (inputs, outputs) in enumerate(block.products):
+            weights, again = inputs * outputs, self.options.recompute_mlp and index == 2
+            traffics = [weights + tokens * (inputs + 2 * outputs)] * (passes + again)
+            traffics += [weights + tokens * (2 * inputs + outputs)] + [
+                2 * weights + tokens * (inputs + outputs)
+            ] * trains
+            seconds += sum(self._product_seconds(2 * tokens * weights, rate, traffic) for traffic in traffics)
+
+        # Bytes for each token, as the kernels read and write them. One scale for a whole tensor takes a further read.
+        reads_twice = products.forward is not None and products.forward.scaling == "tensorwise"
+        forward = 16 * block.width + 3 * block.attended + 4 * block.qkv + 5 * block.inner
+        forward += (6 * block.width + 2 * block.attended + 4 * block.inner) * reads_twice
+        backward = 24 * block.width + (7 + 2 * block.has_head_norms) * block.qkv + 10 * block.inner
+        backward += (8 * block.width + 3 * block.attended + block.qkv + 3 * block.inner) * trains
+        adapters = ADAPTER_BYTES * sum(map(sum, block.products)) * bool(self.options.lora)
+        casts = block.weights * (passes * (3 + 2 * reads_twice) + 3) * weight_casts
+        return seconds + (tokens * (passes * forward + backward + adapters) + casts) / self.bandwidth
+
+    def _step_seconds(
+        self, chosen: Mapping[str, Products], compiled: bool, optimizer: str, keeps_casts: bool = False
+    ) -> float:
+        """For each micro-batch. With torch's optimizer the loop is not ours, and nothing is replayed."""
+        gpu = self._gpu_seconds(chosen, compiled, optimizer, keeps_casts)
+        is_replayed = optimizer != "torch" and self._is_replayed(chosen)
+        return gpu if is_replayed else max(gpu, self._host_seconds(chosen, compiled))
+
+    def _is_replayed(self, chosen: Mapping[str, Products]) -> bool:
+        return not self.in_framework and can_be_replayed(self.work, chosen, self.card.memory_gb)
+
+    def _gpu_seconds(self, chosen: Mapping[str, Products], compiled: bool, optimizer: str, keeps_casts: bool) -> float:
+        work = self.work
+        updating = OPTIMIZER_BYTES[optimizer] + ACCUMULATION_BYTES * (work.micro_batches - 1)
+        gpu = GEMM_LATENCY + self.attention_seconds + work.trained * updating / work.micro_batches / self.bandwidth
+        weight_casts = (0.0 if self.options.lora else 1 / work.micro_batches) if keeps_casts else 1.0
+        weight_casts /= 3 if self.options.lora_base == "fp8" else 1  # they are only transposed
+        for block in work.fused(chosen):
+            gpu += self._block_seconds(block, chosen[block.layers[0].name], weight_casts)
+        for layer in work.unfused(chosen):
+            gpu += self._layer_seconds(layer, chosen[layer.name], compiled) + self._around(layer, compiled)
+        return gpu
+
+    def _host_seconds(self, chosen: Mapping[str, Products], compiled: bool) -> float:
+        work, for_a_block = self.work, FUSED_HOST_SECONDS * (ADAPTER_HOST_FACTOR if self.options.lora else 1)
+        launching = [(block.layers[0], for_a_block) for block in work.fused(chosen)]
+        for layer in work.unfused(chosen):
+            is_float8 = any(chosen[layer.name])
+            plain = HOST_SECONDS[compiled] + FLOAT8_HOST_SECONDS[compiled] * is_float8
+            launching.append((layer, EXPERTS_HOST_SECONDS[is_float8] if layer.stack else plain))
+        host = sum((work.forward_passes(layer) + 2) / 3 * seconds for layer, seconds in launching)
+        return host * (FRAMEWORK_HOST_FACTOR[compiled] if self.in_framework else 1)

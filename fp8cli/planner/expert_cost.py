@@ -1,0 +1,89 @@
+"""The time and memory of stacked experts: transformers' grouped implementation in bf16, and ours in float8."""
+
+from typing import NamedTuple
+
+from fp8cli.kernels.moe.grouped import BAND
+from fp8cli.model.layers import Layer
+from fp8cli.planner.workload import Workload
+from fp8cli.plans.recipes import Products
+
+
+class GroupedRate(NamedTuple):
+    """A grouped product is slow to finish a tile, so its rate depends on the contracted size."""
+
+    efficiency: float  # share of the datasheet's rate, for a long one
+    half_rate_size: int
+
+
+BF16_RATE, FLOAT8_RATE = GroupedRate(0.73, 250), GroupedRate(0.70, 700)
+KERNEL_SECONDS, KERNELS = 4e-6, 60  # for sorting the tokens, and all else that is small
+# Without a grouped product, the host launches one for each expert, and the GPU waits.
+LOOPED_SECONDS = {False: 20e-6, True: 45e-6}  # keyed by float8
+# Keyed by --compile. Bytes for each value of a row that is as wide as the model, and as an expert's inside.
+BF16_BYTES = {True: (19.0, 14.0), False: (40.0, 48.0)}
+GATE_BYTES = 16.0  # in float8, for SwiGLU
+OWN_GATE_BYTES = {True: 10.0, False: 155.0}  # on top, in either: gpt-oss's, with its biases
+
+
+def seconds_of_experts(
+    work: Workload,
+    layer: Layer,
+    products: Products,
+    compiled: bool,
+    is_grouped: bool,
+    peaks: tuple[float, float],
+    bandwidth: float,
+) -> float:
+    """`peaks` are the datasheet's rates, for bf16 and float8."""
+    assert layer.stack
+    count, projections, has_own_gate = layer.stack
+    (width, _), (inner, _) = projections
+    rows, passes, trains = _rows(work, layer), work.forward_passes(layer), work.trains(layer)
+    tiled = max(rows + count * BAND / 2, count * BAND)
+    seconds = KERNELS * KERNEL_SECONDS
+    for inputs, outputs in projections:
+        weights, repeats = count * inputs * outputs, (passes, 1, trains)
+        for product, times, contracted in zip(products, repeats, (inputs, outputs, tiled / count), strict=True):
+            rate = FLOAT8_RATE if product else BF16_RATE
+            flops = 2 * tiled * inputs * outputs * (1 + rate.half_rate_size / contracted)
+            each = max(flops / (peaks[bool(product)] * rate.efficiency), weights * (1 if product else 2) / bandwidth)
+            seconds += times * (each + count * LOOPED_SECONDS[bool(product)] * (not is_grouped))
+
+    share = (passes + 2) / 3
+    seconds += share * rows * inner * OWN_GATE_BYTES[compiled] * has_own_gate / bandwidth
+    if not any(products):
+        return seconds + share * rows * (BF16_BYTES[compiled][0] * width + BF16_BYTES[compiled][1] * inner) / bandwidth
+    # A cast reads twice, and writes each layout. A sum reads once.
+    cast = 5 + trains
+    traffic = tiled * sum(cast * (passes * inputs + outputs) for inputs, outputs in projections)
+    traffic += tiled * (2 * width * (passes + 1) + share * GATE_BYTES * inner)
+    traffic += layer.weights * (5 * passes + (passes if trains and not work.spread.is_sharded else 5))
+    return seconds + traffic / bandwidth
+
+
+def saved_by_experts(work: Workload, layer: Layer, products: Products, is_sharded: bool) -> float:
+    """For the backward pass, in bytes."""
+    assert layer.stack
+    (width, gate_up), (inner, _) = layer.stack.projections
+    rows, trains, eager = _rows(work, layer), work.trains(layer), not work.options.compile
+    if not any(products):
+        return 2 * rows * (gate_up + width + (width + inner) * trains + inner * eager)
+    for_grad_weight = (width + inner) * trains * (1 if products.grad_weight else 2)
+    kept = layer.weights * bool(products.grad_input and trains and not is_sharded)
+    for_gate = 8 * inner * eager * layer.stack.has_own_gate
+    return kept + (rows + layer.stack.experts * BAND) * (2 * gate_up + for_grad_weight + for_gate)
+
+
+def passing_in_experts(work: Workload, layer: Layer, products: Products) -> float:
+    """What their backward pass holds beside that: the gradients of the rows, and their casts."""
+    assert layer.stack
+    (width, gate_up), (inner, _) = layer.stack.projections
+    if not any(products):
+        return 2 * _rows(work, layer) * (width + inner + gate_up)
+    recast = layer.weights * (not work.trains(layer))
+    return recast + (_rows(work, layer) + layer.stack.experts * BAND) * (2 * width + 2 * inner + 2 * gate_up)
+
+
+def _rows(work: Workload, layer: Layer) -> float:
+    assert layer.stack
+    return work.tokens * layer.token_share * layer.stack.experts

@@ -1,0 +1,161 @@
+"""From a model, options and perhaps a saved plan, to the plan that holds on this machine."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from torch import nn
+
+from fp8cli.errors import Fp8Error, UsageError
+from fp8cli.hardware.target import Target, resolve_target
+from fp8cli.model.layers import BLOCK_KINDS, Hints, find_layers
+from fp8cli.planner.choose import choose, with_grouping
+from fp8cli.planner.cost import CostModel
+from fp8cli.planner.runnable import failure, require_runnable, settle_recipe
+from fp8cli.planner.saved import SavedPlan, fit_to_model, read_plan
+from fp8cli.planner.workload import Batching
+from fp8cli.plans.options import MEMORY_OPTIONS, PlanOptions
+from fp8cli.plans.plan import PLAN_FILE, Plan
+from fp8cli.plans.recipes import FUSED_RECIPES, Recipe, make_recipe
+from fp8cli.settings import flag, read_settings
+
+log = logging.getLogger(__name__)
+
+Purpose = Literal["inspect", "convert", "train", "run", "check"]
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options once settled. It needs no model, so that mistakes show before anything is loaded."""
+
+    options: PlanOptions
+    target: Target
+    purpose: Purpose
+    recipe: Recipe
+    saved: SavedPlan | None  # applied as it is, in place of choosing afresh
+    is_own_loop: bool = False  # the caller's, through the Python API
+
+
+def settle(given: Mapping[str, Any], purpose: Purpose, folder: str | None = None, is_resumed: bool = False) -> Request:
+    """`given` holds the planning options that the user named, `plan` and `emulate` among them.
+
+    A run that is resumed keeps its recipe, even one that `auto` chose and that fails here.
+    """
+    named = dict(given)
+    source, emulate = named.pop("plan", None), bool(named.pop("emulate", False))
+    named = read_settings(PlanOptions, named)
+    if source is None and folder is not None and (Path(folder) / PLAN_FILE).is_file():
+        source = Path(folder) / PLAN_FILE
+    saved = None if source is None else read_plan(source if isinstance(source, Plan) else Path(source))
+
+    options = replace(saved.options if saved else PlanOptions(), **named)
+    target = resolve_target(
+        options.arch, emulate=emulate, float8=options.recipe != "bf16", runs_here=purpose != "inspect"
+    )
+    if saved and (reason := _why_plan_afresh(saved, named, target, is_resumed)):
+        log.warning("Planning afresh, without any edits to %s: %s.", saved.source, reason)
+        saved = None
+        options = replace(options, **{x: getattr(PlanOptions, x) for x in MEMORY_OPTIONS if x not in named})
+    elif saved and not isinstance(source, Plan):
+        log.info("Using the plan in %s.", saved.source)
+    if saved:
+        return Request(options, target, purpose, make_recipe(saved.recipe, target.arch), saved)
+    may_use_bf16 = purpose in ("inspect", "convert", "train") and options.layers == "auto"
+    return Request(options, target, purpose, settle_recipe(options.recipe, target, may_use_bf16), None)
+
+
+def make_plan(
+    model: nn.Module, request: Request, hints: Hints | None = None, batching: Batching | None = None, **workload: Any
+) -> Plan:
+    """`workload` overrides the options' own, for a caller that knows what it is about to run."""
+    options, target = replace(request.options, **workload), request.target
+    layers = find_layers(model, hints)
+    timed = not target.emulated or (options.arch != "auto" and request.purpose in ("inspect", "convert"))
+    if request.is_own_loop and timed:
+        batching = Batching(can_replay=False)
+    cost = CostModel(model, layers, target, options, request.purpose == "run", batching)
+    if request.saved:
+        chosen = fit_to_model(request.saved, layers)
+        require_runnable(chosen, target, request.saved.source)
+    else:
+        chosen = choose(layers, options, target.arch, request.recipe, cost, timed)
+    plan = Plan(
+        arch=target.arch.name,
+        card=target.card.name,
+        emulated=target.emulated,
+        recipe=request.recipe.name,
+        options=options,
+        layers=tuple(with_grouping(entry, layer, target) for entry, layer in zip(chosen, layers, strict=True)),
+        prediction=cost.predict([layer.products for layer in chosen]),
+    )
+    if request.purpose != "check":
+        _require_memory_options(plan)
+    if request.purpose in ("convert", "train"):
+        _announce(plan, target)
+    return plan
+
+
+def is_declined_for_speed(plan: Plan) -> bool:
+    """For a plan that converts nothing: whether `--layers all` would change that."""
+    return any("predicted" in layer.reason for layer in plan.layers)
+
+
+def why_no_float8(plan: Plan) -> str:
+    """For a plan that converts nothing: the cause, and the remedy where there is one."""
+    if is_declined_for_speed(plan):
+        return (
+            f"Float8 will not pay for this model on {plan.card} at {plan.options.tokens} tokens a batch. "
+            "Use --layers all to convert it anyway"
+        )
+    reasons = list(dict.fromkeys(layer.reason for layer in plan.layers)) or ["the model has no linear layers"]
+    return f"No layer is left to run in float8 ({'; '.join(reasons[:3])})"
+
+
+def _require_memory_options(plan: Plan) -> None:
+    """One that did nothing would show only as a lack of memory, later."""
+    options = plan.options
+    if options.recompute_mlp and not plan.prediction.fused_blocks:
+        raise UsageError(
+            f"--recompute-mlp needs fused blocks, and this plan has none: they are like Llama's, with every layer in "
+            f"{' or '.join(FUSED_RECIPES)}. Use --activation-checkpointing."
+        )
+    if options.lora_base == "fp8":
+        if not options.lora:
+            raise UsageError("--lora-base fp8 is for a frozen base. Add --lora RANK.")
+        stored = [x.products for x in plan.float8_layers if x.kind in BLOCK_KINDS and x.products.forward]
+        ways = {(x.scaling, x.dtypes[1]) for products in stored for x in products[:2] if x}
+        if len({dtype for _, dtype in ways}) != 1 or {scaling for scaling, _ in ways} - {"tensorwise", "rowwise"}:
+            raise UsageError("--lora-base fp8 needs layers that are scaled tensorwise or rowwise. Use --recipe auto.")
+
+
+def _announce(plan: Plan, target: Target) -> None:
+    """Nobody may take a plan for float8 on a GPU when it is neither."""
+    if plan.recipe == "bf16":
+        return
+    if not plan.float8_layers:
+        if (plan.options.recipe, plan.options.layers) != ("auto", "auto"):
+            raise Fp8Error(f"{why_no_float8(plan)}. For a run without float8, use --recipe bf16.")
+        log.warning("%s. Every layer stays in bf16.", why_no_float8(plan))
+    elif plan.emulated:
+        where = target.gpu.name if target.gpu else "the CPU"
+        log.warning("Float8 is emulated on %s: %s's numerics and rules, none of its speed.", where, plan.arch)
+
+
+def _why_plan_afresh(saved: SavedPlan, named: Mapping[str, Any], target: Target, is_resumed: bool) -> str | None:
+    for name, value in named.items():
+        if name == "arch":
+            agrees = target.arch.name == saved.arch
+        else:
+            agrees = value == getattr(saved.options, name) or (name, value) == ("recipe", saved.recipe)
+        if not agrees and name not in ("fuse", *MEMORY_OPTIONS):  # any layers can run with or without these
+            return f"{flag(name)} conflicts with it"
+    if saved.options.arch == "auto" and (saved.arch, saved.emulated) != (target.arch.name, target.emulated):
+        return f"it was made with --arch auto for {'an emulated ' if saved.emulated else ''}{saved.arch}"
+    if target.arch.name != saved.arch:
+        raise UsageError(f"In {saved.source}: 'arch' and 'options' disagree. To change the arch, use --arch.")
+    may_change = not is_resumed and named.get("recipe", saved.options.recipe) == "auto"
+    if may_change and failure(make_recipe(saved.recipe, target.arch).layer, target):
+        return f"its recipe, {saved.recipe}, fails on this GPU"
+    return None

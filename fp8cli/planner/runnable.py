@@ -1,0 +1,90 @@
+"""Settles --recipe: by the arch's table, and on a GPU by trying it."""
+
+import functools
+import logging
+from collections.abc import Iterable
+
+from fp8cli.errors import Fp8Error
+from fp8cli.float8.probe import probe, probe_experts
+from fp8cli.hardware.target import Target
+from fp8cli.plans.plan import LayerPlan
+from fp8cli.plans.recipes import BF16, Products, Recipe, auto_order, make_recipe, recipes_of
+
+log = logging.getLogger(__name__)
+
+
+def failure(products: Products, target: Target, of_experts: bool = False) -> str | None:
+    """What the probe has against these products. Emulation has no GPU to doubt."""
+    if target.emulated or not any(products):
+        return None
+    if of_experts and runs_grouped(products, target):
+        return None
+    result = probe_experts(products, target, is_grouped=False) if of_experts else probe(products, target)
+    if result.status == "unknown":
+        _warn_untried(result.detail)
+    return result.detail if result.status == "fails" else None
+
+
+def runs_grouped(products: Products, target: Target) -> bool:
+    """Whether experts get the grouped product. Some builds of torch lack it."""
+    if not products.can_be_grouped(target.arch):
+        return False
+    if target.emulated or not any(products):
+        return True
+    result = probe_experts(products, target, is_grouped=True)
+    if result.status == "fails":
+        _warn_looped(result.detail)
+    return result.status != "fails"
+
+
+def runnable_recipes(target: Target) -> list[str]:
+    return [name for name in recipes_of(target.arch) if not failure(make_recipe(name, target.arch).layer, target)]
+
+
+def settle_recipe(name: str, target: Target, may_use_bf16: bool) -> Recipe:
+    arch = target.arch
+    if name == "bf16":
+        return BF16
+    if name != "auto" and name not in recipes_of(arch):
+        raise Fp8Error(f"{arch.name} cannot run the {name} recipe. It can run: {', '.join(recipes_of(arch))}.")
+    failed = []
+    for candidate in auto_order(arch) if name == "auto" else [name]:
+        recipe = make_recipe(candidate, arch)
+        if cause := failure(recipe.layer, target):
+            failed.append(f"The {candidate} recipe fails on {_where(target)}: {cause}.")
+            continue
+        if failed:
+            log.warning("%s Using %s instead; fp8 doctor shows more.", failed[0], candidate)
+        # Some cards multiply no e5m2 by e4m3.
+        return recipe._replace(head=recipe.layer) if failure(recipe.head._replace(forward=None), target) else recipe
+    if name != "auto":
+        raise Fp8Error(f"{failed[0]} {_remedy(target)}")
+    if not may_use_bf16:
+        raise Fp8Error(f"{failed[0]} So do the others. Run fp8 doctor, or use --recipe bf16.")
+    log.warning("%s So do the others, and every layer stays in bf16; fp8 doctor shows more.", failed[0])
+    return BF16
+
+
+def require_runnable(layers: Iterable[LayerPlan], target: Target, source: str) -> None:
+    """For a saved plan, whose products may be those of no recipe."""
+    for (products, of_experts), name in {(x.products, x.kind == "experts"): x.name for x in layers}.items():
+        if cause := failure(products, target, of_experts):
+            raise Fp8Error(f"In {source}: the products of {name} fail on {_where(target)}: {cause}. {_remedy(target)}")
+
+
+@functools.cache
+def _warn_untried(cause: str) -> None:
+    log.warning("Float8 could not be tried on this GPU (%s), so the table of archs is trusted.", cause)
+
+
+@functools.cache
+def _warn_looped(cause: str) -> None:
+    log.warning("The grouped float8 product fails on this GPU (%s), so experts are multiplied one by one.", cause)
+
+
+def _where(target: Target) -> str:
+    return target.gpu.name if target.gpu else "the CPU"
+
+
+def _remedy(target: Target) -> str:
+    return f"Choose a --recipe that runs here ({', '.join([*runnable_recipes(target), 'bf16'])}), or run fp8 doctor."

@@ -1,0 +1,135 @@
+"""Reads a saved plan, which its user may have edited, and fits it to a model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fp8cli.errors import UsageError, suggest
+from fp8cli.hardware.archs import Arch, arch_named
+from fp8cli.hardware.scalings import SCALINGS, expert_scalings, product_fault
+from fp8cli.limits import LARGEST_PLAN
+from fp8cli.model.layers import Layer
+from fp8cli.planner.choose import converted, layer_plan, skipped
+from fp8cli.plans.options import PlanOptions
+from fp8cli.plans.plan import SCHEMA, LayerPlan, Plan
+from fp8cli.plans.recipes import RECIPES, Product, Products, make_product, make_recipe, recipes_of
+from fp8cli.settings import brief, field_names, read_settings
+from fp8cli.yaml_files import read_mapping
+
+_REQUIRED = ("schema", "arch", "recipe", "options", "layers")
+_RECORDED = ("card", "emulated", "dtypes", "coverage", "predicted_speedup", "predicted_memory_gib", "fused_blocks")
+_ACTIONS = ("convert", "pad", "skip")
+
+
+@dataclass(frozen=True)
+class SavedPlan:
+    source: str  # for messages
+    arch: str
+    emulated: bool
+    recipe: str
+    options: PlanOptions
+    entries: dict[str, dict[str, Any]]  # by layer name, as written
+
+
+def read_plan(plan: Plan | Path) -> SavedPlan:
+    source = "the given plan" if isinstance(plan, Plan) else str(plan)
+    content = plan.to_dict() if isinstance(plan, Plan) else read_mapping(plan, LARGEST_PLAN)
+    try:
+        if content.get("schema", SCHEMA) != SCHEMA:
+            raise UsageError(
+                f"its schema is {brief(content['schema'])}, and this release reads {SCHEMA}. Upgrade fp8cli."
+            )
+        _check_keys(content, _REQUIRED, _RECORDED, "the plan")
+        _check_keys(content["options"], (), field_names(PlanOptions), "'options'")
+        recipe, arch = content["recipe"], arch_named(str(content["arch"]))
+        if recipe not in (*RECIPES, "bf16"):
+            raise UsageError(f"the recipe cannot be {brief(recipe)}. {suggest(recipe, [*RECIPES, 'bf16'])}")
+        if recipe not in (runnable := [*recipes_of(arch), "bf16"]):
+            raise UsageError(f"{arch.name} cannot run the {recipe} recipe. It can run: {', '.join(runnable)}.")
+        if not isinstance(content["layers"], list):
+            raise UsageError("'layers' must be a list.")
+        entries: dict[str, dict[str, Any]] = {}
+        for number, entry in enumerate(content["layers"], start=1):
+            _check_keys(entry, ("name", "action"), field_names(LayerPlan), f"layer {number}")
+            if entries.setdefault(str(entry["name"]), entry) is not entry:
+                raise UsageError(f"{entry['name']} is listed twice. Remove one.")
+        options = PlanOptions(**read_settings(PlanOptions, content["options"]))
+    except UsageError as error:
+        raise UsageError(f"In {source}: {error}") from error
+    return SavedPlan(source, arch.name, bool(content.get("emulated")), recipe, options, entries)
+
+
+def fit_to_model(saved: SavedPlan, layers: Sequence[Layer]) -> list[LayerPlan]:
+    names = {layer.name for layer in layers}
+    another_model = "If the plan is for another model, make a new one with fp8 convert"
+    for name in saved.entries:
+        if name not in names:
+            raise UsageError(f"In {saved.source}: the model has no layer '{name}'. {another_model}.")
+    fitted = []
+    for layer in layers:
+        entry = saved.entries.get(layer.name)
+        try:
+            if entry is None:
+                raise UsageError(f"has no entry. To leave it in bf16, list it with 'action: skip'. {another_model}.")
+            sizes = (layer.in_features, layer.out_features)
+            planned = (entry.get("in_features", sizes[0]), entry.get("out_features", sizes[1]))
+            if planned != sizes:
+                raise UsageError(f"is {sizes[0]} -> {sizes[1]}, not {planned[0]} -> {planned[1]}. {another_model}.")
+            fitted.append(_fit_entry(entry, layer, saved))
+        except UsageError as error:
+            raise UsageError(f"In {saved.source}: {layer.name} {error}") from error
+    return fitted
+
+
+def _fit_entry(entry: dict[str, Any], layer: Layer, saved: SavedPlan) -> LayerPlan:
+    arch, action = arch_named(saved.arch), entry["action"]
+    if action not in _ACTIONS:
+        raise UsageError(f"has the action {brief(action)}. {suggest(action, _ACTIONS)}")
+    products, recipe = _read_products(entry.get("products") or {}, arch), make_recipe(saved.recipe, arch)
+    if action == "skip":
+        edited = any(products) or "reason" not in entry
+        return skipped(layer, "skipped in the saved plan" if edited else str(entry["reason"]), arch, recipe)
+    if layer.obstacle:
+        raise UsageError(f"cannot be converted ({layer.obstacle}). Set its action to skip.")
+    if saved.recipe == "bf16" or arch.dtypes is None:
+        raise UsageError("is converted, but the plan's recipe is bf16. Plan afresh with --recipe tensorwise.")
+    ways, allowed = {x for x in products if x}, [make_product(arch, name) for name in expert_scalings(arch)]
+    if layer.stack and (len(ways) > 1 or not ways.issubset(allowed)):
+        raise UsageError(
+            f"is stacked experts, whose float8 products must be alike: {' or '.join(expert_scalings(arch))}, "
+            f"with both dtypes {arch.dtypes[0]}. Change them, or set them to null."
+        )
+    if any(products):
+        return converted(layer, products, arch, recipe)
+    products = recipe.products(layer.kind, saved.options.head)
+    return layer_plan(layer, products, "turned on in the saved plan", products.multiple(arch))
+
+
+def _read_products(written: Any, arch: Arch) -> Products:
+    _check_keys(written, (), Products._fields, "'products'")
+    products = {}
+    for name, product in written.items():
+        if product is None:
+            continue
+        _check_keys(product, Product._fields, (), f"'{name}'")
+        scaling, dtypes = product["scaling"], product["dtypes"]
+        if scaling not in SCALINGS:
+            raise UsageError(f"has {name} scaled {brief(scaling)}. {suggest(scaling, SCALINGS)}")
+        if not isinstance(dtypes, list) or len(dtypes) != 2:
+            raise UsageError(f"needs a list of two dtypes for {name}.")
+        if fault := product_fault(arch, scaling, *dtypes):
+            raise UsageError(f"cannot run {name}: {fault}. Change it, or plan afresh with --arch.")
+        products[name] = Product(scaling, (dtypes[0], dtypes[1]))
+    return Products(**products)
+
+
+def _check_keys(mapping: Any, required: Sequence[str], optional: Sequence[str], where: str) -> None:
+    if not isinstance(mapping, dict):
+        raise UsageError(f"expected 'key: value' pairs in {where}, not {brief(mapping)}.")
+    for key in mapping:
+        if key not in (*required, *optional):
+            raise UsageError(f"unknown key '{key}' in {where}. {suggest(key, [*required, *optional])}")
+    for key in required:
+        if key not in mapping:
+            raise UsageError(f"'{key}' is missing from {where}. Restore it, or make a new plan with fp8 convert.")

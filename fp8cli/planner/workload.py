@@ -1,0 +1,145 @@
+"""What the estimates of time and memory both go by: a model's layers, and the step that is run on them."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from torch import nn
+
+from fp8cli.fusion.fuse import fusable_blocks
+from fp8cli.hardware.archs import Arch
+from fp8cli.model.blocks import tied_parameters, units_of
+from fp8cli.model.dimensions import config_value, default_sequence
+from fp8cli.model.layers import BLOCK_KINDS, Layer
+from fp8cli.model.names import without_wrappers
+from fp8cli.plans.options import PlanOptions
+from fp8cli.plans.parallel import Spread
+from fp8cli.plans.recipes import Products, fused_products
+
+BF16 = Products()
+
+
+class Batching(NamedTuple):
+    """What is known of the training loop, beyond the options."""
+
+    seq_len: int | None = None
+    micro_batches: int = 1
+    can_replay: bool = True  # only `fp8 train` does
+    spread: Spread = Spread()
+
+
+class Unit(NamedTuple):
+    """What FSDP2 gathers at once."""
+
+    parameters: int
+    layers: tuple[Layer, ...]  # those whose weight is not tied
+
+
+class Block(NamedTuple):
+    """One that can be fused."""
+
+    layers: tuple[Layer, ...]  # q, k, v, o, gate, up, down
+    has_head_norms: bool
+
+    @property
+    def width(self) -> int:
+        return self.layers[0].in_features
+
+    @property
+    def attended(self) -> int:
+        return self.layers[3].in_features
+
+    @property
+    def qkv(self) -> int:
+        return sum(layer.out_features for layer in self.layers[:3])
+
+    @property
+    def inner(self) -> int:
+        return self.layers[6].in_features
+
+    @property
+    def products(self) -> list[tuple[int, int]]:
+        """The in and out features of each."""
+        width = self.width
+        return [(width, self.qkv), (self.attended, width), (width, 2 * self.inner), (self.inner, width)]
+
+    @property
+    def weights(self) -> int:
+        return sum(layer.weights for layer in self.layers)
+
+
+class Workload:
+    def __init__(
+        self, model: nn.Module, layers: Sequence[Layer], arch: Arch, options: PlanOptions, batching: Batching
+    ) -> None:
+        self.layers, self.options, self.tokens = layers, options, options.tokens
+        self.seq_len = min(self.tokens, batching.seq_len or default_sequence(model))
+        self.micro_batches, self.spread = batching.micro_batches, batching.spread
+        self.can_replay = batching.can_replay and self.spread.is_single
+        self.units = _units(model, layers)
+        self.parameters = sum(p.numel() for p in model.parameters())
+        if options.lora:
+            self.trained = sum(options.lora * (x.in_features + x.out_features) for x in layers if x.kind in BLOCK_KINDS)
+        else:
+            self.trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+        self.is_tied = len(list(model.parameters())) < len(list(model.named_parameters(remove_duplicate=False)))
+        self.depth = config_value(model, "num_hidden_layers") or 1
+        self.width = config_value(model, "hidden_size") or 0
+        heads = config_value(model, "num_attention_heads") or 0
+        self.head_size = config_value(model, "head_dim") or self.width // max(heads, 1)
+        self.attended = heads * self.head_size
+        self.fused_products = fused_products(arch)
+        self.blocks = [] if options.fuse is False or not self.fused_products else _blocks(model, layers)
+
+    def trains(self, layer: Layer) -> bool:
+        return layer.trainable and not self.options.lora
+
+    def forward_passes(self, layer: Layer) -> int:
+        return 2 if self.options.activation_checkpointing and layer.kind != "head" else 1
+
+    def elements(self, layer: Layer) -> tuple[float, float]:
+        """Of the layer's input and output. Stacked experts count as that many matrices."""
+        rows = self.tokens * layer.token_share * layer.weights / max(layer.in_features * layer.out_features, 1)
+        return rows * layer.in_features, rows * layer.out_features
+
+    def fused(self, chosen: Mapping[str, Products]) -> list[Block]:
+        ways = ({chosen[layer.name] for layer in block.layers} for block in self.blocks)
+        return [x for x, way in zip(self.blocks, ways, strict=True) if len(way) == 1 and way <= self.fused_products]
+
+    def unfused(self, chosen: Mapping[str, Products]) -> list[Layer]:
+        inside = {layer.name for block in self.fused(chosen) for layer in block.layers}
+        return [layer for layer in self.layers if layer.name not in inside]
+
+    def is_stored(self, layer: Layer, products: Products) -> bool:
+        return self.options.lora_base == "fp8" and layer.kind in BLOCK_KINDS and products.forward is not None
+
+
+def sharing_cast(layer: Layer, products: Products, compiled: bool) -> int:
+    """Compiled, siblings share one cast of their input, unless each goes by a history of its own."""
+    is_delayed = any(product and product.scaling == "delayed" for product in products)
+    return layer.sharing_input if compiled and not is_delayed else 1
+
+
+def _units(model: nn.Module, layers: Sequence[Layer]) -> list[Unit]:
+    """The root comes last."""
+    by_name, tied = {layer.name: layer for layer in layers}, tied_parameters(model)
+    left = {
+        module: by_name[name]
+        for name, module in model.named_modules()
+        if name in by_name and by_name[name].kind != "experts" and id(module._parameters.get("weight")) not in tied
+    }
+    units = [
+        Unit(sum(p.numel() for p in unit.parameters()), tuple(left.pop(x) for x in unit.modules() if x in left))
+        for unit in units_of(model)
+    ]
+    outside = sum(p.numel() for p in model.parameters()) - sum(unit.parameters for unit in units)
+    return [*units, Unit(outside, tuple(left.values()))]
+
+
+def _blocks(model: nn.Module, layers: Sequence[Layer]) -> list[Block]:
+    by_name, blocks = {without_wrappers(layer.name): layer for layer in layers}, []
+    names = {module: without_wrappers(name) for name, module in model.named_modules()}
+    for _, _, parts, _ in fusable_blocks(model) if layers else ():
+        own = [by_name[names[linear]] for linear in parts.linears if names[linear] in by_name]
+        if len(own) == len(parts.linears):
+            blocks.append(Block(tuple(own), parts.norms[2] is not None))
+    return blocks

@@ -1,0 +1,1 @@
+"""The plan, with the recipes and options that it is made from."""

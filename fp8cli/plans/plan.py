@@ -1,0 +1,128 @@
+"""The plan: what happens to each matrix product of a model on one kind of GPU, and why."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fp8cli.hardware.archs import arch_named
+from fp8cli.plans.options import PlanOptions
+from fp8cli.plans.parallel import Footprint
+from fp8cli.plans.recipes import Products, make_recipe
+from fp8cli.settings import to_plain
+
+SCHEMA = 1
+PLAN_FILE = "fp8-plan.yaml"
+
+_FILE_HEADER = """\
+# An fp8 plan. What gets applied is each layer's action and products, and those are yours to edit:
+#   action: skip        leaves the layer in bf16; convert turns it on
+#   forward: null       runs that one product in bf16 (likewise grad_input and grad_weight)
+#   scaling: rowwise    or tensorwise, delayed, blockwise or mxfp8, where the arch has it
+# The rest records how the plan was made. To change an option, give its flag.
+"""
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    name: str
+    kind: str  # linear, conv1d, experts or head
+    in_features: int
+    out_features: int
+    fits: bool
+    action: str  # convert, pad or skip
+    reason: str
+    products: Products
+
+    def to_dict(self) -> dict[str, Any]:
+        products = {
+            name: product and {"scaling": product.scaling, "dtypes": list(product.dtypes)}
+            for name, product in self.products._asdict().items()
+        }
+        return {**to_plain(self), "products": products}
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The cost model's estimates for one training step."""
+
+    coverage: float
+    speedup: float  # over compiled bf16
+    float8_gain: float  # over bf16 with the same --compile setting
+    memory_gib: float  # of each GPU
+    bf16_memory_gib: float
+    fused_blocks: int = 0
+    # What `fp8 train` spends spare memory on.
+    keeps_casts: bool = False
+    is_replayed: bool = False
+    waits_for_host: bool = False  # unless it is replayed
+    footprint: Footprint = field(default_factory=Footprint)
+
+
+@dataclass(frozen=True)
+class Plan:
+    arch: str
+    card: str
+    emulated: bool  # on this machine, the arch's numerics are only emulated
+    recipe: str
+    options: PlanOptions
+    layers: tuple[LayerPlan, ...]
+    prediction: Prediction
+
+    @property
+    def coverage(self) -> float:
+        """Float8's share of the linear, expert and head FLOPs of a step."""
+        return self.prediction.coverage
+
+    @property
+    def predicted_speedup(self) -> float:
+        """Of a whole step, over compiled bf16."""
+        return self.prediction.speedup
+
+    @property
+    def fuses(self) -> bool:
+        """Emulated, only when asked to: it gains nothing there."""
+        is_wanted = self.options.fuse or self.options.recompute_mlp or not self.emulated
+        return is_wanted and self.prediction.fused_blocks > 0
+
+    @property
+    def dtypes(self) -> dict[str, str]:
+        products = make_recipe(self.recipe, arch_named(self.arch)).layer
+        forward, gradient = (product.dtypes[0] if product else "bfloat16" for product in products[:2])
+        return {"forward": forward, "gradient": gradient}
+
+    @property
+    def float8_layers(self) -> tuple[LayerPlan, ...]:
+        return tuple(layer for layer in self.layers if layer.action != "skip")
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "schema": SCHEMA,
+            "arch": self.arch,
+            "card": self.card,
+            "emulated": self.emulated,
+            "recipe": self.recipe,
+            "dtypes": self.dtypes,
+            "options": to_plain(self.options),
+            "coverage": self.coverage,
+            "predicted_speedup": self.predicted_speedup,
+            "predicted_memory_gib": self.prediction.memory_gib,
+            "fused_blocks": self.prediction.fused_blocks,
+            "layers": [layer.to_dict() for layer in self.layers],
+        }
+
+    def to_yaml(self) -> str:
+        text = yaml.safe_dump(self.to_dict(), sort_keys=False, default_flow_style=None, width=200, allow_unicode=True)
+        return _FILE_HEADER + text
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the plan as editable YAML."""
+        Path(path).write_text(self.to_yaml(), encoding="utf-8")
+
+    def __repr__(self) -> str:
+        return (
+            f"<Plan {self.recipe} on {self.arch}{' (emulated)' if self.emulated else ''}: "
+            f"{len(self.float8_layers)} of {len(self.layers)} layers, {self.coverage:.0%} of FLOPs>"
+        )

@@ -1,0 +1,1 @@
+"""Turns rows of samples into the tensors that a model takes."""

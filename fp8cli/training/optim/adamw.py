@@ -1,0 +1,162 @@
+"""AdamW for bf16 weights and moments, with gradient clipping folded into its one pass."""
+
+import math
+import zlib
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from fp8cli.compat.fsdp import first_value, is_shard, local_part
+from fp8cli.errors import Fp8Error
+from fp8cli.kernels.dispatch import uses_triton
+from fp8cli.kernels.optim.adamw import Update, adamw_twin
+from fp8cli.kernels.optim.moments import runs_in
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+_OWN_LAUNCH = 2**24  # values, from which a gradient's norm is worth one
+
+
+class GradientNorms(NamedTuple):
+    parameters: Sequence[torch.Tensor]
+    norms: torch.Tensor
+
+
+class AdamW(torch.optim.Optimizer):
+    """Moments have their parameter's dtype, bf16 or float32. Of a sharded parameter, they cover this rank's rows.
+
+    The rounding depends on the seed, the step and a value's place in its whole tensor, so replicas stay identical.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float,
+        betas: tuple[float, float] = (0.9, 0.95),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        seed: int = 0,
+        in_8_bits: bool = False,
+        device: torch.device | None = None,
+    ) -> None:
+        """`in_8_bits` keeps the moments of matrices as `kernels.moments` describes.
+
+        Parameters that are offloaded from `device` go there for their update, one at a time, with their moments.
+        """
+        self.in_8_bits, self.device = in_8_bits, device
+        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "seed": seed})
+        self._gradient_scale: torch.Tensor | None = None
+        self.gradient_norms = GradientNorms([], torch.empty(0))  # as of the last `clip`
+        for parameter in self.parameters():
+            if parameter.dtype not in (torch.bfloat16, torch.float32):
+                raise TypeError(f"AdamW takes bfloat16 and float32 parameters, not {parameter.dtype}")
+
+    def parameters(self) -> list[torch.Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    def state_of(self, parameter: torch.Tensor) -> dict[str, Any]:
+        state = self.state[parameter]
+        if not state:
+            if not is_shard(parameter):
+                parameter.data = parameter.data.contiguous()
+            own, dtype = local_part(parameter), self._moment_dtype(parameter)
+            where: dict[str, Any] = {"device": own.device, "pin_memory": self._is_offloaded(own)}
+            state.update(step=0, **{name: torch.zeros(own.shape, dtype=dtype, **where) for name in MOMENTS})
+            if dtype == torch.uint8:
+                state["scales"] = torch.zeros((runs_in(own.numel()), 2), dtype=torch.float32, **where)
+        return state
+
+    def state_bytes(self) -> int:
+        """On all shards together."""
+        return sum(2 * p.numel() * self._moment_dtype(p).itemsize for p in self.parameters())
+
+    def _is_offloaded(self, tensor: torch.Tensor) -> bool:
+        return self.device is not None and tensor.device.type != self.device.type
+
+    def _moment_dtype(self, parameter: torch.Tensor) -> torch.dtype:
+        return torch.uint8 if self.in_8_bits and parameter.ndim >= 2 else parameter.dtype
+
+    def clip(self, max_norm: float, ranks: int = 1) -> torch.Tensor:
+        """The gradient's norm. The next step scales it down to `max_norm` (0: no limit), or skips a non-finite one."""
+        gradients = {p: local_part(p.grad) for p in self.parameters() if p.grad is not None}
+        if not gradients:
+            if not any(self.state.values()):
+                raise Fp8Error("The first step reached no trained parameter. Train layers that this data runs through.")
+            self.gradient_norms = GradientNorms([], torch.empty(0))
+            return torch.zeros((), device=self.device)
+        by_parameter = _norms({p: x for p, x in gradients.items() if not self._is_offloaded(x)})
+        for parameter in gradients.keys() - by_parameter.keys():
+            by_parameter |= _norms({parameter: gradients[parameter].to(self.device, non_blocking=True)})
+        norms = torch.stack([by_parameter[parameter] for parameter in gradients])
+        if ranks > 1:
+            norms = _over_ranks(norms, list(gradients), ranks)
+        self.gradient_norms = GradientNorms(list(gradients), norms)
+        norm = torch.linalg.vector_norm(norms)
+        scale = (max_norm / (norm + 1e-6)).clamp(max=1.0) if max_norm else torch.ones_like(norm)
+        self._gradient_scale = torch.where(norm.isfinite(), scale, torch.nan)
+        return norm
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        scale, self._gradient_scale = self._gradient_scale, None
+        must_wait = False
+        members = [(group, parameter) for group in self.param_groups for parameter in group["params"]]
+        for index, (group, parameter) in enumerate(members):
+            if parameter.grad is None or not parameter.numel():
+                continue
+            state = self.state_of(parameter)
+            state["step"] += 1
+            key = (zlib.crc32(f"{group['seed']} {state['step']} {index}".encode()) >> 1) + first_value(parameter)
+            key = (key + 2**31) % 2**32 - 2**31  # as int32
+            stored = [local_part(parameter), *(state[name] for name in (*MOMENTS, "scales") if name in state)]
+            if not stored[0].numel():
+                continue
+            gradient, working, is_offloaded = local_part(parameter.grad), stored, self._is_offloaded(stored[0])
+            if is_offloaded:
+                gradient, *working = (x.to(self.device, non_blocking=True) for x in (gradient, *stored))
+            if scale is None:
+                scale = gradient.new_ones((), dtype=torch.float32)
+            update = adamw_twin
+            if uses_triton(gradient):
+                from fp8cli.kernels.optim.adamw_triton import adamw as update
+            weight, first, second, *scales = working
+            update(weight, gradient, first, second, scale, _scalars(group, state["step"]), key, *scales)
+            for home, tensor in zip(stored, working, strict=True) if is_offloaded else ():
+                home.copy_(tensor, non_blocking=True)
+            must_wait |= is_offloaded
+        if must_wait:  # the host may read them next
+            torch.accelerator.synchronize()
+
+
+def _over_ranks(norms: torch.Tensor, parameters: Sequence[Any], ranks: int) -> torch.Tensor:
+    """Each value counts once, however many ranks hold it, and all ranks get the same bits."""
+    copies = [ranks // p.device_mesh.shape[-1] if is_shard(p) else ranks for p in parameters]
+    squares = torch.stack(torch._foreach_div(norms.square().unbind(), copies))
+    dist.all_reduce(squares)
+    return squares.sqrt_()
+
+
+def _norms(gradients: dict[torch.Tensor, torch.Tensor]) -> dict[torch.Tensor, torch.Tensor]:
+    large = {p: x for p, x in gradients.items() if x.numel() >= _OWN_LAUNCH and uses_triton(x)}
+    small = {p: x for p, x in gradients.items() if p not in large}
+    norms = list(torch._foreach_norm(list(small.values()), 2, dtype=torch.float32)) if small else []
+    if large:
+        from fp8cli.kernels.optim import grad_norm_triton
+
+        norms += grad_norm_triton.norms(list(large.values()))
+    return dict(zip((*small, *large), norms, strict=True))
+
+
+def _scalars(group: dict[str, Any], step: int) -> Update:
+    beta1, beta2 = map(float, group["betas"])
+    return Update(
+        beta1=beta1,
+        one_minus_beta1=1 - beta1,
+        beta2=beta2,
+        one_minus_beta2=1 - beta2,
+        step_size=group["lr"] / (1 - beta1**step),
+        second_correction=1 / math.sqrt(1 - beta2**step),
+        eps=float(group["eps"]),
+        decay=float(group["lr"] * group["weight_decay"]),
+    )

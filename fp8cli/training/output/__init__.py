@@ -1,0 +1,1 @@
+"""What a run writes: its record, its metrics and the trained model."""

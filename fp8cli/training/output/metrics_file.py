@@ -1,0 +1,45 @@
+"""A run's metrics.jsonl, which has a line for each optimizer step."""
+
+import json
+import logging
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+from fp8cli.hf.folder.disk import write_atomically
+
+log = logging.getLogger(__name__)
+
+_NEEDED = ("step", "loss", "tokens", "tokens_per_second")
+
+
+def append_metrics(path: Path, metrics: dict[str, float]) -> None:
+    with path.open("a") as file:
+        file.write(json.dumps(metrics) + "\n")
+
+
+def read_metrics(path: Path) -> Iterator[dict[str, float]]:
+    """The lines that are whole and in order. A kill may cut the last one short, and an editor may spoil any."""
+    last_step = 0
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        try:
+            metrics = json.loads(line)
+            is_sound = all(math.isfinite(metrics[name]) for name in _NEEDED) and metrics["step"] > last_step
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+            continue
+        if is_sound:
+            last_step = metrics["step"]
+            yield metrics
+
+
+def cut_metrics(path: Path, steps: int) -> None:
+    """Keep the lines of the first `steps` steps. The later steps will be taken again."""
+    kept = [metrics for metrics in read_metrics(path) if metrics["step"] <= steps]
+    if len(kept) < steps:
+        log.warning(
+            "%s is damaged: %d of its first %d steps are lost. Training is not affected.",
+            path,
+            steps - len(kept),
+            steps,
+        )
+    write_atomically(path, "".join(json.dumps(metrics) + "\n" for metrics in kept))

@@ -1,0 +1,145 @@
+"""What a run saves at its end: the source's files with the trained weights, or with an adapter."""
+
+import collections
+import contextlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from fp8cli.compat.key_mapping import Tensors
+from fp8cli.hf.aux_files import (
+    Companions,
+    edit_config,
+    edit_json,
+    read_companions,
+    set_chat_template,
+    write_companions,
+)
+from fp8cli.hf.folder.replacing import Content
+from fp8cli.hf.loading import build_model
+from fp8cli.hf.tasks import keys_of_old_head, name_classes
+from fp8cli.hf.weights.file_layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from fp8cli.hf.weights.files import SafetensorsFile, SafetensorsWriter, make_header
+from fp8cli.hf.weights.fingerprints import BASE_CHECKSUMS, tensor_checksums
+from fp8cli.hf.weights.gathered import gather_adapters, is_sharded
+from fp8cli.hf.weights.reader import Weights
+from fp8cli.hf.weights.writer import WeightsWriter
+from fp8cli.plans.plan import PLAN_FILE
+from fp8cli.training.job import Job
+
+
+class Output:
+    """An output is made before training, so that a fault in the source's files shows before the hours are spent."""
+
+    def __init__(self, job: Job, model: PreTrainedModel, weights: Weights, is_main: bool) -> None:
+        self.job, self.model = job, model
+        data = filter(None, (job.config.data, job.config.eval_data))
+        self.companions: Companions = read_companions(weights, list(data)) if is_main else {}
+        if job.config.chat_template:
+            set_chat_template(self.companions, str(job.tokenizer.chat_template))
+        if job.is_pad_token_new:
+            edit_json(
+                self.companions, "tokenizer_config.json", lambda old: old | {"pad_token": job.tokenizer.pad_token}
+            )
+
+    @property
+    def files(self) -> dict[str, Content]:
+        return {**self.companions, **dict.fromkeys((*self._own_files(), PLAN_FILE))}
+
+    def round_weights(self) -> None:
+        """Give the model the values that will be saved, so that the last evaluation is of those."""
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[Callable[[Path], None]]:
+        """Yield a function that writes everything to a folder. All ranks enter, and the first one calls it."""
+        trained = self._gathered()
+
+        def write(folder: Path) -> None:
+            self._write_weights(folder, trained)
+            write_companions(folder, self.companions)
+            self.job.plan.save(folder / PLAN_FILE)
+
+        try:
+            yield write
+        finally:
+            if is_sharded(self.model):  # Every rank takes part in every gather, also after a write has failed.
+                collections.deque(trained, maxlen=0)
+
+    def _own_files(self) -> Sequence[str]:
+        raise NotImplementedError
+
+    def _gathered(self) -> Iterator[Tensors]:
+        raise NotImplementedError
+
+    def _write_weights(self, folder: Path, trained: Iterator[Tensors]) -> None:
+        raise NotImplementedError
+
+
+class ModelOutput(Output):
+    def __init__(self, job: Job, model: PreTrainedModel, weights: Weights, is_main: bool, new: Sequence[str]) -> None:
+        """`new` names the tensors that start from random values."""
+        super().__init__(job, model, weights, is_main)
+        changes: dict[str, Any] = {}
+        old_head: set[str] = set()
+        if job.auto_class:
+            old = build_model(job.model_config, "meta", torch.bfloat16, job.config.trust_remote_code)
+            old_head, changes["architectures"] = keys_of_old_head(old, model, weights.shapes), [type(model).__name__]
+        if job.classes:
+            changes |= name_classes(job.model_config, job.classes, job.tokenizer.pad_token_id)
+        self.writer = WeightsWriter(weights, model, new, old_head)
+        if is_main:
+            edit_config(self.companions, changes)
+            self.writer.require_finite_extras()
+
+    def round_weights(self) -> None:
+        self.writer.round_model()
+
+    def _own_files(self) -> Sequence[str]:
+        return self.writer.file_names
+
+    def _gathered(self) -> Iterator[Tensors]:
+        return self.writer.gathered()
+
+    def _write_weights(self, folder: Path, trained: Iterator[Tensors]) -> None:
+        self.writer.write(folder, trained)
+
+
+class AdapterOutput(Output):
+    def __init__(self, job: Job, model: PreTrainedModel, weights: Weights, is_main: bool, peft_model: Any) -> None:
+        super().__init__(job, model, weights, is_main)
+        self._peft_model = peft_model
+        self._base_checksums = tensor_checksums(weights, model.base_model_prefix) if is_main else {}
+        # With a config.json, loaders would take the folder for a whole model. Without one, only the tokenizer's own
+        # config can name its class.
+        self.companions.pop("config.json", None)
+        edit_json(self.companions, "tokenizer_config.json", self._naming_tokenizer_class)
+
+    def _naming_tokenizer_class(self, settings: dict[str, Any]) -> dict[str, Any]:
+        name = type(self.job.tokenizer).__name__
+        return (
+            settings
+            if settings.get("tokenizer_class") in (name, f"{name}Fast")
+            else settings | {"tokenizer_class": name}
+        )
+
+    def _own_files(self) -> Sequence[str]:
+        return ADAPTER_CONFIG, ADAPTER_WEIGHTS
+
+    def _gathered(self) -> Iterator[Tensors]:
+        yield gather_adapters(self._peft_model)
+
+    def _write_weights(self, folder: Path, trained: Iterator[Tensors]) -> None:
+        self._peft_model.save_pretrained(folder, save_embedding_layers=False, state_dict=next(trained))
+        (folder / "README.md").unlink(missing_ok=True)  # peft's model card is an empty form.
+        # peft takes no metadata, so its file is written again.
+        saved = SafetensorsFile(folder / ADAPTER_WEIGHTS)
+        header = make_header(saved.specs, {BASE_CHECKSUMS: json.dumps(self._base_checksums)})
+        writer = SafetensorsWriter(folder / f".{ADAPTER_WEIGHTS}", header)
+        for key in saved.specs:
+            writer.write(key, saved.read(key))
+        del saved
+        writer.path.replace(folder / ADAPTER_WEIGHTS)

@@ -1,0 +1,181 @@
+"""A batch's loss. A causal model's is fused with the head where that equals the model's own."""
+
+import contextlib
+import inspect
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers import PreTrainedModel
+
+from fp8cli.errors import Fp8Error
+from fp8cli.float8.head_loss import can_fuse, head_loss
+from fp8cli.kernels.loss.cross_entropy import IGNORED
+from fp8cli.model.layers import head_of
+from fp8cli.training.batching.batches import Batch
+from fp8cli.training.batching.packing import Packing, probe_batch, set_up_packing, trying_as_causal
+
+log = logging.getLogger(__name__)
+
+
+def next_tokens(labels: torch.Tensor) -> torch.Tensor:
+    return F.pad(labels[:, 1:], (0, 1), value=IGNORED)
+
+
+class Prediction(NamedTuple):
+    """For each of a batch's N labels."""
+
+    logits: torch.Tensor  # [N, V]
+    targets: torch.Tensor
+    rows: torch.Tensor  # the row of the batch that it is in
+
+
+def _labelled(logits: torch.Tensor, targets: torch.Tensor) -> Prediction:
+    rows, positions = (targets != IGNORED).nonzero(as_tuple=True)
+    return Prediction(logits[rows, positions], targets[rows, positions], rows)
+
+
+class Loss:
+    """Calling it gives the loss summed over the batch's labels. This one is the model's own, on padded rows."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model, self.packing = model, Packing.NONE
+        self.head: Any = head_of(model)
+        self.why_not_fused: str | None = None
+        model.train()  # auxiliary losses may be added in training only
+
+    @property
+    def is_fused(self) -> bool:
+        return False
+
+    def __call__(self, batch: Batch) -> torch.Tensor:
+        # These models take their loss in the logits' dtype, and bf16 has three digits.
+        with contextlib.ExitStack() as hooks:
+            if self.head is not None:
+                hooks.enter_context(self.head.register_forward_hook(lambda _module, _inputs, logits: logits.float()))
+            return self.model(**self._inputs(batch), labels=batch.labels).loss.float() * batch.labelled
+
+    def measures(self, batch: Batch) -> dict[str, torch.Tensor]:
+        """What evaluation reports, each summed over the batch's labels."""
+        return {"loss": self(batch)}
+
+    def predict(self, batch: Batch) -> Prediction:
+        # A sequence-to-sequence model makes its decoder's input from the labels.
+        return _labelled(self.model(**self._inputs(batch), labels=batch.labels).logits, batch.labels)
+
+    def _inputs(self, batch: Batch) -> dict[str, Any]:
+        inputs: dict[str, Any] = {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask}
+        if batch.token_type_ids is not None:
+            inputs["token_type_ids"] = batch.token_type_ids
+        if "use_cache" in inspect.signature(self.model.forward).parameters:
+            inputs["use_cache"] = False
+        return inputs
+
+
+class ClassificationLoss(Loss):
+    def __call__(self, batch: Batch) -> torch.Tensor:
+        return self.measures(batch)["loss"]
+
+    def measures(self, batch: Batch) -> dict[str, torch.Tensor]:
+        logits, classes = self.model(**self._inputs(batch)).logits.float(), batch.labels[:, 0]
+        loss = F.cross_entropy(logits, classes, ignore_index=IGNORED, reduction="sum")
+        return {"loss": loss, "accuracy": (logits.argmax(dim=1) == classes).sum()}
+
+    def predict(self, batch: Batch) -> Prediction:
+        return _labelled(self.model(**self._inputs(batch)).logits[:, None], batch.labels)
+
+
+class CausalLoss(Loss):
+    def __init__(self, model: PreTrainedModel, packing: Packing, device: torch.device | None = None) -> None:
+        super().__init__(model)
+        self.packing = packing
+        self.model_shifts_labels = True
+        self.auxiliary_weight = 0.0  # of the routers' loss
+        with torch.no_grad():
+            self._probe(probe_batch(device or model.device))
+
+    @property
+    def is_fused(self) -> bool:
+        return self.why_not_fused is None and can_fuse(self.head)
+
+    def __call__(self, batch: Batch) -> torch.Tensor:
+        inputs = self.packing.model_inputs(batch)
+        if self.is_fused:
+            return self._fused(inputs, batch)
+        labels = batch.labels if self.model_shifts_labels else next_tokens(batch.labels)
+        return self.model(**inputs, labels=labels).loss.float() * batch.labelled
+
+    def predict(self, batch: Batch) -> Prediction:
+        return _labelled(self.model(**self.packing.model_inputs(batch)).logits, next_tokens(batch.labels))
+
+    def _fused(self, inputs: dict[str, Any], batch: Batch) -> torch.Tensor:
+        # The loss is taken inside the model's own forward, so whatever comes before the head still happens.
+        losses = []
+
+        def take_loss(hidden: torch.Tensor) -> torch.Tensor:
+            losses.append(head_loss(self.head, hidden, next_tokens(batch.labels), batch.labelled))
+            return hidden.new_empty((*hidden.shape[:-1], 0))
+
+        with _forward_replaced(self.head, take_loss):
+            output = self.model(**inputs)
+        (loss,) = losses
+        return loss + self.auxiliary_weight * batch.labelled * output.aux_loss if self.auxiliary_weight else loss
+
+    def _probe(self, batch: Batch) -> None:
+        """Puts known logits in place of the head's, wide enough to meet any cap, and sees what becomes of them."""
+        inputs = self.packing.model_inputs(batch)
+        planted = []
+
+        def plant(hidden: torch.Tensor) -> torch.Tensor:
+            shape = (*hidden.shape[:-1], self.head.out_features)
+            planted.append((20 * torch.randn(shape, generator=torch.Generator().manual_seed(0))).to(hidden))
+            return planted[-1].clone()
+
+        planting = _forward_replaced(self.head, plant) if can_fuse(self.head) else contextlib.nullcontext()
+        with trying_as_causal(self.model), planting:
+            output = self.model(**inputs, labels=batch.labels)
+        if output.loss is None:
+            raise Fp8Error(f"{type(self.model).__name__} gives no loss. Train it in your own loop with fp8cli.convert.")
+        auxiliary = float(getattr(output, "aux_loss", None) or 0.0)
+        weight = getattr(self.model.config.get_text_config(), "router_aux_loss_coef", None)
+        self.auxiliary_weight = float(weight or 0.0) if auxiliary else 0.0
+        rest = output.loss.item() - self.auxiliary_weight * auxiliary
+
+        def distance(targets: torch.Tensor) -> float:
+            return abs(rest - F.cross_entropy(output.logits[0].float(), targets[0]).item())
+
+        # Decoders taken from sequence-to-sequence models expect labels that are already shifted.
+        shifted = distance(next_tokens(batch.labels))
+        self.model_shifts_labels = not distance(batch.labels) < shifted
+        # A model that takes its loss in bf16 rounds it; that is no difference in kind.
+        tolerance = 4 * torch.finfo(output.loss.dtype).eps * abs(output.loss.item())
+        if len(planted) != 1:
+            self.why_not_fused = "its head is not one plain linear layer"
+        elif not torch.equal(output.logits.float(), planted[0].float()):
+            self.why_not_fused = "it scales or caps its logits"
+        elif (auxiliary and weight is None) or min(shifted, distance(batch.labels)) > tolerance:
+            self.why_not_fused = "its loss is more than cross-entropy and its routers' loss"
+        else:
+            try:
+                self._fused(inputs, batch)
+            except (RuntimeError, ValueError, IndexError, TypeError) as error:
+                log.debug("The fused loss fails: %s", error)
+                self.why_not_fused = "it needs its logits after the head"
+
+
+def make_loss(model: PreTrainedModel, task: str, seq_len: int, device: torch.device | None = None) -> Loss:
+    if task == "causal":
+        return CausalLoss(model, set_up_packing(model, seq_len, device), device)
+    return ClassificationLoss(model) if task == "classification" else Loss(model)
+
+
+@contextlib.contextmanager
+def _forward_replaced(module: nn.Module, forward: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[None]:
+    module.forward = forward
+    try:
+        yield
+    finally:
+        del module.forward

@@ -1,0 +1,41 @@
+"""What a step's settings come to for one model and target: its dtype, its rows' length and its plan."""
+
+import torch
+from transformers import PreTrainedModel
+
+from fp8cli.errors import Fp8Error
+from fp8cli.hardware.target import Target
+from fp8cli.model.dimensions import context_limit, default_sequence
+from fp8cli.planner.planner import Request, make_plan
+from fp8cli.planner.workload import Batching
+from fp8cli.plans.options import WORKLOAD
+from fp8cli.plans.plan import Plan
+from fp8cli.training.config import StepConfig
+
+
+def training_dtype(target: Target) -> torch.dtype:
+    """Most CPUs are many times slower in bf16."""
+    return torch.bfloat16 if target.gpu else torch.float32
+
+
+def is_compiled(config: StepConfig, target: Target) -> bool:
+    return target.gpu is not None if config.compile is None else config.compile
+
+
+def sequence_length(model: PreTrainedModel, config: StepConfig) -> int:
+    limit = context_limit(model)
+    positions = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    if limit and getattr(positions, "padding_idx", None) is not None:  # RoBERTa counts positions from there on
+        limit -= getattr(positions, "padding_idx", 0) + 1
+    if config.seq_len and limit and config.seq_len > limit:
+        raise Fp8Error(f"--seq-len {config.seq_len} is more than this model's {limit} positions. Lower it.")
+    return config.seq_len or min(default_sequence(model), limit or default_sequence(model))
+
+
+def plan_for_training(model: PreTrainedModel, request: Request, config: StepConfig, width: int | None = None) -> Plan:
+    """`model` has no adapters yet. `width` is that of rows which are not packed."""
+    is_packed, width = width is None, width or sequence_length(model, config)
+    workload = {name: getattr(config, name, None) for name in WORKLOAD}
+    workload |= {"tokens": config.batch_size * width, "compile": is_compiled(config, request.target)}
+    batching = Batching(width, config.micro_batches, can_replay=is_packed, spread=config.spread)
+    return make_plan(model, request, batching=batching, **workload)

@@ -1,6 +1,7 @@
 """Expected failures. Each message names the cause and the remedy."""
 
 import difflib
+import importlib.util
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -74,3 +75,8 @@ def explanation(error: BaseException) -> str:
 
 def exit_code(error: BaseException) -> int:
     return 2 if isinstance(error, UsageError) else 1
+
+
+def require_extra(package: str, extra: str, purpose: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise Fp8Error(f"{purpose} needs the extra fp8cli[{extra}]. Run: pip install {package}")

@@ -9,8 +9,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from fp8cli.data.chat.templates import ChatTemplate, Span
-from fp8cli.data.classes import Classes
-from fp8cli.data.examples import NO_TEXT, Chat, Document, Empty, Example, Labelled, Pair, Sample
+from fp8cli.data.examples import NO_TEXT, Chat, Classes, Document, Empty, Example, Labelled, Pair, Sample
 from fp8cli.data.tally import Tally
 from fp8cli.errors import Fp8Error
 from fp8cli.kernels.loss.cross_entropy import IGNORED

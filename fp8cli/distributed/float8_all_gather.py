@@ -22,10 +22,10 @@ from fp8cli.fusion.block import FusedBlock
 from fp8cli.fusion.structure import parts_of
 from fp8cli.kernels.cast import transport
 from fp8cli.kernels.dispatch import kernels_for
-from fp8cli.model.blocks import tied_parameters, why_gathered_plain
+from fp8cli.model.blocks import tied_parameters
 from fp8cli.model.experts import weights_of
 from fp8cli.plans.plan import LayerPlan, Plan
-from fp8cli.plans.recipes import Product
+from fp8cli.plans.recipes import Product, why_gathered_plain
 
 log = logging.getLogger(__name__)
 

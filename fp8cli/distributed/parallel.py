@@ -4,6 +4,7 @@ Gradients are summed over the ranks, not averaged: each loss is divided by the w
 """
 
 import contextlib
+import copy
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,6 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fp8cli.conversion.apply import scaling_histories
-from fp8cli.distributed.own_dtypes import cast_in_forward
 from fp8cli.distributed.ranks import Ranks
 from fp8cli.distributed.unused import UsedParameters
 from fp8cli.plans.plan import Plan
@@ -142,3 +142,25 @@ class Replicated(Distributed):
 
 def _summed(_state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda future: future.value()[0])
+
+
+def cast_in_forward(model: nn.Module) -> dict[nn.Parameter, torch.dtype]:
+    """Each such parameter, and the dtype that it will get. Only modules that keep a dtype of their own are tried."""
+    casts: dict[nn.Parameter, torch.dtype] = {}
+    for module in model.modules():
+        dtype = vars(module).get("dtype")
+        if isinstance(dtype, torch.dtype) and any(parameter.dtype != dtype for parameter in module.parameters()):
+            casts |= _tried_on_meta(module)
+    return casts
+
+
+def _tried_on_meta(module: nn.Module) -> dict[nn.Parameter, torch.dtype]:
+    parameters = list(module.parameters())
+    memo = {id(p): nn.Parameter(torch.empty_like(p, device="meta"), requires_grad=False) for p in parameters}
+    copied = module
+    # A router reads its choices back, which fails on the meta device, but only after the cast.
+    with contextlib.suppress(Exception):
+        copied = copy.deepcopy(module, memo)
+        copied(parameters[0].new_empty((1, 1, parameters[0].shape[-1]), device="meta"))
+    pairs = zip(parameters, copied.parameters(), strict=False)
+    return {before: after.dtype for before, after in pairs if after.dtype != before.dtype}

@@ -15,8 +15,7 @@ from fp8cli.compat.fsdp import fsdp_groups, fsdp_states, is_shard, local_part, r
 from fp8cli.compat.sharded_loading import restore_shape
 from fp8cli.distributed.float8_all_gather import Float8Gather
 from fp8cli.distributed.lockstep import Lockstep, needs_lockstep
-from fp8cli.distributed.own_dtypes import cast_in_forward
-from fp8cli.distributed.parallel import Distributed, Forward
+from fp8cli.distributed.parallel import Distributed, Forward, cast_in_forward
 from fp8cli.distributed.ranks import Ranks
 from fp8cli.distributed.unused import UsedParameters, reduce_all_parameters
 from fp8cli.errors import Fp8Error

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fp8cli.errors import Fp8Error, first_line
-from fp8cli.hf.weights.file_layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from fp8cli.hf.weights.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from fp8cli.hf.weights.reader import Weights
 from fp8cli.limits import read_json
 

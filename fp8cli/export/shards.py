@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from fp8cli.errors import Fp8Error
 from fp8cli.export.formats import BLOCK, FLOAT8, Float8Format
 from fp8cli.export.source import Source
-from fp8cli.hf.weights.file_layout import INDEX, file_name, make_index, split_into_files
+from fp8cli.hf.weights.files import INDEX, file_name, make_index, split_into_files
 from fp8cli.hf.weights.finite import require_finite
 from fp8cli.hf.weights.reader import Weights, row_ranges
 

@@ -16,7 +16,7 @@ from fp8cli.hf.folder.run_record import record_in, warn_if_superseded
 from fp8cli.hf.loading import build_model
 from fp8cli.hf.quantization import refuse_quantized, without_quantization
 from fp8cli.hf.tasks import AUTO_CLASSES, PEFT_TASKS, has_class_for, keys_of_old_head, name_classes, own_task
-from fp8cli.hf.weights.file_layout import ADAPTER_CONFIG
+from fp8cli.hf.weights.files import ADAPTER_CONFIG
 from fp8cli.hf.weights.finite import is_weight
 from fp8cli.hf.weights.reader import Weights
 

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from fp8cli.plans.recipes import Products
-
 
 def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
     """The members of the outermost module lists, bare layers aside."""
@@ -35,14 +33,6 @@ def units_of(model: nn.Module) -> list[nn.Module]:
 def tied_parameters(model: nn.Module) -> set[int]:
     """Their ids."""
     return {key for key, count in _uses(model).items() if count > 1}
-
-
-def why_gathered_plain(products: Products) -> str | None:
-    """None if a weight's float8 copies are all that its products read, under scales that are known before the step."""
-    if not (products.forward and products.grad_input):
-        return "a product reads the weight in high precision"
-    others = sorted({products.forward.scaling, products.grad_input.scaling} - {"tensorwise", "rowwise"})
-    return f"{others[0]} scales are made from the gathered weight" if others else None
 
 
 def _uses(module: nn.Module) -> Counter[int]:

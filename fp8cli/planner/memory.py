@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 
 from fp8cli.kernels.loss.cross_entropy import CHUNK_ELEMENTS
-from fp8cli.model.blocks import why_gathered_plain
 from fp8cli.model.layers import Layer
 from fp8cli.planner.expert_cost import passing_in_experts, saved_by_experts
 from fp8cli.planner.workload import Block, Workload, sharing_cast
 from fp8cli.plans.parallel import Spread
-from fp8cli.plans.recipes import Products
+from fp8cli.plans.recipes import Products, why_gathered_plain
 
 GIB = 2**30
 MOMENT_BYTES = {"adamw": 4.0, "adamw-8bit": 2.03}

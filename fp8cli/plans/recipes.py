@@ -95,3 +95,11 @@ def make_recipe(name: str, arch: Arch) -> Recipe:
     grouped = make_product(arch, expert_scalings(arch)[0])
     head, experts = Products(head_forward, wide, wide), Products(grouped, grouped, grouped)
     return Recipe(name, layer, *(x if grad_weight else x._replace(grad_weight=None) for x in (head, experts)))
+
+
+def why_gathered_plain(products: Products) -> str | None:
+    """None if a weight's float8 copies are all that its products read, under scales that are known before the step."""
+    if not (products.forward and products.grad_input):
+        return "a product reads the weight in high precision"
+    others = sorted({products.forward.scaling, products.grad_input.scaling} - {"tensorwise", "rowwise"})
+    return f"{others[0]} scales are made from the gathered weight" if others else None

@@ -15,9 +15,8 @@ import numpy as np
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from fp8cli.data.classes import Classes
 from fp8cli.data.corpus import Corpus, read_corpus
-from fp8cli.data.examples import Sample
+from fp8cli.data.examples import Classes, Sample
 from fp8cli.data.layouts import Layouts, read_columns
 from fp8cli.data.readers.text_files import read_document
 from fp8cli.data.rows import Row, Rows

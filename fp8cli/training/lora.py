@@ -10,8 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from fp8cli.compat.sharded_loading import share_part
-from fp8cli.errors import Fp8Error
-from fp8cli.extras import require_extra
+from fp8cli.errors import Fp8Error, require_extra
 from fp8cli.hf.loading import is_in_head
 from fp8cli.hf.tasks import PEFT_TASKS, is_auto_class_for
 from fp8cli.model.block_linears import block_linears

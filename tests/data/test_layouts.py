@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoTokenizer, ByT5Tokenizer
 
 from fp8cli import Fp8Error
-from fp8cli.data.classes import Classes
+from fp8cli.data.examples import Classes
 from tests.support import TEMPLATE, byte_tokenizer, chat, write_jsonl, write_records
 
 RENDERED = "[user]Q<eos>\n[assistant]«A<eos>»\n"

@@ -7,8 +7,7 @@ from typing import Any
 
 from fp8cli.data.layouts import Layouts
 from fp8cli.data.readers.records import Record, column_name, past_limit, too_compressed, too_large
-from fp8cli.errors import Fp8Error, first_line
-from fp8cli.extras import require_extra
+from fp8cli.errors import Fp8Error, first_line, require_extra
 from fp8cli.limits import DEEPEST_NESTING, LARGEST_RECORD, MB, MOST_VALUES, TOO_DEEP, TOO_MANY_VALUES, expands_too_far
 
 _ROWS_AT_ONCE = 64

@@ -8,16 +8,24 @@ import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from transformers import PreTrainedModel
 
-from fp8cli.compat.fsdp import first_value, local_part
+from fp8cli.compat.fsdp import first_value, is_shard, local_part
 from fp8cli.compat.key_mapping import Group, Tensors, key_groups
-from fp8cli.hf.weights.file_layout import INDEX, file_name, make_index
-from fp8cli.hf.weights.files import SafetensorsFile, SafetensorsWriter, TensorSpec, make_header
+from fp8cli.hf.weights.files import (
+    INDEX,
+    SafetensorsFile,
+    SafetensorsWriter,
+    TensorSpec,
+    file_name,
+    make_header,
+    make_index,
+)
 from fp8cli.hf.weights.finite import is_weight, require_finite
-from fp8cli.hf.weights.gathered import gather
 from fp8cli.hf.weights.reader import Weights, row_ranges
 from fp8cli.kernels.optim.adamw import round_stochastically
 
@@ -166,3 +174,26 @@ def _without_keys(model: PreTrainedModel, own: Tensors, filled: Sequence[str], n
             seen.add(id(own[name]))
             names.append(name)
     return names
+
+
+def is_sharded(model: torch.nn.Module) -> bool:
+    return any(map(is_shard, model.parameters()))
+
+
+def gather_adapters(model: Any) -> dict[str, torch.Tensor]:
+    """The state dict that peft picks an adapter's tensors from, without the frozen shards."""
+    state = model.state_dict(keep_vars=True)
+    return {key: gather(x).cpu() for key, x in state.items() if x.requires_grad or not is_shard(x)}
+
+
+def gather(tensor: Any) -> torch.Tensor:
+    """The whole of a tensor, on its mesh's device. `DTensor.full_tensor` would crash on a GPU over gloo."""
+    if not is_shard(tensor):
+        return tensor.detach()
+    mesh, rows = tensor.device_mesh, local_part(tensor)
+    shards, each = mesh.shape[-1], -(-len(tensor) // mesh.shape[-1])
+    own = rows.new_zeros((each, *rows.shape[1:]), device=mesh.device_type)
+    own[: len(rows)] = rows
+    whole = own.new_empty((shards, *own.shape))
+    dist.all_gather(list(whole), own, mesh.get_group(mesh.ndim - 1))
+    return whole.flatten(0, 1)[: len(tensor)]

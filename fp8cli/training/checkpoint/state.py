@@ -17,7 +17,7 @@ from fp8cli.compat.fsdp import is_shard, local_part
 from fp8cli.distributed.ranks import Ranks
 from fp8cli.errors import Fp8Error, first_line
 from fp8cli.hf.folder.disk import write_failure
-from fp8cli.hf.weights.file_layout import split_into_files
+from fp8cli.hf.weights.files import split_into_files
 from fp8cli.plans.plan import PLAN_FILE, Plan
 from fp8cli.training.batching.batches import Position
 from fp8cli.training.checkpoint import moment_scales

@@ -22,12 +22,10 @@ from fp8cli.hf.aux_files import (
 from fp8cli.hf.folder.replacing import Content
 from fp8cli.hf.loading import build_model
 from fp8cli.hf.tasks import keys_of_old_head, name_classes
-from fp8cli.hf.weights.file_layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from fp8cli.hf.weights.files import SafetensorsFile, SafetensorsWriter, make_header
+from fp8cli.hf.weights.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, SafetensorsFile, SafetensorsWriter, make_header
 from fp8cli.hf.weights.fingerprints import BASE_CHECKSUMS, tensor_checksums
-from fp8cli.hf.weights.gathered import gather_adapters, is_sharded
 from fp8cli.hf.weights.reader import Weights
-from fp8cli.hf.weights.writer import WeightsWriter
+from fp8cli.hf.weights.writer import WeightsWriter, gather_adapters, is_sharded
 from fp8cli.plans.plan import PLAN_FILE
 from fp8cli.training.job import Job
 

@@ -10,8 +10,7 @@ from typing import Any
 
 from accelerate.tracking import GeneralTracker, TensorBoardTracker, WandBTracker
 
-from fp8cli.errors import Fp8Error, first_line
-from fp8cli.extras import require_extra
+from fp8cli.errors import Fp8Error, first_line, require_extra
 from fp8cli.hf.folder.disk import remove_if_empty
 
 log = logging.getLogger(__name__)

@@ -18,7 +18,7 @@ from fp8cli.bench.compare import make_job
 from fp8cli.bench.measure import set_up, time_contender
 from fp8cli.hardware.target import resolve_target
 from fp8cli.hf.loading import build_model
-from fp8cli.planner.planner import make_plan, settle
+from fp8cli.planner.planner import make_plan, resolve_request
 
 SEQ_LEN = 2048
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
@@ -65,7 +65,7 @@ def predicted_and_measured(line: dict[str, Any]) -> list[tuple[float, float]]:
     name, ours = line["shape"], line["fp8"]
     *_, rows, lora = SHAPES[name]
     model = build_model(config_of(name), "meta", torch.bfloat16)
-    plan = make_plan(model, settle({"arch": line["card"], "tokens": rows * SEQ_LEN, "lora": lora}, "inspect"))
+    plan = make_plan(model, resolve_request({"arch": line["card"], "tokens": rows * SEQ_LEN, "lora": lora}, "inspect"))
     return [
         (plan.predicted_speedup, line["bf16-compiled"]["step_ms"] / ours["step_ms"]),
         (plan.prediction.memory_gib, ours["peak_memory_gib"]),

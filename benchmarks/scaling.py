@@ -23,10 +23,10 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from fp8cli.bench.measure import WARMUP_STEPS, Contender, random_batches, time_contender
 from fp8cli.commands.rank import as_rank
 from fp8cli.compat.sharded_loading import loading_shard
-from fp8cli.distributed.rank_info import Place
+from fp8cli.distributed.rank_info import RankInfo
 from fp8cli.distributed.ranks import Ranks
 from fp8cli.planner.memory import GIB
-from fp8cli.planner.planner import Request, settle
+from fp8cli.planner.planner import PlanRequest, resolve_request
 from fp8cli.plans.plan import Plan
 from fp8cli.training.config import StepConfig
 from fp8cli.training.lora import add_adapters
@@ -73,10 +73,10 @@ class UncheckedStepper(Stepper):
         return []
 
 
-def planned(shape: str, config: StepConfig, arch: str = "auto") -> tuple[Any, Plan, Request]:
+def planned(shape: str, config: StepConfig, arch: str = "auto") -> tuple[Any, Plan, PlanRequest]:
     names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
     sizes = dict(zip(names, SHAPES[shape], strict=True), vocab_size=128256, num_key_value_heads=8)
-    request = settle({"arch": arch}, "train", shape)
+    request = resolve_request({"arch": arch}, "train", shape)
     with init_empty_weights(include_buffers=False):
         model = AutoModelForCausalLM.from_config(LlamaConfig(**sizes), dtype=training_dtype(request.target))
     return model, plan_for_training(model, request, config), request
@@ -97,8 +97,16 @@ def calculate(rows: slice) -> None:
 def set_up(shape: str, flags: dict[str, Any], steps: int, stepper_class: type[Stepper] = Stepper) -> Contender:
     config = StepConfig(**flags)
     model, plan, request = planned(shape, config)
-    device, dtype, spread = request.target.device, training_dtype(request.target), plan.prediction.footprint.spread
-    with loading_shard(0, spread.shards, dtype, device) if spread.is_sharded else contextlib.nullcontext():
+    device, dtype, parallel_config = (
+        request.target.device,
+        training_dtype(request.target),
+        plan.prediction.footprint.parallel_config,
+    )
+    with (
+        loading_shard(0, parallel_config.shards, dtype, device)
+        if parallel_config.is_sharded
+        else contextlib.nullcontext()
+    ):
         for module in model.modules():
             for name, empty in list(module.named_parameters(recurse=False)):
                 values = torch.empty_like(empty, device=device).normal_(empty.ndim == 1, 0.02)
@@ -149,7 +157,7 @@ def report(shape: str, flags: dict[str, Any], result: dict[str, Any]) -> None:
 
 def overhead(rows: slice) -> None:
     for shape, flags in OVERHEADS[rows]:
-        with as_rank(Place()) if flags else contextlib.nullcontext():
+        with as_rank(RankInfo()) if flags else contextlib.nullcontext():
             result = time_contender(set_up(shape, flags, WARMUP_STEPS + 10))
         report(shape, flags, result)
 

@@ -25,7 +25,7 @@ KINDS = {
     "SwiGLU": "swiglu|bound_kernel",
     "norms and rotation": "^norm_|rotary",
     "the experts' casts and sums": "grouped_|summed_kernel",
-    "other casts": "straight_kernel|transposed_kernel|cast_|maxima_kernel",
+    "other casts": "straight_kernel|transposed_kernel|cast_|amax_kernel",
     "the rest": "",
 }
 

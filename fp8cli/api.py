@@ -14,7 +14,7 @@ from fp8cli.errors import Fp8Error, UsageError
 from fp8cli.float8.linear import Float8Layer
 from fp8cli.hf.configs import load_config
 from fp8cli.hf.loading import load_model
-from fp8cli.planner.planner import Purpose, Request, make_plan, settle
+from fp8cli.planner.planner import PlanRequest, Purpose, make_plan, resolve_request
 from fp8cli.plans.plan import PLAN_FILE, Plan
 
 __all__ = ["Float8Layer", "Plan", "convert", "load", "plan", "revert"]
@@ -52,8 +52,8 @@ def load(
     return model
 
 
-def _request(options: dict[str, Any], purpose: Purpose, folder: str | None = None) -> Request:
-    return replace(settle(options, purpose, folder), is_own_loop=True)
+def _request(options: dict[str, Any], purpose: Purpose, folder: str | None = None) -> PlanRequest:
+    return replace(resolve_request(options, purpose, folder), is_own_loop=True)
 
 
 def _checked(model: nn.Module) -> nn.Module:

@@ -15,7 +15,7 @@ from fp8cli.commands import bench, check, convert, doctor, export, inspect, plug
 from fp8cli.commands.options import Command, PathCheckingCommand, option, with_flags
 from fp8cli.commands.output import LogHandler, show, tell
 from fp8cli.errors import UsageError, exit_code, explanation
-from fp8cli.patching.shared_folder import RunFolder
+from fp8cli.patching.shared_folder import SharedFolder
 
 _DEBUG_HELP = "Show tracebacks, and what libraries log."
 
@@ -73,7 +73,7 @@ def _with_error_boundary(command: Command) -> Command:
         if command is not run.run:  # its command gets the user's environment, not ours
             _set_up_libraries(debug, bool(arguments.get("trust_remote_code")))
         try:
-            if command in (train.train, bench.bench, check.check) and RunFolder.inherited():
+            if command in (train.train, bench.bench, check.check) and SharedFolder.inherited():
                 raise UsageError("This command applies its own plan. Start it outside fp8 run and fp8cli.patch.")
             command(**arguments)
         except (BrokenPipeError, typer.Exit):

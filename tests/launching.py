@@ -55,7 +55,7 @@ def read_evidence(folder, rank=0):
 
 def assert_trained_in_float8(facts, *, world=1, weight_gradients=True):
     """For a 64 -> 250 layer that was given 15 tokens."""
-    shapes = [product["shape"] for product in facts["products"]]
+    shapes = [gemm["shape"] for gemm in facts["products"]]
     assert [15, 64, 256] in shapes
     assert ([250, 16, 64] in shapes) == weight_gradients
     assert facts["changed"] == facts["trainable"] != []

@@ -36,7 +36,7 @@ import fp8cli
 from fp8cli.cli import app
 from fp8cli.conversion.proof import prove_float8_ran
 from fp8cli.errors import first_line
-from fp8cli.float8.observers import watch_float8
+from fp8cli.float8.observers import observe_float8
 from fp8cli.hf.loading import build_model
 from fp8cli.model.experts import weights_of
 from fp8cli.model.layers import Layer, find_layers
@@ -113,7 +113,7 @@ def run_in_float8(config: PreTrainedConfig) -> Outcome:
         plan = fp8cli.convert(model, arch="sm90", emulate=True, layers="all")
         for name in (layer.name for layer in plan.float8_layers):
             model.get_submodule(name).register_forward_hook(functools.partial(check_call, layers[name]))
-        with watch_float8() as seen:
+        with observe_float8() as seen:
             loss, gradient = loss_and_gradient(model)
         ran = prove_float8_ran(model, plan, seen)
     except Exception as error:

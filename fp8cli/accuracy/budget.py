@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from fp8cli.accuracy.compare import Divergence
-from fp8cli.plans.recipes import Products
+from fp8cli.plans.recipes import LinearGemms
 
 log = logging.getLogger(__name__)
 
@@ -22,14 +22,14 @@ CLOSE_ENOUGH = 0.92  # of the budget
 class Option(NamedTuple):
     """One way to run a layer."""
 
-    products: Products
+    gemms: LinearGemms
     seconds: float
     kl: float  # estimated
 
 
 class Step(NamedTuple):
     layer: str
-    products: Products
+    gemms: LinearGemms
     kl_saved: float
     price: float  # seconds for each nat
 
@@ -47,15 +47,15 @@ def steps_by_price(options: Mapping[str, Sequence[Option]]) -> list[Step]:
             price, chosen = min(zip(prices, better, strict=True), key=lambda pair: (pair[0], pair[1].kl))
             # A layer's own steps must keep their order.
             price = max(price, steps[-1].price) if steps and steps[-1].layer == layer else price
-            steps.append(Step(layer, chosen.products, current.kl - chosen.kl, price))
+            steps.append(Step(layer, chosen.gemms, current.kl - chosen.kl, price))
             current = chosen
     return sorted(steps, key=lambda step: step.price)
 
 
 def _improves_on(option: Option, current: Option) -> bool:
-    if not current.products.forward:
+    if not current.gemms.forward:
         return False
-    return not option.products.forward or option.kl < MATERIAL * current.kl
+    return not option.gemms.forward or option.kl < MATERIAL * current.kl
 
 
 def fewest_steps(

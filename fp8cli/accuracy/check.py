@@ -13,13 +13,13 @@ from fp8cli.accuracy import report
 from fp8cli.accuracy.budget import fewest_steps, steps_by_price
 from fp8cli.accuracy.compare import Reference, exact_predictions
 from fp8cli.accuracy.config import CheckConfig
-from fp8cli.accuracy.inputs import Subject, load_subject, read_data
+from fp8cli.accuracy.inputs import CheckInputs, load_inputs, read_data
 from fp8cli.accuracy.layers import LayerErrors, measure_layers
-from fp8cli.accuracy.plans import Variations, forward_products, plans_to_check, products_to_report
+from fp8cli.accuracy.plans import Variations, forward_gemms, gemms_to_report, plans_to_check
 from fp8cli.errors import Fp8Error, UsageError
-from fp8cli.planner.planner import settle
+from fp8cli.planner.planner import resolve_request
 from fp8cli.plans.plan import Plan
-from fp8cli.plans.recipes import Products
+from fp8cli.plans.recipes import LinearGemms
 from fp8cli.training.config import TrainConfig
 
 log = logging.getLogger(__name__)
@@ -29,39 +29,41 @@ _NO_HISTORY = "One batch gives it no history, so it is tensorwise here. To see m
 
 
 def check(config: TrainConfig, own: CheckConfig, planning: Mapping[str, Any]) -> tuple[dict[str, Any], Plan | None]:
-    request = settle(planning, "check", config.model)
+    request = resolve_request(planning, "check", config.model)
     if request.recipe.name == "bf16":
         raise UsageError("The bf16 recipe is the exact model, so there is nothing to check. Name another --recipe.")
     with contextlib.ExitStack() as resources:
         job, tokens = read_data(config, request, own.sample_tokens, resources)
-        plans = plans_to_check(job.outline, request)
+        plans = plans_to_check(job.meta_model, request)
         with contextlib.suppress(torch.OutOfMemoryError):
-            return _measure(load_subject(job, tokens, with_held_out=own.max_kl is not None), plans, own.max_kl)
+            return _measure(load_inputs(job, tokens, with_held_out=own.max_kl is not None), plans, own.max_kl)
     raise Fp8Error(
         "The GPU ran out of memory: a check holds the weights, their gradients and one batch. "
         "Lower --batch-size or --seq-len, or check on the CPU with CUDA_VISIBLE_DEVICES=''."
     )
 
 
-def _measure(subject: Subject, plans: dict[str, Plan], max_kl: float | None) -> tuple[dict[str, Any], Plan | None]:
-    request = subject.job.request
+def _measure(
+    check_inputs: CheckInputs, plans: dict[str, Plan], max_kl: float | None
+) -> tuple[dict[str, Any], Plan | None]:
+    request = check_inputs.job.request
     first = request.recipe.name if request.recipe.name in plans else next(iter(plans))
     start = plans[first]
-    if (labelled := sum(batch.labelled for batch in subject.batches)) < FEW_TOKENS:
+    if (labelled := sum(batch.labelled for batch in check_inputs.batches)) < FEW_TOKENS:
         log.warning("The sample has only %d labelled tokens, so the figures are rough.", labelled)
-    measured = {name: plan for name, plan in plans.items() if not _is_tensorwise_here(name, plans, subject)}
-    shown = {name: products_to_report(plan, request) for name, plan in measured.items()}
-    tried: dict[str, list[Products]] = defaultdict(list)
-    for products in shown.values():
-        for layer, way in products.items():
+    measured = {name: plan for name, plan in plans.items() if not _is_tensorwise_here(name, plans, check_inputs)}
+    shown = {name: gemms_to_report(plan, request) for name, plan in measured.items()}
+    tried: dict[str, list[LinearGemms]] = defaultdict(list)
+    for gemms in shown.values():
+        for layer, way in gemms.items():
             tried[layer].append(way)
     if max_kl is not None:
-        others = [Products(forward) for forward in forward_products(request)]
+        others = [LinearGemms(forward) for forward in forward_gemms(request)]
         for entry in start.float8_layers:
             tried[entry.name] += others if entry.products.forward and entry.kind != "experts" else []
 
     log.info("Measuring the exact model, and %d layers one by one.", len(tried))
-    reference, errors = measure_layers(subject, tried)
+    reference, errors = measure_layers(check_inputs, tried)
     results: dict[str, dict[str, Any]] = {}
     for name, plan in plans.items():
         if name in measured:
@@ -81,24 +83,24 @@ def _measure(subject: Subject, plans: dict[str, Plan], max_kl: float | None) -> 
                 "predicted_float8_gain": plan.prediction.float8_gain,
                 "note": _NO_HISTORY,
             }
-    facts = report.describe_check(subject, reference) | {"recipes": list(results.values()), "plan": None}
+    facts = report.describe_check(check_inputs, reference) | {"recipes": list(results.values()), "plan": None}
     if max_kl is None:
         return facts, None
     first_kl = results[first]["kl"]
     plan, facts["plan"] = _within_budget(
-        subject, start, max_kl, math.inf if first_kl is None else first_kl, reference, errors
+        check_inputs, start, max_kl, math.inf if first_kl is None else first_kl, reference, errors
     )
     return facts, plan
 
 
-def _is_tensorwise_here(name: str, plans: Mapping[str, Plan], subject: Subject) -> bool:
-    if name != "delayed" or "tensorwise" not in plans or len(subject.batches) > 1:
+def _is_tensorwise_here(name: str, plans: Mapping[str, Plan], check_inputs: CheckInputs) -> bool:
+    if name != "delayed" or "tensorwise" not in plans or len(check_inputs.batches) > 1:
         return False
     return [x.action for x in plans[name].layers] == [x.action for x in plans["tensorwise"].layers]
 
 
 def _within_budget(
-    subject: Subject,
+    check_inputs: CheckInputs,
     start: Plan,
     max_kl: float,
     first_kl: float,
@@ -107,10 +109,10 @@ def _within_budget(
 ) -> tuple[Plan, dict[str, Any]]:
     """Layers are ranked on one sample, and the search measures on another. The budget must hold on both."""
     log.info("Looking for the fastest plan with a KL of at most %g.", max_kl)
-    request = subject.job.request
-    variations = Variations(subject.job.outline, request, start)
-    steps = steps_by_price(variations.options(errors, forward_products(request)))
-    held_out = exact_predictions(subject, subject.held_out)
+    request = check_inputs.job.request
+    variations = Variations(check_inputs.job.meta_model, request, start)
+    steps = steps_by_price(variations.options(errors, forward_gemms(request)))
+    held_out = exact_predictions(check_inputs, check_inputs.held_out)
     for aim in (max_kl, 0.8 * max_kl, 0.5 * max_kl, 0.0):
         taken, divergence = fewest_steps(steps, aim, first_kl, lambda some: held_out.divergence(variations.plan(some)))
         plan = variations.plan(taken)
@@ -118,5 +120,5 @@ def _within_budget(
         if comparison.divergence.kl <= max_kl:
             break
         log.info("On the first sample that plan's KL is %.4f, so the search aims lower.", comparison.divergence.kl)
-    facts = report.describe_budget(plan, max_kl, divergence, subject.held_out)
+    facts = report.describe_budget(plan, max_kl, divergence, check_inputs.held_out)
     return plan, facts | report.describe_result(plan, comparison, reference)

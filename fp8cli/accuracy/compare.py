@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fp8cli.accuracy.inputs import Subject
+from fp8cli.accuracy.inputs import CheckInputs
 from fp8cli.conversion.apply import apply_plan, revert
 from fp8cli.conversion.proof import prove_float8_ran
 from fp8cli.errors import Fp8Error
-from fp8cli.float8.observers import watch_float8
+from fp8cli.float8.observers import observe_float8
 from fp8cli.plans.plan import Plan
 from fp8cli.training.batching.batches import Batch
 
@@ -37,8 +37,8 @@ class Comparison(NamedTuple):
 class Reference:
     """The exact model's results on some batches. They wait on the CPU, to leave a GPU's memory to the model."""
 
-    def __init__(self, subject: Subject, batches: Sequence[Batch]) -> None:
-        self.subject, self.batches = subject, batches
+    def __init__(self, check_inputs: CheckInputs, batches: Sequence[Batch]) -> None:
+        self.check_inputs, self.batches = check_inputs, batches
         self.labelled = sum(batch.labelled for batch in batches)
         self.loss = 0.0
         self._logits: list[torch.Tensor] = []
@@ -54,17 +54,17 @@ class Reference:
         return loss
 
     def take_gradients(self) -> None:
-        model = self.subject.model
+        model = self.check_inputs.model
         self._gradients = {p: p.grad.cpu() for p in model.parameters() if p.grad is not None}
         model.zero_grad(set_to_none=True)
 
     def divergence(self, plan: Plan) -> Divergence:
-        with _converted(self.subject.model, plan), torch.no_grad():
+        with _converted(self.check_inputs.model, plan), torch.no_grad():
             return self._run(backward=False)[1]
 
     def compare(self, plan: Plan) -> Comparison:
-        model = self.subject.model
-        with _converted(model, plan), watch_float8() as seen:
+        model = self.check_inputs.model
+        with _converted(model, plan), observe_float8() as seen:
             loss, divergence = self._run(backward=True)
             prove_float8_ran(model, plan, seen)
             sums = {p: _inner_products(exact, p.grad) for p, exact in self._gradients.items()}
@@ -77,7 +77,7 @@ class Reference:
     def _run(self, backward: bool) -> tuple[float, Divergence]:
         total, by_token, rows, first_row = 0.0, [], [], 0
         for batch, exact in zip(self.batches, self._logits, strict=True):
-            logits, targets, row = self.subject.loss.predict(batch)
+            logits, targets, row = self.check_inputs.loss.predict(batch)
             by_token.append(_kl(exact, logits.detach()))
             rows.append(row.cpu() + first_row)
             first_row += len(batch.input_ids)
@@ -88,12 +88,12 @@ class Reference:
         return total, _mean_and_error(torch.cat(by_token), torch.cat(rows))
 
 
-def exact_predictions(subject: Subject, batches: Sequence[Batch]) -> Reference:
+def exact_predictions(check_inputs: CheckInputs, batches: Sequence[Batch]) -> Reference:
     """A reference without gradients."""
-    reference = Reference(subject, batches)
+    reference = Reference(check_inputs, batches)
     with torch.no_grad():
         for batch in batches:
-            reference.add(*subject.loss.predict(batch)[:2])
+            reference.add(*check_inputs.loss.predict(batch)[:2])
     return reference
 
 
@@ -132,8 +132,8 @@ def _inner_products(exact: torch.Tensor, actual: torch.Tensor | None) -> torch.T
     return torch.stack([(a * b).sum(), a.square().sum(), b.square().sum()]).cpu().double()
 
 
-def _cosine(products: torch.Tensor) -> float:
-    dot, first, second = products.tolist()
+def _cosine(gemms: torch.Tensor) -> float:
+    dot, first, second = gemms.tolist()
     if not first or not second:
         return float(first == second)
     return min(dot / math.sqrt(first * second), 1.0)

@@ -11,7 +11,7 @@ def figure(value: float | None, form: str) -> str:
     return "-" if value is None else format(value, form)
 
 
-def subject_line(report: Mapping[str, Any]) -> str:
+def inputs_line(report: Mapping[str, Any]) -> str:
     where = report["device"] if report["device"] != "cpu" else "the CPU"
     how = f"emulated on {where}" if report["emulated"] else where
     data = "{labelled:,} labelled tokens of {source}, in {rows} rows".format(**report["data"])

@@ -14,7 +14,7 @@ from fp8cli.errors import Fp8Error
 from fp8cli.hf.configs import load_config
 from fp8cli.hf.loading import build_model, load_with_head
 from fp8cli.model.dimensions import context_limit
-from fp8cli.planner.planner import Request
+from fp8cli.planner.planner import PlanRequest
 from fp8cli.training.batching.batches import Batch, Batcher
 from fp8cli.training.batching.packing import Packing
 from fp8cli.training.config import TrainConfig
@@ -37,7 +37,7 @@ LEAST_HELD_OUT = 2048  # tokens; they cost only forward passes
 
 
 @dataclass(frozen=True)
-class Subject:
+class CheckInputs:
     job: Job
     model: PreTrainedModel
     loss: Loss
@@ -46,7 +46,7 @@ class Subject:
 
 
 def read_data(
-    config: TrainConfig, request: Request, tokens: int | None, resources: contextlib.ExitStack
+    config: TrainConfig, request: PlanRequest, tokens: int | None, resources: contextlib.ExitStack
 ) -> tuple[Job, int]:
     """Also returns how many tokens a sample is to have."""
     size = ON_GPU if request.target.gpu else ON_CPU
@@ -58,7 +58,7 @@ def read_data(
     return prepare(config, request, datetime.datetime.now(), resources, token_limit=POOL * tokens), tokens
 
 
-def load_subject(job: Job, tokens: int, with_held_out: bool) -> Subject:
+def load_inputs(job: Job, tokens: int, with_held_out: bool) -> CheckInputs:
     config, target = job.config, job.request.target
     assert config.seq_len
     torch.manual_seed(config.seed)
@@ -76,7 +76,7 @@ def load_subject(job: Job, tokens: int, with_held_out: bool) -> Subject:
     ways = 2 if with_held_out else 1
     batches = _draw(batcher, range(0, rows, ways), tokens, config.seed)
     held_out = _draw(batcher, range(1, rows, ways), max(tokens, LEAST_HELD_OUT), config.seed) if with_held_out else []
-    return Subject(job, model, loss, *([batch.to(target.device) for batch in some] for some in (batches, held_out)))
+    return CheckInputs(job, model, loss, *([batch.to(target.device) for batch in some] for some in (batches, held_out)))
 
 
 def _draw(batcher: Batcher, positions: range, tokens: int, seed: int) -> list[Batch]:

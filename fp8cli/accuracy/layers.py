@@ -17,14 +17,14 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from fp8cli.accuracy.compare import Reference
-from fp8cli.accuracy.inputs import Subject
+from fp8cli.accuracy.inputs import CheckInputs
 from fp8cli.float8 import amax_history as past
-from fp8cli.float8.experts.layer import experts_product
+from fp8cli.float8.experts.layer import experts_gemm
 from fp8cli.float8.operands import Operand, cast_operands
-from fp8cli.float8.scaled_mm import scaled_product
+from fp8cli.float8.scaled_mm import scaled_gemm
 from fp8cli.float8.spec import Spec, make_spec
 from fp8cli.model.experts import is_in_registry, weights_of
-from fp8cli.plans.recipes import Product, Products
+from fp8cli.plans.recipes import GemmConfig, LinearGemms
 
 
 @dataclass
@@ -61,23 +61,23 @@ class ForwardError:
 class LayerErrors:
     """One layer's sums, for each forward product and each format of its output's gradient."""
 
-    def __init__(self, module: nn.Module, tried: Iterable[Products], arch: str, emulated: bool) -> None:
+    def __init__(self, module: nn.Module, tried: Iterable[LinearGemms], arch: str, emulated: bool) -> None:
         self.module: Any = module
         self._arch, self._emulated = arch, emulated
-        forwards, backwards = ({x for x in column if x} for column in zip(*map(_measured_products, tried), strict=True))
-        self.forward = {product: ForwardError(Underflow(), Underflow()) for product in forwards}
-        self.gradient = {product: Underflow() for product in backwards}
+        forwards, backwards = ({x for x in column if x} for column in zip(*map(_measured_gemms, tried), strict=True))
+        self.forward = {gemm: ForwardError(Underflow(), Underflow()) for gemm in forwards}
+        self.gradient = {gemm: Underflow() for gemm in backwards}
         self.is_reached = False
-        self._histories: dict[tuple[bool, Product], torch.Tensor] = {}
+        self._histories: dict[tuple[bool, GemmConfig], torch.Tensor] = {}
 
-    def gradient_underflow(self, products: Products) -> float | None:
-        backward = _measured_products(products)[1]
+    def gradient_underflow(self, gemms: LinearGemms) -> float | None:
+        backward = _measured_gemms(gemms)[1]
         return self.gradient[backward].share if backward else None
 
     def add_gradient(self, dy: torch.Tensor) -> None:
         self.is_reached = True
-        for product, underflow in self.gradient.items():
-            spec, history = self._spec(product, is_forward=False, device=dy.device)
+        for gemm, underflow in self.gradient.items():
+            spec, history = self._spec(gemm, is_forward=False, device=dy.device)
             assert spec.forward
             dy8, _, seen = cast_operands(dy, spec, spec.forward[0], None, past.of(history, past.GRADIENT))
             assert dy8
@@ -92,8 +92,8 @@ class LayerErrors:
         x, *routing = inputs
         x = x.to(weights[0].dtype)
         exact = (module.forward(x, *routing) if is_experts else F.linear(x, weights[0])).float()
-        for product, error in self.forward.items():
-            spec, history = self._spec(product, is_forward=True, device=x.device)
+        for gemm, error in self.forward.items():
+            spec, history = self._spec(gemm, is_forward=True, device=x.device)
             assert spec.forward
             x8, _, x_seen = cast_operands(x, spec, spec.forward[0], None, past.of(history, past.INPUT))
             assert x8
@@ -106,38 +106,38 @@ class LayerErrors:
                 error.weight.add(weight, w8)
             past.remember(history, (x_seen, w_seen, None))
             if is_experts:
-                out = experts_product(module, spec, x, *routing)
+                out = experts_gemm(module, spec, x, *routing)
             else:
                 assert w8
-                out = scaled_product(x8, w8, spec.forward, spec, len(x), x.dtype, None, spec.fast_accumulation)
+                out = scaled_gemm(x8, w8, spec.forward, spec, len(x), x.dtype, None, spec.fast_accumulation)
             difference = out[:, : exact.shape[1]].float() - exact
             error.signal += exact.square().sum().item()
             error.noise += difference.square().sum().item()
             error.kl += difference.mul_(g).sum(1).square().sum().item() / 2 / tokens
 
-    def _spec(self, product: Product, is_forward: bool, device: torch.device) -> tuple[Spec, torch.Tensor | None]:
-        spec, key = make_spec(self._arch, self._emulated, Products(product)), (is_forward, product)
+    def _spec(self, gemm: GemmConfig, is_forward: bool, device: torch.device) -> tuple[Spec, torch.Tensor | None]:
+        spec, key = make_spec(self._arch, self._emulated, LinearGemms(gemm)), (is_forward, gemm)
         if spec.is_delayed and key not in self._histories:
             self._histories[key] = past.placed(None, device, self._emulated)
         return spec, self._histories.get(key)
 
 
 def measure_layers(
-    subject: Subject, tried: Mapping[str, Iterable[Products]]
+    check_inputs: CheckInputs, tried: Mapping[str, Iterable[LinearGemms]]
 ) -> tuple[Reference, dict[str, LayerErrors]]:
     """`tried` has the products to try for each layer. The same passes make the exact model's reference."""
-    model, target = subject.model, subject.job.request.target
+    model, target = check_inputs.model, check_inputs.job.request.target
     errors = {
-        name: LayerErrors(model.get_submodule(name), products, target.arch.name, target.emulated)
-        for name, products in tried.items()
+        name: LayerErrors(model.get_submodule(name), gemms, target.arch.name, target.emulated)
+        for name, gemms in tried.items()
     }
-    reference, taps = Reference(subject, subject.batches), _Taps(model.device)
-    generator = torch.Generator(model.device).manual_seed(subject.job.config.seed)
+    reference, taps = Reference(check_inputs, check_inputs.batches), _Taps(model.device)
+    generator = torch.Generator(model.device).manual_seed(check_inputs.job.config.seed)
     with contextlib.ExitStack() as hooks:
         for layer in errors.values():
             hooks.enter_context(taps.attach(layer))
-        for batch in subject.batches:
-            logits, targets, _ = subject.loss.predict(batch)
+        for batch in check_inputs.batches:
+            logits, targets, _ = check_inputs.loss.predict(batch)
             loss = reference.add(logits, targets)
             drawn = torch.multinomial(logits.detach().float().softmax(1), 1, generator=generator)[:, 0]
             taps.on_gradient = lambda layer, inputs, g: layer.add_forward(inputs, g, reference.labelled)
@@ -149,8 +149,8 @@ def measure_layers(
     return reference, errors
 
 
-def _measured_products(products: Products) -> tuple[Product | None, Product | None]:
-    return products.forward, products.grad_input or products.grad_weight
+def _measured_gemms(gemms: LinearGemms) -> tuple[GemmConfig | None, GemmConfig | None]:
+    return gemms.forward, gemms.grad_input or gemms.grad_weight
 
 
 class _Taps:

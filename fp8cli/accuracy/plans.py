@@ -14,10 +14,10 @@ from fp8cli.hardware.archs import ARCHS
 from fp8cli.model.layers import find_layers
 from fp8cli.planner.choose import converted
 from fp8cli.planner.cost import CostModel
-from fp8cli.planner.planner import Request, is_declined_for_speed, make_plan, why_no_float8
-from fp8cli.planner.runnable import runnable_recipes, settle_recipe
+from fp8cli.planner.planner import PlanRequest, is_declined_for_speed, make_plan, why_no_float8
+from fp8cli.planner.runnable import resolve_recipe, runnable_recipes
 from fp8cli.plans.plan import Plan
-from fp8cli.plans.recipes import Product, Products, make_recipe
+from fp8cli.plans.recipes import GemmConfig, LinearGemms, make_recipe
 
 log = logging.getLogger(__name__)
 
@@ -27,17 +27,17 @@ _MANY_TOKENS = 2**20
 _RUINOUS_KL = 100.0
 
 
-def plans_to_check(outline: nn.Module, request: Request) -> dict[str, Plan]:
+def plans_to_check(meta_model: nn.Module, request: PlanRequest) -> dict[str, Plan]:
     """The saved plan, or the named recipe's, or one for each recipe that runs on the target."""
     if request.saved:
-        plans = {SAVED: make_plan(outline, request)}
+        plans = {SAVED: make_plan(meta_model, request)}
     else:
-        if is_declined_for_speed(usual := make_plan(outline, request)) and not usual.float8_layers:
+        if is_declined_for_speed(usual := make_plan(meta_model, request)) and not usual.float8_layers:
             log.warning("%s. This check goes on as if that had been given.", why_no_float8(usual))
             request = replace(request, options=replace(request.options, layers="all"))
         named = request.options.recipe
         plans = {
-            name: make_plan(outline, _with_recipe(request, name))
+            name: make_plan(meta_model, _with_recipe(request, name))
             for name in (runnable_recipes(request.target) if named == "auto" else [named])
         }
     usable = {name: plan for name, plan in plans.items() if plan.float8_layers}
@@ -49,7 +49,7 @@ def plans_to_check(outline: nn.Module, request: Request) -> dict[str, Plan]:
     return usable
 
 
-def products_to_report(plan: Plan, request: Request) -> dict[str, Products]:
+def gemms_to_report(plan: Plan, request: PlanRequest) -> dict[str, LinearGemms]:
     """A head is also measured with the forward product that `--head fp8` would give it."""
     forward = make_recipe(plan.recipe, request.target.arch).head.forward
     return {
@@ -60,25 +60,25 @@ def products_to_report(plan: Plan, request: Request) -> dict[str, Products]:
     }
 
 
-def forward_products(request: Request) -> list[Product]:
+def forward_gemms(request: PlanRequest) -> list[GemmConfig]:
     """Those that a budget may choose from. A delayed one is no finer than tensorwise."""
     arch = request.target.arch
     forwards = (make_recipe(name, arch).layer.forward for name in runnable_recipes(request.target))
-    return list(dict.fromkeys(product for product in forwards if product and product.scaling != "delayed"))
+    return list(dict.fromkeys(gemm for gemm in forwards if gemm and gemm.scaling != "delayed"))
 
 
 class Variations:
     """A plan with other forward products in some of its layers."""
 
-    def __init__(self, outline: nn.Module, request: Request, start: Plan) -> None:
+    def __init__(self, meta_model: nn.Module, request: PlanRequest, start: Plan) -> None:
         self.start, self.target = start, request.target
-        self.layers = {layer.name: layer for layer in find_layers(outline)}
-        self.cost = CostModel(outline, list(self.layers.values()), self.target, start.options)
+        self.layers = {layer.name: layer for layer in find_layers(meta_model)}
+        self.cost = CostModel(meta_model, list(self.layers.values()), self.target, start.options)
         self.prices = self.cost
         if self.target.emulated or start.options.layers == "all":
-            self.prices = CostModel(outline, [], self.target, replace(start.options, tokens=_MANY_TOKENS))
+            self.prices = CostModel(meta_model, [], self.target, replace(start.options, tokens=_MANY_TOKENS))
 
-    def options(self, errors: Mapping[str, LayerErrors], forwards: Iterable[Product]) -> dict[str, list[Option]]:
+    def options(self, errors: Mapping[str, LayerErrors], forwards: Iterable[GemmConfig]) -> dict[str, list[Option]]:
         """For each layer with a float8 forward product: the way that it runs now, then the others."""
         options = {}
         for entry in self.start.float8_layers:
@@ -99,7 +99,7 @@ class Variations:
         return options
 
     def plan(self, steps: Iterable[Step]) -> Plan:
-        arch, changed = self.target.arch, {step.layer: step.products for step in steps}
+        arch, changed = self.target.arch, {step.layer: step.gemms for step in steps}
         recipe = make_recipe(self.start.recipe, arch)
         entries = tuple(
             converted(self.layers[entry.name], changed[entry.name], arch, recipe) if entry.name in changed else entry
@@ -118,5 +118,5 @@ def _finite(kl: float) -> float:
     return kl if math.isfinite(kl) else _RUINOUS_KL
 
 
-def _with_recipe(request: Request, name: str) -> Request:
-    return replace(request, recipe=settle_recipe(name, request.target, may_use_bf16=False))
+def _with_recipe(request: PlanRequest, name: str) -> PlanRequest:
+    return replace(request, recipe=resolve_recipe(name, request.target, may_use_bf16=False))

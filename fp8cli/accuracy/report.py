@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fp8cli.accuracy.compare import Comparison, Divergence, Reference
-from fp8cli.accuracy.inputs import Subject
+from fp8cli.accuracy.inputs import CheckInputs
 from fp8cli.accuracy.layers import LayerErrors
 from fp8cli.hardware.archs import dtype_name
 from fp8cli.model.experts import weights_of
 from fp8cli.plans.plan import LayerPlan, Plan
-from fp8cli.plans.recipes import Products
+from fp8cli.plans.recipes import LinearGemms
 from fp8cli.training.batching.batches import Batch
 
 SCHEMA = 1
@@ -19,8 +19,8 @@ SCHEMA = 1
 MOST_KL, LEAST_SQNR_DB, MOST_UNDERFLOW = 0.05, 15.0, 0.5
 
 
-def describe_check(subject: Subject, reference: Reference) -> dict[str, Any]:
-    job = subject.job
+def describe_check(check_inputs: CheckInputs, reference: Reference) -> dict[str, Any]:
+    job = check_inputs.job
     target = job.request.target
     return {
         "schema": SCHEMA,
@@ -30,8 +30,8 @@ def describe_check(subject: Subject, reference: Reference) -> dict[str, Any]:
         "card": target.card.name,
         "emulated": target.emulated,
         "device": target.gpu.name if target.gpu else "cpu",
-        "dtype": dtype_name(subject.model.dtype),
-        "data": {"source": job.corpus.source.name, "seq_len": job.config.seq_len, **_counts(subject.batches)},
+        "dtype": dtype_name(check_inputs.model.dtype),
+        "data": {"source": job.corpus.source.name, "seq_len": job.config.seq_len, **_counts(check_inputs.batches)},
         "loss": reference.loss,
     }
 
@@ -52,7 +52,7 @@ def describe_result(plan: Plan, comparison: Comparison, reference: Reference) ->
 
 def describe_layers(
     plan: Plan,
-    tried: Mapping[str, Products],
+    tried: Mapping[str, LinearGemms],
     errors: Mapping[str, LayerErrors],
     comparison: Comparison,
 ) -> list[dict[str, Any]]:
@@ -76,13 +76,13 @@ def describe_budget(plan: Plan, max_kl: float, held_out: Divergence, batches: Se
 
 
 def _describe_layer(
-    layer: LayerPlan, products: Products, errors: LayerErrors, comparison: Comparison
+    layer: LayerPlan, gemms: LinearGemms, errors: LayerErrors, comparison: Comparison
 ) -> dict[str, Any]:
-    forward = errors.forward[products.forward] if products.forward else None
+    forward = errors.forward[gemms.forward] if gemms.forward else None
     underflow = {
         "input": forward and forward.input.share,
         "weight": forward and forward.weight.share,
-        "gradient": errors.gradient_underflow(products),
+        "gradient": errors.gradient_underflow(gemms),
     }
     reasons, cosine = [], comparison.cosines.get(weights_of(errors.module)[0])
     if forward and not (math.isfinite(forward.kl) and math.isfinite(forward.noise)):
@@ -97,8 +97,8 @@ def _describe_layer(
     return {
         "name": layer.name,
         "kind": layer.kind,
-        "forward": products.forward and products.forward.scaling,
-        "in_plan": products == layer.products,
+        "forward": gemms.forward and gemms.forward.scaling,
+        "in_plan": gemms == layer.products,
         "kl": forward and _finite(forward.kl),
         "sqnr_db": forward and _finite(forward.sqnr_db),
         "underflow": underflow,

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from fp8cli.bench.measure import Job, is_preset, load_libraries, measure
+from fp8cli.bench.measure import BenchJob, is_preset, load_libraries, measure
 from fp8cli.bench.workloads import CONTENDERS, PRESETS
 from fp8cli.errors import Fp8Error, UsageError, first_line, suggest
 from fp8cli.hf.tasks import own_task
 from fp8cli.limits import MOST_BENCH_TOKENS
-from fp8cli.planner.planner import Request, settle
+from fp8cli.planner.planner import PlanRequest, resolve_request
 from fp8cli.settings import read_settings
 from fp8cli.training.config import StepConfig
 from fp8cli.training.lora import require_peft
@@ -27,9 +27,9 @@ log = logging.getLogger(__name__)
 SCHEMA = 1
 
 
-def make_job(model: str, step_flags: Mapping[str, Any], planning: Mapping[str, Any], steps: int) -> Job:
+def make_job(model: str, step_flags: Mapping[str, Any], planning: Mapping[str, Any], steps: int) -> BenchJob:
     defaults = PRESETS[model].step if is_preset(model) else {}
-    return Job(model, StepConfig(**{**defaults, **read_settings(StepConfig, step_flags)}), dict(planning), steps)
+    return BenchJob(model, StepConfig(**{**defaults, **read_settings(StepConfig, step_flags)}), dict(planning), steps)
 
 
 def compare(
@@ -37,20 +37,22 @@ def compare(
 ) -> dict[str, Any]:
     job = make_job(model, step_flags, planning, steps)
     config = job.config
-    request = settle(planning, "train", model)
+    request = resolve_request(planning, "train", model)
     target = request.target
     names = _contenders(only, is_compiled(config, target), request)
-    outline = job.build("meta", torch.bfloat16)
-    if own_task(outline) != "causal":
-        raise Fp8Error(f"fp8 bench takes causal language models, and this is a {type(outline).__name__}. Name another.")
-    if steps * config.rows_per_step * sequence_length(outline, config) > MOST_BENCH_TOKENS:
+    meta_model = job.build("meta", torch.bfloat16)
+    if own_task(meta_model) != "causal":
+        raise Fp8Error(
+            f"fp8 bench takes causal language models, and this is a {type(meta_model).__name__}. Name another."
+        )
+    if steps * config.rows_per_step * sequence_length(meta_model, config) > MOST_BENCH_TOKENS:
         raise UsageError(
             f"These steps would hold more than the limit of {MOST_BENCH_TOKENS:,} tokens. "
             "Lower --steps, --grad-accum, --batch-size or --seq-len."
         )
     if config.lora:
         require_peft()
-    plan = plan_for_training(outline, request, config)
+    plan = plan_for_training(meta_model, request, config)
 
     results = []
     with contextlib.ExitStack() as stack:
@@ -80,7 +82,7 @@ def compare(
         "recipe": plan.recipe,
         "versions": versions("torchao", *["peft"] * bool(config.lora)),
         "batch_size": config.batch_size,
-        "seq_len": sequence_length(outline, config),
+        "seq_len": sequence_length(meta_model, config),
         "grad_accum": config.micro_batches,
         "lora": config.lora,
         "clip": config.clip,
@@ -95,7 +97,7 @@ def compare(
     }
 
 
-def _contenders(only: Sequence[str], compiled: bool, request: Request) -> list[str]:
+def _contenders(only: Sequence[str], compiled: bool, request: PlanRequest) -> list[str]:
     has_torchao = importlib.util.find_spec("torchao") is not None
     for name in only:
         if name not in CONTENDERS:

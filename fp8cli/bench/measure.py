@@ -24,13 +24,13 @@ from fp8cli.errors import Fp8Error
 from fp8cli.hf.configs import load_config
 from fp8cli.hf.loading import build_model
 from fp8cli.planner.memory import GIB
-from fp8cli.planner.planner import settle
+from fp8cli.planner.planner import resolve_request
 from fp8cli.plans.recipes import RECIPES
 from fp8cli.training.batching.batches import Batch, make_batch
 from fp8cli.training.batching.packing import Packing
 from fp8cli.training.config import StepConfig
 from fp8cli.training.lora import add_adapters
-from fp8cli.training.step.clock import Moment
+from fp8cli.training.step.clock import Timestamp
 from fp8cli.training.step.planning import plan_for_training, sequence_length, training_dtype
 from fp8cli.training.step.stepper import Stepper
 
@@ -50,7 +50,7 @@ _PLANNING_CHANGES: dict[str, dict[str, Any]] = {
 
 
 @dataclass(frozen=True)
-class Job:
+class BenchJob:
     model: str
     config: StepConfig
     planning: dict[str, Any]
@@ -74,7 +74,7 @@ def load_libraries() -> None:
     os.dup2(2, 1)  # the parent's stdout is for results
 
 
-def measure(job: Job, contender: str) -> dict[str, Any]:
+def measure(job: BenchJob, contender: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="fp8-bench-", ignore_cleanup_errors=True) as cache:
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=str(Path(cache, "triton")))
         try:
@@ -91,14 +91,14 @@ class Contender(NamedTuple):
     peer_layers: int  # in float8
 
 
-def set_up(job: Job, contender: str) -> Contender:
+def set_up(job: BenchJob, contender: str) -> Contender:
     config, planning = job.config, job.planning
     config = replace(config, **_STEP_CHANGES.get(contender, {}))
     if contender in _PLANNING_CHANGES:
         planning = {**planning, **_PLANNING_CHANGES[contender]}
     elif (recipe := contender.removeprefix("fp8-")) in ("bf16", *RECIPES):
         planning = {**planning, "recipe": recipe}
-    request = settle(planning, "train", job.model)
+    request = resolve_request(planning, "train", job.model)
     target = request.target
     torch.manual_seed(config.seed)
     model = job.build(target.device, training_dtype(target))
@@ -147,7 +147,7 @@ def time_contender(contender: Contender) -> dict[str, Any]:
         "warmup_seconds": round(first_step, 2),
         "fp8_layers": stepper.float8_layers if stepper else float8_layers,
         "fused_blocks": stepper.fused_blocks if stepper else 0,
-        "cuda_graph": bool(stepper and stepper.replayer and stepper.replayer.replays),
+        "cuda_graph": bool(stepper and stepper.cuda_graph and stepper.cuda_graph.replays),
     }
 
 
@@ -167,8 +167,8 @@ def _time_steps(
     step: Callable[[Sequence[Batch]], object], steps: list[list[Batch]], device: torch.device
 ) -> list[float]:
     """By the device's own clock: no waits are added, and gaps in which it idles are counted."""
-    marks = [Moment(device)]
+    marks = [Timestamp(device)]
     for batches in steps:
         step(batches)
-        marks.append(Moment(device))
+        marks.append(Timestamp(device))
     return [end.seconds_since(start) for start, end in pairwise(marks)]

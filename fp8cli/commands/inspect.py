@@ -3,7 +3,7 @@ from typing import Any
 from fp8cli.commands.options import PLANNING, SPREAD, STORAGE, TRUST, WORKLOAD, Json, Model, given, option, with_flags
 from fp8cli.commands.output import show, show_json
 from fp8cli.settings import read_settings
-from fp8cli.training.config import SpreadConfig
+from fp8cli.training.config import ParallelOptions
 
 PREDICTED_SPREAD = SPREAD | {
     "processes": option(int, "Predict for this many GPUs, on all machines together. Default: 1.", panel="Scale"),
@@ -22,18 +22,18 @@ def inspect(model: Model, as_json: Json = False, **flags: Any) -> None:
     from fp8cli.hf.loading import build_model
     from fp8cli.hf.quantization import refuse_quantized
     from fp8cli.model.dimensions import default_sequence
-    from fp8cli.planner.planner import make_plan, settle
+    from fp8cli.planner.planner import make_plan, resolve_request
     from fp8cli.planner.workload import Batching
     from fp8cli.training.task import default_task
 
     flags = given(flags)
-    scale = read_settings(SpreadConfig, {name: flags.get(name) for name in SPREAD})
-    batching = Batching(spread=SpreadConfig(**scale).spread)
-    request = settle({name: x for name, x in flags.items() if name not in TRUST | SPREAD}, "inspect", model)
+    scale = read_settings(ParallelOptions, {name: flags.get(name) for name in SPREAD})
+    batching = Batching(parallel_config=ParallelOptions(**scale).parallel_config)
+    request = resolve_request({name: x for name, x in flags.items() if name not in TRUST | SPREAD}, "inspect", model)
     trusted = bool(flags.get("trust_remote_code"))
     config = load_config(model, trusted)
-    outline = build_model(config, "meta", torch.bfloat16, trusted)
-    plan = make_plan(outline, request, batching=batching)
+    meta_model = build_model(config, "meta", torch.bfloat16, trusted)
+    plan = make_plan(meta_model, request, batching=batching)
     if as_json:
         each = {"memory_per_gpu_gib": plan.prediction.memory_gib}
         show_json(plan.to_dict() | (plan.prediction.footprint.to_dict() | each if scale else {}))
@@ -41,12 +41,12 @@ def inspect(model: Model, as_json: Json = False, **flags: Any) -> None:
     show_plan(model, plan, with_fewest=bool(scale))
     try:
         refuse_quantized(model, config)
-        default_task(outline)
+        default_task(meta_model)
     except Fp8Error as obstacle:
         show(f"Next      {obstacle}")
         return
     # The batch that was predicted for, in train's own flags.
-    seq_len = min(default_sequence(outline), max(plan.options.tokens, 2))
+    seq_len = min(default_sequence(meta_model), max(plan.options.tokens, 2))
     if flags.pop("tokens", None):
         flags["seq_len"] = seq_len
     if (batch_size := max(plan.options.tokens // seq_len, 1)) != 4:

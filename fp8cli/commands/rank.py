@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from fp8cli.commands.output import is_debugging, stderr, tell
-from fp8cli.distributed.rank_info import Place
+from fp8cli.distributed.rank_info import RankInfo
 from fp8cli.distributed.watchdog import Failure, follow_launcher
 from fp8cli.errors import exit_code, explanation
 
@@ -18,14 +18,14 @@ if TYPE_CHECKING:
 
 
 @contextlib.contextmanager
-def as_rank(place: Place) -> Iterator["Ranks"]:
+def as_rank(rank_info: RankInfo) -> Iterator["Ranks"]:
     follow_launcher()  # before the imports, which take seconds
-    if place.rank and not is_debugging():
+    if rank_info.rank and not is_debugging():
         logging.getLogger("fp8cli").setLevel(logging.ERROR)
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     from fp8cli.distributed.ranks import joined
 
-    with joined(place, _failure, _say) as ranks:
+    with joined(rank_info, _failure, _say) as ranks:
         yield ranks
 
 

@@ -24,7 +24,7 @@ from fp8cli.commands.options import (
 from fp8cli.commands.output import is_debugging, show, tell
 from fp8cli.commands.rank import as_rank
 from fp8cli.commands.views.progress import no_progress, training_progress
-from fp8cli.distributed.rank_info import Place, own_place, with_surroundings
+from fp8cli.distributed.rank_info import RankInfo, current_rank_info, with_launcher_settings
 from fp8cli.settings import read_settings
 from fp8cli.training.config import TrainConfig, merge_settings, overlay, read_config_file
 from fp8cli.training.quickstart import quick_start_defaults
@@ -82,21 +82,21 @@ def train(
     """Convert a model and train it. With no model and no config, run a quick start."""
     values = overlay(read_config_file(config) if config else {}, given({**flags, "model": model}))
     values |= read_settings(TrainConfig, {name: values.get(name) for name in ("resume", *SPREAD, *MACHINES)})
-    place = own_place(values)
-    values = with_surroundings(values, values.get("accelerate_config"), place)
+    rank_info = current_rank_info(values)
+    values = with_launcher_settings(values, values.get("accelerate_config"), rank_info)
     is_unnamed = model is None and config is None
-    if place:
-        with as_rank(place) as ranks:
+    if rank_info:
+        with as_rank(rank_info) as ranks:
             run = _settle(values, is_unnamed, ranks)
             code = _train(run, ranks) if run else 0
     elif (run := _settle(values, is_unnamed, None)) is None:
         code = 0
     elif run.settings.processes > 1:
         code = _launch(run, model, given({"config": config, **flags}))
-    elif run.settings.spread.is_single:
+    elif run.settings.parallel_config.is_single:
         code = _train(run, None)
     else:
-        with as_rank(Place()) as ranks:
+        with as_rank(RankInfo()) as ranks:
             code = _train(run, ranks)
     raise typer.Exit(code)
 

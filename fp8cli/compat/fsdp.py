@@ -14,12 +14,12 @@ def _is_fsdp(module: nn.Module) -> bool:
     return fsdp is not None and isinstance(module, fsdp.FSDPModule)
 
 
-def own_class(module: nn.Module) -> type:
+def unwrapped_class(module: nn.Module) -> type:
     """`fully_shard` gives a module a class with the bases (FSDPModule, its own)."""
     return type(module).__bases__[-1] if _is_fsdp(module) else type(module)
 
 
-def set_own_class(module: nn.Module, cls: type) -> None:
+def set_unwrapped_class(module: nn.Module, cls: type) -> None:
     sharded: type = type(module)
     module.__class__ = _sharded_class(sharded, cls) if _is_fsdp(module) else cls
 
@@ -48,7 +48,7 @@ def is_shard(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "placements")
 
 
-def local_part(tensor: Any) -> torch.Tensor:
+def local_shard(tensor: Any) -> torch.Tensor:
     """This rank's rows, as a plain view; all of a tensor that is not sharded."""
     return tensor._local_tensor.detach() if is_shard(tensor) else tensor
 
@@ -59,8 +59,8 @@ def rows_of_shard(rows: int, index: int, shards: int) -> slice:
     return slice(min(index * each, rows), min((index + 1) * each, rows))
 
 
-def first_value(tensor: Any) -> int:
-    """Where `local_part` begins in the whole tensor, flattened."""
+def shard_offset(tensor: Any) -> int:
+    """Where `local_shard` begins in the whole tensor, flattened."""
     if not is_shard(tensor):
         return 0
     mesh = tensor.device_mesh

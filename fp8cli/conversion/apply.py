@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from fp8cli.compat.fsdp import own_class, set_own_class
+from fp8cli.compat.fsdp import set_unwrapped_class, unwrapped_class
 from fp8cli.float8.experts.layer import Float8Experts, experts_class
 from fp8cli.float8.frozen_linear import Float8StoredLinear
 from fp8cli.float8.linear import Float8Conv1D, Float8Layer, Float8Linear
@@ -27,15 +27,15 @@ def apply_plan(model: nn.Module, plan: Plan, classes: Iterable[type[Float8Layer]
         spec = make_spec(plan.arch, plan.emulated, layer.products)
         if layer.kind == "experts":
             is_grouped = runs_grouped(layer.products, target_here(plan.arch, plan.emulated))
-            convert_layer(module, experts_class(own_class(module)), spec._replace(is_grouped=is_grouped))
+            convert_layer(module, experts_class(unwrapped_class(module)), spec._replace(is_grouped=is_grouped))
         else:
-            convert_layer(module, float8_class[own_class(module)], spec)
+            convert_layer(module, float8_class[unwrapped_class(module)], spec)
     if plan.fuses:
         fuse_blocks(model, plan)
 
 
 def convert_layer(module: nn.Module, cls: type[Float8Layer], spec: Spec) -> None:
-    set_own_class(module, cls)
+    set_unwrapped_class(module, cls)
     assert isinstance(module, Float8Layer)
     vars(module)["float8"] = spec
     if isinstance(module, Float8Experts):
@@ -52,7 +52,7 @@ def revert(model: nn.Module) -> None:
         if isinstance(module, Float8Layer):
             del module.float8
             vars(module).pop("_float8_history", None)
-            set_own_class(module, module.plain_class)
+            set_unwrapped_class(module, module.plain_class)
         elif isinstance(module, FusedBlock):
             unfuse_block(module)
 

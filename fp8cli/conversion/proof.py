@@ -17,7 +17,7 @@ def prove_float8_ran(
     key: Callable[[torch.Tensor], int] = torch.Tensor.data_ptr,
     of_each_rank: Callable[[set[str]], list[set[str]]] = lambda names: [names],
 ) -> int:
-    """How many layers ran a float8 product. `seen` is from `watch_float8`, over a forward and backward pass.
+    """How many layers ran a float8 product. `seen` is from `observe_float8`, over a forward and backward pass.
 
     A layer that the pass never reached, such as a vision tower given only text, has no gradient and is no fault.
     Nor is one that only another rank reached, as with an expert.

@@ -6,10 +6,10 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from fp8cli.data.layouts import Layouts
-from fp8cli.data.sources import Source
+from fp8cli.data.layouts import LayoutDetector
+from fp8cli.data.sources import DataSource
 from fp8cli.data.store import SampleStore
-from fp8cli.data.tally import Tally
+from fp8cli.data.tally import RecordCounts
 from fp8cli.data.tokenizing import Encoder
 from fp8cli.errors import Fp8Error
 
@@ -20,9 +20,9 @@ _SECONDS_BETWEEN_LINES = 15
 
 @dataclass(frozen=True)
 class Corpus:
-    source: Source
+    source: DataSource
     layouts: tuple[str, ...]
-    tally: Tally
+    tally: RecordCounts
     store: SampleStore
 
     def facts(self) -> dict[str, Any]:
@@ -39,23 +39,23 @@ class Corpus:
 
 
 def read_corpus(
-    source: Source,
-    layouts: Layouts,
+    source: DataSource,
+    layouts: LayoutDetector,
     encoder: Encoder,
     store: SampleStore,
     vocabulary: float,
     token_limit: float = math.inf,
 ) -> Corpus:
-    tally, last_line = Tally(), time.monotonic()
+    tally, last_line = RecordCounts(), time.monotonic()
     for sample in encoder.samples(source.examples(layouts), tally):
         # On a GPU, an unknown token is a device-side assertion that names nothing.
         arrays = (sample.tokens, sample.labels) if encoder.task == "seq2seq" else (sample.tokens,)
         if not all(array is not None and len(array) for array in arrays):
-            tally.drop(sample.place, "of which the tokenizer keeps nothing")
+            tally.drop(sample.location, "of which the tokenizer keeps nothing")
             continue
         if (largest := max(array.max() for array in arrays if array is not None)) >= vocabulary:
             raise Fp8Error(
-                f"{sample.place}: the tokenizer gives the token {largest}, but the model embeds only {vocabulary}. "
+                f"{sample.location}: the tokenizer gives the token {largest}, but the model embeds only {vocabulary}. "
                 "Use the tokenizer that belongs to this model."
             )
         try:
@@ -69,7 +69,7 @@ def read_corpus(
             break
         if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
-            log.info("Reading %s: %s tokens so far.", sample.place, f"{store.tokens:,}")
+            log.info("Reading %s: %s tokens so far.", sample.location, f"{store.tokens:,}")
     if not store.count:
         reasons = "; ".join(f"{count:,} dropped, {why}" for why, count in tally.dropped.items()) or "it has no records"
         remedy = "Raise --seq-len" if "--seq-len" in reasons else "Give data with something to learn"

@@ -12,25 +12,25 @@ NO_TEXT = "whose text is empty"
 
 
 class Document(NamedTuple):
-    place: str
+    location: str
     pieces: Iterable[str]  # one text, which may be larger than memory
 
 
 class Pair(NamedTuple):
-    place: str
+    location: str
     prompt: str
     completion: str
 
 
 class Chat(NamedTuple):
-    place: str
+    location: str
     messages: list[dict[str, Any]]  # as chat templates take them
     answers: list[int]  # the messages to learn
     tools: list[Any] | None = None
 
 
 class Labelled(NamedTuple):
-    place: str
+    location: str
     text: str
     second_text: str | None
     label: str
@@ -39,7 +39,7 @@ class Labelled(NamedTuple):
 class Empty(NamedTuple):
     """A record with nothing to learn."""
 
-    place: str
+    location: str
     why: str  # completes "records, ..."
 
 
@@ -47,7 +47,7 @@ Example = Document | Pair | Chat | Labelled | Empty
 
 
 class Sample(NamedTuple):
-    place: str
+    location: str
     tokens: np.ndarray
     # Causal: the tokens, ignored outside the answers, or None to learn all. Seq2seq: the target. Else the class.
     labels: np.ndarray | None = None
@@ -68,16 +68,18 @@ class Classes:
         self.outputs: list[int] = []  # for each number, the model's output
         self.are_the_models = False
 
-    def number(self, place: str, label: str) -> int:
+    def number(self, location: str, label: str) -> int:
         if label not in self._met:
             if self.names:
                 output = self._output(label, self.names, self.are_the_models)
                 if output is None:
-                    raise Fp8Error(f"{place}: the label '{label[:40]}' is not in the training data. Mend or remove it.")
+                    raise Fp8Error(
+                        f"{location}: the label '{label[:40]}' is not in the training data. Mend or remove it."
+                    )
                 self.outputs.append(output)
             elif len(self._met) == MOST_CLASSES:
                 raise Fp8Error(
-                    f"{place}: there are over {MOST_CLASSES:,} labels. Name their column: --column label=NAME."
+                    f"{location}: there are over {MOST_CLASSES:,} labels. Name their column: --column label=NAME."
                 )
             self._met[label] = len(self._met)
         return self._met[label]

@@ -73,7 +73,7 @@ def read_columns(columns: Sequence[str]) -> dict[str, str]:
     return names
 
 
-class Layouts:
+class LayoutDetector:
     """The layouts that a task and the flags allow. A file keeps the one that its first record has."""
 
     def __init__(self, task: str, layout: str = "auto", columns: Sequence[str] = (), has_template: bool = False):
@@ -97,9 +97,9 @@ class Layouts:
     def recognises(self, names: Iterable[str]) -> bool:
         return bool(self._matching(self._fields(dict.fromkeys(names, "")), self._forms))
 
-    def accept_plain_text(self, place: str) -> None:
+    def accept_plain_text(self, location: str) -> None:
         if self._forms[0].layout != "text":
-            raise Fp8Error(f"{place} is plain text, and this run needs the columns {self._forms[0]}. Give a table.")
+            raise Fp8Error(f"{location} is plain text, and this run needs the columns {self._forms[0]}. Give a table.")
         self.found["text"] = None
 
     def examples(self, records: Iterable[Record]) -> Iterator[Example]:
@@ -113,10 +113,10 @@ class Layouts:
             matching = self._matching(fields, forms)
             if not matching:
                 raise Fp8Error(
-                    f"{record.place}: this record has {_listed(record)}, where the file's first one is "
+                    f"{record.location}: this record has {_listed(record)}, where the file's first one is "
                     f"{forms[0].layout}, as in {forms[0]}. Mend it, or give each layout a file of its own."
                 )
-            yield self._example(Cells(record.place, fields, *matching[0][1:]), matching[0].layout)
+            yield self._example(Cells(record.location, fields, *matching[0][1:]), matching[0].layout)
 
     def _example(self, cells: Cells, layout: str) -> Example:
         if layout == "text":
@@ -151,14 +151,14 @@ class Layouts:
             absent = [name for role, name in self.renamed.items() if role not in fields]
             wanted = f"{', '.join(absent)} (from --column)" if absent else "; or ".join(expected)
             raise Fp8Error(
-                f"{record.place}: this record has {_listed(record)}, and the task {self.task} needs {wanted}. "
+                f"{record.location}: this record has {_listed(record)}, and the task {self.task} needs {wanted}. "
                 f"Name your columns with --column ROLE=NAME, as in --column {self._forms[0].columns[0]}=body."
             )
         form = matching[0]
         rival = next((x for x in matching[1:] if x.layout == form.layout or form.layout != self.layout), None)
         if rival and form.layout != "text":  # `text` is as a rule a rendering of the other columns
             raise Fp8Error(
-                f"{record.place}: this record has {form} as well as {rival}. "
+                f"{record.location}: this record has {form} as well as {rival}. "
                 "Say which to train on with --layout or --column."
             )
         description = form.layout if form.layout == "text" else f"{form.layout} ({form})"
@@ -166,9 +166,9 @@ class Layouts:
             self.found[description] = None
             if rival:
                 hint = "%s: training on all of 'text'. To learn only the answers in %s, add --layout %s."
-                log.warning(hint, record.place, rival, rival.layout)
+                log.warning(hint, record.location, rival, rival.layout)
             elif form.layout == "text" and "label" in fields:
-                log.warning("%s: 'label' is not used. To learn it, add --task classification.", record.place)
+                log.warning("%s: 'label' is not used. To learn it, add --task classification.", record.location)
             elif self._is_joined_raw(form, fields):
                 log.info("Prompts and completions are joined as they are. --layout chat uses the chat template.")
         return form

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from fp8cli.data.examples import Document, Example
-from fp8cli.data.layouts import Layouts
+from fp8cli.data.layouts import LayoutDetector
 from fp8cli.data.readers.arrow_tables import read_hub, read_parquet
 from fp8cli.data.readers.csv_files import read_csv
 from fp8cli.data.readers.json_files import read_json
@@ -33,8 +33,8 @@ _HUB_DATASET = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+){0,2}")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\..*)?", re.IGNORECASE)
 
 
-class Source:
-    def __init__(self, spec: Path, held_out: "Source | None" = None, is_held_out: bool = False) -> None:
+class DataSource:
+    def __init__(self, spec: Path, held_out: "DataSource | None" = None, is_held_out: bool = False) -> None:
         """Files of `held_out` are kept out of a folder or a glob."""
         self.name, self.is_held_out = str(spec), is_held_out
         self.files: Sequence[Path] = () if is_on_the_hub(spec) else _find_files(spec)
@@ -44,7 +44,7 @@ class Source:
             log.info("%s: not training on the %d files that --eval-data names.", spec, len(self.files) - len(ours))
             self.files = ours
 
-    def examples(self, layouts: Layouts) -> Iterator[Example]:
+    def examples(self, layouts: LayoutDetector) -> Iterator[Example]:
         if not self.files:
             yield from layouts.examples(read_hub(self.name, self.is_held_out))
         for path in self.files:
@@ -60,7 +60,7 @@ def is_on_the_hub(spec: Path) -> bool:
     return bool(_HUB_DATASET.fullmatch(str(spec))) and not _format_of(spec) and not Path(spec.parts[0]).exists()
 
 
-def _records(path: Path, layouts: Layouts) -> Iterator[Record]:
+def _records(path: Path, layouts: LayoutDetector) -> Iterator[Record]:
     kind = _format_of(path)
     return read_json(path) if kind == "json" else (read_csv if kind == "csv" else read_parquet)(path, layouts)
 

@@ -55,11 +55,11 @@ class SampleStore:
         return self._hash.hexdigest()
 
     def append(self, sample: Sample) -> None:
-        place = sample.place.encode(errors="backslashreplace")
+        location = sample.location.encode(errors="backslashreplace")
         arrays = [np.empty(0) if array is None else array for array in sample[1:]]
         lengths, body = [len(array) for array in arrays], np.concatenate(arrays).astype(_TOKEN).tobytes()
         self._index.append_numbers(self._data.size, lengths[0])
-        self._data.append(_HEADER.pack(len(place), *lengths) + place + body)
+        self._data.append(_HEADER.pack(len(location), *lengths) + location + body)
         self._hash.update(_HEADER.pack(0, *lengths) + body)
         self.count += 1
         self.tokens += lengths[0]
@@ -67,10 +67,10 @@ class SampleStore:
 
     def __getitem__(self, index: int) -> Sample:
         start, _ = self._index.read_numbers(2 * index, 2)
-        place_size, *lengths = _HEADER.unpack(self._data.read(start, _HEADER.size))
-        body = self._data.read(start + _HEADER.size, place_size + sum(lengths) * _TOKEN.itemsize)
-        tokens, *others = np.split(np.frombuffer(body[place_size:], _TOKEN), np.cumsum(lengths[:2]))
-        return Sample(body[:place_size].decode(), tokens, *(array if len(array) else None for array in others))
+        location_size, *lengths = _HEADER.unpack(self._data.read(start, _HEADER.size))
+        body = self._data.read(start + _HEADER.size, location_size + sum(lengths) * _TOKEN.itemsize)
+        tokens, *others = np.split(np.frombuffer(body[location_size:], _TOKEN), np.cumsum(lengths[:2]))
+        return Sample(body[:location_size].decode(), tokens, *(array if len(array) else None for array in others))
 
     def lengths(self, window: int) -> Iterator[tuple[int, list[int]]]:
         """The first index of each window of samples, and their lengths."""

@@ -6,24 +6,26 @@ from collections import Counter
 log = logging.getLogger(__name__)
 
 
-class Tally:
+class RecordCounts:
     def __init__(self) -> None:
         self.records = self.truncated = 0
         self.dropped: Counter[str] = Counter()  # by reason
-        self._first_place: dict[str | None, str] = {}  # by reason; None for truncation
+        self._first_location: dict[str | None, str] = {}  # by reason; None for truncation
 
-    def drop(self, place: str, why: str) -> None:
+    def drop(self, location: str, why: str) -> None:
         self.dropped[why] += 1
-        self._first_place.setdefault(why, place)
+        self._first_location.setdefault(why, location)
 
-    def truncate(self, place: str) -> None:
+    def truncate(self, location: str) -> None:
         self.truncated += 1
-        self._first_place.setdefault(None, place)
+        self._first_location.setdefault(None, location)
 
     def announce(self, source: str) -> None:
         for why, count in self.dropped.items():
             share = f"{count:,} of {self.records:,}"
-            log.warning("%s: dropped %s records, %s. The first: %s.", source, share, why, self._first_place[why])
+            log.warning("%s: dropped %s records, %s. The first: %s.", source, share, why, self._first_location[why])
         if self.truncated:
             share = f"{self.truncated:,} of {self.records:,}"
-            log.warning("%s: truncated %s records to --seq-len. The first: %s.", source, share, self._first_place[None])
+            log.warning(
+                "%s: truncated %s records to --seq-len. The first: %s.", source, share, self._first_location[None]
+            )

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from fp8cli.data.chat.templates import ChatTemplate, Span
 from fp8cli.data.examples import NO_TEXT, Chat, Classes, Document, Empty, Example, Labelled, Pair, Sample
-from fp8cli.data.tally import Tally
+from fp8cli.data.tally import RecordCounts
 from fp8cli.errors import Fp8Error
 from fp8cli.kernels.loss.cross_entropy import IGNORED
 
@@ -23,14 +23,14 @@ _CHARACTERS_PER_TOKEN = 256
 
 
 class _Piece(NamedTuple):
-    place: str
+    location: str
     text: str
     is_first: bool
     is_last: bool
 
 
 class _Answered(NamedTuple):
-    place: str
+    location: str
     text: str
     spans: list[Span]
     is_chat: bool  # the template has written the special tokens
@@ -45,17 +45,17 @@ class Encoder:
         if task != "causal" and seq_len <= tokenizer.num_special_tokens_to_add(pair=task == "classification"):
             raise Fp8Error(f"--seq-len {seq_len} has room for nothing but special tokens. Raise it.")
 
-    def samples(self, examples: Iterable[Example], tally: Tally) -> Iterator[Sample]:
+    def samples(self, examples: Iterable[Example], tally: RecordCounts) -> Iterator[Sample]:
         def counted() -> Iterator[Example]:
             for example in examples:
                 tally.records += 1
                 if isinstance(example, Empty):
-                    tally.drop(example.place, example.why)
+                    tally.drop(example.location, example.why)
                 else:
                     yield example
 
         with_answers = self._seq2seq if self.task == "seq2seq" else self._answered
-        encoders: dict[type, Callable[[Any, Tally], Iterator[Sample]]]
+        encoders: dict[type, Callable[[Any, RecordCounts], Iterator[Sample]]]
         encoders = {Document: self._documents, Pair: with_answers, Chat: with_answers, Labelled: self._labelled}
         for kind, alike in itertools.groupby(counted(), type):
             yield from encoders[kind](alike, tally)
@@ -65,7 +65,7 @@ class Encoder:
             list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False
         ).input_ids
 
-    def _documents(self, documents: Iterable[Document], tally: Tally) -> Iterator[Sample]:
+    def _documents(self, documents: Iterable[Document], tally: RecordCounts) -> Iterator[Sample]:
         """A long one becomes several samples, and nothing of it is lost."""
         is_causal = self.task == "causal"
         opening, closing = ([], []) if is_causal else (self._opening, self._closing)
@@ -84,10 +84,10 @@ class Encoder:
                 end = len(held) - is_causal if piece.is_last else max(len(held) - 1, 0) // size * size
                 for start in range(0, end, size):
                     made += 1
-                    yield Sample(piece.place, _array(opening + held[start : start + size] + closing))
+                    yield Sample(piece.location, _array(opening + held[start : start + size] + closing))
                 held = held[end:]
                 if piece.is_last and not made:
-                    tally.drop(piece.place, "which are under two tokens long")
+                    tally.drop(piece.location, "which are under two tokens long")
 
     def _opened(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self._opening)] == self._opening else self._opening + ids
@@ -97,12 +97,12 @@ class Encoder:
         ids = ids if end is not None and ids[-1:] == [end] else ids + self._closing
         return ids if end is None or ids[-1:] == [end] else [*ids, end]
 
-    def _answered(self, examples: Iterable[Pair | Chat], tally: Tally) -> Iterator[Sample]:
+    def _answered(self, examples: Iterable[Pair | Chat], tally: RecordCounts) -> Iterator[Sample]:
         def rendered(example: Pair | Chat) -> _Answered:
             if isinstance(example, Chat):
-                return _Answered(example.place, *self.template.render(self._within_reach(example)), is_chat=True)
+                return _Answered(example.location, *self.template.render(self._within_reach(example)), is_chat=True)
             text = example.prompt + example.completion
-            return _Answered(example.place, text, [(len(example.prompt), len(text))], is_chat=False)
+            return _Answered(example.location, text, [(len(example.prompt), len(text))], is_chat=False)
 
         for group in _grouped(map(rendered, examples), lambda item: len(item.text)):
             for item, (ids, learnt) in zip(group, self._with_masks(group), strict=True):
@@ -114,11 +114,11 @@ class Encoder:
                     ids, learnt = ended, np.pad(learnt, (0, len(ended) - len(opened)), constant_values=True)
                 tokens, kept = _array(ids[: self.seq_len]), learnt[: self.seq_len]
                 if not kept[1:].any():
-                    tally.drop(item.place, "whose answer starts beyond --seq-len")
+                    tally.drop(item.location, "whose answer starts beyond --seq-len")
                     continue
                 if was_cut or learnt[self.seq_len :].any():
-                    tally.truncate(item.place)
-                yield Sample(item.place, tokens, np.where(kept, tokens, IGNORED))
+                    tally.truncate(item.location)
+                yield Sample(item.location, tokens, np.where(kept, tokens, IGNORED))
 
     def _within_reach(self, chat: Chat) -> Chat:
         """Up to the first answer that is sure to be cut off. Finding each answer takes a rendering of all before it."""
@@ -143,19 +143,19 @@ class Encoder:
             starts, ends = np.array(offsets).reshape(-1, 2).T
             yield ids, np.any([(ends > start) & (starts < end) for start, end in item.spans], axis=0)
 
-    def _seq2seq(self, pairs: Iterable[Pair], tally: Tally) -> Iterator[Sample]:
+    def _seq2seq(self, pairs: Iterable[Pair], tally: RecordCounts) -> Iterator[Sample]:
         for group in _grouped(pairs, lambda pair: len(pair.prompt) + len(pair.completion)):
             sources = self._limited(text=[pair.prompt for pair in group])
             targets = self._limited(text_target=[pair.completion for pair in group])
             for pair, (source, source_cut), (target, target_cut) in zip(group, sources, targets, strict=True):
                 if source_cut or target_cut:
-                    tally.truncate(pair.place)
+                    tally.truncate(pair.location)
                 labels = target["input_ids"]
                 if self.tokenizer.eos_token_id not in (None, *labels) and len(labels) < self.seq_len:
                     labels = [*labels, self.tokenizer.eos_token_id]
-                yield Sample(pair.place, _array(source["input_ids"]), _array(labels))
+                yield Sample(pair.location, _array(source["input_ids"]), _array(labels))
 
-    def _labelled(self, examples: Iterable[Labelled], tally: Tally) -> Iterator[Sample]:
+    def _labelled(self, examples: Iterable[Labelled], tally: RecordCounts) -> Iterator[Sample]:
         for is_pair, alike in itertools.groupby(examples, lambda example: example.second_text is not None):
             for group in _grouped(alike, lambda example: len(example.text) + len(example.second_text or "")):
                 texts = {"text": [example.text for example in group]}
@@ -163,10 +163,10 @@ class Encoder:
                     texts["text_pair"] = [example.second_text or "" for example in group]
                 for example, (encoded, was_cut) in zip(group, self._limited(**texts), strict=True):
                     if was_cut:
-                        tally.truncate(example.place)
-                    label = _array([self.classes.number(example.place, example.label)])
+                        tally.truncate(example.location)
+                    label = _array([self.classes.number(example.location, example.label)])
                     segments = _array(encoded["token_type_ids"]) if is_pair and "token_type_ids" in encoded else None
-                    yield Sample(example.place, _array(encoded["input_ids"]), label, segments)
+                    yield Sample(example.location, _array(encoded["input_ids"]), label, segments)
 
     def _limited(self, **texts: list[str]) -> Iterator[tuple[dict[str, Any], bool]]:
         """Each text's encoding within `seq_len`, special tokens kept, and whether it was truncated."""
@@ -192,13 +192,13 @@ def _special_tokens_around(tokenizer: PreTrainedTokenizerBase) -> tuple[list[int
     return whole[:start], whole[start + len(bare) :]
 
 
-def _pieces(documents: Iterable[Document], tally: Tally) -> Iterator[_Piece]:
-    for place, texts in documents:
+def _pieces(documents: Iterable[Document], tally: RecordCounts) -> Iterator[_Piece]:
+    for location, texts in documents:
         for index, (text, following) in enumerate(itertools.pairwise(itertools.chain(texts, [None]))):
             if not index and following is None and not (text or "").strip():
-                tally.drop(place, NO_TEXT)
+                tally.drop(location, NO_TEXT)
             else:
-                yield _Piece(place, text or "", is_first=not index, is_last=following is None)
+                yield _Piece(location, text or "", is_first=not index, is_last=following is None)
 
 
 def _grouped(items: Iterable[Item], characters: Callable[[Item], int]) -> Iterator[list[Item]]:

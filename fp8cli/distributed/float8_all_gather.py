@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from fp8cli.compat.fsdp import fsdp_states, is_shard, local_part, rows_of_shard
+from fp8cli.compat.fsdp import fsdp_states, is_shard, local_shard, rows_of_shard
 from fp8cli.errors import first_and_count
 from fp8cli.fusion.block import FusedBlock
 from fp8cli.fusion.structure import parts_of
@@ -25,13 +25,13 @@ from fp8cli.kernels.dispatch import kernels_for
 from fp8cli.model.blocks import tied_parameters
 from fp8cli.model.experts import weights_of
 from fp8cli.plans.plan import LayerPlan, Plan
-from fp8cli.plans.recipes import Product, why_gathered_plain
+from fp8cli.plans.recipes import GemmConfig, why_gathered_plain
 
 log = logging.getLogger(__name__)
 
 
-class _Packing(NamedTuple):
-    maxima: torch.Tensor  # [R, 1], [1, C] or [1, 1]
+class _WireFormat(NamedTuple):
+    amaxes: torch.Tensor  # [R, 1], [1, C] or [1, 1]
     dtype: torch.dtype
 
 
@@ -42,9 +42,9 @@ class _Route:
     gather: "Float8Gather"
     weight: Any
     own: slice  # this rank's rows
-    row_maxima: torch.Tensor
-    column_maxima: torch.Tensor  # empty, unless a product is scaled by them
-    packings: tuple[_Packing, _Packing]  # for the forward pass, and the backward
+    row_amaxes: torch.Tensor
+    column_amaxes: torch.Tensor  # empty, unless a product is scaled by them
+    packings: tuple[_WireFormat, _WireFormat]  # for the forward pass, and the backward
 
 
 class _Shard(torch.Tensor):
@@ -59,17 +59,17 @@ class _Shard(torch.Tensor):
 
     def fsdp_pre_all_gather(self, mesh: Any, size: torch.Size, _stride: Any, _module: Any, _policy: Any) -> Any:
         route, rows, padded = self.route, len(self), -(-size[0] // mesh.size())
-        maxima, dtype = packing = route.packings[route.gather.is_backward]
+        amaxes, dtype = packing = route.packings[route.gather.is_backward]
         data = (self.new_empty if rows == padded else self.new_zeros)((padded, size[1]), dtype=torch.uint8)
         if rows:
-            own = maxima[route.own] if len(maxima) > 1 else maxima
+            own = amaxes[route.own] if len(amaxes) > 1 else amaxes
             route.gather.kernels.pack(self.detach(), own, data[:rows].view(dtype))
         return (data,), packing
 
-    def fsdp_post_all_gather(self, gathered: Any, packing: _Packing, dtype: torch.dtype, *, out: Any = None) -> Any:
+    def fsdp_post_all_gather(self, gathered: Any, packing: _WireFormat, dtype: torch.dtype, *, out: Any = None) -> Any:
         data = gathered[0][: self.route.weight.shape[0]].view(packing.dtype)
         whole = torch.empty_like(data, dtype=dtype) if out is None else out.data  # autograd must see no change
-        self.route.gather.kernels.unpack(data, packing.maxima, whole)
+        self.route.gather.kernels.unpack(data, packing.amaxes, whole)
         return whole, (whole,)
 
 
@@ -89,22 +89,22 @@ class Float8Gather:
         together.sort(key=lambda modules: not any(module.weight.requires_grad for module in modules))
 
         def column_count(module: Any) -> int:
-            return module.weight.shape[1] * ("columns" in _grains(layers[module]))
+            return module.weight.shape[1] * ("columns" in _granularities(layers[module]))
 
         # For each set of layers that share a scale: their rows' maxima, then any of their columns'.
         sizes = [[*(x.weight.shape[0] for x in modules), *map(column_count, modules)] for modules in together]
-        self._maxima = torch.zeros(sum(map(sum, sizes)), device=device)
-        self._by_set = self._maxima.split(list(map(sum, sizes))) if sizes else ()
+        self._amaxes = torch.zeros(sum(map(sum, sizes)), device=device)
+        self._by_set = self._amaxes.split(list(map(sum, sizes))) if sizes else ()
         self._overall = torch.zeros(len(sizes), device=device)
-        self.kernels = kernels_for(transport, self._maxima, plan.emulated)
-        for modules, counts, maxima, overall in zip(together, sizes, self._by_set, self._overall, strict=True):
-            parts = maxima.split(counts)
+        self.kernels = kernels_for(transport, self._amaxes, plan.emulated)
+        for modules, counts, amaxes, overall in zip(together, sizes, self._by_set, self._overall, strict=True):
+            parts = amaxes.split(counts)
             for module, rows, columns in zip(modules, parts, parts[len(modules) :], strict=False):
-                by_grain = {"rows": rows[:, None], "columns": columns[None], "tensor": overall.view(1, 1)}
+                by_granularity = {"rows": rows[:, None], "columns": columns[None], "tensor": overall.view(1, 1)}
                 layer = layers[module]
                 forward, backward = (
-                    _Packing(by_grain[grain], getattr(torch, product.dtypes[1]))
-                    for grain, product in zip(_grains(layer), _readers(layer), strict=True)
+                    _WireFormat(by_granularity[granularity], getattr(torch, gemm.dtypes[1]))
+                    for granularity, gemm in zip(_granularities(layer), _readers(layer), strict=True)
                 )
                 # A backward pass that repeats the forward one must get the same values again.
                 is_repeated = plan.options.activation_checkpointing or (
@@ -114,7 +114,7 @@ class Float8Gather:
                 packings = (forward, forward if is_repeated else backward)
                 self.routes.append(_Route(self, module.weight, own, rows, columns, packings))
         for route in self.routes:
-            route.weight._local_tensor = _routed(local_part(route.weight), route)
+            route.weight._local_tensor = _routed(local_shard(route.weight), route)
         self._stale = self.routes
         _forget_gathered(model)
 
@@ -123,14 +123,14 @@ class Float8Gather:
         if not self._stale:
             return
         for route in self._stale:
-            route.row_maxima.zero_()
-            if len(route.column_maxima):
-                route.column_maxima.zero_()
-            rows = local_part(route.weight).to(self._maxima.device, non_blocking=True)
-            for dim, out in ((1, route.row_maxima[route.own]), (0, route.column_maxima)):
+            route.row_amaxes.zero_()
+            if len(route.column_amaxes):
+                route.column_amaxes.zero_()
+            rows = local_shard(route.weight).to(self._amaxes.device, non_blocking=True)
+            for dim, out in ((1, route.row_amaxes[route.own]), (0, route.column_amaxes)):
                 if len(rows) and len(out):
                     torch.linalg.vector_norm(rows, math.inf, dim, dtype=torch.float32, out=out)
-        dist.all_reduce(self._maxima.nan_to_num_(math.inf, math.inf), dist.ReduceOp.MAX, self._group)
+        dist.all_reduce(self._amaxes.nan_to_num_(math.inf, math.inf), dist.ReduceOp.MAX, self._group)
         torch.stack(torch._foreach_norm(self._by_set, math.inf), out=self._overall)
         self._stale = [route for route in self.routes if route.weight.requires_grad]
 
@@ -144,7 +144,7 @@ class Float8Gather:
 
     def remove(self) -> None:
         for route in self.routes:
-            route.weight._local_tensor = local_part(route.weight)
+            route.weight._local_tensor = local_shard(route.weight)
         _forget_gathered(self._model)
 
 
@@ -174,16 +174,19 @@ def _fused_groups(model: nn.Module, layers: dict[Any, LayerPlan]) -> tuple[list[
     return sets + [[x] for x in layers if x not in taken], {module for groups in fused for module in groups[2]}
 
 
-def _readers(layer: LayerPlan) -> tuple[Product, Product]:
+def _readers(layer: LayerPlan) -> tuple[GemmConfig, GemmConfig]:
     forward, grad_input, _ = layer.products
     assert forward and grad_input
     return forward, grad_input
 
 
-def _grains(layer: LayerPlan) -> list[str]:
+def _granularities(layer: LayerPlan) -> list[str]:
     """Rowwise, the forward product has a scale for each output, and the backward one for each input."""
     along = ("columns", "rows") if layer.kind == "conv1d" else ("rows", "columns")
-    return [grain if x.scaling == "rowwise" else "tensor" for grain, x in zip(along, _readers(layer), strict=True)]
+    return [
+        granularity if x.scaling == "rowwise" else "tensor"
+        for granularity, x in zip(along, _readers(layer), strict=True)
+    ]
 
 
 def _forget_gathered(model: nn.Module) -> None:

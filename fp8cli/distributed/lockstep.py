@@ -16,7 +16,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from fp8cli.compat.fsdp import fsdp_groups
 from fp8cli.distributed.ranks import Ranks
 from fp8cli.distributed.unused import UsedParameters, fill_gradients, needs_reduction, reduce_all_parameters
-from fp8cli.model.blocks import units_of
+from fp8cli.model.blocks import fsdp_units
 
 # These packages call every block in turn, LayerDrop aside.
 _KNOWN_CODE = ("torch", "transformers", "peft")
@@ -25,7 +25,7 @@ _NOTHING = 0
 
 def needs_lockstep(model: nn.Module) -> bool:
     """Whether ranks may call different units, or run the backward pass through different ones."""
-    units = set(units_of(model))
+    units = set(fsdp_units(model))
     callers = [module for module in model.modules() if module not in units and not units.isdisjoint(module.modules())]
     if any(vars(caller).get("layerdrop") or not _is_known(caller) for caller in callers):
         return True

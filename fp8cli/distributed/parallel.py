@@ -23,7 +23,7 @@ from fp8cli.plans.plan import Plan
 Forward = Callable[[], torch.Tensor]  # to a micro-batch's loss
 
 
-class Alone:
+class SingleDevice:
     gathered_layers = 0  # in float8
 
     def __init__(self, model: nn.Module, accelerator: Accelerator, ranks: Ranks) -> None:
@@ -35,7 +35,7 @@ class Alone:
             parameter.data = parameter.data.to(dtype)
         self.accelerator.prepare_model(self.model, evaluation_mode=True)
 
-    def rest(self) -> None:
+    def reshard(self) -> None:
         """After a forward pass that no backward pass followed."""
 
     def begin(self, plan: Plan) -> None:
@@ -55,7 +55,7 @@ class Alone:
         return weight.data_ptr()
 
 
-class Distributed(Alone):
+class MultiRank(SingleDevice):
     """What DDP and FSDP2 share: after a step's passes, all ranks agree on what was used and on the amax histories."""
 
     used: UsedParameters
@@ -103,7 +103,7 @@ class _Forwarding(nn.Module):
         return forward()
 
 
-class Replicated(Distributed):
+class DdpModel(MultiRank):
     """Wrapped here: accelerate may leave a single rank unwrapped, and takes the local rank for the GPU's index."""
 
     ddp: Any = None
@@ -145,7 +145,11 @@ def _summed(_state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch
 
 
 def cast_in_forward(model: nn.Module) -> dict[nn.Parameter, torch.dtype]:
-    """Each such parameter, and the dtype that it will get. Only modules that keep a dtype of their own are tried."""
+    """Return the parameters that the model casts in its own `forward`, each with the dtype that it will get.
+
+    Switch Transformers casts its routers to float32. DDP, FSDP2 and a checkpoint's moments each fix a parameter's dtype
+    before the first pass, so the cast must come earlier. Only modules with a `dtype` attribute are tried.
+    """
     casts: dict[nn.Parameter, torch.dtype] = {}
     for module in model.modules():
         dtype = vars(module).get("dtype")

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 _NUMBERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
-class Place(NamedTuple):
+class RankInfo(NamedTuple):
     rank: int = 0
     size: int = 1
     local_rank: int = 0
@@ -30,7 +30,7 @@ class Place(NamedTuple):
         return {name: str(value) for name, value in zip(names, self, strict=True) if value is not None}
 
 
-def own_place(given: Mapping[str, Any]) -> Place | None:
+def current_rank_info(given: Mapping[str, Any]) -> RankInfo | None:
     """None unless this process is a rank already."""
     if "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ:
         variables = dict(os.environ)
@@ -43,13 +43,15 @@ def own_place(given: Mapping[str, Any]) -> Place | None:
     if wrong := [name for name in needed if not variables.get(name, "").isdecimal()]:
         raise UsageError(f"This process was started as a rank, but {wrong[0]} is no number. Start it with torchrun.")
     rank, size, local_rank, local_size = (int(variables[name]) for name in _NUMBERS)
-    return Place(rank, size, local_rank, local_size, variables.get("MASTER_ADDR"), variables.get("MASTER_PORT"))
+    return RankInfo(rank, size, local_rank, local_size, variables.get("MASTER_ADDR"), variables.get("MASTER_PORT"))
 
 
-def with_surroundings(given: Mapping[str, Any], config_file: Path | None, place: Place | None) -> dict[str, Any]:
+def with_launcher_settings(
+    given: Mapping[str, Any], config_file: Path | None, rank_info: RankInfo | None
+) -> dict[str, Any]:
     """The user's settings, over those of the launcher or SLURM, over those of an accelerate config."""
-    if place:
-        started = {"processes": place.size, "num_machines": max(place.size // place.local_size, 1)}
+    if rank_info:
+        started = {"processes": rank_info.size, "num_machines": max(rank_info.size // rank_info.local_size, 1)}
         for name, count in started.items():
             if given.get(name, count) != count:
                 raise UsageError(f"{flag(name)} is {given[name]}, but the launcher has started {count}. Leave it out.")
@@ -58,7 +60,7 @@ def with_surroundings(given: Mapping[str, Any], config_file: Path | None, place:
         surroundings = _allocation(given)
     layers = (accelerate_config.from_file(config_file) if config_file else {}, surroundings, given)
     settings = {name: value for layer in layers for name, value in layer.items() if value is not None}
-    if not place and os.environ.get("WORLD_SIZE", "1") != "1" and "num_machines" not in settings:
+    if not rank_info and os.environ.get("WORLD_SIZE", "1") != "1" and "num_machines" not in settings:
         raise UsageError(
             "WORLD_SIZE is set and LOCAL_RANK is not, so this is neither a rank nor one process. "
             "If it counts machines, give --num-machines, --machine-rank and --main-process-ip; or unset it."

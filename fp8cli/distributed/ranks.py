@@ -13,8 +13,8 @@ from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import patch_environment
 
 from fp8cli.distributed.accelerate_config import OVERRULED
-from fp8cli.distributed.rank_info import Place
-from fp8cli.distributed.watchdog import Failure, Lifeline
+from fp8cli.distributed.rank_info import RankInfo
+from fp8cli.distributed.watchdog import Failure, Watchdog
 from fp8cli.hardware import target
 
 T = TypeVar("T")
@@ -68,39 +68,41 @@ class Ranks:
 
 
 @contextlib.contextmanager
-def joined(place: Place, explain: Callable[[BaseException], Failure], say: Callable[[str], None]) -> Iterator[Ranks]:
+def joined(
+    rank_info: RankInfo, explain: Callable[[BaseException], Failure], say: Callable[[str], None]
+) -> Iterator[Ranks]:
     """An error inside ends the job: the first rank of each machine says it, and all exit."""
-    with _process_group(place):
-        ranks = Ranks(place.rank, place.size, dist.new_group(backend="gloo", timeout=PATIENCE))
-        if place.size == 1:
+    with _process_group(rank_info):
+        ranks = Ranks(rank_info.rank, rank_info.size, dist.new_group(backend="gloo", timeout=PATIENCE))
+        if rank_info.size == 1:
             yield ranks
             return
 
         def last_words(failure: Failure) -> None:
-            if failure.message and place.local_rank == 0:
+            if failure.message and rank_info.local_rank == 0:
                 say(failure.message)
             for callback in ranks.before_abort:
                 callback()
 
-        lifeline = Lifeline(dist.new_group(backend="gloo", timeout=LONGEST_SILENCE), last_words)
+        watchdog = Watchdog(dist.new_group(backend="gloo", timeout=LONGEST_SILENCE), last_words)
         try:
             yield ranks
         except BaseException as error:
             message, code = explain(error)
-            lifeline.end(Failure(message and f"Rank {place.rank}: {message}", code))
-        lifeline.end(None)
+            watchdog.end(Failure(message and f"Rank {rank_info.rank}: {message}", code))
+        watchdog.end(None)
 
 
 @contextlib.contextmanager
-def _process_group(place: Place) -> Iterator[None]:
+def _process_group(rank_info: RankInfo) -> Iterator[None]:
     """accelerate makes it, and gives this process its GPU."""
     has_gpus = target.count_gpus() > 0
     # accelerate would set these for good, and warn of the first.
     defaults = {"OMP_NUM_THREADS": str(torch.get_num_threads()), "MASTER_PORT": ""}
-    variables = {name: os.environ.get(name, value) for name, value in defaults.items()} | place.variables
+    variables = {name: os.environ.get(name, value) for name, value in defaults.items()} | rank_info.variables
     with patch_environment(**variables, **dict.fromkeys(OVERRULED, "false")):
         AcceleratorState._reset_state(reset_partial_state=True)
-        if place.size == 1:  # it needs no address
+        if rank_info.size == 1:  # it needs no address
             backend = dist.get_default_backend_for_device(
                 (has_gpus and torch.accelerator.current_accelerator()) or "cpu"
             )

@@ -11,34 +11,36 @@ from accelerate import Accelerator
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
-from fp8cli.compat.fsdp import fsdp_groups, fsdp_states, is_shard, local_part, rows_of_shard
+from fp8cli.compat.fsdp import fsdp_groups, fsdp_states, is_shard, local_shard, rows_of_shard
 from fp8cli.compat.sharded_loading import restore_shape
 from fp8cli.distributed.float8_all_gather import Float8Gather
 from fp8cli.distributed.lockstep import Lockstep, needs_lockstep
-from fp8cli.distributed.parallel import Distributed, Forward, cast_in_forward
+from fp8cli.distributed.parallel import Forward, MultiRank, cast_in_forward
 from fp8cli.distributed.ranks import Ranks
 from fp8cli.distributed.unused import UsedParameters, reduce_all_parameters
 from fp8cli.errors import Fp8Error
-from fp8cli.model.blocks import units_of
-from fp8cli.plans.parallel import Spread
+from fp8cli.model.blocks import fsdp_units
+from fp8cli.plans.parallel import ParallelConfig
 from fp8cli.plans.plan import Plan
 
 log = logging.getLogger(__name__)
 
 
 def require_shardable(model: nn.Module) -> None:
-    if not units_of(model):
+    if not fsdp_units(model):
         raise Fp8Error(f"{type(model).__name__} has no list of blocks to shard. Use --strategy ddp.")
 
 
-class Sharded(Distributed):
+class FsdpModel(MultiRank):
     model: Any
 
-    def __init__(self, model: nn.Module, accelerator: Accelerator, ranks: Ranks, spread: Spread) -> None:
+    def __init__(
+        self, model: nn.Module, accelerator: Accelerator, ranks: Ranks, parallel_config: ParallelConfig
+    ) -> None:
         super().__init__(model, accelerator, ranks)
-        self.spread, device = spread, accelerator.device
-        sizes = {"replicas": spread.replicas, "shards": spread.shards}
-        sizes = sizes if spread.replicas > 1 else {"shards": spread.shards}
+        self.parallel_config, device = parallel_config, accelerator.device
+        sizes = {"replicas": parallel_config.replicas, "shards": parallel_config.shards}
+        sizes = sizes if parallel_config.replicas > 1 else {"shards": parallel_config.shards}
         self.mesh = dist.init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         for parameter, dtype in cast_in_forward(model).items():
             self._make_whole(parameter, dtype)
@@ -51,11 +53,13 @@ class Sharded(Distributed):
     def place(self) -> None:
         """One unit at a time has its full size."""
         model, device, cls = self.model, self.accelerator.device, type(self.model)
-        offload = CPUOffloadPolicy(pin_memory=device.type != "cpu") if self.spread.cpu_offload else OffloadPolicy()
+        offload = (
+            CPUOffloadPolicy(pin_memory=device.type != "cpu") if self.parallel_config.cpu_offload else OffloadPolicy()
+        )
         in_lockstep, whole = needs_lockstep(model), set(self._whole.values())
         for parameter in whole:
             parameter.data = parameter.data.to(device)
-        for unit in (*units_of(model), model):
+        for unit in (*fsdp_units(model), model):
             for parameter in unit.parameters():
                 restore_shape(parameter, device)
             options: dict[str, Any] = {"reshard_after_forward": unit is not model, "ignored_params": whole}
@@ -77,12 +81,12 @@ class Sharded(Distributed):
             first = next(iter(self._whole))
             log.info("%d parameters are not sharded, for their shape or dtype, such as %s.", len(whole), first)
 
-    def rest(self) -> None:
+    def reshard(self) -> None:
         self.model.reshard()
 
     def begin(self, plan: Plan) -> None:
         super().begin(plan)
-        if self.spread.float8_all_gather and plan.float8_layers:
+        if self.parallel_config.float8_all_gather and plan.float8_layers:
             self._gather = Float8Gather(self.model, plan, self.mesh.get_group("shards"), self.accelerator.device)
             self.gathered_layers = len(self._gather.routes)
 
@@ -124,5 +128,5 @@ class Sharded(Distributed):
     def weight_key(self, weight: torch.Tensor) -> int:
         """By its storage, which stays the same object while FSDP2 frees and refills its memory."""
         if is_shard(weight):
-            weight = getattr(self._states[weight], "_unsharded_param", local_part(weight))
+            weight = getattr(self._states[weight], "_unsharded_param", local_shard(weight))
         return weight.untyped_storage()._cdata

@@ -31,7 +31,7 @@ def follow_launcher() -> None:
         threading.Thread(target=watch, daemon=True).start()
 
 
-class Lifeline:
+class Watchdog:
     """A thread in which the ranks keep telling each other how they are, over a gloo group of its own."""
 
     def __init__(self, group: Any, last_words: Callable[[Failure], None]) -> None:

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from fp8cli.export.source import Source
-from fp8cli.hf.aux_files import Companions, config_parts, edit_config, edit_json, parse_json, read_companions
+from fp8cli.export.source import ExportSource
+from fp8cli.hf.aux_files import Companions, config_parts, edit_config, edit_json, parse_json, read_aux_files
 from fp8cli.hf.folder.manifest import matches
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -17,10 +17,10 @@ _TOKENIZER_SETTINGS = (
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
-def exported_companions(source: Source, quantization: dict[str, Any]) -> Companions:
-    files = read_companions(source.weights)
+def exported_aux_files(source: ExportSource, quantization: dict[str, Any]) -> Companions:
+    files = read_aux_files(source.weights)
     if source.adapter:
-        files = _with_adapters(files, read_companions(source.adapter.weights, model_bytes=source.weights.nbytes))
+        files = _with_adapters(files, read_aux_files(source.adapter.weights, model_bytes=source.weights.nbytes))
 
     def describe_weights(config: dict[str, Any]) -> dict[str, Any]:
         if source.weights.main_dtype == torch.bfloat16 and not quantization:

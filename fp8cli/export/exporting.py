@@ -9,12 +9,12 @@ from typing import NamedTuple
 import transformers
 
 from fp8cli.errors import Fp8Error, UsageError, first_and_count, suggest
-from fp8cli.export.aux_files import exported_companions
+from fp8cli.export.aux_files import exported_aux_files
 from fp8cli.export.formats import FORMATS
 from fp8cli.export.selection import Selection, select
 from fp8cli.export.shards import Readback, ShardWriter
-from fp8cli.export.source import Source
-from fp8cli.hf.aux_files import write_companions
+from fp8cli.export.source import ExportSource
+from fp8cli.hf.aux_files import write_aux_files
 from fp8cli.hf.folder.replacing import replacing_model, require_empty, require_replaceable, writing_to
 from fp8cli.hf.folder.run_record import record_in
 from fp8cli.hf.weights.fingerprints import BASE_CHECKSUMS, stored_fingerprint, tensor_checksums
@@ -45,24 +45,24 @@ def export(
     _require_another_folder(output, location)
     with writing_to(output):
         require_empty(output, overwrite)
-        source = Source(location, base, trust_remote_code)
+        source = ExportSource(location, base, trust_remote_code)
         _require_another_folder(output, source.base)
         require_same_base(source, only_warn=allow_different_base)
         return _write(source, output, name)
 
 
-def _write(source: Source, output: Path, name: str) -> Exported:
+def _write(source: ExportSource, output: Path, name: str) -> Exported:
     format = FORMATS[name]
     selection = select(source, name, format) if format else Selection(set(), [], [])
     for remark in selection.remarks:
         log.warning("%s", remark)
     quantization = format.describe(selection.left) if format else {}
 
-    writer, companions = ShardWriter(source, format, selection.keys), exported_companions(source, quantization)
+    writer, companions = ShardWriter(source, format, selection.keys), exported_aux_files(source, quantization)
     require_replaceable(output, {**companions, **dict.fromkeys(writer.file_names)})
     with replacing_model(output) as staging:
         writer.write(staging, quantization, lambda *counts: log.info("Wrote and read back shard %d of %d.", *counts))
-        write_companions(staging, companions)
+        write_aux_files(staging, companions)
     sizes = {key: math.prod(shape) for key, shape in source.shapes.items()}
     share = sum(sizes[key] for key in selection.keys) / sum(sizes.values())
     merged_into = source.base if source.adapter else None
@@ -77,14 +77,14 @@ def _require_another_folder(output: Path, source: str) -> None:
 log = logging.getLogger(__name__)
 
 
-def require_same_base(source: Source, only_warn: bool) -> None:
+def require_same_base(source: ExportSource, only_warn: bool) -> None:
     if not source.adapter:
         return
     record = record_in(source.adapter.folder)
     if BASE_CHECKSUMS in source.adapter.metadata:
         difference = _difference(source, source.adapter.metadata[BASE_CHECKSUMS])
     elif "model_fingerprint" in record:  # An adapter from a release that recorded no checksums.
-        is_same = stored_fingerprint(source.outline, source.weights) == record["model_fingerprint"]
+        is_same = stored_fingerprint(source.meta_model, source.weights) == record["model_fingerprint"]
         difference = None if is_same else "the fingerprint in its run.json differs"
         # The fingerprint follows the order of the model's names, which transformers changes between releases.
         only_warn |= record.get("versions", {}).get("transformers") != transformers.__version__
@@ -99,13 +99,13 @@ def require_same_base(source: Source, only_warn: bool) -> None:
     log.warning("%s. Merging all the same.", problem)
 
 
-def _difference(source: Source, metadata: str) -> str | None:
+def _difference(source: ExportSource, metadata: str) -> str | None:
     """A copy that was saved again may lack some tensors, such as a tied head, so those that both have are compared."""
     try:
         recorded = dict(json.loads(metadata))
     except (ValueError, TypeError, RecursionError):
         return "the adapter's record of it is damaged"
-    found = tensor_checksums(source.weights, source.outline.base_model_prefix)
+    found = tensor_checksums(source.weights, source.meta_model.base_model_prefix)
     shared = sorted(found.keys() & recorded.keys())
     if changed := [key for key in shared if found[key] != recorded[key]]:
         return f"the values of {first_and_count(changed)} differ"

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fp8cli.kernels.cast.tensorwise import SMALLEST_MAXIMUM
+from fp8cli.kernels.cast.tensorwise import SMALLEST_AMAX
 
 FLOAT8 = torch.float8_e4m3fn  # for every arch: on fnuz cards, servers convert it as they load
 BLOCK = 128
@@ -28,8 +28,8 @@ def _cast(values: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     return (values / scale).clamp_(-_LIMIT, _LIMIT).to(FLOAT8)
 
 
-def _scale_for(maximum: torch.Tensor) -> torch.Tensor:
-    return maximum.clamp(min=SMALLEST_MAXIMUM) / _LIMIT
+def _scale_for(amax: torch.Tensor) -> torch.Tensor:
+    return amax.clamp(min=SMALLEST_AMAX) / _LIMIT
 
 
 def _by_row(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

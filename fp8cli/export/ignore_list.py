@@ -7,7 +7,7 @@ from torch import nn
 
 from fp8cli.export.formats import Float8Format
 from fp8cli.export.servers import WRAPPERS, Aliases, experts_of, fused_names
-from fp8cli.export.source import Source
+from fp8cli.export.source import ExportSource
 from fp8cli.model.block_linears import reached_by_text
 from fp8cli.model.layers import Layer
 
@@ -18,8 +18,8 @@ class IgnoreList:
     `float8` gives the keys of each float8 layer, by its name in transformers. Every other layer is in bf16.
     """
 
-    def __init__(self, source: Source, layers: Sequence[Layer], float8: Mapping[str, Sequence[str]]) -> None:
-        self._model, self._servers = source.outline, Aliases(source.outline)
+    def __init__(self, source: ExportSource, layers: Sequence[Layer], float8: Mapping[str, Sequence[str]]) -> None:
+        self._model, self._servers = source.meta_model, Aliases(source.meta_model)
         self._float8 = {layer: self._all_names(layer, keys) for layer, keys in float8.items()}
         float8_names = WRAPPERS.union(*self._float8.values())
         self._taken = {path for name in float8_names for path in _subpaths(name)}
@@ -61,7 +61,7 @@ class IgnoreList:
         names = {layer, *(experts_of(key) or key.removesuffix(".weight") for key in keys)}
         return names.union(*map(self._servers.in_text, names), *map(fused_names, names))
 
-    def _add_files(self, source: Source, float8_keys: set[str]) -> None:
+    def _add_files(self, source: ExportSource, float8_keys: set[str]) -> None:
         """Add the files' bf16 matrices and stacked experts, with those that transformers does not load."""
         loaded_as = {key: name for name, keys in source.parts.items() for key in keys}
         own = self._model.state_dict()

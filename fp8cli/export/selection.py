@@ -11,7 +11,7 @@ from fp8cli.errors import Fp8Error
 from fp8cli.export.formats import Float8Format
 from fp8cli.export.ignore_list import IgnoreList
 from fp8cli.export.servers import fused_part_sizes, is_never_quantized, sglang_drops_attention_scales
-from fp8cli.export.source import Source
+from fp8cli.export.source import ExportSource
 from fp8cli.float8.experts.gate import has_swiglu
 from fp8cli.model.block_linears import block_linears, reached_by_text
 from fp8cli.model.experts import projection_names
@@ -26,12 +26,12 @@ class Selection(NamedTuple):
     remarks: list[str]
 
 
-def select(source: Source, name: str, format: Float8Format) -> Selection:
+def select(source: ExportSource, name: str, format: Float8Format) -> Selection:
     """Choose the weights that the format called `name` stores in float8, and say why others stay in bf16."""
     if format.claims_scale_keys and (taken := [key for key in source.shapes if key.endswith(".scale")]):
         raise Fp8Error(f"transformers would take {taken[0]} for one of {name}'s own scales. Use fp8-dynamic.")
     float8, remarks = _keys_of_linears(source, name, format)
-    layers, reached = find_layers(source.outline), reached_by_text(source.outline)
+    layers, reached = find_layers(source.meta_model), reached_by_text(source.meta_model)
     stacks = {x.name: _keys_of_experts(source, x, format, reached) for x in layers if x.kind == "experts"}
     float8 |= {layer: keys for layer, keys in stacks.items() if not isinstance(keys, str)}
     reasons = {reason for reason in stacks.values() if isinstance(reason, str)}
@@ -51,14 +51,14 @@ def select(source: Source, name: str, format: Float8Format) -> Selection:
         )
     if cause := _why_transformers_fails(source, format):
         remarks.append(f"transformers will not run this export, as {cause}. For it, use --format bf16.")
-    if sglang_drops_attention_scales(source.outline):
+    if sglang_drops_attention_scales(source.meta_model):
         remarks.append("SGLang will run this export wrongly, as it builds this model's attention in bf16. Use vLLM.")
     return Selection({key for keys in float8.values() for key in keys}, ignore.entries(format), remarks)
 
 
-def _keys_of_linears(source: Source, name: str, format: Float8Format) -> tuple[dict[str, list[str]], list[str]]:
+def _keys_of_linears(source: ExportSource, name: str, format: Float8Format) -> tuple[dict[str, list[str]], list[str]]:
     """Return the key of each linear that can be in float8, by the layer's name, and remarks on those that cannot."""
-    model, keys = source.outline, {name: key for key, name in source.names.items()}
+    model, keys = source.meta_model, {name: key for key, name in source.names.items()}
     blocks = [x for x in block_linears(model) if keys.get(f"{x.name}.weight", "").endswith(".weight")]
     # Loaders swap plain linears alone, and look for each one's scale under its key.
     plain = [x for x in blocks if type(model.get_submodule(x.name)) is nn.Linear]
@@ -102,9 +102,11 @@ def _misfit(model: nn.Module, layer: Layer, multiple: int) -> str | None:
     return next((f"{shape}, with a part of {size}" for size in parts if size % multiple), None)
 
 
-def _keys_of_experts(source: Source, layer: Layer, format: Float8Format, reached: set[nn.Module]) -> list[str] | str:
+def _keys_of_experts(
+    source: ExportSource, layer: Layer, format: Float8Format, reached: set[nn.Module]
+) -> list[str] | str:
     """Those of their matrices, or why they cannot be in float8."""
-    module: Any = source.outline.get_submodule(layer.name)
+    module: Any = source.meta_model.get_submodule(layer.name)
     if layer.stack is None or not layer.name.endswith(".experts") or module not in reached:
         return "loaders do not know them"
     keys = [key for name in projection_names(module) for key in source.parts.get(f"{layer.name}.{name}", ["stacked"])]
@@ -117,9 +119,9 @@ def _keys_of_experts(source: Source, layer: Layer, format: Float8Format, reached
     return keys
 
 
-def _why_transformers_fails(source: Source, format: Float8Format) -> str | None:
+def _why_transformers_fails(source: ExportSource, format: Float8Format) -> str | None:
     """The files are right, and a server may take them."""
-    model, method = source.outline, format.describe([])["quant_method"]
+    model, method = source.meta_model, format.describe([])["quant_method"]
     replaced: dict[str, Any] = MODULES_TO_PATCH_FOR_QUANTIZATION
     for name in {type(module).__name__ for module in model.modules()} & replaced.keys():
         if method in replaced[name]["quantization_methods"]:

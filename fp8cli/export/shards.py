@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from fp8cli.errors import Fp8Error
 from fp8cli.export.formats import BLOCK, FLOAT8, Float8Format
-from fp8cli.export.source import Source
+from fp8cli.export.source import ExportSource
 from fp8cli.hf.weights.files import INDEX, file_name, make_index, split_into_files
 from fp8cli.hf.weights.finite import require_finite
 from fp8cli.hf.weights.reader import Weights, row_ranges
@@ -36,7 +36,7 @@ class Readback:
 
 
 class ShardWriter:
-    def __init__(self, source: Source, format: Float8Format | None, float8_keys: set[str]) -> None:
+    def __init__(self, source: ExportSource, format: Float8Format | None, float8_keys: set[str]) -> None:
         self.source, self.format, self.float8_keys = source, format, float8_keys
         self.readback = Readback()
         self.bytes_written = 0

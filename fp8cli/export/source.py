@@ -23,7 +23,7 @@ from fp8cli.hf.weights.reader import Weights
 _TASK_OF_PEFT = {name: task for task, name in PEFT_TASKS.items()}
 
 
-class Source:
+class ExportSource:
     def __init__(self, location: str, base: str | None, trust_remote_code: bool) -> None:
         self.adapter = Adapter(Path(location)) if Path(location, ADAPTER_CONFIG).is_file() else None
         if self.adapter:
@@ -40,20 +40,20 @@ class Source:
         refuse_quantized(self.base, config)
         self._config: PreTrainedConfig = without_quantization(config)
         self._trust_remote_code = trust_remote_code
-        self.outline = self._build(None)
+        self.meta_model = self._build(None)
         self.weights = Weights.of_model(self.base, config)
         self.shapes = dict(self.weights.shapes)
         self.config_changes: dict[str, Any] = {}
         if self.adapter:
             self._take_adapters_head(self.adapter)
-        groups = key_groups(self.outline, self.shapes)
+        groups = key_groups(self.meta_model, self.shapes)
         # The model's name for each key. None for one that is split or joined with others as the model loads.
         self.names = {key: None if group.converter else group.name for group in groups for key in group.keys}
         self.parts = {group.name: group.keys for group in groups if group.converter}
         self._loads_into = {key: group.name for group in groups for key in group.keys}
-        self._own = self.outline.state_dict()
-        self._transposed = {f"{name}.weight" for name, x in self.outline.named_modules() if isinstance(x, Conv1D)}
-        self._parameters = dict(self.outline.named_parameters(remove_duplicate=False))
+        self._own = self.meta_model.state_dict()
+        self._transposed = {f"{name}.weight" for name, x in self.meta_model.named_modules() if isinstance(x, Conv1D)}
+        self._parameters = dict(self.meta_model.named_parameters(remove_duplicate=False))
         uses = Counter(self._parameters.values())
         self.tied = {name for name, parameter in self._parameters.items() if uses[parameter] > 1}
         self._main_dtype = self.weights.main_dtype
@@ -75,7 +75,7 @@ class Source:
         """
         stored, own = self.weights.dtypes.get(key, self._main_dtype), self._own.get(self._loads_into[key])
         stored = self._main_dtype if key in self.weights.scales else stored
-        precise = self.outline._keep_in_fp32_modules_strict or ()
+        precise = self.meta_model._keep_in_fp32_modules_strict or ()
         is_bulk = own is not None and own.dtype == torch.bfloat16 and stored == self._main_dtype
         return torch.bfloat16 if is_bulk and not any(part in key for part in precise) else stored
 
@@ -94,15 +94,15 @@ class Source:
 
     def _take_adapters_head(self, adapter: Adapter) -> None:
         """An adapter's config has no room for a new head's class and labels. The run's record has them."""
-        record, old = record_in(adapter.folder), self.outline
+        record, old = record_in(adapter.folder), self.meta_model
         task = record.get("task") or _TASK_OF_PEFT.get(str(adapter.settings.get("task_type")))
         if task not in AUTO_CLASSES or (task == own_task(old) and "classes" not in record):
             return
         if "classes" in record:
             self.config_changes = name_classes(self._config, record["classes"], record["pad_token_id"])
-        self.outline = self._build(AUTO_CLASSES[task])
-        self.config_changes["architectures"] = [type(self.outline).__name__]
-        for key in keys_of_old_head(old, self.outline, self.shapes):
+        self.meta_model = self._build(AUTO_CLASSES[task])
+        self.config_changes["architectures"] = [type(self.meta_model).__name__]
+        for key in keys_of_old_head(old, self.meta_model, self.shapes):
             del self.shapes[key]
 
     def _fit(self, adapter: Adapter) -> None:
@@ -126,7 +126,7 @@ class Source:
         That may be the text model without its towers, the model without its head, or an older release's class, whose
         names are the keys in the files. The result is empty if no class has all the names.
         """
-        as_keys = {group.keys[0]: group.name for group in key_groups(self.outline, names) if not group.converter}
+        as_keys = {group.keys[0]: group.name for group in key_groups(self.meta_model, names) if not group.converter}
         if all(as_keys.get(name) in self._own for name in names):
             return as_keys
         for task in ("causal", "seq2seq"):

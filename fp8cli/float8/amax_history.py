@@ -28,5 +28,5 @@ def of(history: torch.Tensor | None, which: int) -> torch.Tensor | None:
 def remember(history: torch.Tensor | None, seen: Sequence[torch.Tensor | None]) -> None:
     """A maximum that is not finite is left out, as the step that it spoils is skipped."""
     if history is not None:
-        newest = torch.stack([history.new_zeros(()) if maximum is None else maximum for maximum in seen])
+        newest = torch.stack([history.new_zeros(()) if amax is None else amax for amax in seen])
         history.copy_(torch.cat([newest.nan_to_num(0.0, 0.0)[:, None], history[:, :-1]], dim=1))

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 
 from fp8cli.errors import Fp8Error
 from fp8cli.hardware.archs import MULTIPLE, Arch, arch_named, dtype_name
-from fp8cli.hardware.scalings import grouped_fault, output_dtypes, product_fault, size_multiples
+from fp8cli.hardware.scalings import gemm_error, grouped_gemm_error, output_dtypes, size_multiples
 from fp8cli.kernels.layouts import dequantized, scale_shape
 
 _CPU_HAS_ROWWISE = torch.__version__ >= "2.13"
-_BLOCK_GRAINS = {F.ScalingType.BlockWise1x128: "1x128", F.ScalingType.BlockWise128x128: "128x128"}
+_BLOCK_GRANULARITIES = {F.ScalingType.BlockWise1x128: "1x128", F.ScalingType.BlockWise128x128: "128x128"}
 
 
 def emulated_scaled_mm(
@@ -58,22 +58,24 @@ def emulated_block_scaled_mm(
     target, recipes = arch_named(arch), (scale_recipe_a, scale_recipe_b)
     is_mx = all(recipe == F.ScalingType.BlockWise1x32 for recipe in recipes)
     _check(arch, _operand_fault(target, "mxfp8" if is_mx else "blockwise", mat_a, mat_b, output_dtype))
-    if not is_mx and (F.ScalingType.BlockWise1x128 not in recipes or any(x not in _BLOCK_GRAINS for x in recipes)):
+    if not is_mx and (
+        F.ScalingType.BlockWise1x128 not in recipes or any(x not in _BLOCK_GRANULARITIES for x in recipes)
+    ):
         _check(arch, "one operand must be scaled 1x128, and the other 1x128 or 128x128")
     values = []
     for data, scale, recipe, swizzle in (
         (mat_a, scale_a, scale_recipe_a, swizzle_a),
         (mat_b.t(), scale_b, scale_recipe_b, swizzle_b),
     ):
-        grain, dtype = _BLOCK_GRAINS.get(recipe), torch.float32
-        if grain is None:
+        granularity, dtype = _BLOCK_GRANULARITIES.get(recipe), torch.float32
+        if granularity is None:
             wanted = F.SwizzleType.NO_SWIZZLE if target.is_amd else F.SwizzleType.SWIZZLE_32_4_4
             _check(arch, None if swizzle == wanted else f"the scales must be passed as {wanted.name}")
-            grain, dtype = "mx" if target.is_amd else "mx-swizzled", torch.float8_e8m0fnu
+            granularity, dtype = "mx" if target.is_amd else "mx-swizzled", torch.float8_e8m0fnu
         _check(arch, None if scale.dtype == dtype else f"the scales must be {dtype_name(dtype)}")
         stored = scale.view(torch.uint8) if is_mx else scale.t()
-        _check(arch, _layout_fault(stored, scale_shape(grain, *data.shape)))
-        values.append(dequantized(data, stored, grain))
+        _check(arch, _layout_fault(stored, scale_shape(granularity, *data.shape)))
+        values.append(dequantized(data, stored, granularity))
     with torch.autocast(mat_a.device.type, enabled=False):
         return (values[0] @ values[1].t()).to(output_dtype)
 
@@ -81,7 +83,7 @@ def emulated_block_scaled_mm(
 def check_grouped_mm(arch: str, a: torch.Tensor, b: torch.Tensor, scale_a: torch.Tensor, ends: torch.Tensor) -> None:
     """The rules that `torch._scaled_grouped_mm` adds to those of each group's own GEMM."""
     scaling = "rowwise" if scale_a.dtype == torch.float32 else "mxfp8"
-    _check(arch, grouped_fault(arch_named(arch), scaling, dtype_name(a.dtype), dtype_name(b.dtype)))
+    _check(arch, grouped_gemm_error(arch_named(arch), scaling, dtype_name(a.dtype), dtype_name(b.dtype)))
     if not a.is_contiguous() or not b.mT.is_contiguous():
         _check(arch, "a grouped GEMM needs a dense row-major first operand and a dense column-major second")
     if ends.dtype != torch.int32 or ends.ndim != 1:
@@ -94,7 +96,7 @@ def _check(arch: str, fault: str | None) -> None:
 
 
 def _operand_fault(arch: Arch, scaling: str, a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype) -> str | None:
-    if fault := product_fault(arch, scaling, dtype_name(a.dtype), dtype_name(b.dtype)):
+    if fault := gemm_error(arch, scaling, dtype_name(a.dtype), dtype_name(b.dtype)):
         return fault
     sizes = {"M": a.shape[0], "K": b.shape[0], "N": b.shape[1]}
     for name, multiple in size_multiples(arch, scaling).items():

@@ -13,12 +13,12 @@ from torch import nn
 from fp8cli.errors import Fp8Error
 from fp8cli.float8.linear import Float8Layer
 from fp8cli.float8.linear_gemms import without_padding
-from fp8cli.float8.observers import tell_watchers
+from fp8cli.float8.observers import notify_observers
 from fp8cli.float8.operands import cast_operands
-from fp8cli.float8.scaled_mm import scaled_product
+from fp8cli.float8.scaled_mm import scaled_gemm
 from fp8cli.float8.spec import Format, Spec, is_emulated
 from fp8cli.kernels.cast import stacked
-from fp8cli.kernels.cast.tensorwise import largest_magnitude, quantized
+from fp8cli.kernels.cast.tensorwise import amax_of, quantized
 from fp8cli.kernels.dispatch import kernels_for
 from fp8cli.kernels.layouts import Operand, padded, zero_padded
 
@@ -30,14 +30,14 @@ class StoredLinear(nn.Linear):
     stored_dtype: torch.dtype
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return self._product(input, None)
+        return self._gemm(input, None)
 
-    def _product(self, x: torch.Tensor, spec: Spec | None) -> torch.Tensor:
+    def _gemm(self, x: torch.Tensor, spec: Spec | None) -> torch.Tensor:
         if not x.is_floating_point():
             raise Fp8Error("This model casts its activations to its weights' dtype. Leave out --lora-base fp8.")
         flat = x.reshape(-1, x.shape[-1])
         spec = spec if x.numel() else None
-        out = _StoredProduct.apply(flat, self.weight, self.weight_scale, self.stored_dtype, spec)
+        out = _FrozenLinearFunction.apply(flat, self.weight, self.weight_scale, self.stored_dtype, spec)
         return (out if self.bias is None else out + self.bias).view(*x.shape[:-1], out.shape[1])
 
 
@@ -45,15 +45,15 @@ class Float8StoredLinear(Float8Layer, StoredLinear):
     plain_class = StoredLinear
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return self._product(input, self.float8)
+        return self._gemm(input, self.float8)
 
 
 def store_together(layers: Sequence[nn.Module], dtype: torch.dtype, device: torch.device) -> None:
     """Replaces the weights, for good, by views of one float8 matrix on `device`."""
     matrices = [layer.get_parameter("weight").detach().to(device) for layer in layers]
     matrices = [x if isinstance(layer, nn.Linear) else x.t() for layer, x in zip(layers, matrices, strict=True)]
-    maximum = torch.stack([largest_magnitude(matrix) for matrix in matrices]).amax()
-    parts, scales = zip(*(quantized(matrix, maximum, dtype) for matrix in matrices), strict=True)
+    amax = torch.stack([amax_of(matrix) for matrix in matrices]).amax()
+    parts, scales = zip(*(quantized(matrix, amax, dtype) for matrix in matrices), strict=True)
     stack = torch.cat([part.contiguous().view(torch.int8) for part in parts])
     for layer, part in zip(layers, stack.split_with_sizes([len(part) for part in parts]), strict=True):
         layer.__class__ = StoredLinear
@@ -63,7 +63,7 @@ def store_together(layers: Sequence[nn.Module], dtype: torch.dtype, device: torc
 
 
 def _scales(scale: torch.Tensor, rows: int, format: Format) -> torch.Tensor:
-    return scale.expand(rows, 1).clone(memory_format=torch.contiguous_format) if format.grain == "row" else scale
+    return scale.expand(rows, 1).clone(memory_format=torch.contiguous_format) if format.granularity == "row" else scale
 
 
 def stored_operand(weight: torch.Tensor, scale: torch.Tensor, format: Format) -> Operand:
@@ -74,7 +74,7 @@ def stored_operand(weight: torch.Tensor, scale: torch.Tensor, format: Format) ->
 
 def stored_transposed(weight: torch.Tensor, scale: torch.Tensor, format: Format, spec: Spec) -> Operand:
     """[Ip, Op]."""
-    data, _ = stored_operand(weight, scale, format._replace(grain="tensor"))
+    data, _ = stored_operand(weight, scale, format._replace(granularity="tensor"))
     kernels = kernels_for(stacked, weight, is_emulated(weight, spec))
     with torch.cuda.device_of(data):
         # With the type's own limit as the maximum, the cast changes no value.
@@ -82,30 +82,30 @@ def stored_transposed(weight: torch.Tensor, scale: torch.Tensor, format: Format,
     return data, _scales(scale, len(data), format)
 
 
-def _product(x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, is_backward: bool, *how: Any) -> torch.Tensor:
+def _gemm(x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, is_backward: bool, *how: Any) -> torch.Tensor:
     dtype, spec = how
     formats = spec and (spec.grad_input if is_backward else spec.forward)
     if not formats:
         matrix = (weight.view(dtype).float() * scale).to(x.dtype)
         return x @ matrix if is_backward else F.linear(x, matrix)
-    tell_watchers(weight, x)
+    notify_observers(weight, x)
     x8, _, _ = cast_operands(x, spec, formats[0], None)
     assert x8
     w8 = (
         stored_transposed(weight, scale, formats[1], spec) if is_backward else stored_operand(weight, scale, formats[1])
     )
-    out = scaled_product(x8, w8, formats, spec, len(x), x.dtype, None, spec.fast_accumulation and not is_backward)
+    out = scaled_gemm(x8, w8, formats, spec, len(x), x.dtype, None, spec.fast_accumulation and not is_backward)
     return without_padding(out, weight.shape[is_backward])
 
 
-class _StoredProduct(torch.autograd.Function):
+class _FrozenLinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, *how: Any) -> torch.Tensor:
         ctx.save_for_backward(weight, scale)
         ctx.how = how
-        return _product(x, weight, scale, False, *how)
+        return _gemm(x, weight, scale, False, *how)
 
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         weight, scale = ctx.saved_tensors
-        return _product(dy, weight, scale, True, *ctx.how), None, None, None, None
+        return _gemm(dy, weight, scale, True, *ctx.how), None, None, None, None

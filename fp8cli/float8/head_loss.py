@@ -13,9 +13,9 @@ from torch import nn
 
 from fp8cli.float8.amax_history import remember
 from fp8cli.float8.linear import Float8Linear
-from fp8cli.float8.linear_gemms import Call, Saved, backward, cast_for_forward, describe_call, float8_backward
+from fp8cli.float8.linear_gemms import LinearCall, Saved, backward, cast_for_forward, describe_call, float8_backward
 from fp8cli.float8.operands import Operand, cast_operands, rows_of
-from fp8cli.float8.scaled_mm import scaled_product
+from fp8cli.float8.scaled_mm import scaled_gemm
 from fp8cli.float8.spec import Spec, is_emulated
 from fp8cli.kernels.dispatch import uses_triton
 from fp8cli.kernels.layouts import padded
@@ -36,8 +36,8 @@ def _constant_scale_dtype(spec: Spec) -> torch.dtype | None:
     """A constant scale needs e5m2's range, and one gradient must serve both backward products."""
     if spec.grad_input is None or spec.grad_input != spec.grad_weight:
         return None
-    grain, dtype, _ = spec.grad_input[0]
-    return dtype if grain == "tensor" and dtype in (torch.float8_e5m2, torch.float8_e5m2fnuz) else None
+    granularity, dtype, _ = spec.grad_input[0]
+    return dtype if granularity == "tensor" and dtype in (torch.float8_e5m2, torch.float8_e5m2fnuz) else None
 
 
 def head_loss(
@@ -68,7 +68,7 @@ class _HeadLoss(torch.autograd.Function):
         bias: torch.Tensor | None,
         targets: torch.Tensor,
         history: torch.Tensor | None,
-        call: Call,
+        call: LinearCall,
         wants_grad_bias: bool,
     ) -> torch.Tensor:
         tokens, vocabulary = x.shape[0], weight.shape[0]
@@ -151,18 +151,23 @@ class _HeadLoss(torch.autograd.Function):
             # The sum over tokens, as a product with ones: torch cannot add up float8.
             _, ones, _ = cast_operands(saved.weight.new_ones(ctx.tokens, 1), spec, None, spec.grad_weight[1])
             assert ones is not None
-            sums = scaled_product((transposed, scale), ones, spec.grad_weight, spec, vocabulary, torch.float32)
+            sums = scaled_gemm((transposed, scale), ones, spec.grad_weight, spec, vocabulary, torch.float32)
             grad_bias = sums[:, 0]
         return grad_input, grad_weight, grad_bias, None, None, None, None
 
 
 def _chunked_logits(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, x8: Operand | None, w8: Operand | None, call: Call
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    x8: Operand | None,
+    w8: Operand | None,
+    call: LinearCall,
 ) -> Callable[[slice], torch.Tensor]:
     """A function from a range of tokens to their logits [t, Vp]."""
     spec, dtype = call.spec, call.out_dtype
     if x8 is not None and w8 is not None and (formats := spec.forward):
-        return lambda rows: scaled_product(
+        return lambda rows: scaled_gemm(
             rows_of(x8, formats[0], rows), w8, formats, spec, len(x[rows]), dtype, bias, spec.fast_accumulation
         )
     x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
@@ -177,4 +182,4 @@ def _kernels(x: torch.Tensor, spec: Spec) -> tuple[Callable[..., Any], Callable[
         from fp8cli.kernels.loss import cross_entropy_triton
 
         return cross_entropy_triton.block_sums, cross_entropy_triton.write_gradient
-    return cross_entropy.block_sums_twin, cross_entropy.write_gradient_twin
+    return cross_entropy.block_sums_reference, cross_entropy.write_gradient_reference

@@ -9,8 +9,8 @@ from transformers.pytorch_utils import Conv1D
 
 from fp8cli.errors import Fp8Error
 from fp8cli.float8.amax_history import placed
-from fp8cli.float8.linear_gemms import Call, backward, cast_for_forward, describe_call, without_padding
-from fp8cli.float8.scaled_mm import scaled_product
+from fp8cli.float8.linear_gemms import LinearCall, backward, cast_for_forward, describe_call, without_padding
+from fp8cli.float8.scaled_mm import scaled_gemm
 from fp8cli.float8.spec import Spec
 
 
@@ -22,7 +22,7 @@ class _Float8LinearFunction(torch.autograd.Function):
         weight: torch.Tensor,
         bias: torch.Tensor | None,
         history: torch.Tensor | None,
-        call: Call,
+        call: LinearCall,
     ) -> torch.Tensor:
         x8, w8, saved = cast_for_forward(x, weight, call, history)
         ctx.save_for_backward(*saved)
@@ -32,7 +32,7 @@ class _Float8LinearFunction(torch.autograd.Function):
         if x8 is None or w8 is None or spec.forward is None:
             return F.linear(x.to(dtype), matrix.to(dtype), None if bias is None else bias.to(dtype))
         # Fast accumulation's error grows with the contracted size, so the gradients (tokens, vocabulary) go without.
-        out = scaled_product(x8, w8, spec.forward, spec, x.shape[0], dtype, bias, spec.fast_accumulation)
+        out = scaled_gemm(x8, w8, spec.forward, spec, x.shape[0], dtype, bias, spec.fast_accumulation)
         return without_padding(out, matrix.shape[0])
 
     @staticmethod
@@ -122,6 +122,6 @@ class Float8Conv1D(Float8Layer, Conv1D):
 
 
 def _summary(spec: Spec) -> str:
-    products = {name: pair for name in ("forward", "grad_input", "grad_weight") if (pair := getattr(spec, name))}
-    grains = "+".join(dict.fromkeys(first.grain for first, _ in products.values()))
-    return f"float8={'+'.join(products)}, scales={grains}, arch={spec.arch}{' (emulated)' if spec.emulated else ''}"
+    gemms = {name: pair for name in ("forward", "grad_input", "grad_weight") if (pair := getattr(spec, name))}
+    granularities = "+".join(dict.fromkeys(first.granularity for first, _ in gemms.values()))
+    return f"float8={'+'.join(gemms)}, scales={granularities}, arch={spec.arch}{' (emulated)' if spec.emulated else ''}"

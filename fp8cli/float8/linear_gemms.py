@@ -15,11 +15,11 @@ import torch
 
 from fp8cli.float8 import amax_history as past
 from fp8cli.float8.operands import Operand, cast_operands
-from fp8cli.float8.scaled_mm import scaled_product
+from fp8cli.float8.scaled_mm import scaled_gemm
 from fp8cli.float8.spec import Format, Spec
 
 
-class Call(NamedTuple):
+class LinearCall(NamedTuple):
     """What one call of a layer involves, beyond its tensors."""
 
     spec: Spec
@@ -56,7 +56,7 @@ class Saved(NamedTuple):
 
 def describe_call(
     x: torch.Tensor, weight: torch.Tensor, spec: Spec, weight_is_transposed: bool, is_sharded: bool = False
-) -> Call:
+) -> LinearCall:
     device, out_dtype = x.device.type, x.dtype
     if device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
         out_dtype = torch.get_autocast_dtype(device)
@@ -67,7 +67,7 @@ def describe_call(
         raise RuntimeError(f"input {tuple(x.shape)} and weight {tuple(weight.shape)} cannot be multiplied")
     wanted = torch.is_grad_enabled()
     gradients = wanted and x.requires_grad, wanted and weight.requires_grad
-    return Call(spec, weight_is_transposed, x.dtype, out_dtype, *gradients, recasts_weight=is_sharded)
+    return LinearCall(spec, weight_is_transposed, x.dtype, out_dtype, *gradients, recasts_weight=is_sharded)
 
 
 def without_padding(out: torch.Tensor, columns: int) -> torch.Tensor:
@@ -75,7 +75,7 @@ def without_padding(out: torch.Tensor, columns: int) -> torch.Tensor:
 
 
 def cast_for_forward(
-    x: torch.Tensor, weight: torch.Tensor, call: Call, history: torch.Tensor | None
+    x: torch.Tensor, weight: torch.Tensor, call: LinearCall, history: torch.Tensor | None
 ) -> tuple[Operand | None, Operand | None, Saved]:
     """The forward product's two operands, and the tensors to save."""
     x_forward, _, _ = call.formats(0)
@@ -88,7 +88,11 @@ def cast_for_forward(
 
 
 def _cast_weight(
-    weight: torch.Tensor, call: Call, forward: Format | None, backward: Format | None, history: torch.Tensor | None
+    weight: torch.Tensor,
+    call: LinearCall,
+    forward: Format | None,
+    backward: Format | None,
+    history: torch.Tensor | None,
 ) -> tuple[Operand | None, Operand | None, torch.Tensor | None]:
     formats = (backward, forward) if call.weight_is_transposed else (forward, backward)
     straight, transposed, seen = cast_operands(
@@ -98,7 +102,7 @@ def _cast_weight(
 
 
 def backward(
-    tensors: Sequence[torch.Tensor], call: Call, dy: torch.Tensor, history: torch.Tensor | None
+    tensors: Sequence[torch.Tensor], call: LinearCall, dy: torch.Tensor, history: torch.Tensor | None
 ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
     """(grad_input, grad_weight), from what was saved."""
     saved = Saved(*tensors)
@@ -121,16 +125,16 @@ def backward(
 
 
 def float8_backward(
-    saved: Saved, call: Call, tokens: int, dy8: Operand | None, dy8_t: Operand | None
+    saved: Saved, call: LinearCall, tokens: int, dy8: Operand | None, dy8_t: Operand | None
 ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
     """[T, I] and [O, I], each if its layout of dY is given."""
     spec, weight = call.spec, saved.weight
     out_features, in_features = (weight.t() if call.weight_is_transposed else weight).shape
     grad_input = grad_weight = None
     if dy8 is not None and spec.grad_input:
-        out = scaled_product(dy8, (saved.w8_t, saved.w_scale), spec.grad_input, spec, tokens, call.input_dtype)
+        out = scaled_gemm(dy8, (saved.w8_t, saved.w_scale), spec.grad_input, spec, tokens, call.input_dtype)
         grad_input = without_padding(out, in_features)
     if dy8_t is not None and spec.grad_weight:
-        out = scaled_product(dy8_t, (saved.x8_t, saved.x_scale), spec.grad_weight, spec, out_features, weight.dtype)
+        out = scaled_gemm(dy8_t, (saved.x8_t, saved.x_scale), spec.grad_weight, spec, out_features, weight.dtype)
         grad_weight = without_padding(out, in_features)
     return grad_input, grad_weight

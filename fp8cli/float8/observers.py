@@ -6,35 +6,35 @@ from collections.abc import Callable, Iterator
 import torch
 
 # Each is called with a layer's weight and the tensor being cast for it: the weight itself, or the output's gradient.
-watchers: list[Callable[[torch.Tensor, torch.Tensor], None]] = []
+observers: list[Callable[[torch.Tensor, torch.Tensor], None]] = []
 
 
-def tell_watchers(weight: torch.Tensor | None, cast: torch.Tensor) -> None:
+def notify_observers(weight: torch.Tensor | None, cast: torch.Tensor) -> None:
     if weight is not None:
-        for watcher in watchers:
-            watcher(weight, cast)
+        for observer in observers:
+            observer(weight, cast)
 
 
 @contextlib.contextmanager
-def watch_float8(key: Callable[[torch.Tensor], int] = torch.Tensor.data_ptr) -> Iterator[set[int]]:
+def observe_float8(key: Callable[[torch.Tensor], int] = torch.Tensor.data_ptr) -> Iterator[set[int]]:
     """Collects the weight's key for each layer that runs a float8 product, inside compiled graphs too."""
     seen: set[int] = set()
 
-    def watcher(weight: torch.Tensor, _cast: torch.Tensor) -> None:
+    def observer(weight: torch.Tensor, _cast: torch.Tensor) -> None:
         seen.add(key(weight))
 
-    watchers.append(watcher)
+    observers.append(observer)
     try:
         yield seen
     finally:
-        watchers.remove(watcher)
+        observers.remove(observer)
 
 
 @contextlib.contextmanager
-def unwatched() -> Iterator[None]:
+def unobserved() -> Iterator[None]:
     """For products of our own, which must not pass for a model's."""
-    paused, watchers[:] = list(watchers), []
+    paused, observers[:] = list(observers), []
     try:
         yield
     finally:
-        watchers[:] = paused
+        observers[:] = paused

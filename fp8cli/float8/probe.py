@@ -15,10 +15,10 @@ from fp8cli.float8.amax_history import placed
 from fp8cli.float8.experts.projection import project
 from fp8cli.float8.experts.routing import route
 from fp8cli.float8.linear import float8_linear
-from fp8cli.float8.observers import unwatched
+from fp8cli.float8.observers import unobserved
 from fp8cli.float8.spec import Spec, make_spec
 from fp8cli.hardware.target import Gpu, Target
-from fp8cli.plans.recipes import Products
+from fp8cli.plans.recipes import LinearGemms
 
 log = logging.getLogger(__name__)
 
@@ -33,20 +33,20 @@ class Probe(NamedTuple):
     detail: str
 
 
-def device_for_trials(gpu: Gpu) -> torch.device:
+def probe_device(gpu: Gpu) -> torch.device:
     # Before a framework has chosen this process's GPU, every rank would take memory on the first.
     rank = os.environ.get("LOCAL_RANK", "")
     is_named = gpu.device_type == "cuda" and rank.isdigit() and int(rank) < torch.cuda.device_count()
     return torch.device("cuda", int(rank)) if is_named else torch.device(gpu.device_type)
 
 
-def probe(products: Products, target: Target) -> Probe:
+def probe(gemms: LinearGemms, target: Target) -> Probe:
     """A forward and backward pass, against float32."""
-    return _tried(_linear, make_spec(target.arch.name, target.emulated, products), target)
+    return _tried(_linear, make_spec(target.arch.name, target.emulated, gemms), target)
 
 
-def probe_experts(products: Products, target: Target, is_grouped: bool) -> Probe:
-    spec = make_spec(target.arch.name, target.emulated, products)
+def probe_experts(gemms: LinearGemms, target: Target, is_grouped: bool) -> Probe:
+    spec = make_spec(target.arch.name, target.emulated, gemms)
     return _tried(_experts, spec._replace(is_grouped=is_grouped), target)
 
 
@@ -67,7 +67,7 @@ def _experts(x: torch.Tensor, weight: torch.Tensor, spec: Spec | None, _history:
 
 def _tried(layer: Callable[..., torch.Tensor], spec: Spec, target: Target) -> Probe:
     try:
-        return _probe(layer, spec, device_for_trials(target.gpu) if target.gpu else target.device)
+        return _probe(layer, spec, probe_device(target.gpu) if target.gpu else target.device)
     except Exception as error:
         return Probe("unknown", first_line(error))
 
@@ -80,7 +80,7 @@ def _probe(layer: Callable[..., torch.Tensor], spec: Spec, device: torch.device)
         y = layer(x.requires_grad_(), weight.requires_grad_(), *how)
         return [result.detach().cpu().float() for result in (y, *torch.autograd.grad(y, (x, weight), dy))]
 
-    with apart_from_the_caller(device):
+    with isolated_torch_state(device):
         generator = torch.Generator().manual_seed(0)
         shapes = ((TOKENS, IN_FEATURES), (OUT_FEATURES, IN_FEATURES), (TOKENS, OUT_FEATURES))
         x, weight, dy = (_uneven(shape, generator) for shape in shapes)
@@ -99,16 +99,16 @@ def _probe(layer: Callable[..., torch.Tensor], spec: Spec, device: torch.device)
     decibels = (20 * torch.stack(ratios).log10()).nan_to_num(-torch.inf, torch.inf, -torch.inf)
     worst = decibels.min().item()
     if worst < LEAST_DECIBELS:
-        product = Products._fields[int(decibels.argmin())]
-        return Probe("fails", f"its {product} product gives wrong numbers ({worst:.0f} dB against float32)")
+        gemm = LinearGemms._fields[int(decibels.argmin())]
+        return Probe("fails", f"its {gemm} product gives wrong numbers ({worst:.0f} dB against float32)")
     return Probe("passes", f"{worst:.0f} dB against float32")
 
 
 @contextlib.contextmanager
-def apart_from_the_caller(device: torch.device) -> Iterator[None]:
+def isolated_torch_state(device: torch.device) -> Iterator[None]:
     """It may run in the middle of someone else's script, under whatever modes and counters that has set."""
     with (
-        unwatched(),
+        unobserved(),
         _disable_current_modes(),
         torch.inference_mode(False),
         torch.enable_grad(),

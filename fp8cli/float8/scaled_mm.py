@@ -22,7 +22,7 @@ _SCALING_TYPES = {
 _SWIZZLES = {"mx": F.SwizzleType.NO_SWIZZLE, "mx-swizzled": F.SwizzleType.SWIZZLE_32_4_4}
 
 
-def scaled_product(
+def scaled_gemm(
     a: Operand,
     b: Operand,
     formats: Formats,
@@ -37,16 +37,25 @@ def scaled_product(
         bias = bias.to(out_dtype)
         if bias.shape[0] != b[0].shape[0]:
             bias = F.pad(bias, (0, b[0].shape[0] - bias.shape[0]))
-    dtype = _product_dtype(formats[0].grain, out_dtype)
+    dtype = _gemm_dtype(formats[0].granularity, out_dtype)
     fused_bias = None
     if has_block_scales(formats[0]):
-        arguments = (*a, *b, formats[0].grain, formats[1].grain, rows, dtype, spec.arch, is_emulated(a[0], spec))
-        out = (torch.ops.fp8cli.block_product if _is_traced(a[0]) else _block_product)(*arguments)
+        arguments = (
+            *a,
+            *b,
+            formats[0].granularity,
+            formats[1].granularity,
+            rows,
+            dtype,
+            spec.arch,
+            is_emulated(a[0], spec),
+        )
+        out = (torch.ops.fp8cli.block_gemm if _is_traced(a[0]) else _block_gemm)(*arguments)
     else:
         # Scaled-mm takes a bias only with a 16-bit output.
         fused_bias = bias if dtype == out_dtype != torch.float32 else None
         first = a if a[0].shape[0] == rows else rows_of(a, formats[0], slice(rows))
-        out = _plain_product(first, b, spec, dtype, fused_bias, fast_accumulation)
+        out = _plain_gemm(first, b, spec, dtype, fused_bias, fast_accumulation)
     # Never a .to() that changes nothing. Compiled by torch 2.11, an autograd function whose output is an alias of
     # one of its intermediates gets a zero gradient, with no error.
     if out.dtype != out_dtype:
@@ -54,18 +63,18 @@ def scaled_product(
     return out if bias is None or fused_bias is not None else out + bias
 
 
-def _product_dtype(grain: str, wanted: torch.dtype) -> torch.dtype:
+def _gemm_dtype(granularity: str, wanted: torch.dtype) -> torch.dtype:
     """Rowwise and MX products write nothing but bf16 on some archs, and no product writes float64."""
-    if wanted == torch.bfloat16 or grain in ("row", "mx", "mx-swizzled"):
+    if wanted == torch.bfloat16 or granularity in ("row", "mx", "mx-swizzled"):
         return torch.bfloat16
-    return torch.float16 if wanted == torch.float16 and grain != "1x128" else torch.float32
+    return torch.float16 if wanted == torch.float16 and granularity != "1x128" else torch.float32
 
 
 def _is_traced(x: torch.Tensor) -> bool:
     return torch.compiler.is_compiling() or x.is_meta
 
 
-def _plain_product(
+def _plain_gemm(
     a: Operand, b: Operand, spec: Spec, dtype: torch.dtype, bias: torch.Tensor | None, fast_accumulation: bool
 ) -> torch.Tensor:
     (a_data, a_scale), (b_data, b_scale) = a, b
@@ -79,38 +88,42 @@ def _plain_product(
     )
 
 
-def block_arguments(a: Operand, b: Operand, a_grain: str, b_grain: str, dtype: torch.dtype) -> dict[str, Any]:
+def block_arguments(
+    a: Operand, b: Operand, a_granularity: str, b_granularity: str, dtype: torch.dtype
+) -> dict[str, Any]:
     """For `F.scaled_mm`. The older `torch._scaled_mm` misreads 128x128 scales unless K is a multiple of 512."""
     arguments: dict[str, Any] = {"mat_a": a[0], "mat_b": b[0].t(), "output_dtype": dtype}
-    for side, scale, grain in (("a", a[1], a_grain), ("b", b[1], b_grain)):
-        arguments[f"scale_{side}"] = scale.view(torch.float8_e8m0fnu) if grain in _SWIZZLES else scale.t()
-        arguments[f"scale_recipe_{side}"] = _SCALING_TYPES[grain]
-        arguments[f"swizzle_{side}"] = _SWIZZLES.get(grain)
+    for side, scale, granularity in (("a", a[1], a_granularity), ("b", b[1], b_granularity)):
+        arguments[f"scale_{side}"] = scale.view(torch.float8_e8m0fnu) if granularity in _SWIZZLES else scale.t()
+        arguments[f"scale_recipe_{side}"] = _SCALING_TYPES[granularity]
+        arguments[f"swizzle_{side}"] = _SWIZZLES.get(granularity)
     return arguments
 
 
-def _block_product(
+def _block_gemm(
     a: torch.Tensor,
     a_scale: torch.Tensor,
     b: torch.Tensor,
     b_scale: torch.Tensor,
-    a_grain: str,
-    b_grain: str,
+    a_granularity: str,
+    b_granularity: str,
     rows: int,
     dtype: torch.dtype,
     arch: str,
     emulated: bool,
 ) -> torch.Tensor:
-    arguments = block_arguments((a, a_scale), (b, b_scale), a_grain, b_grain, dtype)
+    arguments = block_arguments((a, a_scale), (b, b_scale), a_granularity, b_granularity, dtype)
     out = emulated_block_scaled_mm(arch, **arguments) if emulated else F.scaled_mm(**arguments)
     return out.resize_(rows, b.shape[0])  # drops the last rows, with neither a copy nor a view
 
 
 # Opaque, so that the compiler can change no stride of a scale, and meets no e8m0.
 define_op(
-    "block_product(Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, str a_grain, str b_grain, SymInt rows, "
+    "block_gemm(Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, str a_granularity, str b_granularity, SymInt rows, "
     "ScalarType dtype, str arch, bool emulated) -> Tensor",
-    _block_product,
-    lambda a, a_scale, b, b_scale, a_grain, b_grain, rows, dtype, *_: a.new_empty((rows, b.shape[0]), dtype=dtype),
+    _block_gemm,
+    lambda a, a_scale, b, b_scale, a_granularity, b_granularity, rows, dtype, *_: a.new_empty(
+        (rows, b.shape[0]), dtype=dtype
+    ),
     exact_strides=True,
 )

@@ -6,13 +6,13 @@ import torch
 
 from fp8cli.hardware.archs import Arch, arch_named
 from fp8cli.hardware.scalings import multiple_of
-from fp8cli.plans.recipes import Product, Products
+from fp8cli.plans.recipes import GemmConfig, LinearGemms
 
 
 class Format(NamedTuple):
-    """How one operand is cast. `kernels.layouts` describes the grains."""
+    """How one operand is cast. `kernels.layouts` describes the granularities."""
 
-    grain: str
+    granularity: str
     dtype: torch.dtype
     multiple: int
 
@@ -32,18 +32,18 @@ class Spec(NamedTuple):
 
     @property
     def is_delayed(self) -> bool:
-        return any(x and x[0].grain == "delayed" for x in (self.forward, self.grad_input, self.grad_weight))
+        return any(x and x[0].granularity == "delayed" for x in (self.forward, self.grad_input, self.grad_weight))
 
 
-def make_spec(arch_name: str, emulated: bool, products: Products) -> Spec:
+def make_spec(arch_name: str, emulated: bool, gemms: LinearGemms) -> Spec:
     arch = arch_named(arch_name)
     return Spec(
         arch_name,
         emulated,
         arch.fast_accumulation,
-        _formats(arch, products.forward, second_is_weight=True),
-        _formats(arch, products.grad_input, second_is_weight=True),
-        _formats(arch, products.grad_weight, second_is_weight=False),
+        _formats(arch, gemms.forward, second_is_weight=True),
+        _formats(arch, gemms.grad_input, second_is_weight=True),
+        _formats(arch, gemms.grad_weight, second_is_weight=False),
     )
 
 
@@ -51,13 +51,13 @@ def is_emulated(x: torch.Tensor, spec: Spec) -> bool:
     return spec.emulated or x.device.type in ("cpu", "meta")
 
 
-def _formats(arch: Arch, product: Product | None, second_is_weight: bool) -> Formats | None:
-    if product is None:
+def _formats(arch: Arch, gemm: GemmConfig | None, second_is_weight: bool) -> Formats | None:
+    if gemm is None:
         return None
     mx = "mx" if arch.is_amd else "mx-swizzled"
-    grains = {"tensorwise": "tensor", "delayed": "delayed", "rowwise": "row", "blockwise": "1x128", "mxfp8": mx}
-    first = grains[product.scaling]
+    granularities = {"tensorwise": "tensor", "delayed": "delayed", "rowwise": "row", "blockwise": "1x128", "mxfp8": mx}
+    first = granularities[gemm.scaling]
     second = "128x128" if first == "1x128" and second_is_weight else first
-    a, b = (getattr(torch, name) for name in product.dtypes)
-    multiple = multiple_of(arch, product.scaling)
+    a, b = (getattr(torch, name) for name in gemm.dtypes)
+    multiple = multiple_of(arch, gemm.scaling)
     return Format(first, a, multiple), Format(second, b, multiple)

@@ -11,10 +11,10 @@ import torch
 
 T = TypeVar("T")
 
-_active: list["KeptCasts"] = []  # not thread-local, as the backward pass has threads of its own
+_active: list["WeightCastCache"] = []  # not thread-local, as the backward pass has threads of its own
 
 
-class KeptCasts:
+class WeightCastCache:
     def __init__(self, weights: Iterable[torch.Tensor] = ()) -> None:
         self._casts: dict[int, dict[Hashable, Any]] = {weight.data_ptr(): {} for weight in weights}
 
@@ -31,7 +31,7 @@ class KeptCasts:
             self._casts.get(weight.data_ptr(), {}).clear()
 
 
-def kept(weight: torch.Tensor, layout: Hashable, cast: Callable[[], T]) -> T:
+def cached_cast(weight: torch.Tensor, layout: Hashable, cast: Callable[[], T]) -> T:
     casts = _active[-1]._casts.get(weight.data_ptr()) if _active else None
     if casts is None:
         return cast()

@@ -8,13 +8,13 @@ import torch
 from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from fp8cli.compat.fsdp import own_class, set_own_class
+from fp8cli.compat.fsdp import set_unwrapped_class, unwrapped_class
 from fp8cli.float8.operands import require_arch
 from fp8cli.float8.spec import Spec, is_emulated
 from fp8cli.fusion.gathering import CannotFuseError, gather, require, require_fusable, require_plain
 from fp8cli.fusion.halves import AfterAttention, BeforeAttention
-from fp8cli.fusion.projection import Call, Projection, kernels
-from fp8cli.fusion.structure import CACHE_NAMES, Manner, Parts, epsilon_of, grouped, parts_of
+from fp8cli.fusion.projection import BlockCall, Projection, kernels
+from fp8cli.fusion.structure import CACHE_NAMES, CallConvention, Parts, epsilon_of, grouped, parts_of
 from fp8cli.kernels.dispatch import uses_triton
 from fp8cli.kernels.fused.rotary import Heads, Rotation
 
@@ -23,13 +23,13 @@ log = logging.getLogger(__name__)
 
 class Fusion(NamedTuple):
     spec: Spec
-    manner: Manner
+    convention: CallConvention
     recomputes_mlp: bool
     classes: tuple[type, ...]  # of the modules that were checked
 
 
 class _Inputs(NamedTuple):
-    call: Call
+    call: BlockCall
     parts: Parts
     rotation: Rotation
     layers: list[Projection]
@@ -50,14 +50,16 @@ class FusedBlock(nn.Module):
         if inputs is None:
             return super().forward(hidden_states, *args, **kwargs)
         vars(self)["ran_fused"] = True
-        return _run(inputs, self.float8_fusion.manner, hidden_states, **kwargs)
+        return _run(inputs, self.float8_fusion.convention, hidden_states, **kwargs)
 
     @torch.compiler.disable
     def _fused_inputs(self, x: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Inputs | None:
         if not x.numel() or x.is_meta:
             return None
         try:
-            is_misnamed = any(name in kwargs for name in CACHE_NAMES if name != self.float8_fusion.manner.cache_name)
+            is_misnamed = any(
+                name in kwargs for name in CACHE_NAMES if name != self.float8_fusion.convention.cache_name
+            )
             require(
                 not args and not is_misnamed and kwargs.get("position_embeddings"), "it is called in an unknown way"
             )
@@ -80,15 +82,15 @@ def _new_block(cls: type) -> Any:
     return object.__new__(_fused_class(cls))
 
 
-def fuse_block(block: nn.Module, spec: Spec, manner: Manner, recomputes_mlp: bool) -> None:
-    vars(block)["float8_fusion"] = Fusion(spec, manner, recomputes_mlp, _classes(block, parts_of(block)))
-    set_own_class(block, _fused_class(own_class(block)))
+def fuse_block(block: nn.Module, spec: Spec, convention: CallConvention, recomputes_mlp: bool) -> None:
+    vars(block)["float8_fusion"] = Fusion(spec, convention, recomputes_mlp, _classes(block, parts_of(block)))
+    set_unwrapped_class(block, _fused_class(unwrapped_class(block)))
 
 
 def unfuse_block(block: FusedBlock) -> None:
     del block.float8_fusion
     vars(block).pop("ran_fused", None)
-    set_own_class(block, block.plain_class)
+    set_unwrapped_class(block, block.plain_class)
 
 
 @functools.cache
@@ -126,16 +128,16 @@ def _inputs(block: FusedBlock, x: torch.Tensor, cos: torch.Tensor, sin: torch.Te
     first, second, head_eps = (0.0 if norm is None else epsilon_of(norm) for norm in parts.norms[:3])
     queries, keys = (linear.out_features // attention.head_dim for linear in parts.linears[:2])
     heads = Heads(queries, keys, attention.head_dim, head_eps)
-    watched = [linear._parameters["weight"] for linear in parts.linears]
-    call = Call(
-        spec, kernels(uses_triton(x) and not emulated), dtype, (first, second), heads, fusion.recomputes_mlp, watched
+    observed = [linear._parameters["weight"] for linear in parts.linears]
+    call = BlockCall(
+        spec, kernels(uses_triton(x) and not emulated), dtype, (first, second), heads, fusion.recomputes_mlp, observed
     )
     return _Inputs(call, parts, rotation, layers)
 
 
 def _run(
     inputs: _Inputs,
-    manner: Manner,
+    convention: CallConvention,
     hidden_states: torch.Tensor,
     position_embeddings: Any,
     attention_mask: Any = None,
@@ -146,15 +148,15 @@ def _run(
     with torch.cuda.device_of(x):
         x, *heads = BeforeAttention.apply(call, x, parts.norms[0].weight, *rotation, *layers[0])
         query, key, value = (part.view(*rows, *part.shape[1:]).transpose(1, 2) for part in heads)
-        if (cache := kwargs.pop(manner.cache_name, None)) is not None:
+        if (cache := kwargs.pop(convention.cache_name, None)) is not None:
             key, value = cache.update(
-                key, value, attention.layer_idx, **{"kwargs": kwargs} if manner.tells_cache else {}
+                key, value, attention.layer_idx, **{"kwargs": kwargs} if convention.tells_cache else {}
             )
         attended, _ = ALL_ATTENTION_FUNCTIONS[attention.config._attn_implementation](
             *(attention, query, key, value, attention_mask),
             dropout=attention.attention_dropout if attention.training else 0.0,
             scaling=attention.scaling,
-            **manner.attention_arguments,
+            **convention.attention_arguments,
             **kwargs,
         )
         attended = attended.reshape(len(x), -1).to(call.dtype).contiguous()

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers import AttentionInterface
 
-from fp8cli.compat.fsdp import own_class
+from fp8cli.compat.fsdp import unwrapped_class
 from fp8cli.fusion.structure import parts_of
 
 _STAND_IN = "fp8cli_stand_in"
@@ -30,7 +30,7 @@ def random_like(shape: tuple[int, ...], device: torch.device | str, dtype: torch
     return torch.randn(shape, generator=torch.Generator(device).manual_seed(seed), device=device, dtype=dtype)
 
 
-def replicate(
+def clone_with_random_weights(
     module: nn.Module, make_linear: Callable[[nn.Linear, int], nn.Module], device: torch.device, dtype: torch.dtype
 ) -> nn.Module:
     """In training mode, with no hooks and no adapters. `make_linear` gets a layer and a seed."""
@@ -42,20 +42,20 @@ def replicate(
         if original in linears:
             seed, linear = linears[original]
             return make_linear(linear, seed)
-        cls = own_class(original)
-        twin: nn.Module = object.__new__(vars(cls).get("plain_class", cls))
-        nn.Module.__init__(twin)
+        cls = unwrapped_class(original)
+        clone: nn.Module = object.__new__(vars(cls).get("plain_class", cls))
+        nn.Module.__init__(clone)
         for name, value in vars(original).items():
-            if name not in vars(twin) and name not in ("forward", "_compiled_call_impl"):
-                vars(twin)[name] = value
-        if config := vars(twin).get("config"):
-            vars(twin)["config"] = config = copy.copy(config)
+            if name not in vars(clone) and name not in ("forward", "_compiled_call_impl"):
+                vars(clone)[name] = value
+        if config := vars(clone).get("config"):
+            vars(clone)["config"] = config = copy.copy(config)
             config._attn_implementation_internal = _STAND_IN
         for name, weight in original.named_parameters(recurse=False):
             values = 1 + random_like(tuple(weight.shape), device, dtype, next(seeds)) / 4
-            twin.register_parameter(name, nn.Parameter(values))
+            clone.register_parameter(name, nn.Parameter(values))
         for name, child in original.named_children():
-            twin.add_module(name, copy_of(child))
-        return twin
+            clone.add_module(name, copy_of(child))
+        return clone
 
     return copy_of(module)

@@ -15,10 +15,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from fp8cli.errors import first_line
-from fp8cli.float8.probe import apart_from_the_caller
-from fp8cli.fusion.cloning import random_like, replicate, stand_in_attention
-from fp8cli.fusion.structure import CACHE_NAMES, Manner, Parts, epsilon_of, has_the_structure, is_norm, parts_of
-from fp8cli.kernels.fused.rotary import half_turned
+from fp8cli.float8.probe import isolated_torch_state
+from fp8cli.fusion.cloning import clone_with_random_weights, random_like, stand_in_attention
+from fp8cli.fusion.structure import CACHE_NAMES, CallConvention, Parts, epsilon_of, has_the_structure, is_norm, parts_of
+from fp8cli.kernels.fused.rotary import rotate_half
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ def _formula(parts: Parts, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
         rms_normed(norm, linear(normed).unflatten(-1, (-1, attention.head_dim))).transpose(1, 2)
         for linear, norm in zip((q, k, v), (*parts.norms[2:], None), strict=True)
     )
-    query, key = (heads * cos[:, None] + half_turned(heads) * sin[:, None] for heads in (query, key))
+    query, key = (heads * cos[:, None] + rotate_half(heads) * sin[:, None] for heads in (query, key))
     key, value = _Cache().update(key, value, attention.layer_idx)
     x = x + o(stand_in_attention(attention, query, key, value, None)[0].flatten(2))
     normed = rms_normed(parts.norms[1], x)
@@ -78,19 +78,19 @@ def _agree(actual: Any, expected: torch.Tensor) -> bool:
 
 def _tried(check: Callable[[], Any], module: nn.Module) -> Any:
     try:
-        with apart_from_the_caller(_CPU), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with isolated_torch_state(_CPU), torch.no_grad(), torch.random.fork_rng(devices=[]):
             return check()
     except Exception as error:
         log.debug("%s cannot be fused: %s", type(module).__name__, first_line(error))
         return None
 
 
-def manner_of(block: nn.Module) -> Manner | None:
+def call_convention_of(block: nn.Module) -> CallConvention | None:
     """None if the block cannot be fused."""
-    return _tried(lambda: _manner_of(block), block) if has_the_structure(block) else None
+    return _tried(lambda: _call_convention_of(block), block) if has_the_structure(block) else None
 
 
-def _manner_of(block: nn.Module) -> Manner | None:
+def _call_convention_of(block: nn.Module) -> CallConvention | None:
     passed = {
         "attention_mask": torch.zeros(1, 1, _TOKENS, _TOKENS, device=_CPU),
         "position_ids": torch.arange(_TOKENS, device=_CPU)[None] * 10**6,
@@ -98,13 +98,16 @@ def _manner_of(block: nn.Module) -> Manner | None:
         "cu_seq_lens_q": object(),
     }
     for input_size, output_size in _SIZES:
-        twin = replicate(block, functools.partial(_ThinLinear, output_size), _CPU, torch.float32)
-        parts = parts_of(twin)
+        reference = clone_with_random_weights(block, functools.partial(_ThinLinear, output_size), _CPU, torch.float32)
+        parts = parts_of(reference)
         assert parts
         x = _random(1, _TOKENS, len(parts.norms[0].weight), seed=20) * input_size
         angles = tuple(_random(2, 1, _TOKENS, parts.attention.head_dim, seed=21))
-        cache, cache_name = _Cache(), next(x for x in CACHE_NAMES if x in inspect.signature(twin.forward).parameters)
-        actual = twin.forward(x.clone(), position_embeddings=angles, **{cache_name: cache}, **passed)
+        cache, cache_name = (
+            _Cache(),
+            next(x for x in CACHE_NAMES if x in inspect.signature(reference.forward).parameters),
+        )
+        actual = reference.forward(x.clone(), position_embeddings=angles, **{cache_name: cache}, **passed)
         seen = parts.attention.seen
         if not _agree(actual, _formula(parts, x, *angles)):
             return None
@@ -113,13 +116,13 @@ def _manner_of(block: nn.Module) -> Manner | None:
     if any(seen.pop(name) is not value for name, value in (passed | usual).items()):
         return None
     is_constant = all(isinstance(value, int | float | None) for value in seen.values())
-    return Manner(seen, cache_name, cache.is_told) if is_constant else None
+    return CallConvention(seen, cache_name, cache.is_told) if is_constant else None
 
 
 def is_rms_norm(module: nn.Module) -> bool:
     def check() -> bool:
-        twin: Any = replicate(module, lambda linear, _: linear, _CPU, torch.float32)
-        inputs = [_random(1, _TOKENS, len(twin.weight), seed=20) * size for size in (1e-3, 1e3)]
-        return all(_agree(twin(x), rms_normed(twin, x)) for x in inputs)
+        reference: Any = clone_with_random_weights(module, lambda linear, _: linear, _CPU, torch.float32)
+        inputs = [_random(1, _TOKENS, len(reference.weight), seed=20) * size for size in (1e-3, 1e3)]
+        return all(_agree(reference(x), rms_normed(reference, x)) for x in inputs)
 
     return is_norm(module) and bool(_tried(check, module))

@@ -8,11 +8,11 @@ from torch import nn
 
 from fp8cli.errors import caused_by, first_line
 from fp8cli.float8.linear import Float8Linear
-from fp8cli.float8.probe import apart_from_the_caller
+from fp8cli.float8.probe import isolated_torch_state
 from fp8cli.float8.spec import Spec
 from fp8cli.fusion.block import fuse_block
-from fp8cli.fusion.cloning import random_like, replicate
-from fp8cli.fusion.structure import Manner, parts_of
+from fp8cli.fusion.cloning import clone_with_random_weights, random_like
+from fp8cli.fusion.structure import CallConvention, parts_of
 
 log = logging.getLogger(__name__)
 
@@ -23,13 +23,13 @@ LARGEST_ERROR = 0.25
 _faults: dict[Any, str | None] = {}
 
 
-def fault_of(block: nn.Module, spec: Spec, manner: Manner, device: torch.device) -> str | None:
+def numeric_mismatch(block: nn.Module, spec: Spec, convention: CallConvention, device: torch.device) -> str | None:
     """Blocks of the same shapes are tried once."""
     key = (spec, device, *((name, weight.shape) for name, weight in block.named_parameters()))
     if key not in _faults:
         try:
-            with apart_from_the_caller(device):
-                _faults[key] = _fault(block, spec, manner, device)
+            with isolated_torch_state(device):
+                _faults[key] = _fault(block, spec, convention, device)
         except Exception as error:
             if caused_by(error, torch.OutOfMemoryError):
                 return "there is no memory left to try it"
@@ -38,7 +38,7 @@ def fault_of(block: nn.Module, spec: Spec, manner: Manner, device: torch.device)
     return _faults[key]
 
 
-def _fault(block: nn.Module, spec: Spec, manner: Manner, device: torch.device) -> str | None:
+def _fault(block: nn.Module, spec: Spec, convention: CallConvention, device: torch.device) -> str | None:
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
 
     def random_linear(like: nn.Linear, seed: int) -> nn.Linear:
@@ -48,23 +48,23 @@ def _fault(block: nn.Module, spec: Spec, manner: Manner, device: torch.device) -
             setattr(linear, name, nn.Parameter(values, like.weight.requires_grad))
         return linear
 
-    twin = replicate(block, random_linear, device, dtype)
-    parts = parts_of(twin)
+    reference = clone_with_random_weights(block, random_linear, device, dtype)
+    parts = parts_of(reference)
     assert parts
     x, dy = random_like((2, 1, TOKENS, parts.linears[0].in_features), device, dtype, 20)
     angle = random_like((1, TOKENS, parts.attention.head_dim), device, dtype, 21)
-    inputs = {"input": x.requires_grad_(), **{name: p for name, p in twin.named_parameters() if p.requires_grad}}
+    inputs = {"input": x.requires_grad_(), **{name: p for name, p in reference.named_parameters() if p.requires_grad}}
 
     def results() -> list[torch.Tensor]:
-        y = twin.forward(x, position_embeddings=(angle.cos(), angle.sin()))
+        y = reference.forward(x, position_embeddings=(angle.cos(), angle.sin()))
         return [y.detach() - x.detach(), *torch.autograd.grad(y, list(inputs.values()), dy)]
 
     exact = results()
     for linear in parts.linears:
         linear.__class__, linear.float8 = Float8Linear, spec
-    fuse_block(twin, spec, manner, recomputes_mlp=False)
+    fuse_block(reference, spec, convention, recomputes_mlp=False)
     errors = [ours.sub_(theirs).norm() / theirs.norm() for ours, theirs in zip(results(), exact, strict=True)]
     for what, error in zip(["the output", *(f"the gradient of {name}" for name in inputs)], errors, strict=True):
         if not error <= LARGEST_ERROR:
             return f"{what} is off by {error:.0%}"
-    return None if twin.ran_fused else "it did not run fused"
+    return None if reference.ran_fused else "it did not run fused"

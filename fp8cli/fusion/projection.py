@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from fp8cli.float8.frozen_linear import stored_operand, stored_transposed
-from fp8cli.float8.observers import tell_watchers
+from fp8cli.float8.observers import notify_observers
 from fp8cli.float8.operands import cast_operands_by
-from fp8cli.float8.scaled_mm import FAST_ACCUMULATION_LIMIT, scaled_product
+from fp8cli.float8.scaled_mm import FAST_ACCUMULATION_LIMIT, scaled_gemm
 from fp8cli.float8.spec import Formats, Spec
-from fp8cli.float8.weight_cache import kept
+from fp8cli.float8.weight_cache import cached_cast
 from fp8cli.kernels.cast import stacked
 from fp8cli.kernels.cast.stacked import RowCast
 from fp8cli.kernels.fused import norm, rotary, swiglu
@@ -39,7 +39,7 @@ def kernels(in_triton: bool) -> Kernels:
     return Kernels(stacked_triton, norm_triton, swiglu_triton, rotary_triton)
 
 
-class Call(NamedTuple):
+class BlockCall(NamedTuple):
     """What one call of a block involves, beyond its tensors."""
 
     spec: Spec
@@ -48,7 +48,7 @@ class Call(NamedTuple):
     epsilons: tuple[float, float]
     heads: rotary.Heads
     recomputes_mlp: bool
-    watched: Sequence[torch.Tensor]  # the layers' own weights
+    observed: Sequence[torch.Tensor]  # the layers' own weights
 
     @property
     def forward(self) -> Formats:
@@ -60,9 +60,9 @@ class Call(NamedTuple):
         assert self.spec.grad_input
         return self.spec.grad_input
 
-    def input_cast(self, maximum: torch.Tensor, consumer: "Projection") -> RowCast:
-        grain, dtype, _ = self.forward[0]
-        return RowCast(dtype, grain == "row", maximum, None if consumer.lora_a is None else self.dtype)
+    def input_cast(self, amax: torch.Tensor, consumer: "Projection") -> RowCast:
+        granularity, dtype, _ = self.forward[0]
+        return RowCast(dtype, granularity == "row", amax, None if consumer.lora_a is None else self.dtype)
 
 
 class Projection(NamedTuple):
@@ -88,64 +88,66 @@ class Projection(NamedTuple):
 class Trace(NamedTuple):
     """What a projection's forward pass leaves for its backward pass."""
 
-    weight_maximum: Any
+    weight_amax: Any
     lora_input: Any
     lora_hidden: Any
 
 
-def zero_maxima(like: torch.Tensor, count: int) -> tuple[torch.Tensor, ...]:
+def zero_amaxes(like: torch.Tensor, count: int) -> tuple[torch.Tensor, ...]:
     """16 bytes apart: Triton would compile a kernel again for another alignment."""
     return like.new_zeros((count, 4), dtype=torch.float32)[:, 0].unbind()
 
 
-def announce(call: Call, x: torch.Tensor) -> None:
-    for weight in call.watched:
-        tell_watchers(weight, x)
+def announce(call: BlockCall, x: torch.Tensor) -> None:
+    for weight in call.observed:
+        notify_observers(weight, x)
 
 
 def project(
-    call: Call, layer: Projection, x8: Operand, x: torch.Tensor | None, maximum: torch.Tensor
+    call: BlockCall, layer: Projection, x8: Operand, x: torch.Tensor | None, amax: torch.Tensor
 ) -> tuple[torch.Tensor, Trace]:
     """`x` is needed for adapters. `maximum` is zero, for the weights."""
-    grain, dtype, _ = call.forward[1]
+    granularity, dtype, _ = call.forward[1]
 
     def cast() -> tuple[Operand, torch.Tensor]:
-        return call.kernels.stacked.cast_straight(layer.weights, RowCast(dtype, grain == "row", maximum)), maximum
+        return call.kernels.stacked.cast_straight(layer.weights, RowCast(dtype, granularity == "row", amax)), amax
 
     if layer.stored_scale is None:
-        w8, maximum = kept(layer.first, "stacked", cast)
+        w8, amax = cached_cast(layer.first, "stacked", cast)
     else:
         w8 = stored_operand(layer.first, layer.stored_scale, call.forward[1])
     spec = call.spec
-    out = scaled_product(x8, w8, call.forward, spec, len(x8[0]), call.dtype, layer.bias, spec.fast_accumulation)
+    out = scaled_gemm(x8, w8, call.forward, spec, len(x8[0]), call.dtype, layer.bias, spec.fast_accumulation)
     if layer.lora_a is None or x is None:
-        return out, Trace(maximum, None, None)
+        return out, Trace(amax, None, None)
     hidden = x @ layer.lora_a.t()
-    return out.addmm_(hidden, layer.lora_b.t()), Trace(maximum, x, hidden)
+    return out.addmm_(hidden, layer.lora_b.t()), Trace(amax, x, hidden)
 
 
-def cast_gradient(call: Call, dy: torch.Tensor, maximum: torch.Tensor | None, wanted: Projection) -> Gradient:
-    return Gradient(*cast_operands_by(dy, call.spec, call.backward[0], maximum, wanted.trains), dy)
+def cast_gradient(call: BlockCall, dy: torch.Tensor, amax: torch.Tensor | None, wanted: Projection) -> Gradient:
+    return Gradient(*cast_operands_by(dy, call.spec, call.backward[0], amax, wanted.trains), dy)
 
 
-def input_gradient(call: Call, layer: Projection, trace: Trace, dy: Gradient, added: Factors | None) -> torch.Tensor:
+def input_gradient(
+    call: BlockCall, layer: Projection, trace: Trace, dy: Gradient, added: Factors | None
+) -> torch.Tensor:
     """`added` is the adapters' share, from `side_gradients`."""
     format = call.backward[1]
 
     def cast() -> Operand:
-        return call.kernels.stacked.cast_transposed(layer.weights, format.dtype, trace.weight_maximum)
+        return call.kernels.stacked.cast_transposed(layer.weights, format.dtype, trace.weight_amax)
 
     if layer.stored_scale is None:
-        w8_t = kept(layer.first, "stacked, transposed", cast)
+        w8_t = cached_cast(layer.first, "stacked, transposed", cast)
     else:
         w8_t = stored_transposed(layer.first, layer.stored_scale, format, call.spec)
     assert dy.straight
-    grad_input = _backward_product(call, dy.straight, w8_t, call.dtype)
+    grad_input = _backward_gemm(call, dy.straight, w8_t, call.dtype)
     return grad_input.addmm_(*added) if added else grad_input
 
 
 def side_gradients(
-    call: Call, layer: Projection, wanted: Projection, trace: Trace, dy: Gradient
+    call: BlockCall, layer: Projection, wanted: Projection, trace: Trace, dy: Gradient
 ) -> tuple[Projection, Factors | None]:
     """Those of the bias and the adapters; and the adapters' share of the input's, not yet multiplied out."""
     if dy.plain is None:
@@ -160,16 +162,16 @@ def side_gradients(
 
 
 def with_weight_gradients(
-    gradients: Projection, call: Call, layer: Projection, dy: Gradient, x8_t: Operand
+    gradients: Projection, call: BlockCall, layer: Projection, dy: Gradient, x8_t: Operand
 ) -> Projection:
     assert dy.transposed
-    stack = _backward_product(call, dy.transposed, x8_t, layer.first.dtype)
+    stack = _backward_gemm(call, dy.transposed, x8_t, layer.first.dtype)
     parts = stack.split_with_sizes([weight.shape[0] for weight in layer.weights])
     return Projection(*parts, *gradients[len(parts) :])
 
 
 def project_backward(
-    call: Call,
+    call: BlockCall,
     layer: Projection,
     wanted: Projection,
     trace: Trace,
@@ -185,7 +187,7 @@ def project_backward(
     return grad_input, gradients
 
 
-def _backward_product(call: Call, a: Operand, b: Operand, dtype: torch.dtype) -> torch.Tensor:
+def _backward_gemm(call: BlockCall, a: Operand, b: Operand, dtype: torch.dtype) -> torch.Tensor:
     rows, inner = a[0].shape
     is_fast = call.spec.fast_accumulation and inner <= FAST_ACCUMULATION_LIMIT
-    return scaled_product(a, b, call.backward, call.spec, rows, dtype, None, is_fast)
+    return scaled_gemm(a, b, call.backward, call.spec, rows, dtype, None, is_fast)

@@ -32,7 +32,7 @@ class Parts(NamedTuple):
         return grouped(self.linears)
 
 
-class Manner(NamedTuple):
+class CallConvention(NamedTuple):
     """How a block calls what lies outside it. That differs by model, and by release of transformers."""
 
     attention_arguments: dict[str, Any]  # beyond the usual ones, such as a window

@@ -45,7 +45,7 @@ def output_dtypes(arch: Arch, scaling: str) -> tuple[str, ...]:
     return ("bfloat16", "float16") if scaling == "mxfp8" and arch.is_amd else ("bfloat16", "float16", "float32")
 
 
-def product_fault(arch: Arch, scaling: str, a: str, b: str) -> str | None:
+def gemm_error(arch: Arch, scaling: str, a: str, b: str) -> str | None:
     """Why `a x b`, scaled so, cannot run on this arch; None if it can."""
     if arch.dtypes is None:
         return f"{arch.name} has no float8 matrix product"
@@ -65,7 +65,7 @@ def product_fault(arch: Arch, scaling: str, a: str, b: str) -> str | None:
     return None
 
 
-def grouped_fault(arch: Arch, scaling: str, a: str, b: str) -> str | None:
+def grouped_gemm_error(arch: Arch, scaling: str, a: str, b: str) -> str | None:
     """Why a grouped `a x b`, scaled so, cannot run on this arch; None if it can."""
     if arch.dtypes is None or arch.grouped_scaling is None:
         return f"{arch.name} has no grouped float8 GEMM"

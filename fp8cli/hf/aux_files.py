@@ -44,7 +44,7 @@ _QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quantiza
 _FILES_WITH_TEMPLATES = ("tokenizer_config.json", "processor_config.json", "chat_template.json")
 
 
-def read_companions(weights: Weights, leave_out: Collection[Path] = (), model_bytes: int = 0) -> Companions:
+def read_aux_files(weights: Weights, leave_out: Collection[Path] = (), model_bytes: int = 0) -> Companions:
     """Read the files beside these weights.
 
     `leave_out` has files and subfolders to skip, such as the training data. `model_bytes` is the size of the whole
@@ -63,7 +63,7 @@ def read_companions(weights: Weights, leave_out: Collection[Path] = (), model_by
     return {name: paths[name].read_bytes() if total <= _MOST_BYTES_HELD else paths[name] for name, total in totals}
 
 
-def write_companions(folder: Path, files: Companions) -> None:
+def write_aux_files(folder: Path, files: Companions) -> None:
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         if isinstance(content, Path):

@@ -11,9 +11,9 @@ from transformers import PreTrainedModel
 from fp8cli.conversion.apply import apply_plan, revert
 from fp8cli.conversion.proof import prove_float8_ran
 from fp8cli.errors import Fp8Error, first_line
-from fp8cli.float8.observers import watch_float8
+from fp8cli.float8.observers import observe_float8
 from fp8cli.hardware.target import Target
-from fp8cli.hf.aux_files import edit_config, read_companions, write_companions
+from fp8cli.hf.aux_files import edit_config, read_aux_files, write_aux_files
 from fp8cli.hf.configs import load_config
 from fp8cli.hf.folder.disk import write_atomically
 from fp8cli.hf.folder.manifest import Manifest, written_files
@@ -24,7 +24,7 @@ from fp8cli.hf.weights.finite import require_finite
 from fp8cli.hf.weights.reader import Weights
 from fp8cli.hf.weights.writer import WeightsWriter
 from fp8cli.model.experts import weights_of
-from fp8cli.planner.planner import make_plan, settle
+from fp8cli.planner.planner import make_plan, resolve_request
 from fp8cli.plans.plan import PLAN_FILE, Plan
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ def convert_folder(
 ) -> Plan:
     with writing_to(output):
         require_empty(output, overwrite)
-        request = settle(planning, "convert", source)
+        request = resolve_request(planning, "convert", source)
         config = load_config(source, trust_remote_code)
         refuse_quantized(source, config)
         plan = make_plan(build_model(config, "meta", torch.bfloat16, trust_remote_code), request)
@@ -62,12 +62,12 @@ def _add_plan(folder: Path, plan: Plan) -> None:
 
 def _copy_with_plan(writer: WeightsWriter, output: Path, plan: Plan) -> None:
     writer.require_finite_extras()
-    companions = read_companions(writer.source)
+    companions = read_aux_files(writer.source)
     edit_config(companions, {})
     require_replaceable(output, {**companions, **dict.fromkeys(writer.file_names)})
     with replacing_model(output) as staging:
         writer.write(staging)
-        write_companions(staging, companions)
+        write_aux_files(staging, companions)
         plan.save(staging / PLAN_FILE)
 
 
@@ -87,7 +87,7 @@ def check_plan(model: PreTrainedModel, plan: Plan, device: torch.device) -> int:
 
     apply_plan(model, plan)
     try:
-        with watch_float8() as seen:
+        with observe_float8() as seen:
             if inputs is not None:
                 _score(model(**inputs)).backward()
             for layer in plan.float8_layers if inputs is None else ():

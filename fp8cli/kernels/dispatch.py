@@ -14,6 +14,8 @@ def uses_triton(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda and _HAS_TRITON
 
 
-def kernels_for(twins: ModuleType, tensor: torch.Tensor, emulated: bool = False) -> Any:
+def kernels_for(references: ModuleType, tensor: torch.Tensor, emulated: bool = False) -> Any:
     """That module, or the one that has the same functions in Triton. An emulated arch's types may have no kernel."""
-    return importlib.import_module(f"{twins.__name__}_triton") if uses_triton(tensor) and not emulated else twins
+    return (
+        importlib.import_module(f"{references.__name__}_triton") if uses_triton(tensor) and not emulated else references
+    )

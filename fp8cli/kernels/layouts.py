@@ -1,6 +1,6 @@
 """What a cast writes: up to two padded float8 copies of an [R, C] tensor, and their scales.
 
-A copy's grain says which of its elements share a scale. For a copy [rows, K], with K the contracted size:
+A copy's granularity says which of its elements share a scale. For a copy [rows, K], with K the contracted size:
 
     tensor        all of them                   float32 []
     delayed       all of them, by past maxima   float32 []
@@ -39,7 +39,7 @@ class Layouts(NamedTuple):
     transposed: bool  # [Cp, Rp]
     pad_rows: bool = False  # straight is [Rp, Cp], as the second operand of a product needs
     multiple: int = MULTIPLE
-    grains: tuple[str, str] = ("tensor", "tensor")  # they differ only as `row` beside `tensor`
+    granularities: tuple[str, str] = ("tensor", "tensor")  # they differ only as `row` beside `tensor`
 
     def shapes(self, rows: int, cols: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         padded_rows, padded_cols = padded(rows, self.multiple), padded(cols, self.multiple)
@@ -53,8 +53,8 @@ def padded(size: int, multiple: int = MULTIPLE) -> int:
     return (size + multiple - 1) // multiple * multiple
 
 
-def scale_shape(grain: str, rows: int, inner: int) -> tuple[int, ...]:
-    match grain:
+def scale_shape(granularity: str, rows: int, inner: int) -> tuple[int, ...]:
+    match granularity:
         case "row":
             return (rows, 1)
         case "1x128":
@@ -68,19 +68,19 @@ def scale_shape(grain: str, rows: int, inner: int) -> tuple[int, ...]:
     return ()
 
 
-def scale_dtype(grain: str) -> torch.dtype:
+def scale_dtype(granularity: str) -> torch.dtype:
     """Compilers and most ops take no e8m0, so it travels as bytes."""
-    return torch.uint8 if grain.startswith("mx") else torch.float32
+    return torch.uint8 if granularity.startswith("mx") else torch.float32
 
 
 def empty_cast(x: torch.Tensor, dtype: torch.dtype, layouts: Layouts) -> Cast:
     shapes = layouts.shapes(*x.shape)
     copies = (x.new_empty(shapes[0], dtype=dtype), x.new_empty(shapes[1], dtype=dtype))
-    if layouts.grains == ("tensor", "tensor"):
+    if layouts.granularities == ("tensor", "tensor"):
         return (*copies, x.new_empty((), dtype=torch.float32))
     scales = (
-        x.new_empty(scale_shape(grain, *shape) if len(shape) == 2 else (), dtype=scale_dtype(grain))
-        for grain, shape in zip(layouts.grains, shapes, strict=True)
+        x.new_empty(scale_shape(granularity, *shape) if len(shape) == 2 else (), dtype=scale_dtype(granularity))
+        for granularity, shape in zip(layouts.granularities, shapes, strict=True)
     )
     return (*copies, *scales)
 
@@ -114,15 +114,15 @@ def unswizzled(scales: torch.Tensor) -> torch.Tensor:
     return scales.view(rows // BLOCK, cols // 4, 32, 4, 4).transpose(1, 3).reshape(rows, cols)
 
 
-def dequantized(data: torch.Tensor, scale: torch.Tensor, grain: str) -> torch.Tensor:
+def dequantized(data: torch.Tensor, scale: torch.Tensor, granularity: str) -> torch.Tensor:
     """The float32 values of one copy."""
     rows, inner = data.shape
-    if grain == "1x128":
+    if granularity == "1x128":
         scale = scale.t()
-    elif grain == "128x128":
+    elif granularity == "128x128":
         scale = scale[:, : inner // BLOCK].repeat_interleave(BLOCK, dim=0)
-    elif grain.startswith("mx"):
-        scale = unswizzled(scale)[:rows, : inner // MX_BLOCK] if grain == "mx-swizzled" else scale
+    elif granularity.startswith("mx"):
+        scale = unswizzled(scale)[:rows, : inner // MX_BLOCK] if granularity == "mx-swizzled" else scale
         scale = scale.view(torch.float8_e8m0fnu).float()
     else:
         return data.float().mul_(scale)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from fp8cli.kernels.cast.stacked import RowCast
-from fp8cli.kernels.tiles_triton import magnitude_bits, multiplied, multiplier_and_scale, raise_maximum, rounded_for
+from fp8cli.kernels.tiles_triton import magnitude_bits, multiplied, multiplier_and_scale, rounded_for, update_amax
 
 WARP_CHUNK = 256  # 16 bytes of bf16 for each of 32 threads
 MOST_CHUNKS = 7
@@ -25,7 +25,7 @@ def launch_rows(kernel: Any, rows: int, width: int, how: RowCast, outputs: Any, 
     (data, scale), plain = outputs
     options = row_options(width) | {"LIMIT": torch.finfo(how.dtype).max}
     for step in ("row",) if how.by_row else ("measure", "tensor"):
-        kernel[(rows,)](data, scale, how.maximum, plain, *arguments, STEP=step, **options)
+        kernel[(rows,)](data, scale, how.amax, plain, *arguments, STEP=step, **options)
 
 
 @triton.jit
@@ -44,7 +44,7 @@ def write_chunk(row_ptr: tl.tensor, x: tl.tensor, start: tl.tensor, WIDTH: tl.co
 def write_row(
     data_ptr: tl.tensor,
     scale_ptr: tl.tensor,
-    maximum_ptr: tl.tensor,
+    amax_ptr: tl.tensor,
     plain_ptr: tl.tensor,
     chunks: tl.tuple,
     STEP: tl.constexpr,
@@ -55,13 +55,13 @@ def write_row(
     """STEP is `row`; or for one scale, `measure` in a first launch and `tensor` in a second."""
     row = tl.program_id(0).to(tl.int64)
     if STEP == "tensor":
-        bits = magnitude_bits(tl.load(maximum_ptr))
+        bits = magnitude_bits(tl.load(amax_ptr))
     else:
         largest = tl.zeros((CHUNK,), tl.int32)
         for index in tl.static_range(len(chunks)):
             largest = tl.maximum(largest, magnitude_bits(chunks[index]))
         bits = tl.max(largest)
-        raise_maximum(maximum_ptr, bits)
+        update_amax(amax_ptr, bits)
     if STEP != "measure":
         multiplier, scale = multiplier_and_scale(bits, LIMIT)
         if STEP == "row":

@@ -7,13 +7,13 @@ import triton
 import triton.language as tl
 from triton.language import target_info
 
-from fp8cli.kernels.cast.tensorwise import SMALLEST_MAXIMUM
+from fp8cli.kernels.cast.tensorwise import SMALLEST_AMAX
 from fp8cli.kernels.layouts import BLOCK
 
 TILE = BLOCK
 
 INF_BITS = tl.constexpr(0x7F800000)
-SMALLEST = tl.constexpr(SMALLEST_MAXIMUM)
+SMALLEST = tl.constexpr(SMALLEST_AMAX)
 
 
 class Tiling(NamedTuple):
@@ -56,18 +56,18 @@ def load_tile(x_ptr: tl.tensor, rows: tl.tensor, cols: tl.tensor, TILE: tl.const
 
 
 @triton.jit
-def multiplier_and_scale(maximum_bits: tl.tensor, LIMIT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    maximum = tl.maximum(maximum_bits.to(tl.float32, bitcast=True), tl.full((), SMALLEST, tl.float32))
-    multiplier = tl.div_rn(tl.full(maximum.shape, LIMIT, tl.float32), maximum)
-    scale = tl.div_rn(tl.full(maximum.shape, 1.0, tl.float32), multiplier)
-    return multiplier, tl.where(maximum_bits < INF_BITS, scale, float("nan"))
+def multiplier_and_scale(amax_bits: tl.tensor, LIMIT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    amax = tl.maximum(amax_bits.to(tl.float32, bitcast=True), tl.full((), SMALLEST, tl.float32))
+    multiplier = tl.div_rn(tl.full(amax.shape, LIMIT, tl.float32), amax)
+    scale = tl.div_rn(tl.full(amax.shape, 1.0, tl.float32), multiplier)
+    return multiplier, tl.where(amax_bits < INF_BITS, scale, float("nan"))
 
 
 @triton.jit
-def multiplied(x: tl.tensor, multiplier: tl.tensor, maximum_bits: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+def multiplied(x: tl.tensor, multiplier: tl.tensor, amax_bits: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
     """Clamped to the float8 range; zeros where the maximum is not finite."""
     scaled = tl.minimum(tl.maximum(x.to(tl.float32) * multiplier, -LIMIT), LIMIT)
-    return tl.where(maximum_bits < INF_BITS, scaled, 0.0)
+    return tl.where(amax_bits < INF_BITS, scaled, 0.0)
 
 
 @triton.jit
@@ -86,24 +86,24 @@ def rounded_for(out_ptr: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def raise_maximum(maximum_ptr: tl.tensor, bits: tl.tensor) -> None:
+def update_amax(amax_ptr: tl.tensor, bits: tl.tensor) -> None:
     """Integer atomics give the same bits in any order."""
-    tl.atomic_max(maximum_ptr.to(tl.pointer_type(tl.int32)), bits, sem="relaxed")
+    tl.atomic_max(amax_ptr.to(tl.pointer_type(tl.int32)), bits, sem="relaxed")
 
 
 @triton.jit
-def raise_row_maxima(
-    maxima_ptr: tl.tensor, bits: tl.tensor, first_row: tl.tensor, rows: tl.tensor, AXIS: tl.constexpr
+def update_row_amaxes(
+    amaxes_ptr: tl.tensor, bits: tl.tensor, first_row: tl.tensor, rows: tl.tensor, AXIS: tl.constexpr
 ) -> None:
     """AXIS is the tile's axis that the copy contracts over. The rows are the copy's own."""
     row = first_row + tl.arange(0, bits.shape[1 - AXIS])
-    tl.atomic_max(maxima_ptr.to(tl.pointer_type(tl.int32)) + row, tl.max(bits, AXIS), mask=row < rows, sem="relaxed")
+    tl.atomic_max(amaxes_ptr.to(tl.pointer_type(tl.int32)) + row, tl.max(bits, AXIS), mask=row < rows, sem="relaxed")
 
 
 @triton.jit
 def scaled_by_row(
     x: tl.tensor,
-    maxima_ptr: tl.tensor,
+    amaxes_ptr: tl.tensor,
     scale_ptr: tl.tensor,
     first_row: tl.tensor,
     writes_scales: tl.tensor,
@@ -112,9 +112,9 @@ def scaled_by_row(
     LIMIT: tl.constexpr,
     AXIS: tl.constexpr,
 ) -> tl.tensor:
-    """By what `raise_row_maxima` found."""
+    """By what `update_row_amaxes` found."""
     row = first_row + tl.arange(0, x.shape[1 - AXIS])
-    bits = magnitude_bits(tl.load(maxima_ptr + row, mask=row < unpadded_rows, other=0.0))
+    bits = magnitude_bits(tl.load(amaxes_ptr + row, mask=row < unpadded_rows, other=0.0))
     multiplier, scale = multiplier_and_scale(bits, LIMIT)
     tl.store(scale_ptr + row, scale, mask=(row < rows) & writes_scales)
     return multiplied(x, tl.expand_dims(multiplier, AXIS), tl.expand_dims(bits, AXIS), LIMIT)

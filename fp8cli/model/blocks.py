@@ -15,7 +15,7 @@ def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
             yield from blocks_of(child)
 
 
-def units_of(model: nn.Module) -> list[nn.Module]:
+def fsdp_units(model: nn.Module) -> list[nn.Module]:
     """Blocks that are called, and share no parameter. The rest of the model is one more unit, its root."""
 
     def callable_parts(block: nn.Module) -> Iterator[nn.Module]:

@@ -13,7 +13,7 @@ _ECHO = "fp8cli_echo"
 ALL_EXPERTS_FUNCTIONS.register(_ECHO, lambda module, *_: module)
 
 
-class Stack(NamedTuple):
+class ExpertStack(NamedTuple):
     """Experts of two projections each."""
 
     experts: int
@@ -36,14 +36,14 @@ def is_in_registry(module: nn.Module) -> bool:
     return "has_gate" in vars(module) and _looks_up_its_forward(cls)
 
 
-def stack_of(module: Any) -> Stack | None:
+def stack_of(module: Any) -> ExpertStack | None:
     """None unless the module is the registry's, and has its weights as that lays them out."""
     weights = weights_of(module) if is_in_registry(module) else []
     if not weights or not all(isinstance(weight, torch.Tensor) and weight.ndim == 3 for weight in weights):
         return None
     first, second = ((x.shape[1], x.shape[2]) if module.is_transposed else (x.shape[2], x.shape[1]) for x in weights)
     has_own_gate = module._apply_gate.__module__ != ALL_EXPERTS_FUNCTIONS.__module__
-    return Stack(len(weights[0]), (first, second), has_own_gate)
+    return ExpertStack(len(weights[0]), (first, second), has_own_gate)
 
 
 @functools.cache

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from fp8cli.model.experts import Stack, stack_of, weights_of
+from fp8cli.model.experts import ExpertStack, stack_of, weights_of
 from fp8cli.model.names import without_wrappers
 from fp8cli.model.obstacles import obstacle_of_experts, obstacle_of_linear
-from fp8cli.model.sites import EXPERT_COUNT, EXPERTS_PER_TOKEN, Site, sites_of
+from fp8cli.model.sites import EXPERT_COUNT, EXPERTS_PER_TOKEN, ModuleSite, sites_of
 from fp8cli.model.usage import children_sharing_input
 
 BLOCK_KINDS = ("linear", "conv1d")  # one matrix each, and not the head: what LoRA adapts, and may store in float8
@@ -28,7 +28,7 @@ class Layer:
     obstacle: str | None  # why it can never be converted
     token_share: float = 1.0  # of the tokens that each weight sees: under 1 for experts
     sharing_input: int = 1  # how many layers read its input
-    stack: Stack | None = None  # of experts that transformers' registry runs
+    stack: ExpertStack | None = None  # of experts that transformers' registry runs
 
     def misfits(self, multiple: int) -> dict[str, int]:
         sizes = {"in_features": self.in_features, "out_features": self.out_features}
@@ -61,12 +61,12 @@ def find_layers(model: nn.Module, hints: Hints | None = None) -> list[Layer]:
     return [replace(layer, name=without_wrappers(layer.name)) if hints else layer for layer in found if layer]
 
 
-def _expert_share(site: Site) -> float:
+def _expert_share(site: ModuleSite) -> float:
     count, per_token = site.setting(EXPERT_COUNT), site.setting(EXPERTS_PER_TOKEN)
     return min(1.0, (per_token or 1) / count) if count else 1.0
 
 
-def _experts_at(site: Site, hints: Hints) -> Layer | None:
+def _experts_at(site: ModuleSite, hints: Hints) -> Layer | None:
     stack = stack_of(site.module)
     if stack is None:
         return None
@@ -83,7 +83,7 @@ def _experts_at(site: Site, hints: Hints) -> Layer | None:
     )
 
 
-def _own_experts_at(site: Site) -> Layer | None:
+def _own_experts_at(site: ModuleSite) -> Layer | None:
     """Experts that a model stacks its own way: [experts, out, in], its transpose, or flattened to two dimensions."""
     module, label = site.module, f"{site.name} {type(site.module).__name__}".lower()
     if "expert" not in label or re.search("router|gating|norm$", label) or isinstance(module, nn.Linear | nn.Embedding):
@@ -108,7 +108,7 @@ def _own_experts_at(site: Site) -> Layer | None:
     )
 
 
-def _linear_at(site: Site, hints: Hints) -> Layer | None:
+def _linear_at(site: ModuleSite, hints: Hints) -> Layer | None:
     module = site.module
     weight = _own_matrix(site)
     if weight is None:
@@ -135,7 +135,7 @@ def _linear_at(site: Site, hints: Hints) -> Layer | None:
     )
 
 
-def _own_matrix(site: Site) -> torch.Tensor | None:
+def _own_matrix(site: ModuleSite) -> torch.Tensor | None:
     """The weight of a module that is, or acts as, a linear layer. Wrappers have none of their own."""
     module = site.module
     if isinstance(module, nn.Linear | Conv1D):
@@ -148,5 +148,5 @@ def _own_matrix(site: Site) -> torch.Tensor | None:
     return weight if weight is not None and weight.ndim == 2 and looks_linear else None
 
 
-def _left(site: Site, hints: Hints) -> str | None:
+def _left(site: ModuleSite, hints: Hints) -> str | None:
     return next((hints.leave[owner] for owner in site.lineage if owner in hints.leave), None)

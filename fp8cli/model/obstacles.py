@@ -7,10 +7,10 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from fp8cli.compat.fsdp import is_gathered_for_use, own_class
+from fp8cli.compat.fsdp import is_gathered_for_use, unwrapped_class
 from fp8cli.hardware.archs import dtype_name
 from fp8cli.model.experts import weights_of
-from fp8cli.model.sites import EXPERT_COUNT, Site
+from fp8cli.model.sites import EXPERT_COUNT, ModuleSite
 from fp8cli.model.usage import reader_of_weight
 
 UNKNOWN_CLASS = "is not a class whose forward is known"
@@ -18,7 +18,9 @@ _KNOWN_EXPERT_FLAGS = ("has_gate", "has_bias", "has_post_expert_norm", "is_trans
 _TRAINABLE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
-def obstacle_of_linear(site: Site, weight: torch.Tensor, out_features: int, known: Collection[type]) -> str | None:
+def obstacle_of_linear(
+    site: ModuleSite, weight: torch.Tensor, out_features: int, known: Collection[type]
+) -> str | None:
     module, parts = site.module, site.name.split(".")
     steps = list(zip(site.ancestors, parts, strict=False))
     if re.search(r"(^|\.)lora_[ab](\.|$)", site.name, re.IGNORECASE) or any(
@@ -32,14 +34,14 @@ def obstacle_of_linear(site: Site, weight: torch.Tensor, out_features: int, know
     if (reader := reader_of_weight(site.ancestors, parts)) is not None:
         return f"{type(reader).__name__} reads its .weight in place of calling it"
     # A converted layer counts as the class that it came from.
-    cls = own_class(module)
+    cls = unwrapped_class(module)
     cls = vars(cls).get("plain_class", cls)
     if cls not in (nn.Linear, Conv1D, *known):
         return f"{cls.__name__} {UNKNOWN_CLASS}"
     return _replaced_forward(module)
 
 
-def obstacle_of_experts(site: Site) -> str | None:
+def obstacle_of_experts(site: ModuleSite) -> str | None:
     module = site.module
     if site.name.endswith(".base_layer") or "parametrizations" in module._modules:
         return "an adapter is added into its weights, where float8 would round it away"
@@ -52,7 +54,7 @@ def obstacle_of_experts(site: Site) -> str | None:
     return next(filter(None, obstacles), None) or _replaced_forward(module)
 
 
-def _weight_obstacle(site: Site, weight: torch.Tensor) -> str | None:
+def _weight_obstacle(site: ModuleSite, weight: torch.Tensor) -> str | None:
     is_plain = type(weight) in (nn.Parameter, torch.Tensor) or is_gathered_for_use(weight, site.lineage)
     if weight.dtype not in _TRAINABLE_DTYPES or not is_plain:
         return f"quantized or wrapped weight ({type(weight).__name__}, {dtype_name(weight.dtype)})"
@@ -63,7 +65,7 @@ def _replaced_forward(module: nn.Module) -> str | None:
     return "its forward has been replaced, as device_map does" if "forward" in vars(module) else None
 
 
-def _is_router(site: Site, out_features: int) -> bool:
+def _is_router(site: ModuleSite, out_features: int) -> bool:
     leaf = site.name.rpartition(".")[2]
     classes = [type(module).__name__ for module in (*site.ancestors[-1:], site.module)]
     if "router" in leaf or leaf == "shared_expert_gate" or any(re.search("Router|TopKGat", name) for name in classes):

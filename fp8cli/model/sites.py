@@ -11,7 +11,7 @@ EXPERTS_PER_TOKEN = ("num_experts_per_tok", "top_k", "top_k_experts", "moe_top_k
 
 
 @dataclass(frozen=True)
-class Site:
+class ModuleSite:
     """A module and the way to it."""
 
     name: str
@@ -41,8 +41,8 @@ def _attribute(holder: Any, name: str) -> Any:
         return None
 
 
-def sites_of(model: nn.Module) -> Iterator[Site]:
+def sites_of(model: nn.Module) -> Iterator[ModuleSite]:
     modules = dict(model.named_modules(remove_duplicate=False))
     for name, module in model.named_modules():
         parts = name.split(".") if name else []
-        yield Site(name, module, tuple(modules[".".join(parts[:depth])] for depth in range(len(parts))))
+        yield ModuleSite(name, module, tuple(modules[".".join(parts[:depth])] for depth in range(len(parts))))

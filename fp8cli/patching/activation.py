@@ -16,13 +16,13 @@ from fp8cli.patching.discovery import InstalledPlugin, chosen_plugins, installed
 from fp8cli.patching.hooks import Hooks
 from fp8cli.patching.plugin import PluginContext
 from fp8cli.patching.report import Report, read_report
-from fp8cli.patching.shared_folder import FLOAT8_MODULE, RunFolder, Settings
+from fp8cli.patching.shared_folder import FLOAT8_MODULE, Settings, SharedFolder
 from fp8cli.plans.options import PlanOptions
 from fp8cli.settings import read_settings
 
 if TYPE_CHECKING:
     from fp8cli.patching.conversion import Converter
-    from fp8cli.patching.gemm_recorder import Witness
+    from fp8cli.patching.gemm_recorder import GemmRecorder
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ _patches: "Patches | None" = None
 class Patches:
     """What `patch` returns. As a context manager, it undoes itself."""
 
-    def __init__(self, folder: RunFolder, hooks: Hooks, is_inherited: bool) -> None:
+    def __init__(self, folder: SharedFolder, hooks: Hooks, is_inherited: bool) -> None:
         self._folder, self._hooks, self._pid = folder, hooks, os.getpid()
         self._last_report: Report | None = None
         self._is_inherited = is_inherited  # the run, and its verdict, are a parent process's
@@ -94,7 +94,7 @@ def patch(*, plugins: str | Sequence[str] = (), **options: Any) -> Patches:
     named, found = checked_options(options), chosen_plugins(names)
     if _patches:
         _patches.undo()
-    if inherited := RunFolder.inherited():
+    if inherited := SharedFolder.inherited():
         folder, outer = inherited, inherited.settings()
         named, found = {**named, **outer.options}, installed_plugins(outer.plugins or names)
     else:
@@ -124,11 +124,11 @@ def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return {**named, "emulate": True} if emulate else named
 
 
-def open_run(settings: Settings, plugins: Sequence[InstalledPlugin]) -> RunFolder:
+def open_run(settings: Settings, plugins: Sequence[InstalledPlugin]) -> SharedFolder:
     for plugin in plugins:
         if plugin.error:
             log.warning("%s", printable(plugin.complaint))
-    folder = RunFolder.create({point.package for plugin in plugins for point in plugin.points})
+    folder = SharedFolder.create({point.package for plugin in plugins for point in plugin.points})
     plan = settings.options.get("plan")
     if plan is not None:
         path = plan if isinstance(plan, Path) else folder.path / "plan.yaml"
@@ -141,7 +141,7 @@ def open_run(settings: Settings, plugins: Sequence[InstalledPlugin]) -> RunFolde
 
 def start_worker() -> bool:
     """Called by startup.py, in a process that the run started. False if this release cannot take part."""
-    folder = RunFolder.inherited()
+    folder = SharedFolder.inherited()
     if folder is None or _hooks is not None:
         return True
     try:
@@ -153,17 +153,17 @@ def start_worker() -> bool:
     return True
 
 
-def _activate(folder: RunFolder, plugins: Sequence[InstalledPlugin], options: Mapping[str, Any]) -> Hooks:
+def _activate(folder: SharedFolder, plugins: Sequence[InstalledPlugin], options: Mapping[str, Any]) -> Hooks:
     global _hooks
     if _hooks:
         _hooks.undo()
     hooks = _hooks = Hooks(folder)
 
     @functools.cache
-    def witness() -> "Witness":
-        from fp8cli.patching.gemm_recorder import Witness
+    def witness() -> "GemmRecorder":
+        from fp8cli.patching.gemm_recorder import GemmRecorder
 
-        return hooks.on_undo.enter_context(Witness(folder))
+        return hooks.on_undo.enter_context(GemmRecorder(folder))
 
     @functools.cache
     def converter() -> "Converter":

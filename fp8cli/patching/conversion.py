@@ -8,15 +8,15 @@ from weakref import WeakKeyDictionary
 from torch import nn
 from torch._dynamo import OptimizedModule
 
-from fp8cli.compat.fsdp import own_class
+from fp8cli.compat.fsdp import unwrapped_class
 from fp8cli.conversion.apply import apply_plan
 from fp8cli.errors import Fp8Error, UsageError
 from fp8cli.float8.linear import Float8Layer
 from fp8cli.model.experts import is_in_registry
 from fp8cli.model.layers import Hints, find_layers, head_of
-from fp8cli.patching.gemm_recorder import Witness
-from fp8cli.patching.shared_folder import RunFolder
-from fp8cli.planner.planner import is_declined_for_speed, make_plan, settle, why_no_float8
+from fp8cli.patching.gemm_recorder import GemmRecorder
+from fp8cli.patching.shared_folder import SharedFolder
+from fp8cli.planner.planner import is_declined_for_speed, make_plan, resolve_request, why_no_float8
 from fp8cli.plans.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ class _NothingToConvertError(Fp8Error):
 
 
 class Converter:
-    def __init__(self, options: Mapping[str, Any], folder: RunFolder, witness: Witness) -> None:
+    def __init__(self, options: Mapping[str, Any], folder: SharedFolder, witness: GemmRecorder) -> None:
         self.options, self.folder, self.witness = options, folder, witness
         self._numbers: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
         self._models = 0
@@ -44,9 +44,11 @@ class Converter:
         model = _unwrapped(model)
         if layer := next(filter(_is_float8, model.modules()), None):
             if not isinstance(layer, Float8Layer):
-                library = own_class(layer).__module__.partition(".")[0]
+                library = unwrapped_class(layer).__module__.partition(".")[0]
                 remedy = " Keep the plugin 'torchao' active to watch them." * (library == "torchao")
-                text = f"{own_class(model).__name__} has {library}'s own float8 layers, and was left alone.{remedy}"
+                text = (
+                    f"{unwrapped_class(model).__name__} has {library}'s own float8 layers, and was left alone.{remedy}"
+                )
                 self.folder.record("left", text=text)
             return None
         hints = Hints(_head(model) if head is None else head, leave, [cls.plain_class for cls in classes])
@@ -62,7 +64,7 @@ class Converter:
     ) -> set[nn.Module]:
         model = _unwrapped(model)
         # The library replaces the layer, so any class that multiplies as nn.Linear does will do.
-        linear = {own_class(module) for module in model.modules() if type(module).forward is nn.Linear.forward}
+        linear = {unwrapped_class(module) for module in model.modules() if type(module).forward is nn.Linear.forward}
         experts = dict.fromkeys(filter(is_in_registry, model.modules()), "the script's library converts only linears")
         plan = self._plan(model, Hints(_head(model), {**experts, **leave}, linear), defaults)
         if plan is None:
@@ -77,7 +79,7 @@ class Converter:
 
     def _plan(self, model: nn.Module, hints: Hints, defaults: Mapping[str, Any]) -> Plan | None:
         """None where the model is to stay as it is."""
-        name = own_class(model).__name__
+        name = unwrapped_class(model).__name__
         if self.options.get("recipe") == "bf16":
             return None
         if not find_layers(model, hints):
@@ -89,7 +91,7 @@ class Converter:
         if "plan" in self.options:
             guessed = {}  # they would conflict with it
         try:
-            plan = make_plan(model, settle({**guessed, **self.options}, "run"), hints)
+            plan = make_plan(model, resolve_request({**guessed, **self.options}, "run"), hints)
             if not plan.float8_layers:
                 raise _NothingToConvertError(_why_nothing(plan))
         except Fp8Error as error:
@@ -105,7 +107,7 @@ class Converter:
         """Returns the model's number. Converting it again replaces the earlier conversion, in the report too."""
         self._models += 1
         number = self._numbers.setdefault(model, self._models) if by == "fp8cli" else self._models
-        name = own_class(model).__name__
+        name = unwrapped_class(model).__name__
         emulated = plan.emulated and by == "fp8cli"
         self.folder.record(
             "planned",
@@ -152,5 +154,5 @@ def _is_compiled(model: nn.Module) -> bool:
 
 
 def _is_float8(module: nn.Module) -> bool:
-    cls = own_class(module)
+    cls = unwrapped_class(module)
     return isinstance(module, Float8Layer) or "Float8" in cls.__name__ or "transformer_engine" in cls.__module__

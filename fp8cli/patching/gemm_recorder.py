@@ -8,19 +8,19 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import torch
 from torch import nn
 
-from fp8cli.float8.observers import watchers
+from fp8cli.float8.observers import observers
 from fp8cli.float8.ops import define_op
 from fp8cli.model.experts import weights_of
-from fp8cli.patching.shared_folder import RunFolder
+from fp8cli.patching.shared_folder import SharedFolder
 
 log = logging.getLogger(__name__)
 
-_witnesses: list["Witness"] = []
+_recorders: list["GemmRecorder"] = []
 
 
 def _pass_through(scale: torch.Tensor) -> torch.Tensor:
-    for witness in _witnesses:
-        witness.saw_product("library", scale.device)
+    for witness in _recorders:
+        witness.saw_gemm("library", scale.device)
     return scale.clone()
 
 
@@ -28,22 +28,22 @@ def _pass_through(scale: torch.Tensor) -> torch.Tensor:
 define_op("witness(Tensor scale) -> Tensor", _pass_through, torch.empty_like)
 
 
-class Witness:
-    def __init__(self, folder: RunFolder) -> None:
+class GemmRecorder:
+    def __init__(self, folder: SharedFolder) -> None:
         self._folder = folder
         self._awaited: WeakKeyDictionary[nn.Module, tuple[int, str]] = WeakKeyDictionary()
         self._looked_up: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()  # weights, by id
         self._seen: set[tuple[int, str]] = set()  # by process, as a forked worker inherits this
         self._most_tokens = 0
 
-    def __enter__(self) -> "Witness":
-        watchers.append(self._saw_cast)
-        _witnesses.append(self)
+    def __enter__(self) -> "GemmRecorder":
+        observers.append(self._saw_cast)
+        _recorders.append(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        watchers.remove(self._saw_cast)
-        _witnesses.remove(self)
+        observers.remove(self._saw_cast)
+        _recorders.remove(self)
 
     def expect(self, model: int, layers: Mapping[str, nn.Module]) -> None:
         self._awaited.update({module: (model, name) for name, module in layers.items()})
@@ -52,7 +52,7 @@ class Witness:
     def pass_through(self, scale: torch.Tensor) -> torch.Tensor:
         return torch.ops.fp8cli.witness(scale)
 
-    def saw_product(self, by: str, device: torch.device) -> None:
+    def saw_gemm(self, by: str, device: torch.device) -> None:
         if (os.getpid(), by) not in self._seen:
             self._seen.add((os.getpid(), by))
             self._folder.record("products", by=by, device=device.type)
@@ -63,7 +63,7 @@ class Witness:
             if not _address(weight):
                 return  # on the meta device, or traced
             self._looked_up[id(weight)] = weight
-            self.saw_product("fp8cli", weight.device)
+            self.saw_gemm("fp8cli", weight.device)
             self._look_up(weight)
         if cast.shape[0] > self._most_tokens and cast.data_ptr() != weight.data_ptr():
             self._most_tokens = cast.shape[0]

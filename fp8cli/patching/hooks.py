@@ -12,11 +12,11 @@ from wrapt import register_post_import_hook
 from fp8cli.errors import Fp8Error
 from fp8cli.patching.plugin import PatchPoint, PluginContext
 from fp8cli.patching.points import Location, locate, module_exists, moved_message
-from fp8cli.patching.shared_folder import RunFolder
+from fp8cli.patching.shared_folder import SharedFolder
 
 
 class Hooks:
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: SharedFolder) -> None:
         self.folder = folder
         self.active = True
         self.on_undo = contextlib.ExitStack()

@@ -21,17 +21,17 @@ def run_command(command: Sequence[str], environment: Mapping[str, str]) -> int:
     # One that is ignored, as under nohup, stays so for the command.
     numbers = {signal.Signals[name] for name in _PASSED_ON if signal.getsignal(signal.Signals[name]) != signal.SIG_IGN}
     with contextlib.ExitStack() as stack:
-        bystander = stack.enter_context(_start_bystander(numbers))
+        signal_probe = stack.enter_context(_start_signal_probe(numbers))
         received: list[int] = []
         for number in numbers:
             stack.callback(signal.signal, number, signal.signal(number, lambda number, _: received.append(number)))
         child = _start(command, environment)
-        _ask(bystander, f"command {child.pid}")
+        _ask(signal_probe, f"command {child.pid}")
         while child.poll() is None:
             time.sleep(_SETTLING_SECONDS)
             while received:
-                _pass_on(received.pop(0), child, bystander)
-        _ask(bystander, "command 0")
+                _pass_on(received.pop(0), child, signal_probe)
+        _ask(signal_probe, "command 0")
     return child.returncode if child.returncode >= 0 else 128 - child.returncode
 
 
@@ -43,7 +43,7 @@ def _start(command: Sequence[str], environment: Mapping[str, str]) -> subprocess
         raise Fp8Error(f"Cannot run '{command[0]}': {error.strerror}. {remedy}.") from error
 
 
-def _start_bystander(numbers: set[signal.Signals]) -> subprocess.Popen[bytes]:
+def _start_signal_probe(numbers: set[signal.Signals]) -> subprocess.Popen[bytes]:
     """It inherits these signals blocked, so those that are sent to it stay pending."""
     command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("signal_probe.py"))]
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
@@ -53,16 +53,16 @@ def _start_bystander(numbers: set[signal.Signals]) -> subprocess.Popen[bytes]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _pass_on(number: int, child: subprocess.Popen[bytes], bystander: subprocess.Popen[bytes]) -> None:
+def _pass_on(number: int, child: subprocess.Popen[bytes], signal_probe: subprocess.Popen[bytes]) -> None:
     """Ctrl-C, or a signal to the whole group, has reached the command already; a second would break its clean-up."""
     time.sleep(_SETTLING_SECONDS)
     with contextlib.suppress(ProcessLookupError):
-        if not (_ask(bystander, f"signal {number}") and os.getpgid(child.pid) == os.getpgrp()):
+        if not (_ask(signal_probe, f"signal {number}") and os.getpgid(child.pid) == os.getpgrp()):
             child.send_signal(number)
 
 
-def _ask(bystander: subprocess.Popen[bytes], question: str) -> bool:
-    assert bystander.stdin and bystander.stdout
+def _ask(signal_probe: subprocess.Popen[bytes], question: str) -> bool:
+    assert signal_probe.stdin and signal_probe.stdout
     with contextlib.suppress(BrokenPipeError):
-        bystander.stdin.write(f"{question}\n".encode())
-    return bystander.stdout.readline() == b"True\n"
+        signal_probe.stdin.write(f"{question}\n".encode())
+    return signal_probe.stdout.readline() == b"True\n"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fp8cli.model.names import fold_repeats
-from fp8cli.patching.shared_folder import Event, RunFolder
+from fp8cli.patching.shared_folder import Event, SharedFolder
 
 
 class Report(NamedTuple):
@@ -32,7 +32,7 @@ class _Process:
         return self.last("world", 1), self.last("rank", 0)
 
 
-def read_report(folder: RunFolder) -> Report:
+def read_report(folder: SharedFolder) -> Report:
     if not folder.exists():
         return Report([], None, f"Nothing is known of float8: {folder.path} was deleted. Point TMPDIR elsewhere.")
     processes = sorted(map(_Process, folder.events()), key=lambda process: process.place)
@@ -132,7 +132,7 @@ def _rank_without_float8(processes: Sequence[_Process], ran: Sequence[_Process])
     return None
 
 
-def _likely_cause(folder: RunFolder, processes: Sequence[_Process]) -> str:
+def _likely_cause(folder: SharedFolder, processes: Sequence[_Process]) -> str:
     started, patched = folder.marks("started"), _facts(processes, "patched", "package")
     foreign = folder.marks("foreign-target") or ([] if patched else folder.marks("foreign"))
     if foreign:

@@ -31,12 +31,12 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class RunFolder:
+class SharedFolder:
     path: Path
     lock: int | None = None  # a file descriptor, in the process that made the folder
 
     @classmethod
-    def create(cls, packages: Iterable[str]) -> "RunFolder":
+    def create(cls, packages: Iterable[str]) -> "SharedFolder":
         """A new interpreter loads the plugins only once it imports one of `packages`."""
         path = Path(tempfile.mkdtemp(prefix="fp8-run-")).absolute()
         shutil.copyfile(Path(__file__).with_name("startup.py"), path / "sitecustomize.py")
@@ -44,7 +44,7 @@ class RunFolder:
         return cls(path, _keep_from_cleaners(path))
 
     @classmethod
-    def inherited(cls) -> "RunFolder | None":
+    def inherited(cls) -> "SharedFolder | None":
         path = os.environ.get(VARIABLE)
         return cls(Path(path)) if path and cls(Path(path)).exists() else None
 

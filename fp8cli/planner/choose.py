@@ -14,27 +14,27 @@ from fp8cli.planner.cost import CostModel
 from fp8cli.planner.runnable import failure, runs_grouped
 from fp8cli.plans.options import PlanOptions
 from fp8cli.plans.plan import LayerPlan
-from fp8cli.plans.recipes import Products, Recipe
+from fp8cli.plans.recipes import LinearGemms, Recipe
 
 # A predicted gain smaller than this is within the cost model's error, and not worth any loss of accuracy.
 WORTHWHILE = 1.02
 
 
-def layer_plan(layer: Layer, products: Products, reason: str, multiple: int) -> LayerPlan:
+def layer_plan(layer: Layer, gemms: LinearGemms, reason: str, multiple: int) -> LayerPlan:
     fits = not layer.misfits(multiple)
-    action = "skip" if not any(products) else "convert" if fits else "pad"
-    return LayerPlan(layer.name, layer.kind, layer.in_features, layer.out_features, fits, action, reason, products)
+    action = "skip" if not any(gemms) else "convert" if fits else "pad"
+    return LayerPlan(layer.name, layer.kind, layer.in_features, layer.out_features, fits, action, reason, gemms)
 
 
-def converted(layer: Layer, products: Products, arch: Arch, recipe: Recipe) -> LayerPlan:
+def converted(layer: Layer, gemms: LinearGemms, arch: Arch, recipe: Recipe) -> LayerPlan:
     """The reason names whatever differs from the recipe's ordinary layer."""
-    multiple, remarks = products.multiple(arch), ["fits"]
+    multiple, remarks = gemms.multiple(arch), ["fits"]
     if misfits := layer.misfits(multiple):
         sizes = " and ".join(str(padded(size, multiple)) for size in misfits.values())
         remarks = [f"{_misfit(layer, multiple)}; padded to {sizes}"]
     differences = {
         name: ours.scaling if ours else "bf16"
-        for name, ours, usual in zip(Products._fields, products, recipe.layer, strict=True)
+        for name, ours, usual in zip(LinearGemms._fields, gemms, recipe.layer, strict=True)
         if (ours and ours.scaling) != (usual and usual.scaling)
     }
     if differences.get("grad_input", "") == differences.get("grad_weight"):
@@ -43,33 +43,33 @@ def converted(layer: Layer, products: Products, arch: Arch, recipe: Recipe) -> L
     if differences.get("forward", "") == differences.get("backward"):
         differences = {"every product": differences["forward"]}
     remarks += [f"{name} stays in bf16" if how == "bf16" else f"{name} is {how}" for name, how in differences.items()]
-    return layer_plan(layer, products, "; ".join(remarks), multiple)
+    return layer_plan(layer, gemms, "; ".join(remarks), multiple)
 
 
 def with_grouping(entry: LayerPlan, layer: Layer, target: Target) -> LayerPlan:
     """Adds to the reason of float8 experts where they do not get a grouped GEMM, or may not."""
-    arch, products = target.arch, entry.products
-    if not layer.stack or not any(products):
+    arch, gemms = target.arch, entry.products
+    if not layer.stack or not any(gemms):
         return entry
     looped, remarks = "one product for each expert", []
-    if not products.can_be_grouped(arch):
+    if not gemms.can_be_grouped(arch):
         remarks.append(f"{looped}, as {arch.name} cannot group them")
     elif layer.stack.experts > MOST_GROUPS:
         remarks.append(f"{looped}, as a grouped GEMM takes at most {MOST_GROUPS}")
-    elif not runs_grouped(products, target):
+    elif not runs_grouped(gemms, target):
         remarks.append(f"{looped}, as the grouped GEMM fails in this build of torch")
     else:
         if target.emulated and arch.is_amd and arch.dtypes == OCP:
             remarks.append(f"{looped}, unless torch has MSLK and a grouped GEMM for OCP types as well as fnuz")
         elif target.emulated and arch.grouped_needs_mslk:
             remarks.append("grouped only if torch is built with MSLK")
-        if arch.is_amd and not all(products):
+        if arch.is_amd and not all(gemms):
             remarks.append("ROCm runs the bf16 GEMMs one expert at a time")
     return replace(entry, reason="; ".join([entry.reason, *remarks]))
 
 
 def skipped(layer: Layer, reason: str, arch: Arch, recipe: Recipe) -> LayerPlan:
-    return layer_plan(layer, Products(), reason, recipe.products(layer.kind, "auto").multiple(arch))
+    return layer_plan(layer, LinearGemms(), reason, recipe.gemms(layer.kind, "auto").multiple(arch))
 
 
 def choose(
@@ -82,10 +82,10 @@ def choose(
         options = replace(options, layers="all", misfit="pad" if options.misfit == "auto" else options.misfit)
     chosen, in_blocks = [], _in_fused_blocks(options, arch, recipe, cost)
     for layer in layers:
-        products = recipe.products(layer.kind, options.head)
+        gemms = recipe.gemms(layer.kind, options.head)
         own = for_speed if layer.stack and timed else options
-        reason = None if layer.name in in_blocks else _why_skip(layer, products, own, arch, cost)
-        chosen.append(skipped(layer, reason, arch, recipe) if reason else converted(layer, products, arch, recipe))
+        reason = None if layer.name in in_blocks else _why_skip(layer, gemms, own, arch, cost)
+        chosen.append(skipped(layer, reason, arch, recipe) if reason else converted(layer, gemms, arch, recipe))
 
     gain = cost.predict([entry.products for entry in chosen]).float8_gain
     if options.layers == "auto" and gain < WORTHWHILE:
@@ -101,15 +101,15 @@ def choose(
 def _in_fused_blocks(options: PlanOptions, arch: Arch, recipe: Recipe, cost: CostModel) -> set[str]:
     """Their layers are judged together: a narrow key projection loses alone, and gains as part of a wider product."""
     names: set[str] = set()
-    for block in cost.work.blocks if recipe.layer in cost.work.fused_products else ():
+    for block in cost.work.blocks if recipe.layer in cost.work.fused_gemms else ():
         is_free = not any(_why_skip(x, recipe.layer, replace(options, layers="all"), arch, cost) for x in block.layers)
         if is_free and cost.block_speedup(block, recipe.layer) >= WORTHWHILE:
             names.update(layer.name for layer in block.layers)
     return names
 
 
-def _why_skip(layer: Layer, products: Products, options: PlanOptions, arch: Arch, cost: CostModel) -> str | None:
-    if not any(products):
+def _why_skip(layer: Layer, gemms: LinearGemms, options: PlanOptions, arch: Arch, cost: CostModel) -> str | None:
+    if not any(gemms):
         return "--recipe bf16" if options.recipe == "bf16" else "no float8 recipe runs on this GPU"
     if layer.obstacle:
         return layer.obstacle
@@ -119,9 +119,9 @@ def _why_skip(layer: Layer, products: Products, options: PlanOptions, arch: Arch
         return "matched by --exclude"
     if layer.kind == "head" and options.head == "bf16":
         return "--head bf16"
-    if layer.stack and (cause := failure(products, cost.target, of_experts=True)):
+    if layer.stack and (cause := failure(gemms, cost.target, of_experts=True)):
         return f"float8 experts fail on this GPU: {cause}"
-    multiple = products.multiple(arch)
+    multiple = gemms.multiple(arch)
     if layer.misfits(multiple) and options.misfit == "error":
         raise Fp8Error(
             f"{layer.name or 'The layer'} does not fit {arch.name}: {_misfit(layer, multiple)}. "
@@ -130,7 +130,7 @@ def _why_skip(layer: Layer, products: Products, options: PlanOptions, arch: Arch
     if layer.misfits(multiple) and options.misfit == "skip":
         return _misfit(layer, multiple)
     if not _head_is_named(layer, options):
-        unpadded, actual = cost.layer_speedup(layer, products, padding=False), cost.layer_speedup(layer, products)
+        unpadded, actual = cost.layer_speedup(layer, gemms, padding=False), cost.layer_speedup(layer, gemms)
         if options.layers == "auto" and unpadded < WORTHWHILE:
             return f"{'slower' if actual < 1 else 'no faster'} in float8: predicted {actual:.2f}x"
         if options.misfit == "auto" and actual < WORTHWHILE <= unpadded:

@@ -15,13 +15,13 @@ from fp8cli.hardware.target import Target
 from fp8cli.kernels.layouts import padded
 from fp8cli.model.layers import Layer
 from fp8cli.planner.expert_cost import seconds_of_experts
-from fp8cli.planner.memory import GIB, can_be_replayed, kept_bytes, peak_bytes
+from fp8cli.planner.memory import GIB, can_be_captured, cast_cache_bytes, peak_bytes
 from fp8cli.planner.runnable import runs_grouped
 from fp8cli.planner.strategy import footprint
 from fp8cli.planner.workload import BF16, Batching, Block, Workload, sharing_cast
 from fp8cli.plans.options import PlanOptions
 from fp8cli.plans.plan import Prediction
-from fp8cli.plans.recipes import Product, Products
+from fp8cli.plans.recipes import GemmConfig, LinearGemms
 
 CALIBRATED_CARDS = ("h100",)
 
@@ -86,77 +86,77 @@ class CostModel:
         efficiency = ATTENTION_EFFICIENCY if work.head_size >= 128 else SMALL_HEAD_EFFICIENCY
         self.attention_seconds = passes * forward_flops / (card.bf16_tflops * 1e12 * efficiency)
 
-    def layer_speedup(self, layer: Layer, products: Products, *, padding: bool = True) -> float:
+    def layer_speedup(self, layer: Layer, gemms: LinearGemms, *, padding: bool = True) -> float:
         """Of the layer's own GPU time, casts included."""
         compiled = self.options.compile
-        return self._layer_seconds(layer, BF16, compiled) / self._layer_seconds(layer, products, compiled, padding)
+        return self._layer_seconds(layer, BF16, compiled) / self._layer_seconds(layer, gemms, compiled, padding)
 
-    def block_speedup(self, block: Block, products: Products) -> float:
+    def block_speedup(self, block: Block, gemms: LinearGemms) -> float:
         """Of its GPU time, fused."""
         compiled = self.options.compile
         apart = sum(self._layer_seconds(x, BF16, compiled) + self._around(x, compiled) for x in block.layers)
-        return apart / self._block_seconds(block, products, weight_casts=1.0)
+        return apart / self._block_seconds(block, gemms, weight_casts=1.0)
 
-    def layer_seconds(self, layer: Layer, products: Products) -> float:
-        return self._layer_seconds(layer, products, self.options.compile)
+    def layer_seconds(self, layer: Layer, gemms: LinearGemms) -> float:
+        return self._layer_seconds(layer, gemms, self.options.compile)
 
-    def is_grouped(self, layer: Layer, products: Products) -> bool:
+    def is_grouped(self, layer: Layer, gemms: LinearGemms) -> bool:
         """Whether all its experts are multiplied at once."""
-        return layer.stack is not None and layer.stack.experts <= MOST_GROUPS and runs_grouped(products, self.target)
+        return layer.stack is not None and layer.stack.experts <= MOST_GROUPS and runs_grouped(gemms, self.target)
 
-    def predict(self, chosen: Sequence[Products]) -> Prediction:
+    def predict(self, chosen: Sequence[LinearGemms]) -> Prediction:
         """`chosen` has an entry for each layer."""
         work, compiled = self.work, self.options.compile
-        ways = {layer.name: products for layer, products in zip(work.layers, chosen, strict=True)}
+        ways = {layer.name: gemms for layer, gemms in zip(work.layers, chosen, strict=True)}
         plain = dict.fromkeys(ways, BF16)
         spread_out = footprint(work, ways, self.memory_gb)
-        spread = spread_out.spread
-        kept = 0.0 if self.in_framework else kept_bytes(work, ways, self.card.memory_gb, spread)
+        parallel_config = spread_out.parallel_config
+        kept = 0.0 if self.in_framework else cast_cache_bytes(work, ways, self.card.memory_gb, parallel_config)
         optimizer = "torch" if self.in_framework else self.options.optimizer
-        seconds = self._step_seconds(ways, compiled, optimizer, keeps_casts=kept > 0)
+        seconds = self._step_seconds(ways, compiled, optimizer, caches_casts=kept > 0)
         # A plan without float8 claims nothing for our optimizer or for replaying.
         claimed = seconds if any(map(any, chosen)) else self._step_seconds(plain, compiled, "torch")
         total = in_float8 = 0.0
-        for layer, products in zip(work.layers, chosen, strict=True):
-            for product in products if work.trains(layer) else products[:2]:
+        for layer, gemms in zip(work.layers, chosen, strict=True):
+            for gemm in gemms if work.trains(layer) else gemms[:2]:
                 total += layer.weights * layer.token_share
-                in_float8 += layer.weights * layer.token_share if product else 0
+                in_float8 += layer.weights * layer.token_share if gemm else 0
         return Prediction(
             coverage=round(in_float8 / total, 4) if total else 0.0,
             speedup=round(self._step_seconds(plain, True, "torch") / claimed, 3),
             float8_gain=round(self._step_seconds(plain, compiled, optimizer) / seconds, 3),
-            memory_gib=round((peak_bytes(work, ways, spread) + kept) / GIB, 2),
-            bf16_memory_gib=round(peak_bytes(work, plain, spread) / GIB, 2),
+            memory_gib=round((peak_bytes(work, ways, parallel_config) + kept) / GIB, 2),
+            bf16_memory_gib=round(peak_bytes(work, plain, parallel_config) / GIB, 2),
             fused_blocks=len(work.fused(ways)),
-            keeps_casts=kept > 0,
-            is_replayed=self._is_replayed(ways),
+            caches_casts=kept > 0,
+            uses_cuda_graph=self._uses_cuda_graph(ways),
             waits_for_host=self._host_seconds(ways, compiled) > self._gpu_seconds(ways, compiled, optimizer, kept > 0),
             footprint=spread_out,
         )
 
-    def _product_seconds(self, flops: float, rate: float, traffic: float) -> float:
+    def _gemm_seconds(self, flops: float, rate: float, traffic: float) -> float:
         return GEMM_LATENCY + max(flops / rate, traffic / self.bandwidth)
 
-    def _layer_seconds(self, layer: Layer, products: Products, compiled: bool, padding: bool = True) -> float:
+    def _layer_seconds(self, layer: Layer, gemms: LinearGemms, compiled: bool, padding: bool = True) -> float:
         work = self.work
         if layer.stack:
-            is_grouped, peaks = self.is_grouped(layer, products), (self.card.bf16_tflops * 1e12, self.float8_peak)
-            return seconds_of_experts(work, layer, products, compiled, is_grouped, peaks, self.bandwidth)
+            is_grouped, peaks = self.is_grouped(layer, gemms), (self.card.bf16_tflops * 1e12, self.float8_peak)
+            return seconds_of_experts(work, layer, gemms, compiled, is_grouped, peaks, self.bandwidth)
         (inputs, outputs), passes = work.elements(layer), work.forward_passes(layer)
         flops = 2 * work.tokens * layer.token_share * layer.weights
-        forward, grad_input, grad_weight = products if work.trains(layer) else products._replace(grad_weight=None)
+        forward, grad_input, grad_weight = gemms if work.trains(layer) else gemms._replace(grad_weight=None)
 
-        def product(float8: Product | None, read: float, written: float, is_backward: bool = True) -> float:
+        def gemm(float8: GemmConfig | None, read: float, written: float, is_backward: bool = True) -> float:
             if float8 is None:
-                return self._product_seconds(flops, self.bf16_rate, 2 * (read + written))
+                return self._gemm_seconds(flops, self.bf16_rate, 2 * (read + written))
             traffic, padded_flops, multiple = read + 2 * written, flops, multiple_of(self.arch, float8.scaling)
             if padding and (misfits := layer.misfits(multiple)):
                 traffic += written * 4  # cutting the padding off copies the result
                 padded_flops *= math.prod(padded(size, multiple) / size for size in misfits.values())
             rate = self.float8_peak * FLOAT8_EFFICIENCY * RELATIVE_RATES.get(float8.scaling, (1, 1))[is_backward]
-            return self._product_seconds(padded_flops, rate, traffic)
+            return self._gemm_seconds(padded_flops, rate, traffic)
 
-        def cast(elements: float, straight: Product | None, transposed: Product | None, is_weight: bool) -> float:
+        def cast(elements: float, straight: GemmConfig | None, transposed: GemmConfig | None, is_weight: bool) -> float:
             scalings = [use.scaling for use in (straight, transposed) if use]
             # Compiled, maxima of rows mostly come from the kernel that made the tensor.
             fused = compiled and not is_weight and not (transposed and transposed.scaling == "rowwise")
@@ -164,14 +164,14 @@ class CostModel:
             reads = len(kernels) + ("maxima" in kernels) * (0.25 if fused else 1)
             return len(kernels) * CAST_LATENCY + elements * (2 * reads + len(scalings)) / self.bandwidth
 
-        seconds = passes * product(forward, inputs + layer.weights, outputs, is_backward=False)
-        seconds += product(grad_input, outputs + layer.weights, inputs)
+        seconds = passes * gemm(forward, inputs + layer.weights, outputs, is_backward=False)
+        seconds += gemm(grad_input, outputs + layer.weights, inputs)
         if work.trains(layer):
-            seconds += product(grad_weight, inputs + outputs, layer.weights)
-        seconds += passes * cast(inputs, forward, grad_weight, False) / sharing_cast(layer, products, compiled)
+            seconds += gemm(grad_weight, inputs + outputs, layer.weights)
+        seconds += passes * cast(inputs, forward, grad_weight, False) / sharing_cast(layer, gemms, compiled)
         seconds += passes * cast(layer.weights, forward, grad_input, True)
         # The fused loss writes its gradient in float8 to begin with, if that serves both products.
-        if layer.kind != "head" or self.in_framework or products.grad_input != products.grad_weight:
+        if layer.kind != "head" or self.in_framework or gemms.grad_input != gemms.grad_weight:
             seconds += cast(outputs, grad_input, grad_weight, False)
         return seconds
 
@@ -185,45 +185,47 @@ class CostModel:
         traffic = 6 * outputs if layer.kind == "head" else (inputs + outputs) * each
         return (self.work.forward_passes(layer) + 2) / 3 * traffic / self.bandwidth
 
-    def _block_seconds(self, block: Block, products: Products, weight_casts: float) -> float:
+    def _block_seconds(self, block: Block, gemms: LinearGemms, weight_casts: float) -> float:
         """`weight_casts` is the share of passes in which the weights are cast."""
         work, tokens, rate = self.work, self.work.tokens, self.float8_peak * FUSED_EFFICIENCY
         trains, passes = work.trains(block.layers[0]), work.forward_passes(block.layers[0])
         seconds = FUSED_KERNELS * CAST_LATENCY * (passes + 2) / 3
-        for index, (inputs, outputs) in enumerate(block.products):
+        for index, (inputs, outputs) in enumerate(block.gemms):
             weights, again = inputs * outputs, self.options.recompute_mlp and index == 2
             traffics = [weights + tokens * (inputs + 2 * outputs)] * (passes + again)
             traffics += [weights + tokens * (2 * inputs + outputs)] + [
                 2 * weights + tokens * (inputs + outputs)
             ] * trains
-            seconds += sum(self._product_seconds(2 * tokens * weights, rate, traffic) for traffic in traffics)
+            seconds += sum(self._gemm_seconds(2 * tokens * weights, rate, traffic) for traffic in traffics)
 
         # Bytes for each token, as the kernels read and write them. One scale for a whole tensor takes a further read.
-        reads_twice = products.forward is not None and products.forward.scaling == "tensorwise"
+        reads_twice = gemms.forward is not None and gemms.forward.scaling == "tensorwise"
         forward = 16 * block.width + 3 * block.attended + 4 * block.qkv + 5 * block.inner
         forward += (6 * block.width + 2 * block.attended + 4 * block.inner) * reads_twice
         backward = 24 * block.width + (7 + 2 * block.has_head_norms) * block.qkv + 10 * block.inner
         backward += (8 * block.width + 3 * block.attended + block.qkv + 3 * block.inner) * trains
-        adapters = ADAPTER_BYTES * sum(map(sum, block.products)) * bool(self.options.lora)
+        adapters = ADAPTER_BYTES * sum(map(sum, block.gemms)) * bool(self.options.lora)
         casts = block.weights * (passes * (3 + 2 * reads_twice) + 3) * weight_casts
         return seconds + (tokens * (passes * forward + backward + adapters) + casts) / self.bandwidth
 
     def _step_seconds(
-        self, chosen: Mapping[str, Products], compiled: bool, optimizer: str, keeps_casts: bool = False
+        self, chosen: Mapping[str, LinearGemms], compiled: bool, optimizer: str, caches_casts: bool = False
     ) -> float:
         """For each micro-batch. With torch's optimizer the loop is not ours, and nothing is replayed."""
-        gpu = self._gpu_seconds(chosen, compiled, optimizer, keeps_casts)
-        is_replayed = optimizer != "torch" and self._is_replayed(chosen)
-        return gpu if is_replayed else max(gpu, self._host_seconds(chosen, compiled))
+        gpu = self._gpu_seconds(chosen, compiled, optimizer, caches_casts)
+        uses_cuda_graph = optimizer != "torch" and self._uses_cuda_graph(chosen)
+        return gpu if uses_cuda_graph else max(gpu, self._host_seconds(chosen, compiled))
 
-    def _is_replayed(self, chosen: Mapping[str, Products]) -> bool:
-        return not self.in_framework and can_be_replayed(self.work, chosen, self.card.memory_gb)
+    def _uses_cuda_graph(self, chosen: Mapping[str, LinearGemms]) -> bool:
+        return not self.in_framework and can_be_captured(self.work, chosen, self.card.memory_gb)
 
-    def _gpu_seconds(self, chosen: Mapping[str, Products], compiled: bool, optimizer: str, keeps_casts: bool) -> float:
+    def _gpu_seconds(
+        self, chosen: Mapping[str, LinearGemms], compiled: bool, optimizer: str, caches_casts: bool
+    ) -> float:
         work = self.work
         updating = OPTIMIZER_BYTES[optimizer] + ACCUMULATION_BYTES * (work.micro_batches - 1)
         gpu = GEMM_LATENCY + self.attention_seconds + work.trained * updating / work.micro_batches / self.bandwidth
-        weight_casts = (0.0 if self.options.lora else 1 / work.micro_batches) if keeps_casts else 1.0
+        weight_casts = (0.0 if self.options.lora else 1 / work.micro_batches) if caches_casts else 1.0
         weight_casts /= 3 if self.options.lora_base == "fp8" else 1  # they are only transposed
         for block in work.fused(chosen):
             gpu += self._block_seconds(block, chosen[block.layers[0].name], weight_casts)
@@ -231,7 +233,7 @@ class CostModel:
             gpu += self._layer_seconds(layer, chosen[layer.name], compiled) + self._around(layer, compiled)
         return gpu
 
-    def _host_seconds(self, chosen: Mapping[str, Products], compiled: bool) -> float:
+    def _host_seconds(self, chosen: Mapping[str, LinearGemms], compiled: bool) -> float:
         work, for_a_block = self.work, FUSED_HOST_SECONDS * (ADAPTER_HOST_FACTOR if self.options.lora else 1)
         launching = [(block.layers[0], for_a_block) for block in work.fused(chosen)]
         for layer in work.unfused(chosen):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from fp8cli.kernels.moe.grouped import BAND
 from fp8cli.model.layers import Layer
 from fp8cli.planner.workload import Workload
-from fp8cli.plans.recipes import Products
+from fp8cli.plans.recipes import LinearGemms
 
 
 class GroupedRate(NamedTuple):
@@ -28,7 +28,7 @@ OWN_GATE_BYTES = {True: 10.0, False: 155.0}  # on top, in either: gpt-oss's, wit
 def seconds_of_experts(
     work: Workload,
     layer: Layer,
-    products: Products,
+    gemms: LinearGemms,
     compiled: bool,
     is_grouped: bool,
     peaks: tuple[float, float],
@@ -43,42 +43,42 @@ def seconds_of_experts(
     seconds = KERNELS * KERNEL_SECONDS
     for inputs, outputs in projections:
         weights, repeats = count * inputs * outputs, (passes, 1, trains)
-        for product, times, contracted in zip(products, repeats, (inputs, outputs, tiled / count), strict=True):
-            rate = FLOAT8_RATE if product else BF16_RATE
+        for gemm, times, contracted in zip(gemms, repeats, (inputs, outputs, tiled / count), strict=True):
+            rate = FLOAT8_RATE if gemm else BF16_RATE
             flops = 2 * tiled * inputs * outputs * (1 + rate.half_rate_size / contracted)
-            each = max(flops / (peaks[bool(product)] * rate.efficiency), weights * (1 if product else 2) / bandwidth)
-            seconds += times * (each + count * LOOPED_SECONDS[bool(product)] * (not is_grouped))
+            each = max(flops / (peaks[bool(gemm)] * rate.efficiency), weights * (1 if gemm else 2) / bandwidth)
+            seconds += times * (each + count * LOOPED_SECONDS[bool(gemm)] * (not is_grouped))
 
     share = (passes + 2) / 3
     seconds += share * rows * inner * OWN_GATE_BYTES[compiled] * has_own_gate / bandwidth
-    if not any(products):
+    if not any(gemms):
         return seconds + share * rows * (BF16_BYTES[compiled][0] * width + BF16_BYTES[compiled][1] * inner) / bandwidth
     # A cast reads twice, and writes each layout. A sum reads once.
     cast = 5 + trains
     traffic = tiled * sum(cast * (passes * inputs + outputs) for inputs, outputs in projections)
     traffic += tiled * (2 * width * (passes + 1) + share * GATE_BYTES * inner)
-    traffic += layer.weights * (5 * passes + (passes if trains and not work.spread.is_sharded else 5))
+    traffic += layer.weights * (5 * passes + (passes if trains and not work.parallel_config.is_sharded else 5))
     return seconds + traffic / bandwidth
 
 
-def saved_by_experts(work: Workload, layer: Layer, products: Products, is_sharded: bool) -> float:
+def saved_by_experts(work: Workload, layer: Layer, gemms: LinearGemms, is_sharded: bool) -> float:
     """For the backward pass, in bytes."""
     assert layer.stack
     (width, gate_up), (inner, _) = layer.stack.projections
     rows, trains, eager = _rows(work, layer), work.trains(layer), not work.options.compile
-    if not any(products):
+    if not any(gemms):
         return 2 * rows * (gate_up + width + (width + inner) * trains + inner * eager)
-    for_grad_weight = (width + inner) * trains * (1 if products.grad_weight else 2)
-    kept = layer.weights * bool(products.grad_input and trains and not is_sharded)
+    for_grad_weight = (width + inner) * trains * (1 if gemms.grad_weight else 2)
+    kept = layer.weights * bool(gemms.grad_input and trains and not is_sharded)
     for_gate = 8 * inner * eager * layer.stack.has_own_gate
     return kept + (rows + layer.stack.experts * BAND) * (2 * gate_up + for_grad_weight + for_gate)
 
 
-def passing_in_experts(work: Workload, layer: Layer, products: Products) -> float:
+def passing_in_experts(work: Workload, layer: Layer, gemms: LinearGemms) -> float:
     """What their backward pass holds beside that: the gradients of the rows, and their casts."""
     assert layer.stack
     (width, gate_up), (inner, _) = layer.stack.projections
-    if not any(products):
+    if not any(gemms):
         return 2 * _rows(work, layer) * (width + inner + gate_up)
     recast = layer.weights * (not work.trains(layer))
     return recast + (_rows(work, layer) + layer.stack.experts * BAND) * (2 * width + 2 * inner + 2 * gate_up)

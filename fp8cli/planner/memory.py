@@ -6,8 +6,8 @@ from fp8cli.kernels.loss.cross_entropy import CHUNK_ELEMENTS
 from fp8cli.model.layers import Layer
 from fp8cli.planner.expert_cost import passing_in_experts, saved_by_experts
 from fp8cli.planner.workload import Block, Workload, sharing_cast
-from fp8cli.plans.parallel import Spread
-from fp8cli.plans.recipes import Products, why_gathered_plain
+from fp8cli.plans.parallel import ParallelConfig
+from fp8cli.plans.recipes import LinearGemms, why_gathered_plain
 
 GIB = 2**30
 MOMENT_BYTES = {"adamw": 4.0, "adamw-8bit": 2.03}
@@ -16,15 +16,15 @@ SAVED_BYTES = {True: 0.0, False: 1.0}
 # Weights' casts are kept between passes if they take no more than this share of the memory that is left.
 SHARE_FOR_CASTS = 1 / 3
 
-_SINGLE = Spread(strategy="single")
+_SINGLE = ParallelConfig(strategy="single")
 
 
-def peak_bytes(work: Workload, chosen: Mapping[str, Products], spread: Spread = _SINGLE) -> float:
+def peak_bytes(work: Workload, chosen: Mapping[str, LinearGemms], parallel_config: ParallelConfig = _SINGLE) -> float:
     """Activations are freed as the gradients appear, unless earlier micro-batches have made those already."""
     options, fused, unfused = work.options, work.fused(chosen), work.unfused(chosen)
     heads = [layer for layer in unfused if layer.kind == "head"]
     saved = sum(_block_saves(work, block) for block in fused)
-    saved += sum(_layer_saves(work, x, chosen[x.name], spread.is_sharded) for x in unfused if x.kind != "head")
+    saved += sum(_layer_saves(work, x, chosen[x.name], parallel_config.is_sharded) for x in unfused if x.kind != "head")
     stream = 2 * work.tokens * work.width
     # What one block's backward pass holds beside its saved tensors.
     passing = max((_block_passing(work, block) for block in fused), default=saved / work.depth)
@@ -36,8 +36,8 @@ def peak_bytes(work: Workload, chosen: Mapping[str, Products], spread: Spread = 
     gradients = 2 * work.trained
     head_gradient = sum(2 * layer.weights * work.trains(layer) for layer in heads)
     in_head = 3 * stream + sum(_head_holds(work, layer, chosen[layer.name]) for layer in heads)
-    if spread.is_sharded:
-        return _sharded_peak(work, chosen, spread, saved + in_head, saved + head_gradient + passing)
+    if parallel_config.is_sharded:
+        return _sharded_peak(work, chosen, parallel_config, saved + in_head, saved + head_gradient + passing)
     at_the_turn = saved + max(in_head, head_gradient + passing)
     # The embedding's gradient comes last, as a whole matrix to add to any that is there.
     is_added = work.is_tied or work.micro_batches > 1
@@ -46,26 +46,26 @@ def peak_bytes(work: Workload, chosen: Mapping[str, Products], spread: Spread = 
     )
     if work.micro_batches > 1:
         at_the_turn += gradients
-    buckets = gradients * (spread.strategy == "ddp")
+    buckets = gradients * (parallel_config.strategy == "ddp")
     return state_bytes(work, chosen) + buckets + max(at_the_turn, at_the_end + stream)
 
 
-def gathered_bytes(work: Workload, chosen: Mapping[str, Products], spread: Spread) -> list[int]:
+def gathered_bytes(work: Workload, chosen: Mapping[str, LinearGemms], parallel_config: ParallelConfig) -> list[int]:
     """Of each unit's all-gather."""
 
     def spared(layer: Layer) -> int:
-        return layer.weights * (spread.float8_all_gather and not why_gathered_plain(chosen[layer.name]))
+        return layer.weights * (parallel_config.float8_all_gather and not why_gathered_plain(chosen[layer.name]))
 
     return [2 * unit.parameters - sum(map(spared, unit.layers)) for unit in work.units]
 
 
 def _sharded_peak(
-    work: Workload, chosen: Mapping[str, Products], spread: Spread, in_head: float, in_block: float
+    work: Workload, chosen: Mapping[str, LinearGemms], parallel_config: ParallelConfig, in_head: float, in_block: float
 ) -> float:
     """The root is gathered throughout. `in_head` and `in_block` are what the passes hold there, weights aside."""
     *blocks, root = (2 * unit.parameters for unit in work.units)
-    block, sent = max(blocks, default=0), max(gathered_bytes(work, chosen, spread)[:-1], default=0)
-    trains, share = not work.options.lora, 0 if spread.cpu_offload else 1 / spread.shards
+    block, sent = max(blocks, default=0), max(gathered_bytes(work, chosen, parallel_config)[:-1], default=0)
+    trains, share = not work.options.lora, 0 if parallel_config.cpu_offload else 1 / parallel_config.shards
     # A block, what it arrived as, and the next one arriving; its gradient, and two buffers of gradients on their way.
     in_flight = block + sent * (1 + (sent < block)) + 3 * block * trains
     gradients = 2 * work.trained * share
@@ -74,30 +74,32 @@ def _sharded_peak(
     return state_bytes(work, chosen) * share + root + max(at_the_turn, at_the_end)
 
 
-def kept_bytes(work: Workload, chosen: Mapping[str, Products], card_gb: float, spread: Spread = _SINGLE) -> float:
+def cast_cache_bytes(
+    work: Workload, chosen: Mapping[str, LinearGemms], card_gb: float, parallel_config: ParallelConfig = _SINGLE
+) -> float:
     """Of the weights' casts that `fp8 train` keeps between passes, if it does."""
-    if work.options.saves_memory or spread.is_sharded or not (work.options.lora or work.micro_batches > 1):
+    if work.options.saves_memory or parallel_config.is_sharded or not (work.options.lora or work.micro_batches > 1):
         return 0.0
     eager = [x for x in work.unfused(chosen) if x.kind == "head" or not (work.options.compile or x.stack)]
     size = sum(2 * block.weights for block in work.fused(chosen))
     size += sum(layer.weights * sum(map(bool, chosen[layer.name][:2])) for layer in eager)
-    return size if size <= SHARE_FOR_CASTS * (card_gb * GIB - peak_bytes(work, chosen, spread)) else 0.0
+    return size if size <= SHARE_FOR_CASTS * (card_gb * GIB - peak_bytes(work, chosen, parallel_config)) else 0.0
 
 
-def can_be_replayed(work: Workload, chosen: Mapping[str, Products], card_gb: float) -> bool:
+def can_be_captured(work: Workload, chosen: Mapping[str, LinearGemms], card_gb: float) -> bool:
     """Whether `fp8 train` will record its step as a CUDA graph. That takes room for a second step's tensors.
 
     All blocks must be like Llama's, which do the same work on every call.
     """
     options = work.options
-    if not (work.can_replay and options.compile) or options.activation_checkpointing or len(work.blocks) != work.depth:
+    if not (work.can_capture and options.compile) or options.activation_checkpointing or len(work.blocks) != work.depth:
         return False
     peak = peak_bytes(work, chosen)
     passing = peak - state_bytes(work, chosen)
-    return peak + kept_bytes(work, chosen, card_gb) + passing <= card_gb * GIB
+    return peak + cast_cache_bytes(work, chosen, card_gb) + passing <= card_gb * GIB
 
 
-def state_bytes(work: Workload, chosen: Mapping[str, Products]) -> float:
+def state_bytes(work: Workload, chosen: Mapping[str, LinearGemms]) -> float:
     """Weights, adapters and moments."""
     stored = sum(layer.weights for layer in work.layers if work.is_stored(layer, chosen[layer.name]))
     for_each_trained = MOMENT_BYTES[work.options.optimizer] + 2 * bool(work.options.lora)
@@ -117,23 +119,23 @@ def _block_passing(work: Workload, block: Block) -> float:
     return work.tokens * (inner_bytes * block.inner + 4 * block.width)
 
 
-def _layer_saves(work: Workload, layer: Layer, products: Products, is_sharded: bool) -> float:
+def _layer_saves(work: Workload, layer: Layer, gemms: LinearGemms, is_sharded: bool) -> float:
     if layer.stack:
-        return saved_by_experts(work, layer, products, is_sharded)
+        return saved_by_experts(work, layer, gemms, is_sharded)
     (inputs, outputs), compiled = work.elements(layer), work.options.compile
     saved = 2 * outputs + (inputs + outputs) * SAVED_BYTES[compiled]
-    if products.grad_input and not (is_sharded or work.is_stored(layer, products)):
+    if gemms.grad_input and not (is_sharded or work.is_stored(layer, gemms)):
         saved += layer.weights
-    if products.grad_weight and work.trains(layer):
-        return saved + inputs / sharing_cast(layer, products, compiled)
+    if gemms.grad_weight and work.trains(layer):
+        return saved + inputs / sharing_cast(layer, gemms, compiled)
     return saved + 2 * inputs / layer.sharing_input
 
 
-def _head_holds(work: Workload, layer: Layer, products: Products) -> float:
+def _head_holds(work: Workload, layer: Layer, gemms: LinearGemms) -> float:
     """The logits' gradient, and beside it a chunk of logits, the weight's casts or its gradient."""
     logits, trains = work.elements(layer)[1], work.trains(layer)
     chunk = 2 * min(logits, CHUNK_ELEMENTS)
-    if not products.grad_input:
+    if not gemms.grad_input:
         return 2 * logits + max(chunk, 2 * layer.weights * trains)
-    forward = logits * (1 + trains) + (chunk + 2 * layer.weights if products.forward else max(chunk, layer.weights))
+    forward = logits * (1 + trains) + (chunk + 2 * layer.weights if gemms.forward else max(chunk, layer.weights))
     return max(forward, (logits + 2 * layer.weights) * trains)

@@ -13,7 +13,7 @@ from fp8cli.hardware.target import Target, resolve_target
 from fp8cli.model.layers import BLOCK_KINDS, Hints, find_layers
 from fp8cli.planner.choose import choose, with_grouping
 from fp8cli.planner.cost import CostModel
-from fp8cli.planner.runnable import failure, require_runnable, settle_recipe
+from fp8cli.planner.runnable import failure, require_runnable, resolve_recipe
 from fp8cli.planner.saved import SavedPlan, fit_to_model, read_plan
 from fp8cli.planner.workload import Batching
 from fp8cli.plans.options import MEMORY_OPTIONS, PlanOptions
@@ -27,7 +27,7 @@ Purpose = Literal["inspect", "convert", "train", "run", "check"]
 
 
 @dataclass(frozen=True)
-class Request:
+class PlanRequest:
     """The options once settled. It needs no model, so that mistakes show before anything is loaded."""
 
     options: PlanOptions
@@ -38,7 +38,9 @@ class Request:
     is_own_loop: bool = False  # the caller's, through the Python API
 
 
-def settle(given: Mapping[str, Any], purpose: Purpose, folder: str | None = None, is_resumed: bool = False) -> Request:
+def resolve_request(
+    given: Mapping[str, Any], purpose: Purpose, folder: str | None = None, is_resumed: bool = False
+) -> PlanRequest:
     """`given` holds the planning options that the user named, `plan` and `emulate` among them.
 
     A run that is resumed keeps its recipe, even one that `auto` chose and that fails here.
@@ -61,20 +63,24 @@ def settle(given: Mapping[str, Any], purpose: Purpose, folder: str | None = None
     elif saved and not isinstance(source, Plan):
         log.info("Using the plan in %s.", saved.source)
     if saved:
-        return Request(options, target, purpose, make_recipe(saved.recipe, target.arch), saved)
+        return PlanRequest(options, target, purpose, make_recipe(saved.recipe, target.arch), saved)
     may_use_bf16 = purpose in ("inspect", "convert", "train") and options.layers == "auto"
-    return Request(options, target, purpose, settle_recipe(options.recipe, target, may_use_bf16), None)
+    return PlanRequest(options, target, purpose, resolve_recipe(options.recipe, target, may_use_bf16), None)
 
 
 def make_plan(
-    model: nn.Module, request: Request, hints: Hints | None = None, batching: Batching | None = None, **workload: Any
+    model: nn.Module,
+    request: PlanRequest,
+    hints: Hints | None = None,
+    batching: Batching | None = None,
+    **workload: Any,
 ) -> Plan:
     """`workload` overrides the options' own, for a caller that knows what it is about to run."""
     options, target = replace(request.options, **workload), request.target
     layers = find_layers(model, hints)
     timed = not target.emulated or (options.arch != "auto" and request.purpose in ("inspect", "convert"))
     if request.is_own_loop and timed:
-        batching = Batching(can_replay=False)
+        batching = Batching(can_capture=False)
     cost = CostModel(model, layers, target, options, request.purpose == "run", batching)
     if request.saved:
         chosen = fit_to_model(request.saved, layers)
@@ -125,7 +131,7 @@ def _require_memory_options(plan: Plan) -> None:
         if not options.lora:
             raise UsageError("--lora-base fp8 is for a frozen base. Add --lora RANK.")
         stored = [x.products for x in plan.float8_layers if x.kind in BLOCK_KINDS and x.products.forward]
-        ways = {(x.scaling, x.dtypes[1]) for products in stored for x in products[:2] if x}
+        ways = {(x.scaling, x.dtypes[1]) for gemms in stored for x in gemms[:2] if x}
         if len({dtype for _, dtype in ways}) != 1 or {scaling for scaling, _ in ways} - {"tensorwise", "rowwise"}:
             raise UsageError("--lora-base fp8 needs layers that are scaled tensorwise or rowwise. Use --recipe auto.")
 

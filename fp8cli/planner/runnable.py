@@ -8,30 +8,30 @@ from fp8cli.errors import Fp8Error
 from fp8cli.float8.probe import probe, probe_experts
 from fp8cli.hardware.target import Target
 from fp8cli.plans.plan import LayerPlan
-from fp8cli.plans.recipes import BF16, Products, Recipe, auto_order, make_recipe, recipes_of
+from fp8cli.plans.recipes import BF16, LinearGemms, Recipe, auto_order, make_recipe, recipes_of
 
 log = logging.getLogger(__name__)
 
 
-def failure(products: Products, target: Target, of_experts: bool = False) -> str | None:
+def failure(gemms: LinearGemms, target: Target, of_experts: bool = False) -> str | None:
     """What the probe has against these products. Emulation has no GPU to doubt."""
-    if target.emulated or not any(products):
+    if target.emulated or not any(gemms):
         return None
-    if of_experts and runs_grouped(products, target):
+    if of_experts and runs_grouped(gemms, target):
         return None
-    result = probe_experts(products, target, is_grouped=False) if of_experts else probe(products, target)
+    result = probe_experts(gemms, target, is_grouped=False) if of_experts else probe(gemms, target)
     if result.status == "unknown":
         _warn_untried(result.detail)
     return result.detail if result.status == "fails" else None
 
 
-def runs_grouped(products: Products, target: Target) -> bool:
+def runs_grouped(gemms: LinearGemms, target: Target) -> bool:
     """Whether experts get the grouped product. Some builds of torch lack it."""
-    if not products.can_be_grouped(target.arch):
+    if not gemms.can_be_grouped(target.arch):
         return False
-    if target.emulated or not any(products):
+    if target.emulated or not any(gemms):
         return True
-    result = probe_experts(products, target, is_grouped=True)
+    result = probe_experts(gemms, target, is_grouped=True)
     if result.status == "fails":
         _warn_looped(result.detail)
     return result.status != "fails"
@@ -41,7 +41,7 @@ def runnable_recipes(target: Target) -> list[str]:
     return [name for name in recipes_of(target.arch) if not failure(make_recipe(name, target.arch).layer, target)]
 
 
-def settle_recipe(name: str, target: Target, may_use_bf16: bool) -> Recipe:
+def resolve_recipe(name: str, target: Target, may_use_bf16: bool) -> Recipe:
     arch = target.arch
     if name == "bf16":
         return BF16
@@ -67,8 +67,8 @@ def settle_recipe(name: str, target: Target, may_use_bf16: bool) -> Recipe:
 
 def require_runnable(layers: Iterable[LayerPlan], target: Target, source: str) -> None:
     """For a saved plan, whose products may be those of no recipe."""
-    for (products, of_experts), name in {(x.products, x.kind == "experts"): x.name for x in layers}.items():
-        if cause := failure(products, target, of_experts):
+    for (gemms, of_experts), name in {(x.products, x.kind == "experts"): x.name for x in layers}.items():
+        if cause := failure(gemms, target, of_experts):
             raise Fp8Error(f"In {source}: the products of {name} fail on {_where(target)}: {cause}. {_remedy(target)}")
 
 

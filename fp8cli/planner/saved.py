@@ -7,13 +7,13 @@ from typing import Any
 
 from fp8cli.errors import UsageError, suggest
 from fp8cli.hardware.archs import Arch, arch_named
-from fp8cli.hardware.scalings import SCALINGS, expert_scalings, product_fault
+from fp8cli.hardware.scalings import SCALINGS, expert_scalings, gemm_error
 from fp8cli.limits import LARGEST_PLAN
 from fp8cli.model.layers import Layer
 from fp8cli.planner.choose import converted, layer_plan, skipped
 from fp8cli.plans.options import PlanOptions
 from fp8cli.plans.plan import SCHEMA, LayerPlan, Plan
-from fp8cli.plans.recipes import RECIPES, Product, Products, make_product, make_recipe, recipes_of
+from fp8cli.plans.recipes import RECIPES, GemmConfig, LinearGemms, make_gemm, make_recipe, recipes_of
 from fp8cli.settings import brief, field_names, read_settings
 from fp8cli.yaml_files import read_mapping
 
@@ -86,42 +86,42 @@ def _fit_entry(entry: dict[str, Any], layer: Layer, saved: SavedPlan) -> LayerPl
     arch, action = arch_named(saved.arch), entry["action"]
     if action not in _ACTIONS:
         raise UsageError(f"has the action {brief(action)}. {suggest(action, _ACTIONS)}")
-    products, recipe = _read_products(entry.get("products") or {}, arch), make_recipe(saved.recipe, arch)
+    gemms, recipe = _read_gemms(entry.get("products") or {}, arch), make_recipe(saved.recipe, arch)
     if action == "skip":
-        edited = any(products) or "reason" not in entry
+        edited = any(gemms) or "reason" not in entry
         return skipped(layer, "skipped in the saved plan" if edited else str(entry["reason"]), arch, recipe)
     if layer.obstacle:
         raise UsageError(f"cannot be converted ({layer.obstacle}). Set its action to skip.")
     if saved.recipe == "bf16" or arch.dtypes is None:
         raise UsageError("is converted, but the plan's recipe is bf16. Plan afresh with --recipe tensorwise.")
-    ways, allowed = {x for x in products if x}, [make_product(arch, name) for name in expert_scalings(arch)]
+    ways, allowed = {x for x in gemms if x}, [make_gemm(arch, name) for name in expert_scalings(arch)]
     if layer.stack and (len(ways) > 1 or not ways.issubset(allowed)):
         raise UsageError(
             f"is stacked experts, whose float8 products must be alike: {' or '.join(expert_scalings(arch))}, "
             f"with both dtypes {arch.dtypes[0]}. Change them, or set them to null."
         )
-    if any(products):
-        return converted(layer, products, arch, recipe)
-    products = recipe.products(layer.kind, saved.options.head)
-    return layer_plan(layer, products, "turned on in the saved plan", products.multiple(arch))
+    if any(gemms):
+        return converted(layer, gemms, arch, recipe)
+    gemms = recipe.gemms(layer.kind, saved.options.head)
+    return layer_plan(layer, gemms, "turned on in the saved plan", gemms.multiple(arch))
 
 
-def _read_products(written: Any, arch: Arch) -> Products:
-    _check_keys(written, (), Products._fields, "'products'")
-    products = {}
-    for name, product in written.items():
-        if product is None:
+def _read_gemms(written: Any, arch: Arch) -> LinearGemms:
+    _check_keys(written, (), LinearGemms._fields, "'products'")
+    gemms = {}
+    for name, gemm in written.items():
+        if gemm is None:
             continue
-        _check_keys(product, Product._fields, (), f"'{name}'")
-        scaling, dtypes = product["scaling"], product["dtypes"]
+        _check_keys(gemm, GemmConfig._fields, (), f"'{name}'")
+        scaling, dtypes = gemm["scaling"], gemm["dtypes"]
         if scaling not in SCALINGS:
             raise UsageError(f"has {name} scaled {brief(scaling)}. {suggest(scaling, SCALINGS)}")
         if not isinstance(dtypes, list) or len(dtypes) != 2:
             raise UsageError(f"needs a list of two dtypes for {name}.")
-        if fault := product_fault(arch, scaling, *dtypes):
+        if fault := gemm_error(arch, scaling, *dtypes):
             raise UsageError(f"cannot run {name}: {fault}. Change it, or plan afresh with --arch.")
-        products[name] = Product(scaling, (dtypes[0], dtypes[1]))
-    return Products(**products)
+        gemms[name] = GemmConfig(scaling, (dtypes[0], dtypes[1]))
+    return LinearGemms(**gemms)
 
 
 def _check_keys(mapping: Any, required: Sequence[str], optional: Sequence[str], where: str) -> None:

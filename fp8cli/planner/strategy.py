@@ -5,27 +5,29 @@ from collections.abc import Mapping
 from fp8cli.errors import UsageError
 from fp8cli.planner.memory import GIB, gathered_bytes, peak_bytes, state_bytes
 from fp8cli.planner.workload import Workload
-from fp8cli.plans.parallel import Footprint, Spread
-from fp8cli.plans.recipes import Products
+from fp8cli.plans.parallel import Footprint, ParallelConfig
+from fp8cli.plans.recipes import LinearGemms
 
 USABLE_SHARE = 0.9  # of a card's memory; the rest is for the allocator's slack and the collectives' buffers
 MOST_GPUS = 2**14
 
 
-def footprint(work: Workload, chosen: Mapping[str, Products], card_gb: float) -> Footprint:
+def footprint(work: Workload, chosen: Mapping[str, LinearGemms], card_gb: float) -> Footprint:
     usable = USABLE_SHARE * card_gb * GIB
-    spread, reason = _settled(work, chosen, usable)
-    if spread.is_sharded and work.options.lora_base == "fp8":
+    parallel_config, reason = _settled(work, chosen, usable)
+    if parallel_config.is_sharded and work.options.lora_base == "fp8":
         raise UsageError(
             f"--lora-base fp8 cannot be sharded, and this run would be ({reason}). Leave it out, or use --strategy ddp."
         )
-    host = (state_bytes(work, chosen) + 2 * work.trained) / spread.shards * spread.cpu_offload
-    traffic = _traffic_bytes(work, chosen, spread)
-    return Footprint(spread, reason, round(host / GIB, 2), round(traffic / GIB, 2), _fewest(work, chosen, usable))
+    host = (state_bytes(work, chosen) + 2 * work.trained) / parallel_config.shards * parallel_config.cpu_offload
+    traffic = _traffic_bytes(work, chosen, parallel_config)
+    return Footprint(
+        parallel_config, reason, round(host / GIB, 2), round(traffic / GIB, 2), _fewest(work, chosen, usable)
+    )
 
 
-def _settled(work: Workload, chosen: Mapping[str, Products], usable: float) -> tuple[Spread, str]:
-    asked = work.spread
+def _settled(work: Workload, chosen: Mapping[str, LinearGemms], usable: float) -> tuple[ParallelConfig, str]:
+    asked = work.parallel_config
     if asked.is_single:
         return asked._replace(strategy="single"), "there is one process"
     if asked.strategy != "auto":
@@ -38,11 +40,13 @@ def _settled(work: Workload, chosen: Mapping[str, Products], usable: float) -> t
     return (replicated if needed <= usable else asked._replace(strategy="fsdp")), figures
 
 
-def _fewest(work: Workload, chosen: Mapping[str, Products], usable: float) -> int | None:
+def _fewest(work: Workload, chosen: Mapping[str, LinearGemms], usable: float) -> int | None:
     def fits(count: int) -> bool:
-        is_sharded = count > 1 or work.spread.cpu_offload
-        spread = work.spread._replace(processes=count, machines=1, strategy="fsdp" if is_sharded else "single")
-        return peak_bytes(work, chosen, spread) <= usable
+        is_sharded = count > 1 or work.parallel_config.cpu_offload
+        parallel_config = work.parallel_config._replace(
+            processes=count, machines=1, strategy="fsdp" if is_sharded else "single"
+        )
+        return peak_bytes(work, chosen, parallel_config) <= usable
 
     if fits(1):
         return 1
@@ -55,12 +59,12 @@ def _fewest(work: Workload, chosen: Mapping[str, Products], usable: float) -> in
     return enough
 
 
-def _traffic_bytes(work: Workload, chosen: Mapping[str, Products], spread: Spread) -> float:
+def _traffic_bytes(work: Workload, chosen: Mapping[str, LinearGemms], parallel_config: ParallelConfig) -> float:
     """Over a ring of n, a gather or a scatter sends (n - 1) / n of a tensor, and an all-reduce twice that."""
     gradients = 2 * work.trained
-    between_replicas = 2 * (1 - 1 / spread.replicas) * gradients / spread.shards
-    if spread.shards == 1:
+    between_replicas = 2 * (1 - 1 / parallel_config.replicas) * gradients / parallel_config.shards
+    if parallel_config.shards == 1:
         return between_replicas
-    *blocks, root = gathered_bytes(work, chosen, spread)
+    *blocks, root = gathered_bytes(work, chosen, parallel_config)
     each_pass = 2 * sum(blocks) + root + gradients  # the root stays gathered for the backward pass
-    return between_replicas + work.micro_batches * (1 - 1 / spread.shards) * each_pass
+    return between_replicas + work.micro_batches * (1 - 1 / parallel_config.shards) * each_pass

@@ -7,15 +7,15 @@ from torch import nn
 
 from fp8cli.fusion.fuse import fusable_blocks
 from fp8cli.hardware.archs import Arch
-from fp8cli.model.blocks import tied_parameters, units_of
+from fp8cli.model.blocks import fsdp_units, tied_parameters
 from fp8cli.model.dimensions import config_value, default_sequence
 from fp8cli.model.layers import BLOCK_KINDS, Layer
 from fp8cli.model.names import without_wrappers
 from fp8cli.plans.options import PlanOptions
-from fp8cli.plans.parallel import Spread
-from fp8cli.plans.recipes import Products, fused_products
+from fp8cli.plans.parallel import ParallelConfig
+from fp8cli.plans.recipes import LinearGemms, fused_gemms
 
-BF16 = Products()
+BF16 = LinearGemms()
 
 
 class Batching(NamedTuple):
@@ -23,8 +23,8 @@ class Batching(NamedTuple):
 
     seq_len: int | None = None
     micro_batches: int = 1
-    can_replay: bool = True  # only `fp8 train` does
-    spread: Spread = Spread()
+    can_capture: bool = True  # only `fp8 train` does
+    parallel_config: ParallelConfig = ParallelConfig()
 
 
 class Unit(NamedTuple):
@@ -57,7 +57,7 @@ class Block(NamedTuple):
         return self.layers[6].in_features
 
     @property
-    def products(self) -> list[tuple[int, int]]:
+    def gemms(self) -> list[tuple[int, int]]:
         """The in and out features of each."""
         width = self.width
         return [(width, self.qkv), (self.attended, width), (width, 2 * self.inner), (self.inner, width)]
@@ -73,8 +73,8 @@ class Workload:
     ) -> None:
         self.layers, self.options, self.tokens = layers, options, options.tokens
         self.seq_len = min(self.tokens, batching.seq_len or default_sequence(model))
-        self.micro_batches, self.spread = batching.micro_batches, batching.spread
-        self.can_replay = batching.can_replay and self.spread.is_single
+        self.micro_batches, self.parallel_config = batching.micro_batches, batching.parallel_config
+        self.can_capture = batching.can_capture and self.parallel_config.is_single
         self.units = _units(model, layers)
         self.parameters = sum(p.numel() for p in model.parameters())
         if options.lora:
@@ -87,8 +87,8 @@ class Workload:
         heads = config_value(model, "num_attention_heads") or 0
         self.head_size = config_value(model, "head_dim") or self.width // max(heads, 1)
         self.attended = heads * self.head_size
-        self.fused_products = fused_products(arch)
-        self.blocks = [] if options.fuse is False or not self.fused_products else _blocks(model, layers)
+        self.fused_gemms = fused_gemms(arch)
+        self.blocks = [] if options.fuse is False or not self.fused_gemms else _blocks(model, layers)
 
     def trains(self, layer: Layer) -> bool:
         return layer.trainable and not self.options.lora
@@ -101,21 +101,21 @@ class Workload:
         rows = self.tokens * layer.token_share * layer.weights / max(layer.in_features * layer.out_features, 1)
         return rows * layer.in_features, rows * layer.out_features
 
-    def fused(self, chosen: Mapping[str, Products]) -> list[Block]:
+    def fused(self, chosen: Mapping[str, LinearGemms]) -> list[Block]:
         ways = ({chosen[layer.name] for layer in block.layers} for block in self.blocks)
-        return [x for x, way in zip(self.blocks, ways, strict=True) if len(way) == 1 and way <= self.fused_products]
+        return [x for x, way in zip(self.blocks, ways, strict=True) if len(way) == 1 and way <= self.fused_gemms]
 
-    def unfused(self, chosen: Mapping[str, Products]) -> list[Layer]:
+    def unfused(self, chosen: Mapping[str, LinearGemms]) -> list[Layer]:
         inside = {layer.name for block in self.fused(chosen) for layer in block.layers}
         return [layer for layer in self.layers if layer.name not in inside]
 
-    def is_stored(self, layer: Layer, products: Products) -> bool:
-        return self.options.lora_base == "fp8" and layer.kind in BLOCK_KINDS and products.forward is not None
+    def is_stored(self, layer: Layer, gemms: LinearGemms) -> bool:
+        return self.options.lora_base == "fp8" and layer.kind in BLOCK_KINDS and gemms.forward is not None
 
 
-def sharing_cast(layer: Layer, products: Products, compiled: bool) -> int:
+def sharing_cast(layer: Layer, gemms: LinearGemms, compiled: bool) -> int:
     """Compiled, siblings share one cast of their input, unless each goes by a history of its own."""
-    is_delayed = any(product and product.scaling == "delayed" for product in products)
+    is_delayed = any(gemm and gemm.scaling == "delayed" for gemm in gemms)
     return layer.sharing_input if compiled and not is_delayed else 1
 
 
@@ -129,7 +129,7 @@ def _units(model: nn.Module, layers: Sequence[Layer]) -> list[Unit]:
     }
     units = [
         Unit(sum(p.numel() for p in unit.parameters()), tuple(left.pop(x) for x in unit.modules() if x in left))
-        for unit in units_of(model)
+        for unit in fsdp_units(model)
     ]
     outside = sum(p.numel() for p in model.parameters()) - sum(unit.parameters for unit in units)
     return [*units, Unit(outside, tuple(left.values()))]

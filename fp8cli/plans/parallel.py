@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 Strategy = Literal["auto", "ddp", "fsdp", "hsdp"]
 
 
-class Spread(NamedTuple):
+class ParallelConfig(NamedTuple):
     processes: int = 1
     strategy: str = "auto"  # once settled: single, ddp, fsdp or hsdp
     machines: int = 1
@@ -33,20 +33,22 @@ class Spread(NamedTuple):
 class Footprint(NamedTuple):
     """A settled spread, and what it costs each GPU."""
 
-    spread: Spread = Spread(strategy="single")
+    parallel_config: ParallelConfig = ParallelConfig(strategy="single")
     reason: str = ""
     host_gib: float = 0.0  # offloaded
     traffic_gib: float = 0.0  # sent in a step
     fewest_gpus: int | None = 1  # None if no number is enough
 
     def to_dict(self) -> dict[str, Any]:
-        facts = {name: getattr(self.spread, name) for name in ("processes", "strategy", "shards")}
+        facts = {name: getattr(self.parallel_config, name) for name in ("processes", "strategy", "shards")}
         costs = {"host_memory_gib": self.host_gib, "traffic_gib": self.traffic_gib, "fewest_gpus": self.fewest_gpus}
         return facts | {"strategy_reason": self.reason} | costs
 
     def __str__(self) -> str:
-        spread = self.spread
-        how = {"single": "No strategy", "ddp": "DDP"}.get(spread.strategy, "FSDP2")
-        how += f" on {spread.processes} process{'es' * (spread.processes > 1)}"
-        how += f", as {spread.replicas} replicas of {spread.shards} shards" * (spread.strategy == "hsdp")
-        return f"{how}{', offloaded to the CPU' * spread.cpu_offload}: {self.reason}"
+        parallel_config = self.parallel_config
+        how = {"single": "No strategy", "ddp": "DDP"}.get(parallel_config.strategy, "FSDP2")
+        how += f" on {parallel_config.processes} process{'es' * (parallel_config.processes > 1)}"
+        how += f", as {parallel_config.replicas} replicas of {parallel_config.shards} shards" * (
+            parallel_config.strategy == "hsdp"
+        )
+        return f"{how}{', offloaded to the CPU' * parallel_config.cpu_offload}: {self.reason}"

@@ -10,7 +10,7 @@ import yaml
 from fp8cli.hardware.archs import arch_named
 from fp8cli.plans.options import PlanOptions
 from fp8cli.plans.parallel import Footprint
-from fp8cli.plans.recipes import Products, make_recipe
+from fp8cli.plans.recipes import LinearGemms, make_recipe
 from fp8cli.settings import to_plain
 
 SCHEMA = 1
@@ -34,14 +34,14 @@ class LayerPlan:
     fits: bool
     action: str  # convert, pad or skip
     reason: str
-    products: Products
+    products: LinearGemms  # The field and its key in a saved plan are public, and keep this name.
 
     def to_dict(self) -> dict[str, Any]:
-        products = {
-            name: product and {"scaling": product.scaling, "dtypes": list(product.dtypes)}
-            for name, product in self.products._asdict().items()
+        gemms = {
+            name: gemm and {"scaling": gemm.scaling, "dtypes": list(gemm.dtypes)}
+            for name, gemm in self.products._asdict().items()
         }
-        return {**to_plain(self), "products": products}
+        return {**to_plain(self), "products": gemms}
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,8 @@ class Prediction:
     bf16_memory_gib: float
     fused_blocks: int = 0
     # What `fp8 train` spends spare memory on.
-    keeps_casts: bool = False
-    is_replayed: bool = False
+    caches_casts: bool = False
+    uses_cuda_graph: bool = False
     waits_for_host: bool = False  # unless it is replayed
     footprint: Footprint = field(default_factory=Footprint)
 
@@ -89,8 +89,8 @@ class Plan:
 
     @property
     def dtypes(self) -> dict[str, str]:
-        products = make_recipe(self.recipe, arch_named(self.arch)).layer
-        forward, gradient = (product.dtypes[0] if product else "bfloat16" for product in products[:2])
+        gemms = make_recipe(self.recipe, arch_named(self.arch)).layer
+        forward, gradient = (gemm.dtypes[0] if gemm else "bfloat16" for gemm in gemms[:2])
         return {"forward": forward, "gradient": gradient}
 
     @property

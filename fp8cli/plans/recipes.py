@@ -18,40 +18,40 @@ RECIPES: dict[str, tuple[str, str, str | None]] = {
 FUSED_RECIPES = ("tensorwise", "rowwise-forward")
 
 
-class Product(NamedTuple):
+class GemmConfig(NamedTuple):
     scaling: str
     dtypes: tuple[str, str]  # of the first operand (input, or output gradient) and the second
 
 
-class Products(NamedTuple):
+class LinearGemms(NamedTuple):
     """How the three products of a linear run. None is bf16."""
 
-    forward: Product | None = None  # input x weight
-    grad_input: Product | None = None  # output gradient x weight
-    grad_weight: Product | None = None  # output gradient x input
+    forward: GemmConfig | None = None  # input x weight
+    grad_input: GemmConfig | None = None  # output gradient x weight
+    grad_weight: GemmConfig | None = None  # output gradient x input
 
     def multiple(self, arch: Arch) -> int:
         """What the layer's sizes are padded to."""
-        return max((multiple_of(arch, product.scaling) for product in self if product), default=MULTIPLE)
+        return max((multiple_of(arch, gemm.scaling) for gemm in self if gemm), default=MULTIPLE)
 
     def can_be_grouped(self, arch: Arch) -> bool:
-        return {product.scaling for product in self if product} <= {arch.grouped_scaling} and bool(arch.grouped_scaling)
+        return {gemm.scaling for gemm in self if gemm} <= {arch.grouped_scaling} and bool(arch.grouped_scaling)
 
 
 class Recipe(NamedTuple):
     name: str
-    layer: Products
-    head: Products
-    experts: Products
+    layer: LinearGemms
+    head: LinearGemms
+    experts: LinearGemms
 
-    def products(self, kind: str, head_option: str) -> Products:
+    def gemms(self, kind: str, head_option: str) -> LinearGemms:
         """Nearly all of float8's error arises in the forward pass, and the head is where it costs most."""
         if kind != "head":
             return self.experts if kind == "experts" else self.layer
         return self.head if head_option == "fp8" else self.head._replace(forward=None)
 
 
-BF16 = Recipe("bf16", Products(), Products(), Products())
+BF16 = Recipe("bf16", LinearGemms(), LinearGemms(), LinearGemms())
 
 
 def recipes_of(arch: Arch) -> list[str]:
@@ -64,14 +64,14 @@ def auto_order(arch: Arch) -> list[str]:
     return [name for name in (*measured, "tensorwise", "rowwise", "mxfp8", "blockwise") if name in recipes_of(arch)]
 
 
-def make_product(arch: Arch, scaling: str, is_backward: bool = False) -> Product:
+def make_gemm(arch: Arch, scaling: str, is_backward: bool = False) -> GemmConfig:
     """Under one scale, a gradient needs e5m2's range. Finer scales leave room for e4m3's extra bit."""
     assert arch.dtypes
     e4m3, e5m2 = arch.dtypes
-    return Product(scaling, (e5m2 if is_backward and scaling in ("tensorwise", "delayed") else e4m3, e4m3))
+    return GemmConfig(scaling, (e5m2 if is_backward and scaling in ("tensorwise", "delayed") else e4m3, e4m3))
 
 
-def fused_products(arch: Arch) -> set[Products]:
+def fused_gemms(arch: Arch) -> set[LinearGemms]:
     """A block is fused if all its layers have the same one of these. The kernels do not run on Intel's cards."""
     if arch.name == "xpu":
         return set()
@@ -83,23 +83,23 @@ def make_recipe(name: str, arch: Arch) -> Recipe:
     if name == "bf16" or arch.dtypes is None:
         return BF16
     forward, grad_input, grad_weight = RECIPES[name]
-    layer = Products(
-        make_product(arch, forward),
-        make_product(arch, grad_input, is_backward=True),
-        make_product(arch, grad_weight, is_backward=True) if grad_weight else None,
+    layer = LinearGemms(
+        make_gemm(arch, forward),
+        make_gemm(arch, grad_input, is_backward=True),
+        make_gemm(arch, grad_weight, is_backward=True) if grad_weight else None,
     )
-    wide = make_product(arch, "tensorwise", is_backward=True)
+    wide = make_gemm(arch, "tensorwise", is_backward=True)
     # Rowwise scales ruin some heads, such as GPT-2's, and this recipe is what `auto` takes.
-    head_forward = make_product(arch, "tensorwise") if name == "rowwise-forward" else layer.forward
+    head_forward = make_gemm(arch, "tensorwise") if name == "rowwise-forward" else layer.forward
     # A grouped product takes one kind of scales, whatever the recipe.
-    grouped = make_product(arch, expert_scalings(arch)[0])
-    head, experts = Products(head_forward, wide, wide), Products(grouped, grouped, grouped)
+    grouped = make_gemm(arch, expert_scalings(arch)[0])
+    head, experts = LinearGemms(head_forward, wide, wide), LinearGemms(grouped, grouped, grouped)
     return Recipe(name, layer, *(x if grad_weight else x._replace(grad_weight=None) for x in (head, experts)))
 
 
-def why_gathered_plain(products: Products) -> str | None:
+def why_gathered_plain(gemms: LinearGemms) -> str | None:
     """None if a weight's float8 copies are all that its products read, under scales that are known before the step."""
-    if not (products.forward and products.grad_input):
+    if not (gemms.forward and gemms.grad_input):
         return "a product reads the weight in high precision"
-    others = sorted({products.forward.scaling, products.grad_input.scaling} - {"tensorwise", "rowwise"})
+    others = sorted({gemms.forward.scaling, gemms.grad_input.scaling} - {"tensorwise", "rowwise"})
     return f"{others[0]} scales are made from the gathered weight" if others else None

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from fp8cli.errors import UsageError, suggest
 from fp8cli.limits import MOST_MICRO_BATCH_TOKENS, MOST_PROCESSES_A_MACHINE
 from fp8cli.plans.options import WORKLOAD, LoraBase, Optimizer, PlanOptions
-from fp8cli.plans.parallel import Spread, Strategy
+from fp8cli.plans.parallel import ParallelConfig, Strategy
 from fp8cli.settings import brief, field_names, flag, read_settings, require_at_least, require_path
 from fp8cli.yaml_files import read_mapping
 
@@ -23,7 +23,7 @@ _ALTERNATIVES = (("steps", "epochs"), ("grad_accum", "global_batch_size"))
 
 
 @dataclass(frozen=True)
-class SpreadConfig:
+class ParallelOptions:
     """How many processes there are, and what each holds; `fp8 inspect` takes these too."""
 
     processes: int = 1  # on all machines together
@@ -43,12 +43,14 @@ class SpreadConfig:
             raise UsageError("--cpu-offload needs a sharded model. Use --strategy fsdp, or --no-cpu-offload.")
 
     @property
-    def spread(self) -> Spread:
-        return Spread(self.processes, self.strategy, self.num_machines, self.cpu_offload, self.float8_all_gather)
+    def parallel_config(self) -> ParallelConfig:
+        return ParallelConfig(
+            self.processes, self.strategy, self.num_machines, self.cpu_offload, self.float8_all_gather
+        )
 
 
 @dataclass(frozen=True)
-class StepConfig(SpreadConfig):
+class StepConfig(ParallelOptions):
     """What shapes one optimizer step; `fp8 bench` takes these too."""
 
     seq_len: int | None = None  # 2048, or the model's limit

@@ -17,10 +17,10 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from fp8cli.data.corpus import Corpus, read_corpus
 from fp8cli.data.examples import Classes, Sample
-from fp8cli.data.layouts import Layouts, read_columns
+from fp8cli.data.layouts import LayoutDetector, read_columns
 from fp8cli.data.readers.text_files import read_document
 from fp8cli.data.rows import Row, Rows
-from fp8cli.data.sources import Source
+from fp8cli.data.sources import DataSource
 from fp8cli.data.store import SampleStore
 from fp8cli.data.tokenizing import Encoder
 from fp8cli.distributed.sharded import require_shardable
@@ -31,7 +31,7 @@ from fp8cli.hf.quantization import refuse_quantized
 from fp8cli.hf.tasks import AUTO_CLASSES, name_classes, own_task
 from fp8cli.hf.tokenizer import load_tokenizer
 from fp8cli.kernels.layouts import padded
-from fp8cli.planner.planner import Request
+from fp8cli.planner.planner import PlanRequest
 from fp8cli.plans.plan import Plan
 from fp8cli.training.batching.batches import Batch, Batcher, make_batch, make_padded_batch
 from fp8cli.training.batching.masking import Masker
@@ -48,11 +48,11 @@ log = logging.getLogger(__name__)
 class Job:
     config: TrainConfig  # with its task, seq_len and compile settled
     started: datetime.datetime
-    request: Request
+    request: PlanRequest
     plan: Plan
     model_config: PreTrainedConfig
     auto_class: str | None  # for a head that may be new
-    outline: PreTrainedModel  # on the meta device
+    meta_model: PreTrainedModel  # on the meta device
     tokenizer: PreTrainedTokenizerBase
     is_pad_token_new: bool  # A classifier needs one, and takes the end token if the tokenizer has none.
     corpus: Corpus
@@ -84,7 +84,7 @@ class Job:
 
 def prepare(
     config: TrainConfig,
-    request: Request,
+    request: PlanRequest,
     started: datetime.datetime,
     resources: contextlib.ExitStack,
     token_limit: float = math.inf,
@@ -95,41 +95,41 @@ def prepare(
     if config.lora:
         require_peft()
     trusted = config.trust_remote_code
-    held_out_source = Source(config.eval_data, is_held_out=True) if config.eval_data else None
-    source = Source(config.data, held_out_source)
+    held_out_source = DataSource(config.eval_data, is_held_out=True) if config.eval_data else None
+    source = DataSource(config.data, held_out_source)
     model_config = load_config(config.model, trusted)
     refuse_quantized(config.model, model_config)
 
-    outline = build_model(model_config, "meta", torch.bfloat16, trusted)
-    task, had = choose_task(outline, config, source), own_task(outline)
+    meta_model = build_model(model_config, "meta", torch.bfloat16, trusted)
+    task, had = choose_task(meta_model, config, source), own_task(meta_model)
     auto_class = AUTO_CLASSES[task] if task != had or task == "classification" else None
     if task != had:
-        outline = build_model(model_config, "meta", torch.bfloat16, trusted, auto_class)
-    seq_len = sequence_length(outline, config)
-    plan = plan_for_training(outline, request, config) if task == "causal" else None
+        meta_model = build_model(model_config, "meta", torch.bfloat16, trusted, auto_class)
+    seq_len = sequence_length(meta_model, config)
+    plan = plan_for_training(meta_model, request, config) if task == "causal" else None
     tokenizer = _tokenizer(config)
     own_pad_token = tokenizer.pad_token
     if task != "causal" and not config.seq_len:
         seq_len = int(min(seq_len, tokenizer.model_max_length))
-    vocabulary = getattr(outline.get_input_embeddings(), "num_embeddings", math.inf)
+    vocabulary = getattr(meta_model.get_input_embeddings(), "num_embeddings", math.inf)
     encoder = Encoder(task, tokenizer, seq_len, started)
     finish: Callable[[Sample, Sequence[int]], Sample] = Masker(tokenizer, vocabulary) if task == "mlm" else _unchanged
 
-    def read(source: Source) -> Corpus:
-        layouts = Layouts(task, config.layout, config.column, has_template=bool(tokenizer.chat_template))
+    def read(source: DataSource) -> Corpus:
+        layouts = LayoutDetector(task, config.layout, config.column, has_template=bool(tokenizer.chat_template))
         store = resources.enter_context(contextlib.closing(SampleStore(_scratch_folder(config.output))))
         return read_corpus(source, layouts, encoder, store, vocabulary, token_limit)
 
     corpus = read(source)
     if task == "classification":
         _settle_classes(encoder.classes, source, model_config, tokenizer, is_classifier=had == task)
-        outline = build_model(model_config, "meta", torch.bfloat16, trusted, auto_class)
+        meta_model = build_model(model_config, "meta", torch.bfloat16, trusted, auto_class)
         finish = functools.partial(_with_models_class, encoder.classes)
     held_out = read(held_out_source) if held_out_source else None
     # Rows that are not packed are only as wide as the data makes them.
-    plan = plan or plan_for_training(outline, request, config, corpus.store.longest)
-    if plan.prediction.footprint.spread.is_sharded:
-        require_shardable(outline)
+    plan = plan or plan_for_training(meta_model, request, config, corpus.store.longest)
+    if plan.prediction.footprint.parallel_config.is_sharded:
+        require_shardable(meta_model)
     settled: dict[str, Any] = {"task": task, "seq_len": seq_len, "compile": is_compiled(config, request.target)}
     return Job(
         config=replace(config, **settled),
@@ -138,7 +138,7 @@ def prepare(
         plan=plan,
         model_config=model_config,
         auto_class=auto_class,
-        outline=outline,
+        meta_model=meta_model,
         tokenizer=tokenizer,
         is_pad_token_new=tokenizer.pad_token != own_pad_token,
         corpus=corpus,
@@ -164,7 +164,11 @@ def _scratch_folder(output: Path | None) -> Path | None:
 
 
 def _settle_classes(
-    classes: Classes, source: Source, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, is_classifier: bool
+    classes: Classes,
+    source: DataSource,
+    config: PreTrainedConfig,
+    tokenizer: PreTrainedTokenizerBase,
+    is_classifier: bool,
 ) -> None:
     own = [str(name) for _, name in sorted((config.id2label or {}).items())] if is_classifier else []
     classes.settle(source.name, own)

@@ -21,7 +21,7 @@ from fp8cli.hf.folder.run_record import METRICS
 from fp8cli.hf.loading import load_with_head
 from fp8cli.hf.weights.fingerprints import model_fingerprint
 from fp8cli.hf.weights.reader import Weights
-from fp8cli.planner.planner import settle
+from fp8cli.planner.planner import resolve_request
 from fp8cli.plans.plan import PLAN_FILE
 from fp8cli.settings import flag, to_plain
 from fp8cli.training.batching.batches import Position
@@ -68,15 +68,15 @@ def prepared(
         own = {"plan": earlier and earlier.record.get("plan_file"), **planning}
         if latest:  # its plan holds, whatever `auto` would choose today
             own = {"plan": latest.path / PLAN_FILE, "emulate": planning.get("emulate")}
-        job = prepare(config, settle(own, "train", config.model, is_resumed=bool(latest)), started, resources)
+        job = prepare(config, resolve_request(own, "train", config.model, is_resumed=bool(latest)), started, resources)
         if earlier:
             require_same_data(earlier, "data", job.corpus.facts())
             require_same_data(earlier, "eval_data", job.held_out.facts() if job.held_out else None)
             if latest and planning.get("plan"):
-                require_same_plan(earlier, job.outline, job.plan, Path(planning["plan"]))
+                require_same_plan(earlier, job.meta_model, job.plan, Path(planning["plan"]))
         course = {name: value for name, value in to_plain(job.config).items() if name not in _OWN_TO_A_MACHINE}
         data = [corpus and corpus.facts()["fingerprint"] for corpus in (job.corpus, job.held_out)]
-        plan = job.plan.layers, job.plan.prediction.footprint.spread
+        plan = job.plan.layers, job.plan.prediction.footprint.parallel_config
         _require_agreement(ranks, {flag(name): value for name, value in course.items()} | {"data": data, "plan": plan})
         yield job, latest
 
@@ -85,7 +85,7 @@ def train(
     job: Job, earlier: RunFolder | None, latest: Checkpoint | None, progress: Progress, ranks: Ranks
 ) -> RunFolder:
     config, target = job.config, job.request.target
-    _say_how_spread(job)
+    _log_parallelism(job)
     torch.manual_seed(config.seed)  # for a new head, and adapters
     model, new = _load(job, ranks)
     if new:
@@ -120,7 +120,7 @@ def train(
             _open(folder, facts, stepper.steps_taken, is_resumed=earlier is not None)
             _announce(folder, job, stepper)
         folder.path, folder.live, folder.record = ranks.of_main((folder.path, folder.live, folder.record))
-        if isinstance(folder, FollowedFolder) and stepper.spread.shards > 1:
+        if isinstance(folder, FollowedFolder) and stepper.parallel_config.shards > 1:
             folder.require_shared()
         with contextlib.closing(Trackers()) as trackers:
             for name in dict.fromkeys(config.tracker) if ranks.is_main else ():
@@ -155,10 +155,10 @@ def _output(job: Job, model: PreTrainedModel, new: list[str], latest: Checkpoint
 
 
 def _load(job: Job, ranks: Ranks) -> tuple[PreTrainedModel, list[str]]:
-    config, target, spread = job.config, job.request.target, job.plan.prediction.footprint.spread
-    dtype, device = training_dtype(target), torch.device("cpu") if spread.cpu_offload else target.device
-    shard = loading_shard(ranks.rank % spread.shards, spread.shards, dtype, device)
-    with shard if spread.is_sharded else contextlib.nullcontext():
+    config, target, parallel_config = job.config, job.request.target, job.plan.prediction.footprint.parallel_config
+    dtype, device = training_dtype(target), torch.device("cpu") if parallel_config.cpu_offload else target.device
+    shard = loading_shard(ranks.rank % parallel_config.shards, parallel_config.shards, dtype, device)
+    with shard if parallel_config.is_sharded else contextlib.nullcontext():
         return load_with_head(config.model, job.model_config, dtype, config.trust_remote_code, job.auto_class)
 
 
@@ -173,9 +173,9 @@ def _require_agreement(ranks: Ranks, facts: Mapping[str, Any]) -> None:
     ranks.wait()
 
 
-def _say_how_spread(job: Job) -> None:
+def _log_parallelism(job: Job) -> None:
     config, footprint = job.config, job.plan.prediction.footprint
-    if not footprint.spread.is_single:
+    if not footprint.parallel_config.is_single:
         log.info("%s.", footprint)
     if idle := config.micro_batches * config.processes - config.all_micro_batches:
         log.warning(

@@ -4,8 +4,8 @@ import contextlib
 
 from transformers import PreTrainedModel
 
-from fp8cli.data.layouts import Layouts
-from fp8cli.data.sources import Source
+from fp8cli.data.layouts import LayoutDetector
+from fp8cli.data.sources import DataSource
 from fp8cli.errors import Fp8Error
 from fp8cli.hf.tasks import has_class_for, own_task
 from fp8cli.training.config import TrainConfig
@@ -21,7 +21,7 @@ def default_task(model: PreTrainedModel) -> str:
     raise Fp8Error(f"fp8 train knows no task for a {type(model).__name__}. Name one with --task, or {_OWN_LOOP}.")
 
 
-def choose_task(model: PreTrainedModel, config: TrainConfig, source: Source) -> str:
+def choose_task(model: PreTrainedModel, config: TrainConfig, source: DataSource) -> str:
     task: str = config.task
     if task == "auto":
         task = "classification" if config.layout == "labelled" else default_task(model)
@@ -34,10 +34,10 @@ def choose_task(model: PreTrainedModel, config: TrainConfig, source: Source) -> 
     return task
 
 
-def _has_labels(config: TrainConfig, source: Source) -> bool:
+def _has_labels(config: TrainConfig, source: DataSource) -> bool:
     """By the first record's columns. Any fault in it is reported when the data is read."""
     layouts = None
     with contextlib.suppress(Fp8Error):
-        layouts = Layouts("classification", config.layout, config.column)
+        layouts = LayoutDetector("classification", config.layout, config.column)
         next(source.examples(layouts), None)
     return bool(layouts and layouts.found)

@@ -56,7 +56,7 @@ def convert_to_float8_training(
 
 
 @plugin.wraps("torchao.float8.float8_ops", "addmm_float8_unwrapped")
-def scaled_product(
+def scaled_gemm(
     context: PluginContext,
     original: Callable[..., Any],
     a_data: torch.Tensor,
@@ -111,14 +111,14 @@ def convert_torchtitan(context: PluginContext, original: Callable[..., Any], con
         return original(converter, model)
     from torchtitan.models.common.linear import Linear
 
-    outline, layers, leave = type(type(model).__qualname__.partition(".")[0], (nn.Module,), {})(), {}, {}
+    meta_model, layers, leave = type(type(model).__qualname__.partition(".")[0], (nn.Module,), {})(), {}, {}
     for name, config, *_ in model.traverse(Linear.Config):
-        layers[name] = _add(outline, name, nn.Linear(config.in_features, config.out_features, device="meta"))
+        layers[name] = _add(meta_model, name, nn.Linear(config.in_features, config.out_features, device="meta"))
         # Its filter drops sizes that are no multiple of 16, so it is shown the padded ones.
         sizes = {side: -(-getattr(config, side) // MULTIPLE) * MULTIPLE for side in ("in_features", "out_features")}
         if not converter.filter_fn(dataclasses.replace(config, **sizes), name):
             leave[layers[name]] = "left out by torchtitan's filter"
-    chosen = _select(context, outline, converter.torchao_config, leave)
+    chosen = _select(context, meta_model, converter.torchao_config, leave)
     own_filter, converter.filter_fn = converter.filter_fn, lambda _, name: layers[name] in chosen
     try:
         return original(converter, model)

@@ -14,14 +14,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import fp8cli
 from fp8cli.accuracy.budget import Option, fewest_steps, steps_by_price
 from fp8cli.accuracy.compare import Divergence
-from fp8cli.plans.recipes import Product, Products
+from fp8cli.plans.recipes import GemmConfig, LinearGemms
 from tests.support import read_run, save_folder, small_model, sqnr, write_jsonl, write_records
 from tests.training.test_tasks import DATA, tiny
 
 PROSE = " ".join(" ".join(topics.values()).split())
 LICENSE = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ROWWISE = Product("rowwise", ("float8_e4m3fn",) * 2)
+ROWWISE = GemmConfig("rowwise", ("float8_e4m3fn",) * 2)
 
 
 @pytest.fixture(scope="module")
@@ -159,7 +159,7 @@ def test_a_plan_within_a_budget_holds_on_other_text_and_trains(fp8, folder, pros
 
 def test_the_search_buys_the_cheapest_accuracy_and_trusts_only_measurements():
     def ways(kl, seconds):
-        return [Option(Products(ROWWISE), 0, kl), Option(Products(), seconds, 0)]
+        return [Option(LinearGemms(ROWWISE), 0, kl), Option(LinearGemms(), seconds, 0)]
 
     steps = steps_by_price({"dear": ways(4, 40), "cheap": ways(2, 1), "middle": ways(3, 6), "idle": ways(0, 1)})
     assert [step.layer for step in steps] == ["cheap", "middle", "dear", "idle"]

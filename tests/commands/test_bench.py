@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from fp8cli.bench.measure import Job
+from fp8cli.bench.measure import BenchJob
 from fp8cli.bench.peers import convert_with_torchao, peer_step, share_our_attention
 from fp8cli.data.examples import Sample
 from fp8cli.training.batching.batches import make_batch
@@ -30,7 +30,7 @@ def test_the_table_never_passes_emulation_off_as_speed(fp8, llama_folder):
     ("name", "parameters"), [("8b-8", 2_795_573_248), ("1b", 1_235_814_400), ("qwen-1.5b", 1_543_714_304)]
 )
 def test_the_presets_have_their_models_sizes(name, parameters):
-    assert Job(name, StepConfig(), {}, 1).build("meta", torch.bfloat16).num_parameters() == parameters
+    assert BenchJob(name, StepConfig(), {}, 1).build("meta", torch.bfloat16).num_parameters() == parameters
 
 
 @pytest.mark.parametrize(

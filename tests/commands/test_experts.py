@@ -77,4 +77,4 @@ def test_check_measures_them_as_one_layer_and_a_budget_can_spare_them(fp8, folde
     data = write_jsonl(tmp_path / "more.jsonl", SENTENCES[:6])
     fp8("check", folder, "--data", data, "--recipe", "rowwise", "--max-kl", 0, "--save-plan", "plan.yaml")
     spared = next(layer for layer in fp8cli.convert(model, tmp_path / "plan.yaml").layers if layer.name == EXPERTS)
-    assert [bool(product) for product in spared.products] == [False, True, True]
+    assert [bool(gemm) for gemm in spared.products] == [False, True, True]

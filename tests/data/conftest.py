@@ -5,8 +5,8 @@ import math
 import pytest
 
 from fp8cli.data.corpus import read_corpus
-from fp8cli.data.layouts import Layouts
-from fp8cli.data.sources import Source
+from fp8cli.data.layouts import LayoutDetector
+from fp8cli.data.sources import DataSource
 from fp8cli.data.store import SampleStore
 from fp8cli.data.tokenizing import Encoder
 from tests.support import TEMPLATE, byte_tokenizer
@@ -20,8 +20,8 @@ def read(request):
         tokenizer = tokenizer or byte_tokenizer(chat_template=template)
         encoder, store = Encoder(task, tokenizer, seq_len, datetime.datetime(2026, 3, day)), SampleStore()
         request.addfinalizer(store.close)
-        layouts = Layouts(task, has_template=bool(tokenizer.chat_template), **flags)
-        return read_corpus(Source(path), layouts, encoder, store, math.inf)
+        layouts = LayoutDetector(task, has_template=bool(tokenizer.chat_template), **flags)
+        return read_corpus(DataSource(path), layouts, encoder, store, math.inf)
 
     return run
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from fp8cli import Fp8Error
 from fp8cli.data.readers import json_files, text_files
-from fp8cli.data.sources import Source, is_on_the_hub
+from fp8cli.data.sources import DataSource, is_on_the_hub
 from fp8cli.limits import LARGEST_RECORD
 from tests.support import chat, write_jsonl, write_records
 
@@ -179,7 +179,7 @@ def test_folders_and_globs(texts, tmp_path, caplog):
     assert texts(folder) == ["one<eos>", "two<eos>", "three<eos>"]
     assert "2 of 5 files are not read as data" in caplog.text
     assert texts(tmp_path / "data*" / "**" / "*.jsonl") == ["one<eos>", "three<eos>"]
-    assert [path.name for path in Source(folder, held_out=Source(folder / "sub")).files] == ["a.jsonl", "b.txt"]
+    assert [path.name for path in DataSource(folder, held_out=DataSource(folder / "sub")).files] == ["a.jsonl", "b.txt"]
     with pytest.raises(Fp8Error, match="has no data files"):
         texts(tmp_path / "*.csv")
 

@@ -23,8 +23,8 @@ def test_the_layout_of_a_packed_batch():
     assert batch.input_ids.tolist() == [[5, 6, 7, 8, 9, 0], [3, 4, 0, 0, 0, 0]]
     assert batch.labels.tolist() == [[-100, 6, -100, -100, 9, -100], [-100, 4, -100, -100, -100, -100]]
     assert batch.position_ids.tolist() == [[0, 1, 0, 1, 2, 3], [0, 1, 2, 3, 4, 5]]
-    assert batch.boundaries.tolist() == [0, 2, 6, 12]
-    assert (batch.tokens, batch.labelled, batch.places) == (7, 3, ("a", "b", "c"))
+    assert batch.cu_seqlens.tolist() == [0, 2, 6, 12]
+    assert (batch.tokens, batch.labelled, batch.locations) == (7, 3, ("a", "b", "c"))
 
 
 def test_the_layout_of_a_padded_batch():

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
 
-from fp8cli.compat.fsdp import is_shard, local_part
+from fp8cli.compat.fsdp import is_shard, local_shard
 from fp8cli.distributed import watchdog
 from fp8cli.hf.weights.files import SafetensorsWriter
 from fp8cli.training import run
@@ -66,9 +66,9 @@ def watch_steps(rank):
             rank,
             world=dist.get_world_size(),
             gathered_bytes=sum(gathered),
-            maxima_reductions=len(reductions),
+            amax_reductions=len(reductions),
             all_sharded=all(map(is_shard, parameters)),
-            least_held=min(local_part(p).numel() for p in parameters),
+            least_held=min(local_shard(p).numel() for p in parameters),
             wrapper=type(getattr(stepper.parallel, "ddp", None)).__name__,
         )
         return results
@@ -96,7 +96,7 @@ def watch_proof_in_bfloat16(rank):
 def keep_state_in_bfloat16(rank):
     def keeping(finish, stepper):
         state = stepper.adamw.state
-        held = [(local_part(p), state[p]["exp_avg"], state[p]["exp_avg_sq"]) for p in stepper.adamw.parameters()]
+        held = [(local_shard(p), state[p]["exp_avg"], state[p]["exp_avg_sq"]) for p in stepper.adamw.parameters()]
         torch.save([tensor.detach() for tensors in held for tensor in tensors], f"state-{rank}.pt")
         finish()
 
@@ -123,7 +123,7 @@ def killed_beside_a_slow_disk(rank):
 
     at_step(2, "kill", 1, rank)
     around(os, "fsync", slowly)
-    around(watchdog.Lifeline, "_exit", lambda end, *_: (time.sleep(0.5), end()))
+    around(watchdog.Watchdog, "_exit", lambda end, *_: (time.sleep(0.5), end()))
 
 
 def _run_out_of_memory(_stepper):
@@ -131,7 +131,7 @@ def _run_out_of_memory(_stepper):
 
 
 def _spoil_a_shard(stepper):
-    local_part(stepper.model.model.layers[1].mlp.up_proj.weight).data[0, 0] = torch.nan
+    local_shard(stepper.model.model.layers[1].mlp.up_proj.weight).data[0, 0] = torch.nan
 
 
 ACTIONS = {
@@ -172,7 +172,7 @@ def watch_memory(rank):
 
     for owner, name in (
         (run, "_load"),
-        (step.Sharded, "place"),
+        (step.FsdpModel, "place"),
         (run_folder.RunFolder, "finish"),
         (run_folder.FollowedFolder, "finish"),
     ):

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fp8cli.compat.fsdp import local_part
+from fp8cli.compat.fsdp import local_shard
 from fp8cli.training.step.stepper import Stepper
 from tests.distributed.comparing import assert_same_course, assert_same_weights
 from tests.distributed.on_ranks import over_gloo_on_one_gpu
@@ -18,7 +18,7 @@ def seen(monkeypatch):
 
     def watched(stepper, *arguments):
         results = step(stepper, *arguments)
-        held = [local_part(p) for p in stepper.model.parameters()]
+        held = [local_shard(p) for p in stepper.model.parameters()]
         held += [state["exp_avg"] for state in stepper.adamw.state.values()]
         facts["places"] = {(x.device.type, x.is_pinned()) for x in held}
         facts["backend"] = dist.is_initialized() and dist.get_backend()

@@ -63,7 +63,7 @@ def test_converted_weights_are_gathered_in_half_the_bytes_after_one_reduction(ra
     others = 3 * 2 * (sum(sizes.values()) + padding - converted + norms)
     on, off = (facts["gathered_bytes"] - others for facts in seen.values())
     assert (on, off) == (3 * 2 * converted, 3 * 2 * converted * 2)
-    assert [facts["maxima_reductions"] for facts in seen.values()] == [1, 0]
+    assert [facts["amax_reductions"] for facts in seen.values()] == [1, 0]
     assert [read_run(tmp_path / flag[2:])[0]["fp8_gathered_layers"] for flag in seen] == [14, 0]
 
 
@@ -93,7 +93,7 @@ def test_float8_all_gather_changes_no_result(ranks, llama_folder, data, tmp_path
     if "--lora" in flags:
         steps = take_facts(tmp_path, 2)[:4]
         assert steps[0]["least_held"] == 0, "two rows of an adapter leave the third shard empty"
-        assert [facts["maxima_reductions"] for facts in steps] == [1, 0, 0, 0], "the base is frozen"
+        assert [facts["amax_reductions"] for facts in steps] == [1, 0, 0, 0], "the base is frozen"
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from accelerate.state import AcceleratorState
 
 from fp8cli.commands.rank import as_rank
 from fp8cli.distributed import launch, slurm
-from fp8cli.distributed.rank_info import Place, own_place, with_surroundings
+from fp8cli.distributed.rank_info import RankInfo, current_rank_info, with_launcher_settings
 from fp8cli.hardware import target
 from tests.support import read_run
 
@@ -80,9 +80,9 @@ def test_slurm_names_the_machines_and_flags_win(launched, variables):
 
 def test_a_task_for_each_gpu_is_a_rank_already(variables):
     variables(SLURM_STEP)
-    assert own_place({}) is None
+    assert current_rank_info({}) is None
     variables({"SLURM_STEP_NUM_TASKS": "32", "SLURM_PROCID": "19", "SLURM_LOCALID": "3"})
-    assert own_place({}) == Place(19, 32, 3, 8, "gpu07", "21207")
+    assert current_rank_info({}) == RankInfo(19, 32, 3, 8, "gpu07", "21207")
 
 
 def slurm_shell(machines, tasks):
@@ -109,7 +109,7 @@ ALLOCATION = {"SLURM_NNODES": "2", "SLURM_NTASKS": "8", "SLURM_NODEID": "0", "SL
 )
 def test_a_command_that_only_one_task_runs_takes_that_tasks_gpus(variables, caplog, values):
     variables(values)
-    assert own_place({}) is None and with_surroundings({}, None, None) == {}
+    assert current_rank_info({}) is None and with_launcher_settings({}, None, None) == {}
     assert "start it with srun" in caplog.text
 
 
@@ -134,7 +134,7 @@ def test_training_in_a_slurm_shell_waits_for_nobody(fp8, launched, train, variab
 )
 def test_the_first_task_tells_a_shell_from_a_command_with_the_same_variables(script, has_terminal, parent, is_rank):
     """Each parent is titled as SLURM's, and starts a session for a task with a terminal as that does."""
-    ask = "from fp8cli.distributed.rank_info import own_place; print(own_place({}) is not None)"
+    ask = "from fp8cli.distributed.rank_info import current_rank_info; print(current_rank_info({}) is not None)"
     task = ["bash", "-c", f"export SLURM_TASK_PID=$$; {script}", "task", sys.executable, "-c", ask]
     start = f"import subprocess; subprocess.run({task}, start_new_session={has_terminal})"
     options = {"env": os.environ | slurm_shell(1, 4), "stdin": subprocess.DEVNULL, "timeout": 60, "text": True}
@@ -143,7 +143,7 @@ def test_the_first_task_tells_a_shell_from_a_command_with_the_same_variables(scr
 
 def test_a_later_task_is_a_rank_whatever_it_has_inherited(variables):
     variables(slurm_shell(1, 4) | {"SLURM_PROCID": "3", "SLURM_LOCALID": "3"})
-    assert own_place({}) == Place(3, 4, 3, 4, "127.0.0.1", "21207")
+    assert current_rank_info({}) == RankInfo(3, 4, 3, 4, "127.0.0.1", "21207")
 
 
 @pytest.mark.parametrize(
@@ -207,6 +207,6 @@ def test_a_rank_leaves_the_launchers_variables_as_they_were(monkeypatch):
     for name in ("MASTER_PORT", "OMP_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)
     before = dict(os.environ)
-    with as_rank(Place()):
+    with as_rank(RankInfo()):
         assert os.environ["WORLD_SIZE"] == "1"
     assert dict(os.environ) == before

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 import fp8cli
 from fp8cli.conversion.proof import prove_float8_ran, prove_optimized
-from fp8cli.float8.observers import watch_float8
+from fp8cli.float8.observers import observe_float8
 from tests.support import ScaledMmCalls, small_model
 
 IDS = torch.arange(3, 18)[None]
@@ -14,7 +14,7 @@ IDS = torch.arange(3, 18)[None]
 
 def train_once(model):
     """The names of the modules that ran a float8 product."""
-    with watch_float8() as seen:
+    with observe_float8() as seen:
         model(input_ids=IDS, labels=IDS).loss.backward()
     modules = [(name, module) for name, module in model.named_modules() if hasattr(module, "float8")]
     return {name for name, module in modules if module.weight.data_ptr() in seen}
@@ -136,7 +136,7 @@ class Bypassing(nn.Module):
 def test_the_proof_catches_layers_that_did_not_run(options, outcome):
     model = Bypassing()
     plan = fp8cli.convert(model, **options)
-    with watch_float8() as seen:
+    with observe_float8() as seen:
         model(torch.randn(4, 16)).sum().backward()
     if outcome == 1:
         assert prove_float8_ran(model, plan, seen) == 1

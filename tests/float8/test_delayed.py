@@ -51,11 +51,13 @@ def test_the_history_is_no_part_of_the_model_and_evaluation_leaves_it(device):
     model, x = mlp(device), torch.randn(15, 40, device=device)
     forward_backward(model, x)
     assert list(model.state_dict()) == ["0.weight", "0.bias", "2.weight"] and not list(model.buffers())
-    before, twin = histories(model), copy.deepcopy(model)
+    before, reference = histories(model), copy.deepcopy(model)
     with torch.inference_mode():
         model(9 * x)
-    forward_backward(twin, 9 * x)
-    assert torch.equal(histories(model.bfloat16().cpu()), before.cpu()) and not torch.equal(histories(twin), before)
+    forward_backward(reference, 9 * x)
+    assert torch.equal(histories(model.bfloat16().cpu()), before.cpu()) and not torch.equal(
+        histories(reference), before
+    )
     fp8cli.revert(model)
     assert vars(model[0]).keys() == vars(nn.Linear(1, 1)).keys()
 

@@ -16,7 +16,7 @@ from fp8cli.plans.recipes import make_recipe
 E4, E5, E4UZ = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz
 
 
-def product(m=15, k=32, n=48, dtypes=(E4, E4), b_row_major=False, bias=None, out=torch.bfloat16, device="cpu"):
+def gemm(m=15, k=32, n=48, dtypes=(E4, E4), b_row_major=False, bias=None, out=torch.bfloat16, device="cpu"):
     a, b = torch.randn(m, k, device=device).to(dtypes[0]), torch.randn(n, k, device=device).to(dtypes[1]).t()
     one = torch.ones((), device=device)
     bias = None if bias is None else torch.ones(n, dtype=bias, device=device)
@@ -34,14 +34,14 @@ REFUSED = [
 
 @pytest.mark.parametrize(("change", "message"), [*REFUSED, ({"dtypes": (E4UZ, E4UZ)}, "not float8_e4m3fnuz")])
 def test_sm90_refuses(change, message):
-    operands, out = product(**change)
+    operands, out = gemm(**change)
     with pytest.raises(Fp8Error, match=message):
         emulated_scaled_mm(*operands, out, "sm90")
 
 
 @pytest.mark.parametrize(("arch", "message"), [("gfx942", "takes float8_e4m3fnuz"), ("sm80", "no float8")])
 def test_other_archs_refuse_ocp_types(arch, message):
-    operands, out = product()
+    operands, out = gemm()
     with pytest.raises(Fp8Error, match=message):
         emulated_scaled_mm(*operands, out, arch)
 
@@ -50,10 +50,10 @@ def test_other_archs_refuse_ocp_types(arch, message):
 @pytest.mark.skipif(not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="needs sm90")
 def test_the_real_sm90_agrees():
     for change, _ in REFUSED:
-        operands, out = product(**change, device="cuda")
+        operands, out = gemm(**change, device="cuda")
         with pytest.raises((RuntimeError, ValueError)):
             torch._scaled_mm(*operands, out_dtype=out)
-    operands, out = product(dtypes=(E5, E4), bias=torch.bfloat16, device="cuda")
+    operands, out = gemm(dtypes=(E5, E4), bias=torch.bfloat16, device="cuda")
     real = torch._scaled_mm(*operands, out_dtype=out)
     torch.testing.assert_close(emulated_scaled_mm(*operands, out, "sm90"), real, rtol=1e-2, atol=1e-2)
 
@@ -68,7 +68,7 @@ def test_the_product_never_goes_to_onednn_which_has_no_fnuz_types(monkeypatch):
 
 
 def rowwise(**change):
-    (a, b, _, _, bias), out = product(**change)
+    (a, b, _, _, bias), out = gemm(**change)
     return a, b, torch.ones(len(a), 1), torch.ones(1, b.shape[1]), bias, out
 
 
@@ -89,13 +89,13 @@ def test_rowwise_scales_are_a_contiguous_float32_column_and_row(scale):
         emulated_scaled_mm(a, b, scale, *rest, "sm90")
 
 
-def block_call(arch, product="forward"):
+def block_call(arch, gemm="forward"):
     """What the layer passes to `F.scaled_mm`, for 200 x 384 by 384 x 640."""
     recipe = make_recipe(ARCHS[arch].block_scaling, ARCHS[arch])
     spec = make_spec(arch, True, recipe.layer)
-    formats, tensors = getattr(spec, product), (torch.randn(200, 384), torch.randn(640, 384))
+    formats, tensors = getattr(spec, gemm), (torch.randn(200, 384), torch.randn(640, 384))
     operands = [cast_operands(x, spec, format, None)[0] for x, format in zip(tensors, formats, strict=True)]
-    return block_arguments(*operands, formats[0].grain, formats[1].grain, torch.bfloat16)
+    return block_arguments(*operands, formats[0].granularity, formats[1].granularity, torch.bfloat16)
 
 
 @pytest.mark.parametrize(
@@ -133,12 +133,12 @@ def test_block_scales_have_each_archs_own_rules(made_for, arch, name, change, me
 
 
 @pytest.mark.skipif(torch.__version__ >= "2.14" or bool(torch.version.hip), reason="its meta kernel checks no layout")
-@pytest.mark.parametrize(("arch", "product"), [("sm90", "forward"), ("sm90", "grad_weight"), ("sm100", "forward")])
-def test_torchs_own_checks_for_nvidia_take_the_block_calls(arch, product):
+@pytest.mark.parametrize(("arch", "gemm"), [("sm90", "forward"), ("sm90", "grad_weight"), ("sm100", "forward")])
+def test_torchs_own_checks_for_nvidia_take_the_block_calls(arch, gemm):
     def on_meta(x):
         return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
 
-    arguments = tree_map_only(torch.Tensor, on_meta, block_call(arch, product))
+    arguments = tree_map_only(torch.Tensor, on_meta, block_call(arch, gemm))
     assert F.scaled_mm(**arguments).shape[1] == 640
     with pytest.raises(RuntimeError, match="scal"):
         F.scaled_mm(**arguments | {"scale_b": arguments["scale_b"][1:]})

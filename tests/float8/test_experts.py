@@ -263,9 +263,9 @@ def test_emulation_refuses_a_grouped_gemm_that_the_arch_lacks(operands_of, arch,
         grouped_operands(tensor, groups, spec, spec.forward[0], None, gathers=tensor is x)
         for tensor in (x, torch.randn(EXPERTS, 32, 128))
     )
-    assert grouped_mm.grouped_product(a, b, groups, spec, [32], torch.float32).any()
+    assert grouped_mm.grouped_gemm(a, b, groups, spec, [32], torch.float32).any()
     with pytest.raises(fp8cli.Fp8Error, match=message):
-        grouped_mm.grouped_product(a, b, groups, spec._replace(arch=arch), [32], torch.float32)
+        grouped_mm.grouped_gemm(a, b, groups, spec._replace(arch=arch), [32], torch.float32)
 
 
 def test_mx_scales_lie_as_torchao_lays_them_out():
@@ -315,10 +315,10 @@ def test_conversion_is_by_layer_and_leaves_no_trace(tmp_path):
     assert all(x is y for x, y in zip(model.parameters(), parameters, strict=True))
     rounded = model(ids).logits
     assert 25 < sqnr(rounded, exact) < 90
-    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        assert torch.equal(twin(ids).logits, rounded)
-        fp8cli.revert(twin)
-        assert twin.model.layers[1].mlp.experts.config is twin.config and torch.equal(twin(ids).logits, exact)
+    for clone in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert torch.equal(clone(ids).logits, rounded)
+        fp8cli.revert(clone)
+        assert clone.model.layers[1].mlp.experts.config is clone.config and torch.equal(clone(ids).logits, exact)
     assert model.generate(ids, max_new_tokens=2, min_new_tokens=2).shape == (2, 11)
 
 

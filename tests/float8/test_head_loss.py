@@ -46,17 +46,17 @@ def both_ways(device, mode, vocabulary=1001, bias=True, frozen=False, dtype=torc
 
 
 @pytest.mark.parametrize(
-    ("mode", "loss_error", "gradient_db", "products"),
+    ("mode", "loss_error", "gradient_db", "gemms"),
     [("bf16", 1e-6, 90, 0), ("backward", 1e-6, 22, 2), ("fp8", 3e-3, 20, 5)],
 )
 @pytest.mark.parametrize(("vocabulary", "bias"), [(1001, True), (1024, False)])
 def test_matches_plain_cross_entropy_across_chunks(
-    device, monkeypatch, mode, loss_error, gradient_db, products, vocabulary, bias
+    device, monkeypatch, mode, loss_error, gradient_db, gemms, vocabulary, bias
 ):
     monkeypatch.setattr(module, "CHUNK_ELEMENTS", 128 * 1024)  # 297 tokens make three chunks
     with ScaledMmCalls() as spy:
         ours, exact = both_ways(device, mode, vocabulary, bias)
-    assert len(spy.calls) == products + (bias and mode != "bf16")
+    assert len(spy.calls) == gemms + (bias and mode != "bf16")
     assert ours[0].item() == pytest.approx(exact[0].item(), rel=loss_error)
     for gradient, expected in zip(ours[1:], exact[1:], strict=True):
         assert sqnr(gradient, expected) > gradient_db
@@ -78,8 +78,8 @@ def test_every_recipe_across_chunks(device, monkeypatch, recipe, gradients):
     target = target_for(recipe, device)
     plan = fp8cli.plan(Model(1001, True), recipe=recipe, head="fp8", **target)
     if gradients != "tensorwise":
-        products = make_recipe(recipe, arch_named(plan.arch)).layer
-        plan = replace(plan, layers=(replace(plan.layers[0], products=products),))
+        gemms = make_recipe(recipe, arch_named(plan.arch)).layer
+        plan = replace(plan, layers=(replace(plan.layers[0], products=gemms),))
     ours, exact = both_ways(device, "fp8", plan=plan, **target)
     assert ours[0].item() == pytest.approx(exact[0].item(), rel=3e-3)
     assert min(map(sqnr, ours[1:], exact[1:])) > 20

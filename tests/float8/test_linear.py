@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 import fp8cli
-from fp8cli.float8.observers import watch_float8
+from fp8cli.float8.observers import observe_float8
 from tests.support import ScaledMmCalls, forward_backward, sqnr
 
 
@@ -152,13 +152,13 @@ def test_fp32_weights_under_autocast(device, input_dtype):
     assert layer.weight.grad.dtype == layer.bias.grad.dtype == torch.float32
 
 
-@pytest.mark.parametrize(("frozen", "wants_input", "products"), [(True, True, 2), (False, False, 2), (True, False, 1)])
-def test_only_the_products_that_autograd_asks_for_run(device, frozen, wants_input, products):
+@pytest.mark.parametrize(("frozen", "wants_input", "gemms"), [(True, True, 2), (False, False, 2), (True, False, 1)])
+def test_only_the_products_that_autograd_asks_for_run(device, frozen, wants_input, gemms):
     layer, _ = pair(nn.Linear(32, 48).requires_grad_(not frozen), device)
     layer.bias.requires_grad_()
     with ScaledMmCalls() as spy:
         layer(torch.randn(15, 32, device=device, requires_grad=wants_input)).sum().backward()
-    assert len(spy.calls) == products
+    assert len(spy.calls) == gemms
     assert (layer.weight.grad is None) == (not layer.weight.requires_grad) == frozen
     if frozen:
         assert all(a.shape[0] == 15 for a, _ in spy.calls)  # tokens are padded for the weight gradient alone
@@ -188,10 +188,10 @@ def test_recomputation_changes_nothing(device, reentrant):
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda layer: pickle.loads(pickle.dumps(layer))])
 def test_a_copy_is_converted_and_independent(duplicate):
     layer, exact = pair(nn.Linear(40, 24))
-    twin, x = duplicate(layer), torch.randn(15, 40)
+    reference, x = duplicate(layer), torch.randn(15, 40)
     before = layer(x)
-    assert torch.equal(twin(x), before) and not torch.equal(before, exact(x))
-    nn.init.zeros_(twin.weight)
+    assert torch.equal(reference(x), before) and not torch.equal(before, exact(x))
+    nn.init.zeros_(reference.weight)
     assert torch.equal(layer(x), before)
 
 
@@ -247,7 +247,7 @@ def test_a_new_length_every_batch_compiles_a_bounded_number_of_times(device):
     counter = CompileCounterWithBackend("inductor")
     model.forward = torch.compile(model.forward, backend=counter, fullgraph=True)
     for length in (15, 16, 17, 31, 32, 48, 100, 129, 256, 7):
-        with watch_float8() as seen:
+        with observe_float8() as seen:
             x = torch.randn(3, length, 40, device=device)
             assert_close_to_exact(model, exact, x, torch.randn(3, length, 32, device=device), 22, 19)  # two layers deep
         assert seen == {model[0].weight.data_ptr(), model[2].weight.data_ptr()}

@@ -13,7 +13,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from transformers.pytorch_utils import Conv1D
 
 import fp8cli
-from fp8cli.float8.observers import watch_float8
+from fp8cli.float8.observers import observe_float8
 from fp8cli.hardware.archs import ARCHS
 from fp8cli.plans.recipes import RECIPES, recipes_of
 from tests.support import forward_backward, sqnr, target_for
@@ -51,14 +51,14 @@ def rounded(x, dtype, block, power_of_two=False):
     return out
 
 
-def defined_product(a, b, product, b_is_weight):
-    if product is None:
+def reference_gemm(a, b, gemm, b_is_weight):
+    if gemm is None:
         return a @ b.t()
-    block = {"rowwise": (1, None), "blockwise": (1, 128), "mxfp8": (1, 32)}.get(product.scaling, (None, None))
-    blocks = (block, (128, 128) if product.scaling == "blockwise" and b_is_weight else block)
+    block = {"rowwise": (1, None), "blockwise": (1, 128), "mxfp8": (1, 32)}.get(gemm.scaling, (None, None))
+    blocks = (block, (128, 128) if gemm.scaling == "blockwise" and b_is_weight else block)
     first, second = (
-        rounded(x, getattr(torch, dtype), block, product.scaling == "mxfp8")
-        for x, dtype, block in zip((a, b), product.dtypes, blocks, strict=True)
+        rounded(x, getattr(torch, dtype), block, gemm.scaling == "mxfp8")
+        for x, dtype, block in zip((a, b), gemm.dtypes, blocks, strict=True)
     )
     return first @ second.t()
 
@@ -69,9 +69,9 @@ def test_each_arch_computes_what_the_recipe_defines(arch, recipe):
     weight = layer.weight.data.copy_(uneven(150, 260))
     forward, grad_input, grad_weight = fp8cli.convert(layer, recipe=recipe, arch=arch, layers="all").layers[0].products
     expected = (
-        defined_product(x, weight, forward, True),
-        defined_product(dy, weight.t(), grad_input, True),
-        defined_product(dy.t(), x.t(), grad_weight, False),
+        reference_gemm(x, weight, forward, True),
+        reference_gemm(dy, weight.t(), grad_input, True),
+        reference_gemm(dy.t(), x.t(), grad_weight, False),
     )
     # A bf16 output leaves 55 dB, and any other scale about 25.
     assert min(map(sqnr, forward_backward(layer, x, dy), expected)) > 53
@@ -114,17 +114,17 @@ def test_matches_its_twin(device, recipe, compiled):
         device, torch.bfloat16
     )
     target = target_for(recipe, device)
-    model, twin = converted(exact, recipe, **target), converted(exact, recipe, **target | {"emulate": True})
+    model, reference = converted(exact, recipe, **target), converted(exact, recipe, **target | {"emulate": True})
     if compiled:
         model.forward = torch.compile(
             model.forward, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager"
         )
     for tokens in (640, 201, 1, 384) if device == "cuda" else (37,):
         x, dy = (uneven(tokens, size, device=device).bfloat16() for size in (384, 1018))
-        with watch_float8() as seen:
+        with observe_float8() as seen:
             actual = forward_backward(model, x, dy)
         assert len(seen) == 3
-        assert min(map(sqnr, actual, forward_backward(twin, x, dy))) > 45
+        assert min(map(sqnr, actual, forward_backward(reference, x, dy))) > 45
         assert tokens == 1 or min(map(sqnr, actual, forward_backward(exact, x, dy))) > 20
 
 

@@ -30,10 +30,10 @@ def test_a_sharded_layer_converts_and_reverts(mesh, sharded_first):
     fully_shard(model[0], mesh=mesh["dp"])
     fully_shard(model, mesh=mesh["dp"])
     fp8cli.convert(model)
-    for products in (5, 0):
+    for gemms in (5, 0):
         with ScaledMmCalls() as record:
             model(torch.randn(15, 64)).sum().backward()
-        assert len(record.calls) == products
+        assert len(record.calls) == gemms
         assert isinstance(model[0], FSDPModule) and model[0].weight.grad.full_tensor().any()
         fp8cli.revert(model)
 

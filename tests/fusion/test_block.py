@@ -7,7 +7,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 import fp8cli
-from fp8cli.float8.observers import watch_float8
+from fp8cli.float8.observers import observe_float8
 from fp8cli.fusion import block as fused_block
 from fp8cli.fusion import numeric_check, projection
 from fp8cli.kernels.cast import stacked
@@ -81,7 +81,7 @@ def test_without_rounding_every_gradient_is_the_blocks_own(monkeypatch, model_ty
     def both_layouts(x, *_):
         return x, x.t(), torch.ones(())
 
-    def product(a, b, formats, spec, rows, dtype, bias, fast):
+    def gemm(a, b, formats, spec, rows, dtype, bias, fast):
         return torch.nn.functional.linear(a[0], b[0], bias)
 
     model = build(model_type, **{"attention_bias": True, "mlp_bias": True} if model_type == "llama" else {})
@@ -92,9 +92,9 @@ def test_without_rounding_every_gradient_is_the_blocks_own(monkeypatch, model_ty
     fuse(model, recompute_mlp=model_type == "qwen3")
     monkeypatch.setattr(stacked, "quantized", unrounded)
     for module in (stacked, swiglu):
-        monkeypatch.setattr(module, "cast_twin", both_layouts)
+        monkeypatch.setattr(module, "cast_reference", both_layouts)
     monkeypatch.setattr(projection, "cast_operands_by", lambda x, *_: (unrounded(x), unrounded(x.t())))
-    monkeypatch.setattr(projection, "scaled_product", product)
+    monkeypatch.setattr(projection, "scaled_gemm", gemm)
     fused = results(model)
     assert ran_fused(model) == [True, True]
     assert {name: ratio for name in exact if (ratio := sqnr(fused[name], exact[name])) < 90} == {}
@@ -121,7 +121,7 @@ def test_padded_rows_and_positions_of_their_own(device):
 def test_a_block_runs_four_products_a_pass_and_every_layer_is_seen():
     model = build()
     fuse(model, recipe="tensorwise")
-    with ScaledMmCalls() as calls, watch_float8() as seen:
+    with ScaledMmCalls() as calls, observe_float8() as seen:
         results(model)
     assert len(calls.calls) == 2 * 4 * 3
     assert seen == {model.get_submodule(name).weight.data_ptr() for name in float8_names(model)}

@@ -6,7 +6,7 @@ from peft import LoraConfig, get_peft_model
 from transformers.models.llama import modeling_llama
 
 import fp8cli
-from fp8cli.fusion.formula import is_rms_norm, manner_of
+from fp8cli.fusion.formula import call_convention_of, is_rms_norm
 from tests.support import LLAMA_8B, meta_model, small_model
 
 
@@ -46,7 +46,7 @@ def test_a_clip_that_ordinary_values_never_meet_is_found(monkeypatch):
 
 def test_a_window_is_passed_on_and_no_random_number_is_drawn():
     block, state = small_model("mistral", sliding_window=9).model.layers[0], torch.get_rng_state()
-    assert manner_of(block).attention_arguments == {"sliding_window": 9}
+    assert call_convention_of(block).attention_arguments == {"sliding_window": 9}
     assert torch.equal(torch.get_rng_state(), state)
 
 

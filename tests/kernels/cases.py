@@ -13,7 +13,7 @@ ROWWISE = [
     Layouts(True, False, False, 16, ("row", "row")),
     Layouts(False, True, True, 16, ("row", "row")),
 ]
-BLOCKWISE = [Layouts(True, True, True, 128, (grain, grain)) for grain in ("1x128", "128x128")]
+BLOCKWISE = [Layouts(True, True, True, 128, (granularity, granularity)) for granularity in ("1x128", "128x128")]
 MX_AMD = Layouts(True, True, True, 128, ("mx", "mx"))
 MX_NVIDIA = Layouts(True, True, True, 32, ("mx-swizzled", "mx-swizzled"))
 ONE_LAYOUT = [
@@ -25,7 +25,9 @@ FINE = [*ROWWISE, *BLOCKWISE, MX_AMD, MX_NVIDIA, *ONE_LAYOUT]
 
 
 def case_name(layouts):
-    return "+".join(grain if wanted else "none" for wanted, grain in zip(layouts, layouts.grains, strict=False))
+    return "+".join(
+        granularity if wanted else "none" for wanted, granularity in zip(layouts, layouts.granularities, strict=False)
+    )
 
 
 def float8(role):

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from fp8cli.kernels.cast import transport
-from fp8cli.kernels.cast.fine_grained import cast_fine_twin
-from fp8cli.kernels.cast.tensorwise import cast_delayed_twin, cast_twin
+from fp8cli.kernels.cast.fine_grained import cast_fine_reference
+from fp8cli.kernels.cast.tensorwise import cast_delayed_reference, cast_reference
 from fp8cli.kernels.layouts import Layouts, padded
 from fp8cli.kernels.loss import cross_entropy
-from fp8cli.kernels.optim.adamw import Update, adamw_twin
+from fp8cli.kernels.optim.adamw import Update, adamw_reference
 from fp8cli.kernels.optim.moments import runs_in
 from tests.kernels.cases import DELAYED, FINE, assert_same_bits, case_name, float8, poison_free_memory
 
@@ -44,7 +44,7 @@ def test_cast(role, dtype):
                 x = wide_ranging(shape, dtype)
                 poison_free_memory()
                 actual = tensorwise_triton.cast(x, float8(role), layouts)
-                for part, expected in zip(actual, cast_twin(x, float8(role), layouts), strict=True):
+                for part, expected in zip(actual, cast_reference(x, float8(role), layouts), strict=True):
                     assert_same_bits(part, expected)
 
 
@@ -60,9 +60,9 @@ def test_cast_of_extreme_strided_and_understated_values(role, factor):
         base.bfloat16(),
         base.clamp(-6e4, 6e4).half(),
     ):
-        for maximum in (None, x.abs().amax().float() / 2):
-            actual = tensorwise_triton.cast(x, float8(role), Layouts(True, True), maximum)
-            for part, expected in zip(actual, cast_twin(x, float8(role), Layouts(True, True), maximum), strict=True):
+        for amax in (None, x.abs().amax().float() / 2):
+            actual = tensorwise_triton.cast(x, float8(role), Layouts(True, True), amax)
+            for part, expected in zip(actual, cast_reference(x, float8(role), Layouts(True, True), amax), strict=True):
                 assert_same_bits(part, expected)
 
 
@@ -71,20 +71,20 @@ def test_cast_of_a_value_that_is_not_finite(bad):
     x = wide_ranging((300, 200), torch.bfloat16)
     x[271, 133] = bad
     *actual, scale = tensorwise_triton.cast(x, float8("e4m3"), Layouts(True, True))
-    *expected, twin_scale = cast_twin(x, float8("e4m3"), Layouts(True, True))
-    assert scale.isnan() and twin_scale.isnan()
-    for part, twin_part in zip(actual, expected, strict=True):
-        assert_same_bits(part, twin_part)
+    *expected, reference_scale = cast_reference(x, float8("e4m3"), Layouts(True, True))
+    assert scale.isnan() and reference_scale.isnan()
+    for part, reference_part in zip(actual, expected, strict=True):
+        assert_same_bits(part, reference_part)
 
 
 def assert_same_cast(actual, expected, layouts):
     """NaN has many spellings, and the scale of a layout that was not asked for has no meaning."""
-    for index, (part, twin_part) in enumerate(zip(actual, expected, strict=True)):
-        if index >= 2 and layouts.grains != DELAYED and not layouts[index - 2]:
+    for index, (part, reference_part) in enumerate(zip(actual, expected, strict=True)):
+        if index >= 2 and layouts.granularities != DELAYED and not layouts[index - 2]:
             continue
         if part.dtype == torch.float32:
-            part, twin_part = part.nan_to_num(-1.0, math.inf), twin_part.nan_to_num(-1.0, math.inf)
-        assert_same_bits(part, twin_part)
+            part, reference_part = part.nan_to_num(-1.0, math.inf), reference_part.nan_to_num(-1.0, math.inf)
+        assert_same_bits(part, reference_part)
 
 
 def hard_inputs():
@@ -100,26 +100,26 @@ def test_fine_cast(layouts):
     for x in [wide_ranging(shape, torch.bfloat16) for shape in shapes for _ in range(3)] + hard_inputs():
         poison_free_memory()
         actual = fine_grained_triton.cast(x, float8("e4m3"), layouts)
-        assert_same_cast(actual, cast_fine_twin(x, float8("e4m3"), layouts), layouts)
+        assert_same_cast(actual, cast_fine_reference(x, float8("e4m3"), layouts), layouts)
 
 
 def test_rowwise_cast_by_given_maxima():
-    x, layouts = wide_ranging((300, 200), torch.bfloat16), Layouts(True, True, True, grains=("row", "tensor"))
-    maxima = (x.abs().amax(1).float() / 2, x.abs().amax().float() / 2)
-    actual = fine_grained_triton.cast(x, float8("e5m2"), layouts, *maxima)
-    assert_same_cast(actual, cast_fine_twin(x, float8("e5m2"), layouts, *maxima), layouts)
+    x, layouts = wide_ranging((300, 200), torch.bfloat16), Layouts(True, True, True, granularities=("row", "tensor"))
+    amaxes = (x.abs().amax(1).float() / 2, x.abs().amax().float() / 2)
+    actual = fine_grained_triton.cast(x, float8("e5m2"), layouts, *amaxes)
+    assert_same_cast(actual, cast_fine_reference(x, float8("e5m2"), layouts, *amaxes), layouts)
 
 
 @pytest.mark.parametrize("role", ["e4m3", "e5m2"])
 def test_delayed_cast(role):
-    layouts = Layouts(True, True, grains=DELAYED)
+    layouts = Layouts(True, True, granularities=DELAYED)
     for x in [wide_ranging(shape, torch.bfloat16) for shape in [(1, 1), (4096, 4112)]] + hard_inputs():
         for remembered in (0.0, 3.0, 1e4):
             history = torch.zeros(64, device="cuda")
             history[37], history[2] = remembered, remembered / 2
             poison_free_memory()
             actual = tensorwise_triton.cast(x, float8(role), layouts, history)
-            assert_same_cast(actual, cast_delayed_twin(x, float8(role), layouts, history), layouts)
+            assert_same_cast(actual, cast_delayed_reference(x, float8(role), layouts, history), layouts)
 
 
 @triton.jit
@@ -145,9 +145,9 @@ def test_cast_beyond_32_bit_offsets():
     x = torch.randn(rows, cols, device="cuda", dtype=torch.bfloat16)
     x[-1, -1] = 100
     straight, transposed, scale = tensorwise_triton.cast(x, float8("e4m3"), Layouts(True, True))
-    expected = cast_twin(x[-64:], float8("e4m3"), Layouts(True, True))
-    for part, twin_part in zip((straight[-64:], transposed[:, -64:], scale), expected, strict=True):
-        assert_same_bits(part, twin_part)
+    expected = cast_reference(x[-64:], float8("e4m3"), Layouts(True, True))
+    for part, reference_part in zip((straight[-64:], transposed[:, -64:], scale), expected, strict=True):
+        assert_same_bits(part, reference_part)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (15, 257), (130, 4097), (77, 50257), (512, 128256)])
@@ -156,16 +156,18 @@ def test_cast_beyond_32_bit_offsets():
 def test_cross_entropy(shape, out, logits_dtype):
     tokens, vocabulary = shape
     dtype = torch.bfloat16 if out == "bf16" else float8(out)
-    for spread in (1, 6, 40):
-        logits = (spread * torch.randn(tokens, padded(vocabulary), device="cuda")).to(logits_dtype)[:, :vocabulary]
+    for parallel_config in (1, 6, 40):
+        logits = (parallel_config * torch.randn(tokens, padded(vocabulary), device="cuda")).to(logits_dtype)[
+            :, :vocabulary
+        ]
         labels = torch.randint(vocabulary, (tokens,), device="cuda")
         labels[3::5] = cross_entropy.IGNORED
         blocks = cross_entropy_triton.block_sums(logits)
-        for part, expected in zip(blocks, cross_entropy.block_sums_twin(logits), strict=True):
+        for part, expected in zip(blocks, cross_entropy.block_sums_reference(logits), strict=True):
             assert_same_bits(part, expected)
 
         results = []
-        for write in (cross_entropy_triton.write_gradient, cross_entropy.write_gradient_twin):
+        for write in (cross_entropy_triton.write_gradient, cross_entropy.write_gradient_reference):
             straight = torch.ones(tokens, padded(vocabulary), device="cuda").to(dtype)
             wider = torch.ones(padded(vocabulary), padded(tokens) + 32, device="cuda").to(dtype)
             write(logits, cross_entropy.log_denominator(*blocks), labels, straight, wider[:, 16:-16])
@@ -179,7 +181,7 @@ def test_block_sums_of_a_logit_that_is_not_finite(bad):
     logits = torch.randn(4, 5000, device="cuda").bfloat16()
     logits[2, 4500] = bad
     blocks = cross_entropy_triton.block_sums(logits)
-    for part, expected in zip(blocks, cross_entropy.block_sums_twin(logits), strict=True):
+    for part, expected in zip(blocks, cross_entropy.block_sums_reference(logits), strict=True):
         assert_same_bits(part, expected)
     assert cross_entropy.log_denominator(*blocks).isfinite().tolist() == [True, True, False, True]
 
@@ -191,14 +193,14 @@ def test_adamw(shape, dtype, in_8_bits):
     moment = torch.zeros(shape, device="cuda", dtype=torch.uint8 if in_8_bits else dtype)
     start = [torch.randn(shape, device="cuda").to(dtype), moment, moment]
     start += [torch.zeros(runs_in(moment.numel()), 2, device="cuda")] * in_8_bits
-    kernel, twin = [x.clone() for x in start], [x.clone() for x in start]
+    kernel, reference = [x.clone() for x in start], [x.clone() for x in start]
     for step, scale in enumerate([1.0, 0.37, math.nan, 1.0, 0.01], start=1):
         gradient = wide_ranging(shape, dtype) * (torch.rand(shape, device="cuda") < 0.8)
         update = Update(0.9, 0.1, 0.95, 0.05, 1e-3 / (1 - 0.9**step), (1 - 0.95**step) ** -0.5, 1e-8, 1e-4 * (step % 2))
         shared = (torch.tensor(scale, device="cuda"), update, 2**31 - step)
         adamw_triton.adamw(kernel[0], gradient, *kernel[1:3], *shared, *kernel[3:])
-        adamw_twin(twin[0], gradient, *twin[1:3], *shared, *twin[3:])
-        for part, expected in zip(kernel, twin, strict=True):
+        adamw_reference(reference[0], gradient, *reference[1:3], *shared, *reference[3:])
+        for part, expected in zip(kernel, reference, strict=True):
             assert_same_bits(part, expected)
 
 
@@ -217,12 +219,12 @@ def test_transport(dims, role, dtype):
     for shape in [(1, 33), (17, 250), (1000, 712), (4096, 4112)]:
         x = wide_ranging(shape, dtype)
         x[:, 5] = 0
-        maxima, results = x.abs().amax(dims, keepdim=True).float(), []
+        amaxes, results = x.abs().amax(dims, keepdim=True).float(), []
         for kernels in (transport_triton, transport):
             poison_free_memory()
             data, whole = torch.empty_like(x, dtype=float8(role)), torch.empty_like(x)
-            kernels.pack(x, maxima, data)
-            kernels.unpack(data, maxima, whole)
+            kernels.pack(x, amaxes, data)
+            kernels.unpack(data, amaxes, whole)
             results.append((data, whole))
         for part, expected in zip(*results, strict=True):
             assert_same_bits(part, expected)

@@ -51,7 +51,7 @@ IR_TYPES = {
     torch.float8_e4m3fnuz: "f8E4M3FNUZ",
     torch.float8_e5m2fnuz: "f8E5M2FNUZ",
 }
-SOURCE = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*_triton.py"))
+SOURCE = "".join(path.read_text() for path in Path(kernels.__file__).parent.rglob("*_triton.py"))
 KERNELS = set(re.findall(r"def (\w+_kernel)\(", SOURCE))
 
 
@@ -150,7 +150,7 @@ def test_the_other_family_would_compile_for_amd_and_is_caught(compiled_for):
 def test_no_float8_conversion_is_shared(compiled_for, layouts):
     """ptxas 12.8 miscompiles a shared one. In a single column, it would share those of the zeros beside it."""
     launches = compiled_for("sm90")
-    cast = tensorwise_triton.cast if layouts.grains == ("tensor", "tensor") else fine_grained_triton.cast
+    cast = tensorwise_triton.cast if layouts.granularities == ("tensor", "tensor") else fine_grained_triton.cast
     for shape in ((256, 384), (33, 1)):
         cast(torch.zeros(shape, dtype=torch.bfloat16), torch.float8_e4m3fn, layouts)
         kernel = launches[-1].kernel

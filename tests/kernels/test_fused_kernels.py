@@ -51,11 +51,13 @@ def assert_nearly_same(actual, expected):
     assert kind.bits == 32 or (actual != expected).sum() <= 1 + actual.numel() / 100
 
 
-def compare(run, kernel, twin, same=assert_nearly_same):
+def compare(run, kernel, reference, same=assert_nearly_same):
     """`run` takes a module and a maximum."""
-    maxima = zero(), zero()
+    amaxes = zero(), zero()
     poison_free_memory()
-    for pair in zip(flat([run(kernel, maxima[0]), maxima[0]]), flat([run(twin, maxima[1]), maxima[1]]), strict=True):
+    for pair in zip(
+        flat([run(kernel, amaxes[0]), amaxes[0]]), flat([run(reference, amaxes[1]), amaxes[1]]), strict=True
+    ):
         same(*pair)
 
 
@@ -64,9 +66,9 @@ def compare(run, kernel, twin, same=assert_nearly_same):
 def test_stacked_casts(heights, width, by_row):
     parts = [random(height, width) for height in heights]
 
-    def run(kernels, maximum):
-        straight = kernels.cast_straight(parts, RowCast(float8("e4m3"), by_row, maximum))
-        return straight, kernels.cast_transposed(parts, float8("e4m3"), maximum)
+    def run(kernels, amax):
+        straight = kernels.cast_straight(parts, RowCast(float8("e4m3"), by_row, amax))
+        return straight, kernels.cast_transposed(parts, float8("e4m3"), amax)
 
     for _ in range(3):
         compare(run, stacked_triton, stacked, assert_same_bits)
@@ -85,16 +87,16 @@ def test_norm(shape, by_row, dtype):
     branch, gradient = random(*shape), random(*shape)
     for added, plain in ((None, None), (branch, torch.bfloat16)):
 
-        def forward(kernels, maximum, added=added, plain=plain):
-            return kernels.norm_cast(x, added, weight, 1e-2, RowCast(float8("e4m3"), by_row, maximum, plain))
+        def forward(kernels, amax, added=added, plain=plain):
+            return kernels.norm_cast(x, added, weight, 1e-2, RowCast(float8("e4m3"), by_row, amax, plain))
 
         compare(forward, norm_triton, norm)
-    maximum = zero()
-    *_, total, inverse_rms = forward(norm, maximum)
-    again = ([total], float8("e4m3"), maximum, (inverse_rms, weight))
+    amax = zero()
+    *_, total, inverse_rms = forward(norm, amax)
+    again = ([total], float8("e4m3"), amax, (inverse_rms, weight))
     compare(lambda kernels, _: kernels.cast_transposed(*again), stacked_triton, stacked, assert_same_bits)
     inputs = (gradient, residual, total, inverse_rms, weight)
-    compare(lambda kernels, maximum: kernels.norm_backward(*inputs, maximum, True), norm_triton, norm)
+    compare(lambda kernels, amax: kernels.norm_backward(*inputs, amax, True), norm_triton, norm)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -103,15 +105,13 @@ def test_swiglu(shape, trains):
     gate_up, gradient = random(shape[0], 2 * shape[1]), random(*shape)
     gate_up[0, :2] = torch.tensor([-200, 20])
 
-    def forward(kernels, maximum):
-        return kernels.swiglu_cast(
-            gate_up, RowCast(float8("e4m3"), trains, maximum, None if trains else torch.bfloat16)
-        )
+    def forward(kernels, amax):
+        return kernels.swiglu_cast(gate_up, RowCast(float8("e4m3"), trains, amax, None if trains else torch.bfloat16))
 
     compare(forward, swiglu_triton, swiglu)
-    maximum = zero()
-    *_, reach = forward(swiglu, maximum)
-    wanted = (float8("e5m2"), trains, not trains, (float8("e4m3"), maximum) if trains else None)
+    amax = zero()
+    *_, reach = forward(swiglu, amax)
+    wanted = (float8("e5m2"), trains, not trains, (float8("e4m3"), amax) if trains else None)
     for _ in range(3):
         compare(lambda x, bound: x.swiglu_backward(gradient, gate_up, reach, bound, *wanted), swiglu_triton, swiglu)
 
@@ -120,7 +120,7 @@ def test_swiglu(shape, trains):
 def test_weighted_swiglu(shape):
     gate_up, gradient, weights = random(shape[0], 2 * shape[1]), random(*shape), torch.rand(shape[0], device="cuda")
 
-    def run(kernels, _maximum):
+    def run(kernels, _amax):
         return kernels.forward(gate_up, weights), kernels.backward(gradient, gate_up, weights)
 
     compare(run, weighted_swiglu_triton, weighted_swiglu)
@@ -135,8 +135,8 @@ def test_rotary(heads, has_norms):
     for positions in (tokens, tokens // 2):
         rotation = Rotation(random(positions, heads.size), random(positions, heads.size), *norms)
 
-        def run(kernels, maximum, rotation=rotation):
-            backward = kernels.rotate_backward(gradients, qkv if has_norms else None, rotation, heads, maximum)
+        def run(kernels, amax, rotation=rotation):
+            backward = kernels.rotate_backward(gradients, qkv if has_norms else None, rotation, heads, amax)
             return kernels.rotate(qkv, rotation, heads), backward
 
         compare(run, rotary_triton, rotary)
@@ -151,8 +151,8 @@ def test_what_is_not_finite_shows_in_the_scale(bad):
         lambda how: norm_triton.norm_cast(x, None, clean[0], 1e-2, how).operand,
         lambda how: swiglu_triton.swiglu_cast(torch.cat([x, clean], 1), how)[0],
     ):
-        maximum = zero()
-        assert cast(RowCast(float8("e4m3"), True, maximum))[1].isnan().flatten().tolist() == [i == 5 for i in range(21)]
-        assert stacked_triton.cast_transposed([x], float8("e4m3"), maximum)[1].isnan()
+        amax = zero()
+        assert cast(RowCast(float8("e4m3"), True, amax))[1].isnan().flatten().tolist() == [i == 5 for i in range(21)]
+        assert stacked_triton.cast_transposed([x], float8("e4m3"), amax)[1].isnan()
     arguments = (x, random(21, 192), torch.ones(21, device="cuda"), zero(), float8("e5m2"), True, False, None)
     assert swiglu_triton.swiglu_backward(*arguments)[0].straight[1].isnan()

@@ -3,12 +3,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fp8cli.kernels.cast.fine_grained import cast_fine_twin
+from fp8cli.kernels.cast.fine_grained import cast_fine_reference
 from fp8cli.kernels.cast.stacked import RowCast
-from fp8cli.kernels.cast.tensorwise import cast_twin
+from fp8cli.kernels.cast.tensorwise import cast_reference
 from fp8cli.kernels.fused import swiglu
 from fp8cli.kernels.layouts import Layouts
-from fp8cli.kernels.loss.cross_entropy import block_sums_twin, log_denominator
+from fp8cli.kernels.loss.cross_entropy import block_sums_reference, log_denominator
 from tests.kernels.cases import MX_NVIDIA
 from tests.support import sqnr
 
@@ -24,7 +24,7 @@ LIMITS = {
 @given(st.integers(1, 70), st.integers(1, 70), st.sampled_from(list(LIMITS)), st.booleans())
 def test_cast_pads_with_zeros_and_writes_the_same_values_in_both_layouts(rows, cols, dtype, pad_rows):
     x = torch.randn(rows, cols, generator=torch.Generator().manual_seed(rows))
-    straight, transposed, scale = cast_twin(x, dtype, Layouts(True, True, pad_rows))
+    straight, transposed, scale = cast_reference(x, dtype, Layouts(True, True, pad_rows))
     padded_rows, padded_cols = -(-rows // 16) * 16, -(-cols // 16) * 16
     assert straight.shape == (padded_rows if pad_rows else rows, padded_cols)
     assert (transposed.shape, transposed.stride()) == ((padded_cols, padded_rows), (padded_rows, 1))
@@ -37,7 +37,7 @@ def test_cast_pads_with_zeros_and_writes_the_same_values_in_both_layouts(rows, c
 
 @pytest.mark.parametrize("dtype", LIMITS)
 def test_cast_clamps_what_an_understated_maximum_would_overflow(dtype):
-    straight, _, _ = cast_twin(torch.tensor([[4.0, -4.0, 0.5]]), dtype, Layouts(True, False), torch.tensor(1.0))
+    straight, _, _ = cast_reference(torch.tensor([[4.0, -4.0, 0.5]]), dtype, Layouts(True, False), torch.tensor(1.0))
     assert straight.float()[0, :3].tolist() == [LIMITS[dtype], -LIMITS[dtype], LIMITS[dtype] / 2]
 
 
@@ -45,7 +45,7 @@ def test_cast_clamps_what_an_understated_maximum_would_overflow(dtype):
 def test_block_sums_give_the_log_sum_exp(vocabulary):
     logits = 8 * torch.randn(5, vocabulary)
     exact = logits.double().logsumexp(1).float()
-    torch.testing.assert_close(log_denominator(*block_sums_twin(logits)), exact, rtol=0, atol=1e-5)
+    torch.testing.assert_close(log_denominator(*block_sums_reference(logits)), exact, rtol=0, atol=1e-5)
 
 
 def test_mx_is_torchaos_bit_for_bit_in_nvidias_order():
@@ -54,7 +54,7 @@ def test_mx_is_torchaos_bit_for_bit_in_nvidias_order():
 
     x = (torch.randn(224, 352) * torch.rand(224, 352).mul(-12).exp()).bfloat16()
     x[7, :32], x[8, :32] = 448, 450  # a scale of exactly 1, and the first of 2
-    straight, transposed, *scales = cast_fine_twin(x, torch.float8_e4m3fn, MX_NVIDIA)
+    straight, transposed, *scales = cast_fine_reference(x, torch.float8_e4m3fn, MX_NVIDIA)
     for matrix, data, scale in zip((x, x.t().contiguous()), (straight, transposed), scales, strict=True):
         their_scale, their_data = mx.to_mx(matrix, torch.float8_e4m3fn, 32, mx.ScaleCalculationMode.RCEIL)
         assert torch.equal(data.view(torch.uint8), their_data.view(torch.uint8))
@@ -70,6 +70,6 @@ def test_swiglus_gradient_stays_within_its_bound_and_loses_nothing_by_it():
     bound = torch.zeros(())
     result, _ = swiglu.swiglu_backward(gradient, gate_up, reach, bound, torch.float8_e5m2, False, True, None)
     assert result.plain.abs().max() <= bound
-    by_maximum, _, scale = cast_twin(result.plain, torch.float8_e5m2, Layouts(True, False))
-    errors = [(data.float() * x / result.plain - 1).abs().mean() for data, x in (result.straight, (by_maximum, scale))]
+    by_amax, _, scale = cast_reference(result.plain, torch.float8_e5m2, Layouts(True, False))
+    errors = [(data.float() * x / result.plain - 1).abs().mean() for data, x in (result.straight, (by_amax, scale))]
     assert errors[0] < 1.1 * errors[1]

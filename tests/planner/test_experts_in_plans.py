@@ -28,7 +28,7 @@ def test_nearly_all_of_a_real_models_blocks_convert(model_type):
     model = meta_model(model_type, num_hidden_layers=8, vocab_size=16, pad_token_id=0, bos_token_id=0, eos_token_id=0)
     plan = fp8cli.plan(model, arch="h100", layers="all", head="bf16")
     assert plan.coverage > 0.98
-    assert {product.scaling for product in experts_of(plan).products} == {"rowwise"}
+    assert {gemm.scaling for gemm in experts_of(plan).products} == {"rowwise"}
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,10 @@ from torch import nn
 import fp8cli
 from fp8cli import Fp8Error
 from fp8cli.float8 import scaled_mm
-from fp8cli.float8.observers import watch_float8
+from fp8cli.float8.observers import observe_float8
 from fp8cli.hardware import target
 from fp8cli.hardware.archs import arch_named
-from fp8cli.planner.planner import make_plan, settle
+from fp8cli.planner.planner import make_plan, resolve_request
 from fp8cli.plans.options import PlanOptions
 from fp8cli.plans.recipes import RECIPES
 from tests.support import LLAMA_8B, ScaledMmCalls, meta_model, small_model
@@ -22,7 +22,7 @@ E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
 
 
 def scalings(layer):
-    return [product and product.scaling for product in layer.products]
+    return [gemm and gemm.scaling for gemm in layer.products]
 
 
 @pytest.fixture
@@ -30,13 +30,13 @@ def faulty_gpu(pretend_gpu, monkeypatch):
     """A GPU whose tensorwise or rowwise product raises where `refuses(a, scale_a)` holds."""
 
     def pretend(refuses, arch="sm90"):
-        def product(a, b, scale_a, *rest, original=scaled_mm.emulated_scaled_mm):
+        def gemm(a, b, scale_a, *rest, original=scaled_mm.emulated_scaled_mm):
             if refuses(a, scale_a):
                 raise RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")
             return original(a, b, scale_a, *rest)
 
         pretend_gpu("Card X", arch)
-        monkeypatch.setattr(scaled_mm, "emulated_scaled_mm", product)
+        monkeypatch.setattr(scaled_mm, "emulated_scaled_mm", gemm)
 
     return pretend
 
@@ -143,7 +143,7 @@ def test_a_saved_plan_is_probed_too(faulty_gpu, pretend_gpu, caplog):
         fp8cli.convert(small_model(), named)
     assert fp8cli.convert(small_model(), auto).recipe == "tensorwise" and "Planning afresh" in caplog.text
     with pytest.raises(Fp8Error, match=r"the products of \S+ fail on"):
-        make_plan(small_model(), settle({"plan": auto}, "train", is_resumed=True))
+        make_plan(small_model(), resolve_request({"plan": auto}, "train", is_resumed=True))
 
 
 def test_a_gpu_newer_than_the_table_is_tried(pretend_gpu):
@@ -162,6 +162,6 @@ def test_a_device_that_runs_nothing_is_no_verdict_on_float8(monkeypatch, caplog)
 def test_the_probe_leaves_no_trace_in_its_callers_world(pretend_gpu):
     pretend_gpu("Card X", "sm90")
     model, state = small_model(), torch.get_rng_state()
-    with watch_float8() as seen, ScaledMmCalls() as spy, torch.inference_mode(), torch.device("meta"):
+    with observe_float8() as seen, ScaledMmCalls() as spy, torch.inference_mode(), torch.device("meta"):
         assert fp8cli.plan(model, recipe="delayed").recipe == "delayed"
     assert not seen and not spy.calls and torch.equal(torch.get_rng_state(), state)

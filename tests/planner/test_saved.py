@@ -60,10 +60,10 @@ def test_layers_can_be_turned_off_and_on(edited):
 def test_each_product_can_be_chosen_alone(edited, chosen):
     dtypes = {"forward": [E4M3, E4M3], "grad_input": [E4M3, E4M3], "grad_weight": [E5M2, E4M3]}
     dtypes = {name: pair for bit, (name, pair) in enumerate(dtypes.items()) if chosen >> bit & 1}
-    products = {name: {"scaling": "tensorwise", "dtypes": pair} for name, pair in dtypes.items()}
+    gemms = {name: {"scaling": "tensorwise", "dtypes": pair} for name, pair in dtypes.items()}
     layer, x, dy = torch.nn.Linear(40, 24), torch.randn(15, 40), torch.randn(15, 24)
     exact = forward_backward(layer, x, dy)
-    fp8cli.convert(layer, edited(lambda plan: plan["layers"][0].update(products=products), layer))
+    fp8cli.convert(layer, edited(lambda plan: plan["layers"][0].update(products=gemms), layer))
     with ScaledMmCalls() as spy:
         actual = forward_backward(layer, x, dy)
     assert [[str(operand.dtype)[6:] for operand in call] for call in spy.calls] == list(dtypes.values())

@@ -174,7 +174,7 @@ def test_accelerates_own_float8_keeps_its_filter_and_recipe(patch, recipe):
     facts = one_step(accelerator, *accelerator.prepare(model, torch.optim.AdamW(model.parameters(), weight_decay=0)))
     assert_trained_in_float8(facts)
     assert len(facts["products"]) == 6 * 3
-    assert any(product["rowwise"] for product in facts["products"]) == (recipe == "rowwise")
+    assert any(gemm["rowwise"] for gemm in facts["products"]) == (recipe == "rowwise")
     assert patches.report().count("0 converted, 6 padded, 9 skipped") == 1
 
 

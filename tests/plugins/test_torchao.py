@@ -64,7 +64,7 @@ def test_torchtitans_converter_pads(tmp_path):
     report = fp8_run(tmp_path, "--exclude", "*.wo", "--", *command).stderr
     facts = read_evidence(tmp_path)
     assert {"shape": [15, 256, 256], "rowwise": True} in facts["products"]
-    assert [250, 16, 256] in [product["shape"] for product in facts["products"]]
+    assert [250, 16, 256] in [gemm["shape"] for gemm in facts["products"]]
     assert facts["changed"] == facts["trainable"] != []
     classes = [facts["classes"][name] for name in ("layers.0.feed_forward.w1", "layers.0.attention.wo", "lm_head")]
     assert classes == ["Float8Linear", "Linear", "Linear"]
@@ -82,8 +82,8 @@ def test_any_shape_in_the_scripts_recipe(patch, device, recipe, tokens, inputs, 
         results = forward_backward(model, x, dy)
     for actual, expected in zip(results, forward_backward(exact, x, dy), strict=True):
         assert actual.shape == expected.shape and sqnr(actual, expected) > 20
-    assert len(rules.products) == (2 if recipe == "rowwise_with_gw_hp" else 3)
-    assert rules.products[0]["rowwise"] == (recipe.startswith("rowwise") and tokens > 1)
+    assert len(rules.gemms) == (2 if recipe == "rowwise_with_gw_hp" else 3)
+    assert rules.gemms[0]["rowwise"] == (recipe.startswith("rowwise") and tokens > 1)
     assert f"{recipe} on " in patches.report()
     patches.check()
 

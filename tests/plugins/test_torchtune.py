@@ -79,7 +79,7 @@ def tune(tmp_path, checkpoint):
     return run
 
 
-def products(folder, rank=0):
+def gemms(folder, rank=0):
     return [tuple(map(int, line.split())) for line in (folder / f"products-{rank}.txt").read_text().splitlines()]
 
 
@@ -105,7 +105,7 @@ def test_full_fine_tuning(tune, tmp_path, checkpoint):
     assert "layers.*.mlp.w1 x2" in report and "_checkpoint_wrapped_module" not in report
     assert "output " in report and "forward stays in bf16" in report
     # The MLP's forward product, and its weight gradient over 15 tokens.
-    assert {(15, 64, 256), (250, 16, 64)} <= set(products(tmp_path))
+    assert {(15, 64, 256), (250, 16, 64)} <= set(gemms(tmp_path))
     changed, names = changed_weights(tmp_path, checkpoint)
     assert changed == names
 
@@ -113,8 +113,8 @@ def test_full_fine_tuning(tune, tmp_path, checkpoint):
 def test_lora_runs_the_base_product_of_lora_linear_in_float8(tune, tmp_path, checkpoint):
     report = tune("lora_finetune_single_device", model=LORA).stderr
     assert ALL_RAN.format(20) in report and "adapter: stays in bf16" in report
-    assert (15, 64, 256) in products(tmp_path)
-    assert (250, 16, 64) not in products(tmp_path), "a frozen base has no weight gradient"
+    assert (15, 64, 256) in gemms(tmp_path)
+    assert (250, 16, 64) not in gemms(tmp_path), "a frozen base has no weight gradient"
     assert_adapters_trained(tmp_path, checkpoint)
 
 
@@ -133,7 +133,7 @@ def test_full_fine_tuning_on_two_processes(tune, tmp_path, checkpoint):
             f"rank {rank} of 2: TransformerDecoder (torchtune; rowwise-forward on sm90, emulated): {ALL_RAN.format(0)}"
             in report
         )
-        assert {(15, 64, 256), (250, 16, 64)} <= set(products(tmp_path, rank))
+        assert {(15, 64, 256), (250, 16, 64)} <= set(gemms(tmp_path, rank))
     changed, names = changed_weights(tmp_path, checkpoint)
     assert changed == names
 
@@ -141,7 +141,7 @@ def test_full_fine_tuning_on_two_processes(tune, tmp_path, checkpoint):
 def test_lora_on_two_processes(tune, tmp_path, checkpoint):
     report = tune("lora_finetune_distributed", processes=2, model=LORA).stderr
     assert report.count(ALL_RAN.format(20)) == 2
-    assert (15, 64, 256) in products(tmp_path, rank=1)
+    assert (15, 64, 256) in gemms(tmp_path, rank=1)
     assert_adapters_trained(tmp_path, checkpoint)
 
 
@@ -156,7 +156,7 @@ def test_a_teacher_stays_as_it_is(tune, tmp_path, checkpoint):
     ).stderr
     assert report.count("fp8: rank 0 of 1") == 1
     # Three steps of the student's two layers. The teacher has the same shapes, and would double this.
-    assert products(tmp_path).count((15, 64, 256)) == 3 * 2
+    assert gemms(tmp_path).count((15, 64, 256)) == 3 * 2
     assert_adapters_trained(tmp_path, checkpoint)
 
 
@@ -194,6 +194,6 @@ def test_the_main_branch(tune, tmp_path, checkpoint, recipe, processes, settings
     report = tune(recipe, processes=processes, python=MAIN_PYTHON, model=FULL, **settings).stderr
     ranks = [line for line in report.splitlines() if line.startswith("fp8: rank")]
     assert len(ranks) == (processes or 1) and all(expected in line for line in ranks)
-    assert {(15, 64, 256), (250, 16, 64)} <= set(products(tmp_path))
+    assert {(15, 64, 256), (250, 16, 64)} <= set(gemms(tmp_path))
     changed, names = changed_weights(tmp_path, checkpoint)
     assert changed == names

@@ -1,7 +1,7 @@
 import numpy as np
 
 from fp8cli.data.examples import Sample
-from fp8cli.planner.planner import settle
+from fp8cli.planner.planner import resolve_request
 from fp8cli.training.batching.batches import make_batch
 from fp8cli.training.config import StepConfig
 from fp8cli.training.lora import add_adapters
@@ -12,7 +12,7 @@ from fp8cli.training.step.stepper import Stepper
 def make_stepper(model, planning=None, **settings):
     config, request = (
         StepConfig(**{"compile": False, **settings}),
-        settle({"layers": "all", **(planning or {})}, "train"),
+        resolve_request({"layers": "all", **(planning or {})}, "train"),
     )
     plan = plan_for_training(model, request, config)
     if config.lora:

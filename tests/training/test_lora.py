@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from torch._dynamo.utils import counters
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from fp8cli.planner.planner import settle
+from fp8cli.planner.planner import resolve_request
 from fp8cli.training.batching.batches import make_batch
 from fp8cli.training.config import StepConfig
 from fp8cli.training.lora import add_adapters
@@ -21,7 +21,7 @@ PROJECTIONS = ["down_proj", "gate_proj", "k_proj", "o_proj", "q_proj", "up_proj"
 
 
 def lora_stepper(model, **settings):
-    config, request = StepConfig(lora=4, **settings), settle({"layers": "all"}, "train")
+    config, request = StepConfig(lora=4, **settings), resolve_request({"layers": "all"}, "train")
     plan = plan_for_training(model, request, config)
     add_adapters(model, config)
     return Stepper(model, plan, request.target, config)

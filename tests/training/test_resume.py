@@ -319,7 +319,7 @@ def test_a_full_disk_at_the_final_save_costs_no_step(fp8, fails, train, tmp_path
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch:
-        patch.setattr("fp8cli.training.output.result.write_companions", fill)
+        patch.setattr("fp8cli.training.output.result.write_aux_files", fill)
         patch.setattr(tempfile, "tempdir", str(tmp_path))
         if room == "in the temporary folder":
             patch.setattr("fp8cli.training.checkpoint.folder.sync", lambda path: path.parts[0] == "run" and fill())

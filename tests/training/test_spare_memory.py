@@ -8,7 +8,7 @@ from fp8cli import Fp8Error
 from fp8cli.kernels.cast import stacked
 from fp8cli.training.batching.packing import set_up_packing
 from fp8cli.training.step import stepper as step_module
-from fp8cli.training.step.cuda_graph import Slots
+from fp8cli.training.step.cuda_graph import StaticBatches
 from fp8cli.training.step.loss import CausalLoss
 from tests.support import LLAMA_8B, meta_model, small_model, sqnr
 from tests.training.stepping import batch, make_stepper, take_steps
@@ -44,7 +44,7 @@ def test_weights_are_cast_once_for_each_time_that_they_change(monkeypatch, setti
 def test_slots_give_the_loss_and_gradient_of_the_batch_that_fills_them(device):
     model = small_model().to(device, torch.bfloat16 if device == "cuda" else torch.float32)
     loss, small = CausalLoss(model, set_up_packing(model, 64)), batch(1, 2, 0.2).to(model.device)
-    slots = Slots([batch(0, 4, 0.5).to(model.device)])
+    slots = StaticBatches([batch(0, 4, 0.5).to(model.device)])
     assert slots.have_room_for([small]) and slots.are_shaped_like([small])
     assert not slots.have_room_for([batch(0, 16, 0.2)]) and not slots.have_room_for([batch(0, 2, 0.9)])
     assert not slots.are_shaped_like([small, small])
@@ -78,7 +78,7 @@ def test_replayed_steps_are_the_same_steps(monkeypatch, recipe, settings):
         model = small_model("qwen2").bfloat16()
         stepper = make_stepper(model, {"recipe": recipe}, compile=True, grad_accum=2, **settings)
         runs.append(take_steps(stepper, steps))
-    assert stepper.replayer.replays == 6
+    assert stepper.cuda_graph.replays == 6
     assert runs[0][-1].loss < 0.98 * runs[0][0].loss
     for replayed, plain in zip(runs[1], runs[0], strict=True):
         assert replayed.loss == pytest.approx(plain.loss, rel=2e-3)
@@ -90,7 +90,7 @@ def test_a_replayed_step_that_is_not_finite_says_where():
     model = small_model().bfloat16()
     stepper = make_stepper(model, compile=True)
     take_steps(stepper, [[batch(step)] for step in range(4)])
-    assert stepper.replayer.replays == 2
+    assert stepper.cuda_graph.replays == 2
     model.model.layers[1].mlp.up_proj.weight.data[0, 0] = torch.nan
     with pytest.raises(Fp8Error, match=r"step 5, .*first in model\.layers\.1\.mlp\.up_proj"):
         take_steps(stepper, [[batch(step)] for step in range(3)])
@@ -102,7 +102,7 @@ def test_replayed_dropout_follows_the_seed_and_the_step():
     for step in (0, 1, 2, 3, 2, 1):
         stepper.steps_taken = step
         losses += [result.loss for result in stepper.step([batch(0)], lr=0.0) + stepper.drain()]
-    assert stepper.replayer.replays == 4
+    assert stepper.cuda_graph.replays == 4
     assert losses[2] == losses[4] != losses[3] and losses[1] == losses[5]
 
 
@@ -111,7 +111,7 @@ def test_a_model_that_reads_from_the_gpu_is_not_replayed(caplog):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     stepper = make_stepper(small_model(rope_parameters=rope).bfloat16(), compile=True)
     assert len(take_steps(stepper, [[batch(step)] for step in range(4)])) == 4
-    assert stepper.replayer.replays == 0 and "the model waits for the GPU" in caplog.text
+    assert stepper.cuda_graph.replays == 0 and "the model waits for the GPU" in caplog.text
 
 
 @pytest.mark.gpu
@@ -133,5 +133,5 @@ def test_a_recording_that_fails_costs_no_step(monkeypatch, caplog):
 
 def test_a_missing_replay_is_a_warning_only_where_the_host_is_slower_than_the_gpu(caplog):
     for model, is_warned in ((meta_model(**LLAMA_8B), False), (small_model(), True)):
-        step_module._say_not_replayed(fp8cli.plan(model), "too little memory is free")
+        step_module._log_no_cuda_graph(fp8cli.plan(model), "too little memory is free")
         assert ("too little memory is free" in caplog.text) == is_warned

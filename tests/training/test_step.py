@@ -39,16 +39,16 @@ def gradients(model):
 @pytest.mark.parametrize(
     ("model_type", "settings", "packing", "why_not_fused"),
     [
-        ("llama", {}, Packing.BOUNDARIES, None),
-        ("qwen3", {"tie_word_embeddings": True}, Packing.BOUNDARIES, None),
-        ("gpt2", NO_DROPOUT, Packing.BOUNDARIES, None),
-        ("phi", {}, Packing.BOUNDARIES, None),  # a head with a bias
+        ("llama", {}, Packing.CU_SEQLENS, None),
+        ("qwen3", {"tie_word_embeddings": True}, Packing.CU_SEQLENS, None),
+        ("gpt2", NO_DROPOUT, Packing.CU_SEQLENS, None),
+        ("phi", {}, Packing.CU_SEQLENS, None),  # a head with a bias
         ("mistral", {"sliding_window": 9}, Packing.MASK, None),
         ("mamba", {"state_size": 8}, Packing.NONE, None),
         ("bloom", {"head_dim": ...}, Packing.NONE, None),
         ("gemma2", {"attn_implementation": "eager"}, Packing.MASK, "scales or caps"),
-        ("cohere", {}, Packing.BOUNDARIES, "scales or caps"),
-        ("granite", {"logits_scaling": 8.0}, Packing.BOUNDARIES, "scales or caps"),
+        ("cohere", {}, Packing.CU_SEQLENS, "scales or caps"),
+        ("granite", {"logits_scaling": 8.0}, Packing.CU_SEQLENS, "scales or caps"),
     ],
 )
 def test_a_batch_has_the_loss_and_gradient_of_its_samples_alone(model_type, settings, packing, why_not_fused):
@@ -120,7 +120,7 @@ def test_compiled_blocks_share_one_unbroken_graph_and_follow_eager(device, check
     for compiled in (False, True):
         model = small_model(intermediate_size=250, num_hidden_layers=3).to(dtype)
         stepper = make_stepper(model, compile=compiled, activation_checkpointing=checkpointing and compiled)
-        assert stepper.packing is Packing.BOUNDARIES and stepper.loss.is_fused
+        assert stepper.packing is Packing.CU_SEQLENS and stepper.loss.is_fused
         results = take_steps(stepper, [[make_batch(rows, True, (3, 63))] for rows in layouts])
         losses[compiled] = [result.loss for result in results]
         assert stepper.float8_layers == 22
@@ -138,7 +138,7 @@ def test_packed_samples_stay_apart_on_a_gpu(model_type, settings):
     model = small_model(model_type, initializer_range=0.05, **settings).cuda()
     reference = copy.deepcopy(model).train()
     packing = set_up_packing(model.bfloat16(), 64)
-    assert packing is (Packing.MASK if model_type == "mistral" else Packing.BOUNDARIES)
+    assert packing is (Packing.MASK if model_type == "mistral" else Packing.CU_SEQLENS)
     CausalLoss(model, packing)(make_batch(ROWS, True, (4, 64)).to(model.device)).backward()
     own_loss(reference, SAMPLES).backward()
     assert sqnr(gradients(model), gradients(reference)) > 30

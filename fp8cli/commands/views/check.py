@@ -14,7 +14,7 @@ _WORST, _MOST_FLAGGED = 5, 20
 
 def show_check(report: Mapping[str, Any]) -> None:
     show(report["model"], "bold")
-    show(formatting.subject_line(report))
+    show(formatting.inputs_line(report))
     for result in report["recipes"]:
         show()
         _show_layers(result)

@@ -44,7 +44,7 @@ def _show_sample(job: Job) -> None:
         return str(job.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
     show()
-    show(f"The first sample ({sample.place}). The model learns the parts marked 'loss':", "bold")
+    show(f"The first sample ({sample.location}). The model learns the parts marked 'loss':", "bold")
     if task != "causal":
         _show_part(decoded(tokens), is_learnt=False)
         if task == "mlm":

@@ -47,7 +47,7 @@ def _show_estimates(plan: Plan, with_fewest: bool) -> None:
     speed = f"{plan.predicted_speedup:.2f}x compiled bf16"
     if not options.compile:
         speed += f", {prediction.float8_gain:.2f}x eager bf16"
-    each = " a GPU" * (not prediction.footprint.spread.is_single)
+    each = " a GPU" * (not prediction.footprint.parallel_config.is_single)
     memory = f"{prediction.memory_gib:.1f} GiB{each}, against {prediction.bf16_memory_gib:.1f} in bf16 (estimate)"
     if prediction.memory_gib > card.memory_gb:
         memory += f"; more than the card's {card.memory_gb:g} GB"
@@ -55,21 +55,21 @@ def _show_estimates(plan: Plan, with_fewest: bool) -> None:
     if prediction.fused_blocks:
         show(f"Fused     {prediction.fused_blocks} blocks{'' if plan.fuses else ', on a GPU'}")
     show(f"Speed     {speed} (estimate for {plan.card}: {', '.join(workload)})")
-    if plan.float8_layers and prediction.is_replayed and prediction.waits_for_host:
+    if plan.float8_layers and prediction.uses_cuda_graph and prediction.waits_for_host:
         own = f"Float8's own gain is {prediction.float8_gain:.2f}x"
         show(f"          That needs fp8 train, which replays its steps. {own}.")
     if prediction.footprint.traffic_gib:
         show("          That is one GPU's own work. Waiting for the others is not counted.")
     show(f"Memory    {memory}")
-    _show_spread(prediction.footprint, plan.card, with_fewest)
+    _show_parallelism(prediction.footprint, plan.card, with_fewest)
     if plan.card not in CALIBRATED_CARDS:
         show(f"          These estimates go by {plan.card}'s datasheet, and are not calibrated on that card.")
 
 
-def _show_spread(footprint: Footprint, card: str, with_fewest: bool) -> None:
+def _show_parallelism(footprint: Footprint, card: str, with_fewest: bool) -> None:
     if footprint.host_gib:
         show(f"          Each process also pins {footprint.host_gib:.1f} GiB of host memory.")
-    if not footprint.spread.is_single:
+    if not footprint.parallel_config.is_single:
         show(f"Strategy  {footprint}")
     if footprint.traffic_gib:
         show(f"Traffic   {footprint.traffic_gib:.1f} GiB sent by each GPU in a step (calculated)")
@@ -77,7 +77,7 @@ def _show_spread(footprint: Footprint, card: str, with_fewest: bool) -> None:
         show(
             f"Fewest    No number of {card} GPUs is enough. Shrink the micro-batch, or add --activation-checkpointing."
         )
-    elif with_fewest or footprint.fewest_gpus > 1 or not footprint.spread.is_single:
+    elif with_fewest or footprint.fewest_gpus > 1 or not footprint.parallel_config.is_single:
         show(f"Fewest    {footprint.fewest_gpus} {card} GPU{'s' * (footprint.fewest_gpus > 1)} for this workload")
 
 

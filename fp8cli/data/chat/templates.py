@@ -47,7 +47,7 @@ class ChatTemplate:
         """Each span ends with the token that ends its turn, so that the model learns to stop."""
         if not self.tokenizer.chat_template:
             raise Fp8Error(
-                f"{chat.place} is a chat, and this model has no chat template. "
+                f"{chat.location} is a chat, and this model has no chat template. "
                 f"Use the model's instruct version, or add {_ANOTHER_TEMPLATE}."
             )
         try:
@@ -56,10 +56,10 @@ class ChatTemplate:
             chat = chat._replace(messages=[_with_arguments_as_text(message) for message in chat.messages])
             if not (text := self._try(chat, chat.messages)):
                 raise Fp8Error(
-                    f"{chat.place}: the chat template refuses this chat ({first_line(error)}). "
+                    f"{chat.location}: the chat template refuses this chat ({first_line(error)}). "
                     f"Mend the record, or add {_ANOTHER_TEMPLATE}."
                 ) from error
-        text_of(chat.place, "messages", text)
+        text_of(chat.location, "messages", text)
         spans: list[Span] = []
         for index in chat.answers:
             spans.append(self._locate(chat, index, text, spans[-1][1] if spans else 0))
@@ -77,7 +77,7 @@ class ChatTemplate:
         if bool(chat.tools) not in self._sources:
             source = self.tokenizer.get_chat_template(tools=chat.tools)
             if chat.tools and "tools" not in source:
-                log.warning("%s: the chat template does not show 'tools' to the model.", chat.place)
+                log.warning("%s: the chat template does not show 'tools' to the model.", chat.location)
             self._sources[bool(chat.tools)] = _TODAY.sub(
                 lambda call: json.dumps(self.now.strftime(ast.literal_eval(call[1]))), source
             )
@@ -100,9 +100,13 @@ class ChatTemplate:
         start, end = self._find(chat, index, text, earliest) or (0, 0)
         written = text[start:end]
         if any(call["function"]["name"] not in written for call in chat.messages[index].get("tool_calls", ())):
-            raise Fp8Error(f"{chat.place}: the chat template leaves tool calls out. Give another: {_ANOTHER_TEMPLATE}.")
+            raise Fp8Error(
+                f"{chat.location}: the chat template leaves tool calls out. Give another: {_ANOTHER_TEMPLATE}."
+            )
         if start < earliest or not written.strip():
-            raise Fp8Error(f"{chat.place}: the chat template leaves an answer out. Give another: {_ANOTHER_TEMPLATE}.")
+            raise Fp8Error(
+                f"{chat.location}: the chat template leaves an answer out. Give another: {_ANOTHER_TEMPLATE}."
+            )
         if written.rstrip().endswith(self._markers):
             return start, start + len(written.rstrip())  # what follows is the template's to write
         return start, self._past_marker(text, end)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from fp8cli.data.layouts import Layouts
+from fp8cli.data.layouts import LayoutDetector
 from fp8cli.data.readers.records import Record, column_name, past_limit, too_compressed, too_large
 from fp8cli.errors import Fp8Error, first_line, require_extra
 from fp8cli.limits import DEEPEST_NESTING, LARGEST_RECORD, MB, MOST_VALUES, TOO_DEEP, TOO_MANY_VALUES, expands_too_far
@@ -17,7 +17,7 @@ _VALUE_BYTES = 8
 _READ_BYTES = 2**20  # without a buffer, a whole row group is read at once, and that may be the whole file
 
 
-def read_parquet(path: Path, layouts: Layouts) -> Iterator[Record]:
+def read_parquet(path: Path, layouts: LayoutDetector) -> Iterator[Record]:
     require_extra("pyarrow", "datasets", f"Reading {path}")
     import pyarrow.parquet
 
@@ -38,13 +38,13 @@ def _rows_at_once(path: Path, metadata: Any, columns: list[str]) -> int:
     used = [at for at in range(metadata.num_columns) if f"{metadata.schema.column(at).path}.".startswith(prefixes)]
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         for chunk in map(group.column, used):
-            place = f"{path}, column '{chunk.path_in_schema[:40]}'"
+            location = f"{path}, column '{chunk.path_in_schema[:40]}'"
             if chunk.num_values > MOST_VALUES * max(group.num_rows, 1):
-                raise past_limit(place, TOO_MANY_VALUES)
+                raise past_limit(location, TOO_MANY_VALUES)
             # The stated size leaves out the items of a list that run-length encoding has folded.
             expanded = chunk.total_uncompressed_size + _VALUE_BYTES * (chunk.num_values - group.num_rows)
             if expands_too_far(chunk.total_compressed_size, expanded):
-                raise too_compressed(place, "write it with smaller row groups")
+                raise too_compressed(location, "write it with smaller row groups")
             # A dictionary holds a long cell once, however many rows have it.
             if expanded > max(_LARGEST_AT_ONCE, _REPETITIVE * chunk.total_compressed_size):
                 rows = 1
@@ -75,28 +75,28 @@ def read_hub(spec: str, held_out: bool) -> Iterator[Record]:
 
 def _records(source: str, rows: Iterable[dict[str, Any]]) -> Iterator[Record]:
     for number, row in enumerate(rows, start=1):
-        place = f"{source}, row {number}"
-        _check_size(place, row)
+        location = f"{source}, row {number}"
+        _check_size(location, row)
         # A null is an empty cell.
-        yield Record(place, {name: "" if value is None else _without_nulls(value) for name, value in row.items()})
+        yield Record(location, {name: "" if value is None else _without_nulls(value) for name, value in row.items()})
 
 
-def _check_size(place: str, row: dict[str, Any]) -> None:
+def _check_size(location: str, row: dict[str, Any]) -> None:
     level, values, characters = list(row.values()), 0, 0
     for _ in range(DEEPEST_NESTING):
         values += len(level)
         if values > MOST_VALUES:
-            raise past_limit(place, TOO_MANY_VALUES)
+            raise past_limit(location, TOO_MANY_VALUES)
         characters += sum(len(value) for value in level if isinstance(value, str))
         if characters > LARGEST_RECORD:
-            raise too_large(place)
+            raise too_large(location)
         nested = [
             value.values() if isinstance(value, dict) else value for value in level if isinstance(value, dict | list)
         ]
         if not nested:
             return
         level = list(itertools.chain.from_iterable(nested))
-    raise past_limit(place, TOO_DEEP)
+    raise past_limit(location, TOO_DEEP)
 
 
 def _without_nulls(value: Any) -> Any:

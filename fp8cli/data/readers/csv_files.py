@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from fp8cli.data.layouts import Layouts
+from fp8cli.data.layouts import LayoutDetector
 from fp8cli.data.readers.records import Record, column_name, past_limit, too_large
 from fp8cli.data.readers.text_files import PIECE, open_text
 from fp8cli.errors import Fp8Error
@@ -32,7 +32,7 @@ class _Header(NamedTuple):
         return sum(map(bool, self.names))
 
 
-def read_csv(path: Path, layouts: Layouts) -> Iterator[Record]:
+def read_csv(path: Path, layouts: LayoutDetector) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_RECORD))
     header = _find_header(path, layouts)
     if header is None:
@@ -45,7 +45,7 @@ def read_csv(path: Path, layouts: Layouts) -> Iterator[Record]:
     yield from _records(path, header, quoted=not is_raw)
 
 
-def _find_header(path: Path, layouts: Layouts) -> _Header | None:
+def _find_header(path: Path, layouts: LayoutDetector) -> _Header | None:
     with open_text(path) as file:
         lines = [line[:PIECE] for line in itertools.islice(file.lines(), _LINES_SEARCHED)]
     rows = [
@@ -82,30 +82,30 @@ def _reads(path: Path, header: _Header, quoted: bool) -> bool:
 def _records(path: Path, header: _Header, quoted: bool) -> Iterator[Record]:
     names = header.names
     needed = max((index + 1 for index, name in enumerate(names) if name), default=0)
-    for place, cells in _rows(path, header, quoted):
+    for location, cells in _rows(path, header, quoted):
         stripped = [cell.strip("\ufeff").strip() for cell in cells]
         if not any(stripped) or (stripped == names and header.width > 1):  # files that were joined repeat it
             continue
         if len(cells) < needed or any(stripped[len(names) :]):
             raise Fp8Error(
-                f"{place}: this row has {len(cells)} cells, and the header on line {header.line} has {len(names)}. "
+                f"{location}: this row has {len(cells)} cells, and the header on line {header.line} has {len(names)}. "
                 "Put quotes around cells that hold the separator or a line break."
             )
-        yield Record(place, {name: cell for name, cell in zip(names, cells, strict=False) if name})
+        yield Record(location, {name: cell for name, cell in zip(names, cells, strict=False) if name})
 
 
 def _rows(path: Path, header: _Header, quoted: bool) -> Iterator[tuple[str, list[str]]]:
-    place, size, separators = "", 0, 0
+    location, size, separators = "", 0, 0
 
     def counted(lines: Iterator[str]) -> Iterator[str]:
         nonlocal size, separators
         for line in lines:
             size += len(line)
             if size > LARGEST_RECORD:
-                raise too_large(place)
+                raise too_large(location)
             separators += line.count(header.separator)
             if separators > MOST_VALUES:
-                raise past_limit(place, TOO_MANY_VALUES)
+                raise past_limit(location, TOO_MANY_VALUES)
             yield line
 
     with open_text(path) as file:
@@ -117,14 +117,14 @@ def _rows(path: Path, header: _Header, quoted: bool) -> Iterator[tuple[str, list
             strict=True,
         )
         while True:
-            place, size, separators = f"{path}, line {header.line + reader.line_num + 1}", 0, 0
+            location, size, separators = f"{path}, line {header.line + reader.line_num + 1}", 0, 0
             try:
                 cells = next(reader, None)
             except csv.Error as error:
                 raise Fp8Error(
-                    f"{place}: a quote is left open, or stands alone inside a quoted cell. "
+                    f"{location}: a quote is left open, or stands alone inside a quoted cell. "
                     'Put quotes around the whole cell, and write each quote inside it as "".'
                 ) from error
             if cells is None:
                 return
-            yield place, cells
+            yield location, cells

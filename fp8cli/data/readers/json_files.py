@@ -26,7 +26,7 @@ def read_json(path: Path) -> Iterator[Record]:
             while not scanner.take("]"):
                 yield scanner.record()
                 if not scanner.take(",") and scanner.peek() != "]":
-                    raise Fp8Error(f"{scanner.place}: not JSON (a ',' or ']' must follow a record). Mend the file.")
+                    raise Fp8Error(f"{scanner.location}: not JSON (a ',' or ']' must follow a record). Mend the file.")
 
 
 class _Scanner:
@@ -36,7 +36,7 @@ class _Scanner:
         self._file, self._buffer, self._at, self._line = file, "", 0, 1
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
         return f"{self._file.path}, line {self._line}"
 
     def peek(self) -> str:
@@ -54,10 +54,10 @@ class _Scanner:
 
     def record(self) -> Record:
         self.peek()
-        place, fields = self.place, self._value()
+        location, fields = self.location, self._value()
         if not isinstance(fields, dict):
-            raise Fp8Error(f'{place}: this record is no object. Write records as in {{"text": "..."}}.')
-        return Record(place, fields)
+            raise Fp8Error(f'{location}: this record is no object. Write records as in {{"text": "..."}}.')
+        return Record(location, fields)
 
     def _value(self) -> Any:
         while True:
@@ -72,11 +72,11 @@ class _Scanner:
                     continue
                 cause = error.msg.removesuffix(" at").removesuffix(" starting")
                 where = f", seen on line {self._line + lines}" if lines else ""
-                raise Fp8Error(f"{self.place}: not JSON ({cause}{where}). Mend or remove this record.") from error
+                raise Fp8Error(f"{self.location}: not JSON ({cause}{where}). Mend or remove this record.") from error
             except RecursionError as error:
-                raise past_limit(self.place, TOO_DEEP) from error
+                raise past_limit(self.location, TOO_DEEP) from error
             except ValueError as error:
-                raise Fp8Error(f"{self.place}: cannot be read ({first_line(error)}). Remove this record.") from error
+                raise Fp8Error(f"{self.location}: cannot be read ({first_line(error)}). Remove this record.") from error
             if sum(self._buffer.count(bracket, self._at, end) for bracket in "[{") > DEEPEST_NESTING:
                 self._check_limits()
             self._advance(end)
@@ -84,7 +84,7 @@ class _Scanner:
 
     def _check_limits(self) -> None:
         if excess := json_excess(self._buffer, self._at):
-            raise past_limit(self.place, excess)
+            raise past_limit(self.location, excess)
 
     def _advance(self, to: int) -> None:
         self._line += self._buffer.count("\n", self._at, to)
@@ -94,7 +94,7 @@ class _Scanner:
         """Doubles what is held, so that a long record is parsed only a few times."""
         held = len(self._buffer) - self._at
         if held >= LARGEST_RECORD:
-            raise too_large(self.place)
+            raise too_large(self.location)
         more = self._file.read(min(max(held, PIECE), LARGEST_RECORD - held))
         self._buffer, self._at = self._buffer[self._at :] + more, 0
         return bool(more)

@@ -7,24 +7,24 @@ from fp8cli.limits import EXPANSION_ALWAYS_ALLOWED, LARGEST_EXPANSION, LARGEST_R
 
 
 class Record(NamedTuple):
-    place: str  # as in "train.jsonl, line 3"
+    location: str  # as in "train.jsonl, line 3"
     fields: dict[str, Any]
 
 
-def too_large(place: str) -> Fp8Error:
+def too_large(location: str) -> Fp8Error:
     return LimitError(
-        f"{place}: this record is longer than {LARGEST_RECORD:,} characters. "
+        f"{location}: this record is longer than {LARGEST_RECORD:,} characters. "
         "Split it, or look for a quote that is never closed."
     )
 
 
-def past_limit(place: str, excess: str) -> Fp8Error:
-    return LimitError(f"{place}: cannot be read, as this record {excess}. Mend or remove it.")
+def past_limit(location: str, excess: str) -> Fp8Error:
+    return LimitError(f"{location}: cannot be read, as this record {excess}. Mend or remove it.")
 
 
-def too_compressed(place: object, remedy: str) -> Fp8Error:
+def too_compressed(location: object, remedy: str) -> Fp8Error:
     return LimitError(
-        f"{place} expands past the limit of {EXPANSION_ALWAYS_ALLOWED // MB} MB and {LARGEST_EXPANSION} times its "
+        f"{location} expands past the limit of {EXPANSION_ALWAYS_ALLOWED // MB} MB and {LARGEST_EXPANSION} times its "
         f"size, as only endless repetition does. If it is the right file, {remedy}."
     )
 

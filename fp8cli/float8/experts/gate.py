@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 
 from fp8cli.float8.ops import define_op
-from fp8cli.float8.probe import apart_from_the_caller
+from fp8cli.float8.probe import isolated_torch_state
 from fp8cli.kernels.dispatch import kernels_for
-from fp8cli.kernels.moe import weighted_swiglu as twins
+from fp8cli.kernels.moe import weighted_swiglu as references
 
 _CPU = torch.device("cpu")
 
@@ -19,7 +19,7 @@ def has_swiglu(module: Any) -> bool:
         return False
     if any(True for child in module.children() for _ in child.parameters()):  # such as an activation that learns
         return False
-    with apart_from_the_caller(_CPU), torch.no_grad():
+    with isolated_torch_state(_CPU), torch.no_grad():
         x = torch.randn(4, 32, generator=torch.Generator().manual_seed(0), device=_CPU, dtype=torch.float32)
         x *= torch.tensor([[1e-2], [1], [10], [1e3]], device=_CPU)
         try:
@@ -47,11 +47,11 @@ class _WeightedSwiglu(torch.autograd.Function):
 
 
 def _forward(gate_up: torch.Tensor, weights: torch.Tensor, emulated: bool) -> torch.Tensor:
-    return kernels_for(twins, gate_up, emulated).forward(gate_up.contiguous(), weights.contiguous())
+    return kernels_for(references, gate_up, emulated).forward(gate_up.contiguous(), weights.contiguous())
 
 
 def _backward(gradient: torch.Tensor, gate_up: torch.Tensor, weights: torch.Tensor, emulated: bool) -> Any:
-    return kernels_for(twins, gate_up, emulated).backward(*(x.contiguous() for x in (gradient, gate_up, weights)))
+    return kernels_for(references, gate_up, emulated).backward(*(x.contiguous() for x in (gradient, gate_up, weights)))
 
 
 # Opaque, as the compiler makes two slower kernels of the backward pass.

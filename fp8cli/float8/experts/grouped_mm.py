@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from fp8cli.float8.emulation import check_grouped_mm
 from fp8cli.float8.experts.operands import GroupedOperand
 from fp8cli.float8.ops import define_op
-from fp8cli.float8.scaled_mm import FAST_ACCUMULATION_LIMIT, scaled_product
+from fp8cli.float8.scaled_mm import FAST_ACCUMULATION_LIMIT, scaled_gemm
 from fp8cli.float8.spec import Format, Spec, is_emulated
 from fp8cli.hardware.archs import MULTIPLE, arch_named
 from fp8cli.hardware.scalings import MOST_GROUPS
@@ -24,7 +24,7 @@ from fp8cli.kernels.moe import grouped
 from fp8cli.kernels.moe.grouped import Groups
 
 
-def grouped_product(
+def grouped_gemm(
     a: GroupedOperand,
     b: GroupedOperand,
     groups: Groups,
@@ -34,8 +34,8 @@ def grouped_product(
     sums: bool = False,
 ) -> torch.Tensor:
     """`sizes` are [N] or [M, N], without padding. If it `sums`, each token's rows are added up, into [T, N]."""
-    product = torch.ops.fp8cli.grouped_product if torch.compiler.is_compiling() or a[0].is_meta else _product
-    return product(*a, *b, list(groups), sizes, dtype, sums, spec.arch, is_emulated(a[0], spec), spec.is_grouped)
+    gemm = torch.ops.fp8cli.grouped_gemm if torch.compiler.is_compiling() or a[0].is_meta else _gemm
+    return gemm(*a, *b, list(groups), sizes, dtype, sums, spec.arch, is_emulated(a[0], spec), spec.is_grouped)
 
 
 def grouped_arguments(a: Operand, b: Operand, ends: torch.Tensor) -> tuple[Any, Any, Any, Any, Any]:
@@ -49,7 +49,7 @@ def grouped_arguments(a: Operand, b: Operand, ends: torch.Tensor) -> tuple[Any, 
     return a[0], b[0].mT, scales(*a), scales(*b), ends
 
 
-def _product(
+def _gemm(
     a: torch.Tensor,
     a_scale: torch.Tensor | None,
     b: torch.Tensor,
@@ -103,8 +103,10 @@ def _one_by_one(a: GroupedOperand, b: GroupedOperand, ends: torch.Tensor, spec: 
             torch.mm(left[0], right[0].t(), out=place)
         else:
             format = Format("mx-swizzled" if left[1].dtype == torch.uint8 else "row", left[0].dtype, MULTIPLE)
-            left, right = ((data, scale.view(scale_shape(format.grain, *data.shape))) for data, scale in (left, right))
-            place.copy_(scaled_product(left, right, (format, format), spec, len(place), dtype, None, is_fast))
+            left, right = (
+                (data, scale.view(scale_shape(format.granularity, *data.shape))) for data, scale in (left, right)
+            )
+            place.copy_(scaled_gemm(left, right, (format, format), spec, len(place), dtype, None, is_fast))
     return out
 
 
@@ -124,16 +126,16 @@ def _columns(operand: GroupedOperand, expert: int, rows: slice) -> Any:
     return data[:, rows].contiguous(), scale[expert]
 
 
-def _empty_product(a: torch.Tensor, _a_scale: Any, b: torch.Tensor, _b_scale: Any, *how: Any) -> torch.Tensor:
+def _empty_gemm(a: torch.Tensor, _a_scale: Any, b: torch.Tensor, _b_scale: Any, *how: Any) -> torch.Tensor:
     groups, sizes, dtype, sums, *_ = how
     first = Groups(*groups).slots if sums else Groups(*groups).ends if b.ndim == 2 else a
     return a.new_empty((first.shape[0], *sizes), dtype=dtype)
 
 
 define_op(
-    "grouped_product(Tensor a, Tensor? a_scale, Tensor b, Tensor? b_scale, Tensor[] groups, SymInt[] sizes, "
+    "grouped_gemm(Tensor a, Tensor? a_scale, Tensor b, Tensor? b_scale, Tensor[] groups, SymInt[] sizes, "
     "ScalarType dtype, bool sums, str arch, bool emulated, bool is_grouped) -> Tensor",
-    _product,
-    _empty_product,
+    _gemm,
+    _empty_gemm,
     exact_strides=True,
 )

@@ -19,7 +19,7 @@ from fp8cli.model.experts import projection_names
 IMPLEMENTATION = "fp8cli"
 
 
-def experts_product(
+def experts_gemm(
     module: Any, spec: Spec, x: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor
 ) -> torch.Tensor:
     """Tokens x [T, H] through the experts that they chose [T, k], weighted [T, k] and added up."""
@@ -68,7 +68,7 @@ def _one_hot(indices: torch.Tensor, count: int, dtype: torch.dtype) -> torch.Ten
 def _implementation(
     module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
-    return experts_product(module, module.float8, hidden_states, top_k_index, top_k_weights)
+    return experts_gemm(module, module.float8, hidden_states, top_k_index, top_k_weights)
 
 
 ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _implementation)

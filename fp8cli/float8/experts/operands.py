@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fp8cli.float8.experts import mx
-from fp8cli.float8.observers import tell_watchers
+from fp8cli.float8.observers import notify_observers
 from fp8cli.float8.operands import require_arch
 from fp8cli.float8.ops import define_op
 from fp8cli.float8.spec import Format, Spec, is_emulated
@@ -53,7 +53,7 @@ def _cast(
     groups: Sequence[torch.Tensor],
     owner: torch.Tensor | None,
     gathers: bool,
-    grain: str,
+    granularity: str,
     dtype: torch.dtype,
     multiple: int,
     straight: bool,
@@ -62,24 +62,24 @@ def _cast(
     emulated: bool,
 ) -> Sequence[torch.Tensor]:
     if owner is not None:
-        tell_watchers(owner, x if gathers else owner)  # they count the tokens of anything but a weight
+        notify_observers(owner, x if gathers else owner)  # they count the tokens of anything but a weight
     if not emulated:
         require_arch(x, arch)
     layouts = Layouts(straight, transposed, multiple=multiple)
-    if grain == "row":
+    if granularity == "row":
         return kernels_for(grouped, x, emulated).cast(x, Groups(*groups), gathers, dtype, layouts)
-    return mx.cast(x, Groups(*groups), gathers, Format(grain, dtype, multiple), Spec(arch, emulated), layouts)
+    return mx.cast(x, Groups(*groups), gathers, Format(granularity, dtype, multiple), Spec(arch, emulated), layouts)
 
 
 def _empty_cast(x: torch.Tensor, groups: Sequence[torch.Tensor], _owner: Any, _gathers: bool, *how: Any) -> Any:
-    grain, dtype, multiple, straight, transposed, _, _ = how
+    granularity, dtype, multiple, straight, transposed, _, _ = how
     layouts = Layouts(straight, transposed, multiple=multiple)
-    return list((grouped if grain == "row" else mx).empty_cast(x, Groups(*groups), dtype, layouts))
+    return list((grouped if granularity == "row" else mx).empty_cast(x, Groups(*groups), dtype, layouts))
 
 
 define_op(
-    "grouped_cast(Tensor x, Tensor[] groups, Tensor? owner, bool gathers, str grain, ScalarType dtype, int multiple, "
-    "bool straight, bool transposed, str arch, bool emulated) -> Tensor[]",
+    "grouped_cast(Tensor x, Tensor[] groups, Tensor? owner, bool gathers, str granularity, ScalarType dtype, "
+    "int multiple, bool straight, bool transposed, str arch, bool emulated) -> Tensor[]",
     _cast,
     _empty_cast,
 )

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from fp8cli.float8.experts.grouped_mm import grouped_product
+from fp8cli.float8.experts.grouped_mm import grouped_gemm
 from fp8cli.float8.experts.operands import GroupedOperand, Wanted, grouped_operands
-from fp8cli.float8.linear_gemms import Call, describe_call
+from fp8cli.float8.linear_gemms import LinearCall, describe_call
 from fp8cli.float8.spec import Spec
 from fp8cli.kernels.moe.grouped import Groups
 
@@ -24,10 +24,10 @@ def project(
     """Rows [P, I] by a stack [E, O, I], to [P, O]. `gathers` takes tokens [T, I], and `sums` gives tokens [T, O]."""
     # Copies of frozen experts, kept for the backward pass, would add half of the whole model.
     call = describe_call(x, weight, spec, is_transposed, is_sharded or not weight.requires_grad)
-    return _Projection.apply(x, weight, *groups, call, gathers, sums)
+    return _ExpertProjection.apply(x, weight, *groups, call, gathers, sums)
 
 
-def _wanted(call: Call) -> list[Wanted]:
+def _wanted(call: LinearCall) -> list[Wanted]:
     """For each product. Its two operands are alike."""
     runs = (True, call.wants_grad_input, call.wants_grad_weight)
     return [
@@ -37,20 +37,20 @@ def _wanted(call: Call) -> list[Wanted]:
 
 
 def _weight_operands(
-    weight: torch.Tensor, groups: Groups, call: Call, forward: Wanted, backward: Wanted
+    weight: torch.Tensor, groups: Groups, call: LinearCall, forward: Wanted, backward: Wanted
 ) -> tuple[GroupedOperand | None, GroupedOperand | None]:
     if call.weight_is_transposed:
         return grouped_operands(weight, groups, call.spec, backward, forward)[::-1]
     return grouped_operands(weight, groups, call.spec, forward, backward)
 
 
-def _features(weight: torch.Tensor, call: Call) -> tuple[int, int]:
+def _features(weight: torch.Tensor, call: LinearCall) -> tuple[int, int]:
     """In and out."""
     _, rows, cols = weight.shape
     return (rows, cols) if call.weight_is_transposed else (cols, rows)
 
 
-class _Projection(torch.autograd.Function):
+class _ExpertProjection(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -60,7 +60,7 @@ class _Projection(torch.autograd.Function):
         owners: torch.Tensor,
         tokens: torch.Tensor,
         slots: torch.Tensor,
-        call: Call,
+        call: LinearCall,
         gathers: bool,
         sums: bool,
     ) -> torch.Tensor:
@@ -71,7 +71,7 @@ class _Projection(torch.autograd.Function):
         assert rows is not None and stack is not None
         ctx.save_for_backward(weight, *(rows_t or (None, None)), *(stack_t or (None, None)), *groups)
         ctx.call, ctx.gathers, ctx.sums = call, gathers, sums
-        return grouped_product(rows, stack, groups, call.spec, [_features(weight, call)[1]], call.out_dtype, sums)
+        return grouped_gemm(rows, stack, groups, call.spec, [_features(weight, call)[1]], call.out_dtype, sums)
 
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -85,8 +85,8 @@ class _Projection(torch.autograd.Function):
             stack_t = _weight_operands(weight, groups, call, None, for_input)[1] if w_t is None else (w_t, w_scale)
             assert stack_t is not None
             sizes = [_features(weight, call)[0]]
-            grad_input = grouped_product(rows, stack_t, groups, spec, sizes, call.input_dtype, ctx.gathers)
+            grad_input = grouped_gemm(rows, stack_t, groups, spec, sizes, call.input_dtype, ctx.gathers)
         if rows_t is not None:
             a, b = ((x_t, x_scale), rows_t) if call.weight_is_transposed else (rows_t, (x_t, x_scale))
-            grad_weight = grouped_product(a, b, groups, spec, list(weight.shape[1:]), weight.dtype)
+            grad_weight = grouped_gemm(a, b, groups, spec, list(weight.shape[1:]), weight.dtype)
         return grad_input, grad_weight, None, None, None, None, None, None, None

@@ -6,7 +6,7 @@ from collections.abc import Collection
 import torch
 from torch import nn
 
-from fp8cli.compat.fsdp import local_part
+from fp8cli.compat.fsdp import local_shard
 from fp8cli.errors import Fp8Error
 
 
@@ -25,7 +25,7 @@ def require_finite(key: str, tensor: torch.Tensor, model: str) -> None:
 
 def largest_weight(model: nn.Module) -> tuple[float, str]:
     """The amax of all trainable parameters, and the first that has it. A shard counts with this rank's rows."""
-    trainable = ((amax(local_part(x)), name) for name, x in model.named_parameters() if x.requires_grad)
+    trainable = ((amax(local_shard(x)), name) for name, x in model.named_parameters() if x.requires_grad)
     return max(trainable, key=lambda pair: pair[0], default=(0.0, ""))
 
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from transformers import PreTrainedModel
 
-from fp8cli.compat.fsdp import first_value, is_shard, local_part
+from fp8cli.compat.fsdp import is_shard, local_shard, shard_offset
 from fp8cli.compat.key_mapping import Group, Tensors, key_groups
 from fp8cli.hf.weights.files import (
     INDEX,
@@ -92,9 +92,9 @@ class WeightsWriter:
         for group, names in self._loaded:
             dtype = self._specs[group.keys[0]].dtype
             for name in [name for name in names if name in parameters and parameters[name].dtype != dtype]:
-                values = local_part(parameters[name])
+                values = local_shard(parameters[name])
                 if (values.dtype, dtype) == (torch.float32, torch.bfloat16):
-                    seed = torch.Generator().manual_seed(zlib.crc32(name.encode()) + first_value(parameters[name]))
+                    seed = torch.Generator().manual_seed(zlib.crc32(name.encode()) + shard_offset(parameters[name]))
                     noise = torch.randint(2**16, values.shape, generator=seed, dtype=torch.int32)
                     values.copy_(round_stochastically(values, noise.to(values.device)))
                 elif dtype.is_floating_point and dtype.itemsize <= values.itemsize:
@@ -190,7 +190,7 @@ def gather(tensor: Any) -> torch.Tensor:
     """The whole of a tensor, on its mesh's device. `DTensor.full_tensor` would crash on a GPU over gloo."""
     if not is_shard(tensor):
         return tensor.detach()
-    mesh, rows = tensor.device_mesh, local_part(tensor)
+    mesh, rows = tensor.device_mesh, local_shard(tensor)
     shards, each = mesh.shape[-1], -(-len(tensor) // mesh.shape[-1])
     own = rows.new_zeros((each, *rows.shape[1:]), device=mesh.device_type)
     own[: len(rows)] = rows

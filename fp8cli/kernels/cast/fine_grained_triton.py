@@ -1,4 +1,4 @@
-"""Triton version of `cast_fine.cast_fine_twin`. Rows take a read of their own for maxima; blocks find theirs."""
+"""Triton version of `cast_fine.cast_fine_reference`. Rows take a read of their own for maxima; blocks find theirs."""
 
 import torch
 import triton
@@ -13,11 +13,11 @@ from fp8cli.kernels.tiles_triton import (
     magnitude_bits,
     multiplied,
     multiplier_and_scale,
-    raise_maximum,
-    raise_row_maxima,
     scaled_by_row,
     store_tile,
     tile_count,
+    update_amax,
+    update_row_amaxes,
 )
 
 ALIGNED = tl.constexpr(SCALES_ALIGNED)
@@ -29,25 +29,25 @@ SQUARE_OPTIONS = {"maxnreg": 128}
 
 
 @triton.jit
-def _raise_maxima(
-    maxima_ptr: tl.tensor,
+def _update_amaxes(
+    amaxes_ptr: tl.tensor,
     bits: tl.tensor,
     first_row: tl.tensor,
     rows: tl.tensor,
-    GRAIN: tl.constexpr,
+    GRANULARITY: tl.constexpr,
     AXIS: tl.constexpr,
 ) -> None:
-    if GRAIN == "row":
-        raise_row_maxima(maxima_ptr, bits, first_row, rows, AXIS)
+    if GRANULARITY == "row":
+        update_row_amaxes(amaxes_ptr, bits, first_row, rows, AXIS)
     else:
-        raise_maximum(maxima_ptr, tl.max(bits))
+        update_amax(amaxes_ptr, tl.max(bits))
 
 
 @triton.jit
-def row_maxima_kernel(
+def row_amax_kernel(
     x_ptr: tl.tensor,
-    straight_maxima_ptr: tl.tensor,
-    transposed_maxima_ptr: tl.tensor,
+    straight_amaxes_ptr: tl.tensor,
+    transposed_amaxes_ptr: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
     STRAIGHT: tl.constexpr,
@@ -58,15 +58,15 @@ def row_maxima_kernel(
     x, first_row, first_col = load_tile(x_ptr, rows, cols, TILE)
     bits = magnitude_bits(x)
     if STRAIGHT is not None:
-        _raise_maxima(straight_maxima_ptr, bits, first_row, rows, STRAIGHT, 1)
+        _update_amaxes(straight_amaxes_ptr, bits, first_row, rows, STRAIGHT, 1)
     if TRANSPOSED is not None:
-        _raise_maxima(transposed_maxima_ptr, bits, first_col, cols, TRANSPOSED, 0)
+        _update_amaxes(transposed_amaxes_ptr, bits, first_col, cols, TRANSPOSED, 0)
 
 
 @triton.jit
 def _scaled(
     x: tl.tensor,
-    maxima_ptr: tl.tensor,
+    amaxes_ptr: tl.tensor,
     scale_ptr: tl.tensor,
     first_row: tl.tensor,
     first_inner: tl.tensor,
@@ -74,18 +74,18 @@ def _scaled(
     rows: tl.tensor,
     inner: tl.tensor,
     LIMIT: tl.constexpr,
-    GRAIN: tl.constexpr,
+    GRANULARITY: tl.constexpr,
     AXIS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
     """Writes the tile's scales, and returns its scaled values."""
-    if GRAIN == "tensor":
-        bits = magnitude_bits(tl.load(maxima_ptr))
+    if GRANULARITY == "tensor":
+        bits = magnitude_bits(tl.load(amaxes_ptr))
         multiplier, scale = multiplier_and_scale(bits, LIMIT)
         tl.store(scale_ptr, scale, mask=tl.program_id(0) == 0)
         data = multiplied(x, multiplier, bits, LIMIT)
-    elif GRAIN == "row":
-        data = scaled_by_row(x, maxima_ptr, scale_ptr, first_row, first_inner == 0, unpadded_rows, rows, LIMIT, AXIS)
+    elif GRANULARITY == "row":
+        data = scaled_by_row(x, amaxes_ptr, scale_ptr, first_row, first_inner == 0, unpadded_rows, rows, LIMIT, AXIS)
     else:
         bits = tl.max(magnitude_bits(x))
         multiplier, scale = multiplier_and_scale(bits, LIMIT)
@@ -101,8 +101,8 @@ def _scaled(
 @triton.jit
 def cast_fine_kernel(
     x_ptr: tl.tensor,
-    straight_maxima_ptr: tl.tensor,
-    transposed_maxima_ptr: tl.tensor,
+    straight_amaxes_ptr: tl.tensor,
+    transposed_amaxes_ptr: tl.tensor,
     straight_ptr: tl.tensor,
     transposed_ptr: tl.tensor,
     straight_scale_ptr: tl.tensor,
@@ -117,37 +117,40 @@ def cast_fine_kernel(
     TRANSPOSED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """STRAIGHT and TRANSPOSED are each layout's grain (tensor, row or 128x128), or None."""
+    """STRAIGHT and TRANSPOSED are each layout's granularity (tensor, row or 128x128), or None."""
     x, row, col = load_tile(x_ptr, rows, cols, TILE)
     if STRAIGHT is not None:
-        maxima, scale = straight_maxima_ptr, straight_scale_ptr
-        data = _scaled(x, maxima, scale, row, col, rows, straight_rows, padded_cols, LIMIT, STRAIGHT, 1, TILE)
+        amaxes, scale = straight_amaxes_ptr, straight_scale_ptr
+        data = _scaled(x, amaxes, scale, row, col, rows, straight_rows, padded_cols, LIMIT, STRAIGHT, 1, TILE)
         store_tile(straight_ptr, data, row, col, straight_rows, padded_cols, padded_cols)
     if TRANSPOSED is not None:
-        maxima, scale = transposed_maxima_ptr, transposed_scale_ptr
-        data = _scaled(x, maxima, scale, col, row, cols, padded_cols, padded_rows, LIMIT, TRANSPOSED, 0, TILE)
+        amaxes, scale = transposed_amaxes_ptr, transposed_scale_ptr
+        data = _scaled(x, amaxes, scale, col, row, cols, padded_cols, padded_rows, LIMIT, TRANSPOSED, 0, TILE)
         store_tile(transposed_ptr, tl.trans(data), col, row, padded_cols, padded_rows, padded_rows)
 
 
-def cast(x: torch.Tensor, dtype: torch.dtype, layouts: Layouts, *maxima: torch.Tensor) -> Cast:
-    if layouts.grains[0] in ("1x128", "mx", "mx-swizzled"):
+def cast(x: torch.Tensor, dtype: torch.dtype, layouts: Layouts, *amaxes: torch.Tensor) -> Cast:
+    if layouts.granularities[0] in ("1x128", "mx", "mx-swizzled"):
         return cast_strips(x, dtype, layouts)
     x = kernel_input(x)
     rows, cols = x.shape
     padded_rows, padded_cols = padded(rows, layouts.multiple), padded(cols, layouts.multiple)
-    grains = (layouts.grains[0] if layouts.straight else None, layouts.grains[1] if layouts.transposed else None)
-    grid, outputs, is_square = (tile_count(rows, cols),), empty_cast(x, dtype, layouts), "128x128" in grains
+    granularities = (
+        layouts.granularities[0] if layouts.straight else None,
+        layouts.granularities[1] if layouts.transposed else None,
+    )
+    grid, outputs, is_square = (tile_count(rows, cols),), empty_cast(x, dtype, layouts), "128x128" in granularities
     with torch.cuda.device_of(x):
         if is_square:
-            maxima = (x,)  # unused
-        elif not maxima:
+            amaxes = (x,)  # unused
+        elif not amaxes:
             both = x.new_zeros(padded_rows + padded_cols, dtype=torch.float32)
-            maxima = (both, both[padded_rows:])
-            row_maxima_kernel[grid](x, *maxima, rows, cols, *grains, TILE, num_warps=8)
+            amaxes = (both, both[padded_rows:])
+            row_amax_kernel[grid](x, *amaxes, rows, cols, *granularities, TILE, num_warps=8)
         cast_fine_kernel[grid](
             x,
-            maxima[0],
-            maxima[-1],
+            amaxes[0],
+            amaxes[-1],
             *outputs,
             rows,
             cols,
@@ -155,7 +158,7 @@ def cast(x: torch.Tensor, dtype: torch.dtype, layouts: Layouts, *maxima: torch.T
             padded_rows,
             padded_cols,
             torch.finfo(dtype).max,
-            *grains,
+            *granularities,
             TILE,
             num_warps=8,
             **(SQUARE_OPTIONS if is_square and not torch.version.hip else {}),

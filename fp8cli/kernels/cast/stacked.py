@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from fp8cli.kernels.cast.tensorwise import cast_twin, largest_magnitude, quantized
+from fp8cli.kernels.cast.tensorwise import amax_of, cast_reference, quantized
 from fp8cli.kernels.layouts import Layouts, Operand
 
 
@@ -17,7 +17,7 @@ class RowCast(NamedTuple):
 
     dtype: torch.dtype
     by_row: bool  # else one scale serves all rows, which takes a second pass
-    maximum: torch.Tensor  # float32 [], zero at first; it is raised to the largest magnitude
+    amax: torch.Tensor  # float32 [], zero at first; it is raised to the largest magnitude
     plain_dtype: torch.dtype | None = None  # of a copy in high precision, if one is wanted
 
     def empty(self, like: torch.Tensor, rows: int, width: int) -> tuple[Operand, torch.Tensor | None]:
@@ -27,9 +27,9 @@ class RowCast(NamedTuple):
 
 
 def written(values: torch.Tensor, how: RowCast) -> tuple[Operand, torch.Tensor | None]:
-    how.maximum.copy_(largest_magnitude(values))
-    maxima = values.abs().amax(1, keepdim=True) if how.by_row else how.maximum
-    return quantized(values, maxima, how.dtype), None if how.plain_dtype is None else values.to(how.plain_dtype)
+    how.amax.copy_(amax_of(values))
+    amaxes = values.abs().amax(1, keepdim=True) if how.by_row else how.amax
+    return quantized(values, amaxes, how.dtype), None if how.plain_dtype is None else values.to(how.plain_dtype)
 
 
 def cast_straight(parts: Sequence[torch.Tensor], how: RowCast) -> Operand:
@@ -40,12 +40,12 @@ def cast_straight(parts: Sequence[torch.Tensor], how: RowCast) -> Operand:
 def cast_transposed(
     parts: Sequence[torch.Tensor],
     dtype: torch.dtype,
-    maximum: torch.Tensor,
+    amax: torch.Tensor,
     factors: tuple[torch.Tensor, torch.Tensor] | None = None,
 ) -> Operand:
     """[C, Rp]. `factors` multiply the rows and the columns first, which repeats a norm."""
     values = torch.cat([part.float() for part in parts])
     if factors is not None:
         values = values * factors[0][:, None] * factors[1].float()
-    _, data, scale = cast_twin(values, dtype, Layouts(False, True), maximum)
+    _, data, scale = cast_reference(values, dtype, Layouts(False, True), amax)
     return data, scale

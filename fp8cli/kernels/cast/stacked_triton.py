@@ -24,7 +24,7 @@ def _three(parts: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[int]
 def straight_kernel(
     data_ptr: tl.tensor,
     scale_ptr: tl.tensor,
-    maximum_ptr: tl.tensor,
+    amax_ptr: tl.tensor,
     plain_ptr: tl.tensor,
     a_ptr: tl.tensor,
     b_ptr: tl.tensor,
@@ -46,14 +46,14 @@ def straight_kernel(
     chunks: tl.tuple = ()
     for start in tl.static_range(0, WIDTH, CHUNK):
         chunks += (read_chunk(row_ptr, start, WIDTH, CHUNK),)
-    write_row(data_ptr, scale_ptr, maximum_ptr, plain_ptr, chunks, STEP, LIMIT, WIDTH, CHUNK)
+    write_row(data_ptr, scale_ptr, amax_ptr, plain_ptr, chunks, STEP, LIMIT, WIDTH, CHUNK)
 
 
 @triton.jit
 def transposed_kernel(
     data_ptr: tl.tensor,
     scale_ptr: tl.tensor,
-    maximum_ptr: tl.tensor,
+    amax_ptr: tl.tensor,
     row_factors_ptr: tl.tensor,
     col_factors_ptr: tl.tensor,
     a_ptr: tl.tensor,
@@ -83,7 +83,7 @@ def transposed_kernel(
         x *= tl.load(row_factors_ptr + row, mask=row < rows, other=0.0)[:, None]
         x *= tl.load(col_factors_ptr + col, mask=col < cols, other=0.0).to(tl.float32)[None, :]
         x = tl.where((row < rows)[:, None], x, 0.0)  # not -0
-    bits = magnitude_bits(tl.load(maximum_ptr))
+    bits = magnitude_bits(tl.load(amax_ptr))
     multiplier, scale = multiplier_and_scale(bits, LIMIT)
     tl.store(scale_ptr, scale, mask=tl.program_id(0) == 0)
     data = tl.trans(multiplied(x, multiplier, bits, LIMIT))
@@ -100,13 +100,13 @@ def cast_straight(parts: Sequence[torch.Tensor], how: RowCast) -> Operand:
 def cast_transposed(
     parts: Sequence[torch.Tensor],
     dtype: torch.dtype,
-    maximum: torch.Tensor,
+    amax: torch.Tensor,
     factors: tuple[torch.Tensor, torch.Tensor] | None = None,
 ) -> Operand:
     three, rows = _three(parts)
     cols, padded_rows = parts[0].shape[1], padded(sum(rows))
-    data, scale = maximum.new_empty((cols, padded_rows), dtype=dtype), torch.empty_like(maximum)
+    data, scale = amax.new_empty((cols, padded_rows), dtype=dtype), torch.empty_like(amax)
     tiles = sum(-(-count // HEIGHT) for count in rows) * -(-cols // WIDTH)
-    inputs = (maximum, *(factors or (None, None)), *three, *rows, cols, padded_rows)
+    inputs = (amax, *(factors or (None, None)), *three, *rows, cols, padded_rows)
     transposed_kernel[(tiles,)](data, scale, *inputs, torch.finfo(dtype).max, HEIGHT, WIDTH, num_warps=WARPS)
     return data, scale

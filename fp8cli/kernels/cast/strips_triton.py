@@ -53,19 +53,19 @@ def _cast_strip(
     rows: tl.tensor,
     inner: tl.tensor,
     LIMIT: tl.constexpr,
-    GRAIN: tl.constexpr,
+    GRANULARITY: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     """`x` is [STRIP, TILE] of the copy [rows, inner]."""
     row = first_row + tl.arange(0, x.shape[0])
-    if GRAIN == "1x128":
+    if GRANULARITY == "1x128":
         bits = tl.max(magnitude_bits(x), 1)
         multiplier, scale = multiplier_and_scale(bits, LIMIT)
         tl.store(scale_ptr + first_inner // TILE * rows + row, scale)
         data = multiplied(x, multiplier[:, None], bits[:, None], LIMIT)
     else:
         data, scale = _scaled_by_powers_of_two(x, LIMIT)
-        if GRAIN == "mx":
+        if GRANULARITY == "mx":
             start = row * (inner // MX) + first_inner // MX
         else:  # a tile of values has exactly one of NVIDIA's tiles of scales
             tile = first_row // TILE * tl.cdiv(inner, TILE) + first_inner // TILE
@@ -86,7 +86,7 @@ def cast_strips_kernel(
     padded_rows: tl.tensor,
     padded_cols: tl.tensor,
     LIMIT: tl.constexpr,
-    GRAIN: tl.constexpr,
+    GRANULARITY: tl.constexpr,
     STRAIGHT: tl.constexpr,  # how many programs of a tile write this layout
     TRANSPOSED: tl.constexpr,
     STRIP: tl.constexpr,
@@ -99,12 +99,14 @@ def cast_strips_kernel(
         row = top + part * STRIP
         inside = (row + across < rows) & (left + along < cols)
         x = tl.load(x_ptr + row.to(tl.int64) * cols + left + (across * cols + along), mask=inside, other=0.0)
-        _cast_strip(x, straight_ptr, straight_scale_ptr, row, left, padded_rows, padded_cols, LIMIT, GRAIN, TILE)
+        _cast_strip(x, straight_ptr, straight_scale_ptr, row, left, padded_rows, padded_cols, LIMIT, GRANULARITY, TILE)
     if TRANSPOSED and part >= STRAIGHT:
         col = left + (part - STRAIGHT) * STRIP
         inside = (top + along < rows) & (col + across < cols)
         x = tl.load(x_ptr + top.to(tl.int64) * cols + col + (along * cols + across), mask=inside, other=0.0)
-        _cast_strip(x, transposed_ptr, transposed_scale_ptr, col, top, padded_cols, padded_rows, LIMIT, GRAIN, TILE)
+        _cast_strip(
+            x, transposed_ptr, transposed_scale_ptr, col, top, padded_cols, padded_rows, LIMIT, GRANULARITY, TILE
+        )
 
 
 def cast_strips(x: torch.Tensor, dtype: torch.dtype, layouts: Layouts) -> Cast:
@@ -120,7 +122,7 @@ def cast_strips(x: torch.Tensor, dtype: torch.dtype, layouts: Layouts) -> Cast:
             cols,
             *sizes,
             torch.finfo(dtype).max,
-            layouts.grains[0],
+            layouts.granularities[0],
             *programs,
             STRIP,
             TILE,

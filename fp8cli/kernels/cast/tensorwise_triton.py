@@ -13,21 +13,21 @@ from fp8cli.kernels.tiles_triton import (
     magnitude_bits,
     multiplied,
     multiplier_and_scale,
-    raise_maximum,
     store_tile,
     tile_count,
+    update_amax,
 )
 
-PARTIAL_MAXIMA = 512
-MAXIMUM_BLOCK = 8192
+PARTIAL_AMAXES = 512
+AMAX_BLOCK = 8192
 
 NAN_BITS = tl.constexpr(0x7FC00000)
 
 
 @triton.jit
-def maxima_kernel(
+def amax_kernel(
     x_ptr: tl.tensor,
-    maxima_ptr: tl.tensor,
+    amaxes_ptr: tl.tensor,
     history_ptr: tl.tensor,
     scale_ptr: tl.tensor,
     seen_ptr: tl.tensor,
@@ -49,13 +49,13 @@ def maxima_kernel(
         offsets = start + tl.arange(0, BLOCK)
         largest = tl.maximum(largest, magnitude_bits(tl.load(x_ptr + offsets, mask=offsets < size, other=0.0)))
         start += tl.num_programs(0) * BLOCK
-    tl.store(maxima_ptr + tl.program_id(0), tl.max(largest).to(tl.float32, bitcast=True))
+    tl.store(amaxes_ptr + tl.program_id(0), tl.max(largest).to(tl.float32, bitcast=True))
 
 
 @triton.jit
 def cast_kernel(
     x_ptr: tl.tensor,
-    maxima_ptr: tl.tensor,
+    amaxes_ptr: tl.tensor,
     straight_ptr: tl.tensor,
     transposed_ptr: tl.tensor,
     scale_ptr: tl.tensor,
@@ -66,21 +66,21 @@ def cast_kernel(
     padded_rows: tl.tensor,
     padded_cols: tl.tensor,
     LIMIT: tl.constexpr,
-    MAXIMA: tl.constexpr,
+    AMAXES: tl.constexpr,
     STRAIGHT: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     DELAYED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     x, first_row, first_col = load_tile(x_ptr, rows, cols, TILE)
-    bits = tl.max(magnitude_bits(tl.load(maxima_ptr + tl.arange(0, MAXIMA))))
+    bits = tl.max(magnitude_bits(tl.load(amaxes_ptr + tl.arange(0, AMAXES))))
     multiplier, scale = multiplier_and_scale(bits, LIMIT)
     if DELAYED:
         seen = tl.minimum(tl.max(magnitude_bits(x)), INF_BITS)
-        raise_maximum(seen_ptr, seen)
+        update_amax(seen_ptr, seen)
         if (tl.program_id(0) == 0) | (seen == INF_BITS):
             scale_bits = tl.where(seen == INF_BITS, NAN_BITS, magnitude_bits(scale))
-            raise_maximum(scale_ptr, scale_bits)
+            update_amax(scale_ptr, scale_bits)
         x = tl.where(x == x, x, 0.0)
     elif tl.program_id(0) == 0:
         tl.store(scale_ptr, scale)
@@ -93,22 +93,22 @@ def cast_kernel(
 
 
 def cast(x: torch.Tensor, dtype: torch.dtype, layouts: Layouts, known: torch.Tensor | None = None) -> Cast:
-    """`known` is the maximum; for the delayed grain it is the history, whose length is a power of two."""
+    """`known` is the maximum; for the delayed granularity it is the history, whose length is a power of two."""
     x = kernel_input(x)
     rows, cols = x.shape
     padded_rows, padded_cols = padded(rows), padded(cols)
     outputs = straight, transposed, scale, *rest = empty_cast(x, dtype, layouts)
-    maxima, history, seen = (None, known, rest[0]) if rest else (known, None, None)
+    amaxes, history, seen = (None, known, rest[0]) if rest else (known, None, None)
     with torch.cuda.device_of(x):
-        if maxima is None:
-            maxima = x.new_empty(PARTIAL_MAXIMA, dtype=torch.float32)
+        if amaxes is None:
+            amaxes = x.new_empty(PARTIAL_AMAXES, dtype=torch.float32)
             length = 0 if history is None else history.numel()
-            maxima_kernel[(PARTIAL_MAXIMA,)](
-                x, maxima, history, scale, seen, rows * cols, length, MAXIMUM_BLOCK, num_warps=8
+            amax_kernel[(PARTIAL_AMAXES,)](
+                x, amaxes, history, scale, seen, rows * cols, length, AMAX_BLOCK, num_warps=8
             )
         cast_kernel[(tile_count(rows, cols),)](
             x,
-            maxima,
+            amaxes,
             straight,
             transposed,
             scale,
@@ -119,7 +119,7 @@ def cast(x: torch.Tensor, dtype: torch.dtype, layouts: Layouts, known: torch.Ten
             padded_rows,
             padded_cols,
             torch.finfo(dtype).max,
-            maxima.numel(),
+            amaxes.numel(),
             layouts.straight,
             layouts.transposed,
             seen is not None,

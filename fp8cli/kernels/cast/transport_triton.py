@@ -19,36 +19,36 @@ TILING = Tiling(height=16, width=256, stack=1, warps=4)
 
 
 @triton.jit
-def _maxima(
-    maxima_ptr: tl.tensor,
+def _amaxes(
+    amaxes_ptr: tl.tensor,
     first_row: tl.tensor,
     first_col: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
-    GRAIN: tl.constexpr,
+    GRANULARITY: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    if GRAIN == "rows":
+    if GRANULARITY == "rows":
         row = first_row + tl.arange(0, HEIGHT)[:, None]
-        maxima = tl.load(maxima_ptr + row, mask=row < rows, other=0.0)
-    elif GRAIN == "columns":
+        amaxes = tl.load(amaxes_ptr + row, mask=row < rows, other=0.0)
+    elif GRANULARITY == "columns":
         col = first_col + tl.arange(0, WIDTH)[None, :]
-        maxima = tl.load(maxima_ptr + col, mask=col < cols, other=0.0)
+        amaxes = tl.load(amaxes_ptr + col, mask=col < cols, other=0.0)
     else:
-        maxima = tl.load(maxima_ptr)
-    return maxima
+        amaxes = tl.load(amaxes_ptr)
+    return amaxes
 
 
-@triton.jit(do_not_specialize_on_alignment=["maxima_ptr"])
+@triton.jit(do_not_specialize_on_alignment=["amaxes_ptr"])
 def transport_kernel(
     x_ptr: tl.tensor,
-    maxima_ptr: tl.tensor,
+    amaxes_ptr: tl.tensor,
     out_ptr: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
     LIMIT: tl.constexpr,
-    GRAIN: tl.constexpr,
+    GRANULARITY: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     STACK: tl.constexpr,
@@ -56,27 +56,27 @@ def transport_kernel(
     """Packs if the output is float8, and else unpacks."""
     first_row, first_col = tile_corner(rows, cols, HEIGHT, WIDTH, STACK)
     x = read_tile(x_ptr, first_row, first_col, rows, cols, cols, HEIGHT, WIDTH).to(tl.float32)
-    maxima = _maxima(maxima_ptr, first_row, first_col, rows, cols, GRAIN, HEIGHT, WIDTH)
+    amaxes = _amaxes(amaxes_ptr, first_row, first_col, rows, cols, GRANULARITY, HEIGHT, WIDTH)
     if out_ptr.dtype.element_ty.is_fp8():
-        multiplier, _ = multiplier_and_scale(magnitude_bits(maxima), LIMIT)
-        values = multiplied(x, multiplier, magnitude_bits(maxima), LIMIT)
+        multiplier, _ = multiplier_and_scale(magnitude_bits(amaxes), LIMIT)
+        values = multiplied(x, multiplier, magnitude_bits(amaxes), LIMIT)
     else:
         shares = tl.where(tl.abs(x) == LIMIT, tl.where(x < 0, -1.0, 1.0), x * (1.0 / LIMIT))
-        values = shares * tl.where(maxima < SMALLEST, SMALLEST, maxima)
+        values = shares * tl.where(amaxes < SMALLEST, SMALLEST, amaxes)
     store_tile(out_ptr, values, first_row, first_col, rows, cols, cols)
 
 
-def pack(x: torch.Tensor, maxima: torch.Tensor, out: torch.Tensor) -> None:
-    _launch(x, maxima, out, out.dtype)
+def pack(x: torch.Tensor, amaxes: torch.Tensor, out: torch.Tensor) -> None:
+    _launch(x, amaxes, out, out.dtype)
 
 
-def unpack(data: torch.Tensor, maxima: torch.Tensor, out: torch.Tensor) -> None:
-    _launch(data, maxima, out, data.dtype)
+def unpack(data: torch.Tensor, amaxes: torch.Tensor, out: torch.Tensor) -> None:
+    _launch(data, amaxes, out, data.dtype)
 
 
-def _launch(source: torch.Tensor, maxima: torch.Tensor, out: torch.Tensor, dtype: torch.dtype) -> None:
-    grain = "rows" if maxima.shape[0] > 1 else "columns" if maxima.shape[1] > 1 else "tensor"
+def _launch(source: torch.Tensor, amaxes: torch.Tensor, out: torch.Tensor, dtype: torch.dtype) -> None:
+    granularity = "rows" if amaxes.shape[0] > 1 else "columns" if amaxes.shape[1] > 1 else "tensor"
     with torch.cuda.device_of(source):
         transport_kernel[TILING.grid(*source.shape)](
-            source, maxima, out, *source.shape, torch.finfo(dtype).max, grain, **TILING.options
+            source, amaxes, out, *source.shape, torch.finfo(dtype).max, granularity, **TILING.options
         )

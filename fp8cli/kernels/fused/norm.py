@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from fp8cli.kernels.cast.stacked import RowCast, written
-from fp8cli.kernels.cast.tensorwise import largest_magnitude
+from fp8cli.kernels.cast.tensorwise import amax_of
 from fp8cli.kernels.layouts import Operand
 
 
@@ -38,11 +38,11 @@ def norm_backward(
     total: torch.Tensor,
     inverse_rms: torch.Tensor,
     weight: torch.Tensor,
-    maximum: torch.Tensor,
+    amax: torch.Tensor,
     wants_grad_weight: bool,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The total's whole gradient, whose largest magnitude goes to `maximum`; and the weight's."""
     grad_total, grad_weight = unnormed_gradient(gradient, total, inverse_rms[:, None], weight)
     grad_total = (grad_total + residual_gradient).to(total.dtype)
-    maximum.copy_(largest_magnitude(grad_total))
+    amax.copy_(amax_of(grad_total))
     return grad_total, grad_weight if wants_grad_weight else None

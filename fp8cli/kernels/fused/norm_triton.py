@@ -7,7 +7,7 @@ import triton.language as tl
 from fp8cli.kernels.cast.stacked import RowCast
 from fp8cli.kernels.fused.norm import Normed
 from fp8cli.kernels.rows_triton import MOST_WARPS, launch_rows, read_chunk, write_chunk, write_row
-from fp8cli.kernels.tiles_triton import magnitude_bits, raise_maximum
+from fp8cli.kernels.tiles_triton import magnitude_bits, update_amax
 
 # Each program of the backward pass sums the weight's gradient over its rows, so there are only enough to fill a card.
 BACKWARD_WARPS = 132 * 16
@@ -18,7 +18,7 @@ BACKWARD_WARP_WIDTH = 512
 def norm_kernel(
     data_ptr: tl.tensor,
     scale_ptr: tl.tensor,
-    maximum_ptr: tl.tensor,
+    amax_ptr: tl.tensor,
     plain_ptr: tl.tensor,
     x_ptr: tl.tensor,
     branch_ptr: tl.tensor,
@@ -47,7 +47,7 @@ def norm_kernel(
         chunks += (totals[index] * inverse_rms * read_chunk(weight_ptr, index * CHUNK, WIDTH, CHUNK),)
         if branch_ptr is not None and STEP != "measure":
             write_chunk(total_ptr + at, totals[index], index * CHUNK, WIDTH)
-    write_row(data_ptr, scale_ptr, maximum_ptr, plain_ptr, chunks, STEP, LIMIT, WIDTH, CHUNK)
+    write_row(data_ptr, scale_ptr, amax_ptr, plain_ptr, chunks, STEP, LIMIT, WIDTH, CHUNK)
 
 
 @triton.jit
@@ -57,7 +57,7 @@ def norm_backward_kernel(
     total_ptr: tl.tensor,
     inverse_rms_ptr: tl.tensor,
     weight_ptr: tl.tensor,
-    maximum_ptr: tl.tensor,
+    amax_ptr: tl.tensor,
     out_ptr: tl.tensor,
     partials_ptr: tl.tensor,
     rows: tl.tensor,
@@ -77,7 +77,7 @@ def norm_backward_kernel(
         out = (weighted - unit * (tl.sum(weighted * unit) / WIDTH)) * inverse_rms + residual
         largest = tl.maximum(largest, magnitude_bits(out.to(out_ptr.dtype.element_ty)))
         write_chunk(out_ptr + at, out, 0, WIDTH)
-    raise_maximum(maximum_ptr, tl.max(largest))
+    update_amax(amax_ptr, tl.max(largest))
     if partials_ptr is not None:
         write_chunk(partials_ptr + tl.program_id(0) * WIDTH, partial, 0, WIDTH)
 
@@ -96,7 +96,7 @@ def norm_backward(
     total: torch.Tensor,
     inverse_rms: torch.Tensor,
     weight: torch.Tensor,
-    maximum: torch.Tensor,
+    amax: torch.Tensor,
     wants_grad_weight: bool,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     rows, width = total.shape
@@ -104,6 +104,6 @@ def norm_backward(
     warps = min(max(block // BACKWARD_WARP_WIDTH, 1), MOST_WARPS)
     programs, out = min(rows, BACKWARD_WARPS // warps), torch.empty_like(total)
     partials = inverse_rms.new_empty((programs, width)) if wants_grad_weight else None
-    inputs = (gradient, residual_gradient, total, inverse_rms, weight, maximum)
+    inputs = (gradient, residual_gradient, total, inverse_rms, weight, amax)
     norm_backward_kernel[(programs,)](*inputs, out, partials, rows, width, block, num_warps=warps)
     return out, None if partials is None else partials.sum(0)

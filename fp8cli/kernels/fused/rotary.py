@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from fp8cli.kernels.cast.tensorwise import largest_magnitude
+from fp8cli.kernels.cast.tensorwise import amax_of
 from fp8cli.kernels.fused.norm import unnormed_gradient
 
 
@@ -22,7 +22,7 @@ class Rotation(NamedTuple):
     key_norm: torch.Tensor | None
 
 
-def half_turned(x: torch.Tensor) -> torch.Tensor:
+def rotate_half(x: torch.Tensor) -> torch.Tensor:
     first, second = x.chunk(2, dim=-1)
     return torch.cat([-second, first], dim=-1)
 
@@ -44,22 +44,22 @@ def rotate(qkv: torch.Tensor, rotation: Rotation, heads: Heads) -> list[torch.Te
     (cos, sin), (*turning, value), results = _angles(rotation, len(qkv)), _split(qkv, heads), []
     for x, weight in zip(turning, rotation[2:], strict=True):
         x = x if weight is None else x * _inverse_rms(x, heads) * weight.float()
-        results.append((x * cos + half_turned(x) * sin).to(qkv.dtype))
+        results.append((x * cos + rotate_half(x) * sin).to(qkv.dtype))
     return [*results, value.to(qkv.dtype, copy=True, memory_format=torch.contiguous_format)]
 
 
 def rotate_backward(
-    gradients: list[torch.Tensor], qkv: torch.Tensor | None, rotation: Rotation, heads: Heads, maximum: torch.Tensor
+    gradients: list[torch.Tensor], qkv: torch.Tensor | None, rotation: Rotation, heads: Heads, amax: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The gradient of qkv, whose largest magnitude goes to `maximum`. With norms, qkv is needed; theirs is [2, D]."""
     (cos, sin), parts, norms = _angles(rotation, len(gradients[0])), [], []
     for index, weight in enumerate(rotation[2:]):
-        gradient = gradients[index] * cos - half_turned(gradients[index] * sin)
+        gradient = gradients[index] * cos - rotate_half(gradients[index] * sin)
         if weight is not None and qkv is not None:
             x = _split(qkv, heads)[index]
             gradient, grad_weight = unnormed_gradient(gradient, x, _inverse_rms(x, heads), weight)
             norms.append(grad_weight)
         parts.append(gradient.to(gradients[2].dtype))
     result = torch.cat([*parts, gradients[2]], dim=1).flatten(1)
-    maximum.copy_(largest_magnitude(result))
+    amax.copy_(amax_of(result))
     return result, torch.stack(norms) if norms else None

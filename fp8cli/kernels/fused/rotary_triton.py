@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from fp8cli.kernels.fused.rotary import Heads, Rotation
-from fp8cli.kernels.tiles_triton import magnitude_bits, raise_maximum
+from fp8cli.kernels.tiles_triton import magnitude_bits, update_amax
 
 # In the helpers, the heads of one token are held as two halves, each [COUNT, SIZE / 2] rounded up to powers of two.
 
@@ -121,7 +121,7 @@ def rotary_backward_kernel(
     qkv_ptr: tl.tensor,
     out_ptr: tl.tensor,
     partials_ptr: tl.tensor,
-    maximum_ptr: tl.tensor,
+    amax_ptr: tl.tensor,
     cos_ptr: tl.tensor,
     sin_ptr: tl.tensor,
     query_norm_ptr: tl.tensor,
@@ -141,7 +141,7 @@ def rotary_backward_kernel(
     at += Q * SIZE
     key = _turn_back(key_ptr, qkv_ptr + at, out_ptr + at, key_norm_ptr, partial_ptr + SIZE, cos, sin, eps, K, SIZE)
     largest = _write(out_ptr + at + K * SIZE, value[0], value[1], K, SIZE)
-    raise_maximum(maximum_ptr, tl.maximum(largest, tl.maximum(query, key)))
+    update_amax(amax_ptr, tl.maximum(largest, tl.maximum(query, key)))
 
 
 def _warps(heads: Heads) -> int:
@@ -156,13 +156,13 @@ def rotate(qkv: torch.Tensor, rotation: Rotation, heads: Heads) -> list[torch.Te
 
 
 def rotate_backward(
-    gradients: list[torch.Tensor], qkv: torch.Tensor | None, rotation: Rotation, heads: Heads, maximum: torch.Tensor
+    gradients: list[torch.Tensor], qkv: torch.Tensor | None, rotation: Rotation, heads: Heads, amax: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     tokens, positions = gradients[0].shape[0], rotation.cos.shape[0]
     out = gradients[0].new_empty((tokens, (heads.queries + 2 * heads.keys) * heads.size))
     # Without norms, neither is touched.
-    source, partials = (out, out) if qkv is None else (qkv, maximum.new_empty((tokens, 2, heads.size)))
+    source, partials = (out, out) if qkv is None else (qkv, amax.new_empty((tokens, 2, heads.size)))
     rotary_backward_kernel[(tokens,)](
-        *gradients, source, out, partials, maximum, *rotation, positions, *heads, num_warps=_warps(heads)
+        *gradients, source, out, partials, amax, *rotation, positions, *heads, num_warps=_warps(heads)
     )
     return out, None if qkv is None else partials.sum(0)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from fp8cli.kernels.cast.stacked import RowCast, written
-from fp8cli.kernels.cast.tensorwise import cast_twin
+from fp8cli.kernels.cast.tensorwise import cast_reference
 from fp8cli.kernels.layouts import Layouts, Operand
 
 STEEPEST_SILU = 1.1
@@ -48,10 +48,10 @@ def swiglu_backward(
     silu = gate * sigmoid
     values = torch.cat([gradient * up * (sigmoid + silu * (1 - sigmoid)), gradient * silu], dim=1)
     bound.copy_((gradient.abs().amax(1) * reach).amax())
-    straight, transposed, scale = cast_twin(values, dtype, Layouts(True, wants_transposed), bound)
+    straight, transposed, scale = cast_reference(values, dtype, Layouts(True, wants_transposed), bound)
     plain = values.to(gradient.dtype) if wants_plain else None
     result = Gradient((straight, scale), (transposed, scale) if wants_transposed else None, plain)
     if output is None:
         return result, None
-    _, data, scale = cast_twin(silu * up, output[0], Layouts(False, True), output[1])
+    _, data, scale = cast_reference(silu * up, output[0], Layouts(False, True), output[1])
     return result, (data, scale)

@@ -14,10 +14,10 @@ from fp8cli.kernels.tiles_triton import (
     magnitude_bits,
     multiplied,
     multiplier_and_scale,
-    raise_maximum,
     read_tile,
     store_tile,
     tile_corner,
+    update_amax,
 )
 
 # Keyed by whether the transposed copies are written.
@@ -36,7 +36,7 @@ def quick_sigmoid(x: tl.tensor) -> tl.tensor:
 def swiglu_kernel(
     data_ptr: tl.tensor,
     scale_ptr: tl.tensor,
-    maximum_ptr: tl.tensor,
+    amax_ptr: tl.tensor,
     plain_ptr: tl.tensor,
     gate_up_ptr: tl.tensor,
     reach_ptr: tl.tensor,
@@ -53,7 +53,7 @@ def swiglu_kernel(
         largest = tl.maximum(largest, tl.maximum(tl.abs(gate), tl.abs(up)))  # a NaN shows in the output's scale
         chunks += (gate * quick_sigmoid(gate) * up,)
     tl.store(reach_ptr + tl.program_id(0), tl.max(largest) * STEEPEST)
-    write_row(data_ptr, scale_ptr, maximum_ptr, plain_ptr, chunks, STEP, LIMIT, WIDTH, CHUNK)
+    write_row(data_ptr, scale_ptr, amax_ptr, plain_ptr, chunks, STEP, LIMIT, WIDTH, CHUNK)
 
 
 @triton.jit
@@ -65,7 +65,7 @@ def bound_kernel(
     for start in tl.static_range(0, WIDTH, CHUNK):
         largest = tl.maximum(largest, magnitude_bits(read_chunk(row_ptr, start, WIDTH, CHUNK)))
     bound = tl.max(largest).to(tl.float32, bitcast=True) * tl.load(reach_ptr + tl.program_id(0))
-    raise_maximum(bound_ptr, magnitude_bits(bound))
+    update_amax(bound_ptr, magnitude_bits(bound))
 
 
 @triton.jit
@@ -77,7 +77,7 @@ def swiglu_backward_kernel(
     transposed_ptr: tl.tensor,
     scale_ptr: tl.tensor,
     plain_ptr: tl.tensor,
-    output_maximum_ptr: tl.tensor,
+    output_amax_ptr: tl.tensor,
     output_ptr: tl.tensor,
     output_scale_ptr: tl.tensor,
     rows: tl.tensor,
@@ -100,7 +100,7 @@ def swiglu_backward_kernel(
     silu = gate * sigmoid
 
     if output_ptr is not None:
-        output_bits = magnitude_bits(tl.load(output_maximum_ptr))
+        output_bits = magnitude_bits(tl.load(output_amax_ptr))
         output_multiplier, output_scale = multiplier_and_scale(output_bits, OUTPUT_LIMIT)
         tl.store(output_scale_ptr, output_scale, mask=tl.program_id(0) == 0)
         output = multiplied(silu * up, output_multiplier, output_bits, OUTPUT_LIMIT)

@@ -17,21 +17,21 @@ FIXED_POINT = 2.0**30
 LEAST_EXPONENT = -120.0
 
 
-def block_sums_twin(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def block_sums_reference(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """For each block of each row, the maximum and the fixed-point sum of exp(logit - maximum).
 
     NaN counts as inf, and a block with either gets the sum 1, so the row's loss is not finite.
     """
     blocks = F.pad(logits.float(), (0, -logits.shape[1] % VOCABULARY_BLOCK), value=-math.inf)
     blocks = blocks.nan_to_num(math.inf, math.inf, -math.inf).unflatten(1, (-1, VOCABULARY_BLOCK))
-    maxima = blocks.amax(-1)
-    terms = blocks.sub_(maxima[..., None]).mul_(LOG2_E).exp2_().mul_(FIXED_POINT).to(torch.int32)
-    return maxima, torch.where(maxima.isfinite(), terms.sum(-1), 1)
+    amaxes = blocks.amax(-1)
+    terms = blocks.sub_(amaxes[..., None]).mul_(LOG2_E).exp2_().mul_(FIXED_POINT).to(torch.int32)
+    return amaxes, torch.where(amaxes.isfinite(), terms.sum(-1), 1)
 
 
-def log_denominator(maxima: torch.Tensor, sums: torch.Tensor) -> torch.Tensor:
+def log_denominator(amaxes: torch.Tensor, sums: torch.Tensor) -> torch.Tensor:
     """[T]: each row's log-sum-exp, from its blocks."""
-    return torch.logsumexp(maxima + (sums / FIXED_POINT).log(), dim=1)
+    return torch.logsumexp(amaxes + (sums / FIXED_POINT).log(), dim=1)
 
 
 def gradient_limit(dtype: torch.dtype) -> float:
@@ -39,7 +39,7 @@ def gradient_limit(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).max if dtype.itemsize == 1 else 1.0
 
 
-def write_gradient_twin(
+def write_gradient_reference(
     logits: torch.Tensor,
     log_denominators: torch.Tensor,
     labels: torch.Tensor,

@@ -22,7 +22,7 @@ TILES = {True: Tiling(128, 32, stack=4, warps=4), False: Tiling(128, 128, stack=
 @triton.jit
 def block_sums_kernel(
     logits_ptr: tl.tensor,
-    maxima_ptr: tl.tensor,
+    amaxes_ptr: tl.tensor,
     sums_ptr: tl.tensor,
     vocabulary: tl.tensor,
     row_stride: tl.tensor,
@@ -35,10 +35,10 @@ def block_sums_kernel(
     col = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(logits_ptr + row * row_stride + col, mask=col < vocabulary, other=-float("inf")).to(tl.float32)
     x = tl.where(x == x, x, float("inf"))
-    maximum = tl.max(x)
-    terms = (tl.exp2((x - maximum) * LOG2_E) * FIXED_POINT).to(tl.int32)
-    tl.store(maxima_ptr + tl.program_id(0), maximum)
-    tl.store(sums_ptr + tl.program_id(0), tl.where(tl.abs(maximum) < float("inf"), tl.sum(terms.to(tl.int64)), 1))
+    amax = tl.max(x)
+    terms = (tl.exp2((x - amax) * LOG2_E) * FIXED_POINT).to(tl.int32)
+    tl.store(amaxes_ptr + tl.program_id(0), amax)
+    tl.store(sums_ptr + tl.program_id(0), tl.where(tl.abs(amax) < float("inf"), tl.sum(terms.to(tl.int64)), 1))
 
 
 @triton.jit
@@ -87,12 +87,12 @@ def gradient_kernel(
 def block_sums(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     tokens, vocabulary = logits.shape
     shape = (tokens, -(-vocabulary // VOCABULARY_BLOCK))
-    maxima, sums = logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int64)
+    amaxes, sums = logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int64)
     with torch.cuda.device_of(logits):
-        block_sums_kernel[(maxima.numel(),)](
-            logits, maxima, sums, vocabulary, logits.stride(0), LOG2_E, FIXED_POINT, VOCABULARY_BLOCK, num_warps=4
+        block_sums_kernel[(amaxes.numel(),)](
+            logits, amaxes, sums, vocabulary, logits.stride(0), LOG2_E, FIXED_POINT, VOCABULARY_BLOCK, num_warps=4
         )
-    return maxima, sums
+    return amaxes, sums
 
 
 def write_gradient(

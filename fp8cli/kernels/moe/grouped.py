@@ -61,9 +61,9 @@ def cast(x: torch.Tensor, groups: Groups, gathers: bool, dtype: torch.dtype, lay
         transposed, scale_t = data.mT.contiguous(), scale_t[:, 0]
     elif layouts.transposed:
         by_band, owners = magnitudes.unflatten(0, (-1, BAND)).amax(1).float(), groups.owners.long()
-        maxima = torch.zeros_like(scale_t).scatter_reduce_(0, owners[:, None].expand_as(by_band), by_band, "amax")
-        data, _ = quantized(x.unflatten(0, (-1, BAND)), maxima[owners, None], dtype)
-        transposed, scale_t = data.flatten(0, 1).t().contiguous(), quantized(maxima, maxima, dtype)[1]
+        amaxes = torch.zeros_like(scale_t).scatter_reduce_(0, owners[:, None].expand_as(by_band), by_band, "amax")
+        data, _ = quantized(x.unflatten(0, (-1, BAND)), amaxes[owners, None], dtype)
+        transposed, scale_t = data.flatten(0, 1).t().contiguous(), quantized(amaxes, amaxes, dtype)[1]
     return straight, transposed, scale, scale_t
 
 

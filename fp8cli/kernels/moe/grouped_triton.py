@@ -9,13 +9,13 @@ from fp8cli.kernels.moe.grouped import BAND, Groups, empty_cast
 from fp8cli.kernels.tiles_triton import (
     kernel_input,
     magnitude_bits,
-    raise_row_maxima,
     read_tile,
     scaled_by_row,
     store_tile,
+    update_row_amaxes,
 )
 
-MAXIMA_TILE = {"HEIGHT": BAND, "WIDTH": 64, "num_warps": 4}
+AMAX_TILE = {"HEIGHT": BAND, "WIDTH": 64, "num_warps": 4}
 CAST_TILE = {"HEIGHT": BAND, "WIDTH": 64, "num_warps": 8}
 SUMMED_AT_ONCE = 1024
 
@@ -47,12 +47,12 @@ def _experts_tile(
 
 
 @triton.jit
-def grouped_maxima_kernel(
+def grouped_amax_kernel(
     x_ptr: tl.tensor,
     owners_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
-    row_maxima_ptr: tl.tensor,
-    col_maxima_ptr: tl.tensor,
+    row_amaxes_ptr: tl.tensor,
+    col_amaxes_ptr: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
     GATHERS: tl.constexpr,
@@ -61,10 +61,10 @@ def grouped_maxima_kernel(
 ) -> None:
     x, expert, matrix, row, col = _experts_tile(x_ptr, owners_ptr, tokens_ptr, rows, cols, GATHERS, HEIGHT, WIDTH)
     bits = magnitude_bits(x)
-    if row_maxima_ptr is not None:
-        raise_row_maxima(row_maxima_ptr + matrix * rows, bits, row, rows, 1)
-    if col_maxima_ptr is not None:
-        raise_row_maxima(col_maxima_ptr + expert * cols, bits, col, cols, 0)
+    if row_amaxes_ptr is not None:
+        update_row_amaxes(row_amaxes_ptr + matrix * rows, bits, row, rows, 1)
+    if col_amaxes_ptr is not None:
+        update_row_amaxes(col_amaxes_ptr + expert * cols, bits, col, cols, 0)
 
 
 @triton.jit
@@ -72,8 +72,8 @@ def grouped_cast_kernel(
     x_ptr: tl.tensor,
     owners_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
-    row_maxima_ptr: tl.tensor,
-    col_maxima_ptr: tl.tensor,
+    row_amaxes_ptr: tl.tensor,
+    col_amaxes_ptr: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
     straight_ptr: tl.tensor,
@@ -89,14 +89,14 @@ def grouped_cast_kernel(
 ) -> None:
     x, expert, matrix, row, col = _experts_tile(x_ptr, owners_ptr, tokens_ptr, rows, cols, GATHERS, HEIGHT, WIDTH)
     start = matrix * padded_rows * padded_cols
-    if row_maxima_ptr is not None:
-        maxima, scale = row_maxima_ptr + matrix * rows, straight_scale_ptr + matrix * padded_rows
-        data = scaled_by_row(x, maxima, scale, row, col == 0, rows, padded_rows, LIMIT, 1)
+    if row_amaxes_ptr is not None:
+        amaxes, scale = row_amaxes_ptr + matrix * rows, straight_scale_ptr + matrix * padded_rows
+        data = scaled_by_row(x, amaxes, scale, row, col == 0, rows, padded_rows, LIMIT, 1)
         store_tile(straight_ptr + start, data, row, col, padded_rows, padded_cols, padded_cols)
-    if col_maxima_ptr is not None:
+    if col_amaxes_ptr is not None:
         # All of an expert's bands write its scales, alike.
-        maxima, scale = col_maxima_ptr + expert * cols, transposed_scale_ptr + expert * padded_cols
-        data = scaled_by_row(x, maxima, scale, col, True, cols, padded_cols, LIMIT, 0)
+        amaxes, scale = col_amaxes_ptr + expert * cols, transposed_scale_ptr + expert * padded_cols
+        data = scaled_by_row(x, amaxes, scale, col, True, cols, padded_cols, LIMIT, 0)
         store_tile(transposed_ptr + start, tl.trans(data), col, row, padded_cols, padded_rows, padded_rows)
 
 
@@ -122,17 +122,17 @@ def cast(x: torch.Tensor, groups: Groups, gathers: bool, dtype: torch.dtype, lay
     outputs, x = empty_cast(x, groups, dtype, layouts), kernel_input(x)
     experts, cols, is_stack = len(groups.ends), x.shape[-1], x.ndim == 3
     matrices, rows = (experts, x.shape[1]) if is_stack else (1, len(groups.tokens))
-    maxima = [
+    amaxes = [
         x.new_zeros(count, dtype=torch.float32) if is_wanted else None
         for count, is_wanted in ((matrices * rows, layouts.straight), (experts * cols, layouts.transposed))
     ]
-    inputs = (x, *((None, None) if is_stack else (groups.owners, groups.tokens)), *maxima, rows, cols)
+    inputs = (x, *((None, None) if is_stack else (groups.owners, groups.tokens)), *amaxes, rows, cols)
 
     def grid(tile: dict[str, int]) -> tuple[int]:
         return (matrices * -(-rows // tile["HEIGHT"]) * -(-cols // tile["WIDTH"]),)
 
     with torch.cuda.device_of(x):
-        grouped_maxima_kernel[grid(MAXIMA_TILE)](*inputs, gathers, **MAXIMA_TILE)
+        grouped_amax_kernel[grid(AMAX_TILE)](*inputs, gathers, **AMAX_TILE)
         grouped_cast_kernel[grid(CAST_TILE)](
             *inputs, *outputs, padded(rows), padded(cols), torch.finfo(dtype).max, gathers, **CAST_TILE
         )

@@ -1,4 +1,4 @@
-"""Triton version of `adamw.adamw_twin`."""
+"""Triton version of `adamw.adamw_reference`."""
 
 import torch
 import triton

@@ -19,10 +19,10 @@ class Batch:
     labels: torch.Tensor  # causal: [B, S], unshifted, and ignored on each sample's first token; else [B, L]
     tokens: int  # without padding
     labelled: int
-    places: tuple[str, ...]  # in the data
+    locations: tuple[str, ...]  # in the data
     # Causal models:
     position_ids: torch.Tensor | None = None  # [B, S], from 0 in each sample
-    boundaries: torch.Tensor | None = None  # where each sample starts in the flattened batch, and the end, if packed
+    cu_seqlens: torch.Tensor | None = None  # where each sample starts in the flattened batch, and the end, if packed
     # The others:
     attention_mask: torch.Tensor | None = None
     token_type_ids: torch.Tensor | None = None
@@ -53,9 +53,9 @@ def make_batch(rows: Sequence[Row], packed: bool, shape: tuple[int, int] | None 
             positions[index, at:] = np.arange(width - at)
             starts.add(index * width + at)
             at = end
-    boundaries = torch.tensor(sorted(starts), dtype=torch.int32) if packed else None
+    cu_seqlens = torch.tensor(sorted(starts), dtype=torch.int32) if packed else None
     batch = _batch([sample for row in rows for sample in row], input_ids, labels)
-    return replace(batch, position_ids=torch.from_numpy(positions), boundaries=boundaries)
+    return replace(batch, position_ids=torch.from_numpy(positions), cu_seqlens=cu_seqlens)
 
 
 def make_padded_batch(rows: Sequence[Row], pad_token: int, shape: tuple[int, int, int] | None = None) -> Batch:
@@ -88,7 +88,7 @@ def _batch(samples: Sequence[Sample], input_ids: np.ndarray, labels: np.ndarray)
         torch.from_numpy(labels),
         tokens=sum(len(sample.tokens) for sample in samples),
         labelled=int((labels != IGNORED).sum()),
-        places=tuple(dict.fromkeys(sample.place for sample in samples if sample.place)),
+        locations=tuple(dict.fromkeys(sample.location for sample in samples if sample.location)),
     )
 
 

@@ -21,17 +21,17 @@ _FIRST, _SECOND = Sample("", np.arange(3, 8)), Sample("", np.arange(8, 15))
 
 
 class Packing(enum.Enum):
-    BOUNDARIES = "boundaries"  # our attention is told where samples start
+    CU_SEQLENS = "boundaries"  # our attention is told where samples start
     MASK = "mask"  # the model builds a dense mask from the positions
     NONE = "none"  # one sample a row, as for recurrent layers
 
     def model_inputs(self, batch: Batch) -> dict[str, Any]:
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
-        if batch.boundaries is not None:
+        if batch.cu_seqlens is not None:
             inputs["position_ids"] = batch.position_ids
-            if self is Packing.BOUNDARIES:
-                torch._dynamo.maybe_mark_dynamic(batch.boundaries, 0)  # the number of samples varies
-                inputs["cu_seq_lens_q"] = batch.boundaries
+            if self is Packing.CU_SEQLENS:
+                torch._dynamo.maybe_mark_dynamic(batch.cu_seqlens, 0)  # the number of samples varies
+                inputs["cu_seq_lens_q"] = batch.cu_seqlens
         return inputs
 
 
@@ -68,8 +68,8 @@ def set_up_packing(model: PreTrainedModel, seq_len: int, device: torch.device | 
         return Packing.MASK  # nothing can be compared; the first step stops the run, and says where
     if can_use_packed_attention(model, seq_len):
         model.set_attn_implementation(PACKED_ATTENTION)
-        if model.config._attn_implementation == PACKED_ATTENTION and _isolates(model, Packing.BOUNDARIES, alone):
-            return Packing.BOUNDARIES
+        if model.config._attn_implementation == PACKED_ATTENTION and _isolates(model, Packing.CU_SEQLENS, alone):
+            return Packing.CU_SEQLENS
         model.set_attn_implementation("sdpa")
     return Packing.MASK if _isolates(model, Packing.MASK, alone) else Packing.NONE
 

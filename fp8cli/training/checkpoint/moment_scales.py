@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fp8cli.compat.fsdp import first_value
+from fp8cli.compat.fsdp import shard_offset
 from fp8cli.kernels.optim.moments import RUN, regrouped, runs_in
 from fp8cli.training.optim.adamw import MOMENTS, AdamW
 
@@ -20,7 +20,7 @@ _SCALES = ".scales"
 
 def to_save(name: str, parameter: torch.Tensor, adamw: AdamW) -> dict[str, torch.Tensor]:
     scales = adamw.state[parameter].get("scales")
-    return {_key(name, first_value(parameter)): scales} if scales is not None and len(scales) else {}
+    return {_key(name, shard_offset(parameter)): scales} if scales is not None and len(scales) else {}
 
 
 @contextlib.contextmanager
@@ -36,7 +36,7 @@ def loading(reader: Any, parameters: Mapping[str, torch.Tensor], adamw: AdamW) -
     for name, parameter in parameters.items():
         if not (own := to_save(name, parameter, adamw)):
             continue
-        first = first_value(parameter)
+        first = shard_offset(parameter)
         last = first + adamw.state[parameter][MOMENTS[0]].numel()
         edges = [*sorted({0, *starts[name]}), parameter.numel()]
         for start, end in itertools.pairwise(edges):

@@ -13,7 +13,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import DTensor
 
-from fp8cli.compat.fsdp import is_shard, local_part
+from fp8cli.compat.fsdp import is_shard, local_shard
 from fp8cli.distributed.ranks import Ranks
 from fp8cli.errors import Fp8Error, first_line
 from fp8cli.hf.folder.disk import write_failure
@@ -35,7 +35,7 @@ def save(
 
     Sharded ranks each write their own part. Of replicas, the first writes.
     """
-    ranks = stepper.ranks if stepper.spread.shards > 1 else Ranks()
+    ranks = stepper.ranks if stepper.parallel_config.shards > 1 else Ranks()
     if ranks.size == 1 and not stepper.ranks.is_main:
         return
     trained = _trained(stepper)
@@ -124,7 +124,7 @@ def _placed_like(parameter: Any, moment: torch.Tensor) -> torch.Tensor:
 
 def _file_numbers(tensors: Mapping[str, torch.Tensor], ranks: Ranks) -> dict[str, int]:
     """For the keys of all ranks."""
-    sizes = {key: local_part(tensor).nbytes for key, tensor in tensors.items()}
+    sizes = {key: local_shard(tensor).nbytes for key, tensor in tensors.items()}
     known = ranks.of_main(sizes)
     for others in ranks.each(sizes.keys() - known.keys()):
         known |= dict.fromkeys(sorted(others), 0)

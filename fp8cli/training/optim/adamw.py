@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from fp8cli.compat.fsdp import first_value, is_shard, local_part
+from fp8cli.compat.fsdp import is_shard, local_shard, shard_offset
 from fp8cli.errors import Fp8Error
 from fp8cli.kernels.dispatch import uses_triton
-from fp8cli.kernels.optim.adamw import Update, adamw_twin
+from fp8cli.kernels.optim.adamw import Update, adamw_reference
 from fp8cli.kernels.optim.moments import runs_in
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -60,7 +60,7 @@ class AdamW(torch.optim.Optimizer):
         if not state:
             if not is_shard(parameter):
                 parameter.data = parameter.data.contiguous()
-            own, dtype = local_part(parameter), self._moment_dtype(parameter)
+            own, dtype = local_shard(parameter), self._moment_dtype(parameter)
             where: dict[str, Any] = {"device": own.device, "pin_memory": self._is_offloaded(own)}
             state.update(step=0, **{name: torch.zeros(own.shape, dtype=dtype, **where) for name in MOMENTS})
             if dtype == torch.uint8:
@@ -79,7 +79,7 @@ class AdamW(torch.optim.Optimizer):
 
     def clip(self, max_norm: float, ranks: int = 1) -> torch.Tensor:
         """The gradient's norm. The next step scales it down to `max_norm` (0: no limit), or skips a non-finite one."""
-        gradients = {p: local_part(p.grad) for p in self.parameters() if p.grad is not None}
+        gradients = {p: local_shard(p.grad) for p in self.parameters() if p.grad is not None}
         if not gradients:
             if not any(self.state.values()):
                 raise Fp8Error("The first step reached no trained parameter. Train layers that this data runs through.")
@@ -107,17 +107,17 @@ class AdamW(torch.optim.Optimizer):
                 continue
             state = self.state_of(parameter)
             state["step"] += 1
-            key = (zlib.crc32(f"{group['seed']} {state['step']} {index}".encode()) >> 1) + first_value(parameter)
+            key = (zlib.crc32(f"{group['seed']} {state['step']} {index}".encode()) >> 1) + shard_offset(parameter)
             key = (key + 2**31) % 2**32 - 2**31  # as int32
-            stored = [local_part(parameter), *(state[name] for name in (*MOMENTS, "scales") if name in state)]
+            stored = [local_shard(parameter), *(state[name] for name in (*MOMENTS, "scales") if name in state)]
             if not stored[0].numel():
                 continue
-            gradient, working, is_offloaded = local_part(parameter.grad), stored, self._is_offloaded(stored[0])
+            gradient, working, is_offloaded = local_shard(parameter.grad), stored, self._is_offloaded(stored[0])
             if is_offloaded:
                 gradient, *working = (x.to(self.device, non_blocking=True) for x in (gradient, *stored))
             if scale is None:
                 scale = gradient.new_ones((), dtype=torch.float32)
-            update = adamw_twin
+            update = adamw_reference
             if uses_triton(gradient):
                 from fp8cli.kernels.optim.adamw_triton import adamw as update
             weight, first, second, *scales = working

@@ -15,9 +15,9 @@ from fp8cli.hf.aux_files import (
     Companions,
     edit_config,
     edit_json,
-    read_companions,
+    read_aux_files,
     set_chat_template,
-    write_companions,
+    write_aux_files,
 )
 from fp8cli.hf.folder.replacing import Content
 from fp8cli.hf.loading import build_model
@@ -36,7 +36,7 @@ class Output:
     def __init__(self, job: Job, model: PreTrainedModel, weights: Weights, is_main: bool) -> None:
         self.job, self.model = job, model
         data = filter(None, (job.config.data, job.config.eval_data))
-        self.companions: Companions = read_companions(weights, list(data)) if is_main else {}
+        self.companions: Companions = read_aux_files(weights, list(data)) if is_main else {}
         if job.config.chat_template:
             set_chat_template(self.companions, str(job.tokenizer.chat_template))
         if job.is_pad_token_new:
@@ -58,7 +58,7 @@ class Output:
 
         def write(folder: Path) -> None:
             self._write_weights(folder, trained)
-            write_companions(folder, self.companions)
+            write_aux_files(folder, self.companions)
             self.job.plan.save(folder / PLAN_FILE)
 
         try:

@@ -5,7 +5,7 @@ import time
 import torch
 
 
-class Moment:
+class Timestamp:
     """When the device gets through all that has been queued so far. On a CPU, that is now."""
 
     def __init__(self, device: torch.device) -> None:
@@ -19,7 +19,7 @@ class Moment:
         if self._event is not None:
             self._event.synchronize()
 
-    def seconds_since(self, earlier: "Moment") -> float:
+    def seconds_since(self, earlier: "Timestamp") -> float:
         if self._event is None or earlier._event is None:
             return self._host_time - earlier._host_time
         self.wait()

@@ -24,12 +24,12 @@ Passes = Callable[[Sequence[Batch], int | torch.Tensor], list[torch.Tensor]]
 SPARE_SAMPLES, SPARE_LABELS = 1.5, 1.2
 
 
-class Slots:
+class StaticBatches:
     """Batches at fixed addresses. Spare samples are empty, and spare labels are ignored ones."""
 
     batches: list[Batch]
 
-    def __init__(self, batches: Sequence[Batch], earlier: "Slots | None" = None) -> None:
+    def __init__(self, batches: Sequence[Batch], earlier: "StaticBatches | None" = None) -> None:
         seen = [*batches, *(earlier.batches if earlier else ())]
         labels = max(int(SPARE_LABELS * max(x.labelled for x in batches)), *(x.labelled for x in seen))
         samples = max(int(SPARE_SAMPLES * max(map(_samples, batches))), *map(_samples, seen))
@@ -37,8 +37,8 @@ class Slots:
         self.batches = []
         for batch in batches:
             own = {name: x.clone() for name, x in vars(batch).items() if isinstance(x, torch.Tensor)}
-            if batch.boundaries is not None:
-                own["boundaries"] = batch.boundaries.new_zeros(padded(samples))
+            if batch.cu_seqlens is not None:
+                own["cu_seqlens"] = batch.cu_seqlens.new_zeros(padded(samples))
             self.batches.append(replace(batch, **own, labelled=labels))  # type: ignore[arg-type]
 
     def are_shaped_like(self, batches: Sequence[Batch]) -> bool:
@@ -52,18 +52,18 @@ class Slots:
         self.labelled.fill_(sum(batch.labelled for batch in batches))
         for slot, batch in zip(self.batches, batches, strict=True):
             for name, values in vars(batch).items():
-                if name == "boundaries" and slot.boundaries is not None:
-                    slot.boundaries.fill_(batch.input_ids.numel())[: len(values)] = values
+                if name == "cu_seqlens" and slot.cu_seqlens is not None:
+                    slot.cu_seqlens.fill_(batch.input_ids.numel())[: len(values)] = values
                 elif isinstance(values, torch.Tensor):
                     getattr(slot, name).copy_(values)
 
 
 def _samples(batch: Batch) -> int:
-    return 0 if batch.boundaries is None else len(batch.boundaries)
+    return 0 if batch.cu_seqlens is None else len(batch.cu_seqlens)
 
 
 def _shape(batch: Batch) -> tuple[torch.Size, bool]:
-    return batch.input_ids.shape, batch.boundaries is None
+    return batch.input_ids.shape, batch.cu_seqlens is None
 
 
 class _Recording(NamedTuple):
@@ -72,13 +72,13 @@ class _Recording(NamedTuple):
     gradients: list[torch.Tensor | None]
 
 
-class Replayer:
+class CudaGraphRunner:
     def __init__(
         self, parameters: Sequence[torch.Tensor], micro_batches: int, say_why_not: Callable[[str], None]
     ) -> None:
         self.parameters, self.micro_batches, self._say_why_not = parameters, micro_batches, say_why_not
         self.replays, self._has_given_up = 0, False
-        self._slots: Slots | None = None
+        self._slots: StaticBatches | None = None
         self._recording: _Recording | None = None
 
     def __call__(self, passes: Passes, batches: Sequence[Batch]) -> list[torch.Tensor]:
@@ -87,7 +87,7 @@ class Replayer:
         if self._has_given_up or not is_usual:
             return passes(batches, labelled)
         if slots is None or not slots.have_room_for(batches):
-            self._recording, self._slots = None, Slots(batches, slots)
+            self._recording, self._slots = None, StaticBatches(batches, slots)
             self._slots.fill(batches)
             return self._rehearse(passes, self._slots)
         slots.fill(batches)
@@ -100,7 +100,7 @@ class Replayer:
             parameter.grad = gradient
         return recording.losses
 
-    def _rehearse(self, passes: Passes, slots: Slots) -> list[torch.Tensor]:
+    def _rehearse(self, passes: Passes, slots: StaticBatches) -> list[torch.Tensor]:
         """Code that reads a value from the GPU may do something else next time, as dynamic RoPE does."""
         with warnings.catch_warnings(record=True, action="always") as caught:
             mode = torch.cuda.get_sync_debug_mode()
@@ -113,7 +113,7 @@ class Replayer:
             self._give_up("the model waits for the GPU")
         return losses
 
-    def _record(self, passes: Passes, slots: Slots) -> _Recording | None:
+    def _record(self, passes: Passes, slots: StaticBatches) -> _Recording | None:
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         try:
             with torch.cuda.graph(graph):

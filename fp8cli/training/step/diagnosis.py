@@ -36,11 +36,11 @@ def non_finite_error(
     else:
         turn, owner = divmod(bad, ranks.size)
         # A sharded model runs only if all ranks run it.
-        places, module = ranks.each((batches[turn].places, _first_bad_module(loss, batches[turn])))[owner]
-        shown = "; ".join(places[:3]) + ("; ..." if len(places) > 3 else "")
+        locations, module = ranks.each((batches[turn].locations, _first_bad_module(loss, batches[turn])))[owner]
+        shown = "; ".join(locations[:3]) + ("; ..." if len(locations) > 3 else "")
         what = (
             f"The loss is {losses[bad]} at step {step}, micro-batch {bad + 1}"
-            f"{f' ({shown})' if places else ''}, first in {module}"
+            f"{f' ({shown})' if locations else ''}, first in {module}"
         )
     remedy = "Check the model's weights" if step == 1 else "Lower --lr"
     return NotFinite(step, f"{what}. {remedy}; if --recipe bf16 gets past this step, --exclude that layer.")

@@ -25,7 +25,7 @@ def next_tokens(labels: torch.Tensor) -> torch.Tensor:
     return F.pad(labels[:, 1:], (0, 1), value=IGNORED)
 
 
-class Prediction(NamedTuple):
+class LabelledLogits(NamedTuple):
     """For each of a batch's N labels."""
 
     logits: torch.Tensor  # [N, V]
@@ -33,9 +33,9 @@ class Prediction(NamedTuple):
     rows: torch.Tensor  # the row of the batch that it is in
 
 
-def _labelled(logits: torch.Tensor, targets: torch.Tensor) -> Prediction:
+def _labelled(logits: torch.Tensor, targets: torch.Tensor) -> LabelledLogits:
     rows, positions = (targets != IGNORED).nonzero(as_tuple=True)
-    return Prediction(logits[rows, positions], targets[rows, positions], rows)
+    return LabelledLogits(logits[rows, positions], targets[rows, positions], rows)
 
 
 class Loss:
@@ -62,7 +62,7 @@ class Loss:
         """What evaluation reports, each summed over the batch's labels."""
         return {"loss": self(batch)}
 
-    def predict(self, batch: Batch) -> Prediction:
+    def predict(self, batch: Batch) -> LabelledLogits:
         # A sequence-to-sequence model makes its decoder's input from the labels.
         return _labelled(self.model(**self._inputs(batch), labels=batch.labels).logits, batch.labels)
 
@@ -84,7 +84,7 @@ class ClassificationLoss(Loss):
         loss = F.cross_entropy(logits, classes, ignore_index=IGNORED, reduction="sum")
         return {"loss": loss, "accuracy": (logits.argmax(dim=1) == classes).sum()}
 
-    def predict(self, batch: Batch) -> Prediction:
+    def predict(self, batch: Batch) -> LabelledLogits:
         return _labelled(self.model(**self._inputs(batch)).logits[:, None], batch.labels)
 
 
@@ -108,7 +108,7 @@ class CausalLoss(Loss):
         labels = batch.labels if self.model_shifts_labels else next_tokens(batch.labels)
         return self.model(**inputs, labels=labels).loss.float() * batch.labelled
 
-    def predict(self, batch: Batch) -> Prediction:
+    def predict(self, batch: Batch) -> LabelledLogits:
         return _labelled(self.model(**self.packing.model_inputs(batch)).logits, next_tokens(batch.labels))
 
     def _fused(self, inputs: dict[str, Any], batch: Batch) -> torch.Tensor:

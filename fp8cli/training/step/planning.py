@@ -6,7 +6,7 @@ from transformers import PreTrainedModel
 from fp8cli.errors import Fp8Error
 from fp8cli.hardware.target import Target
 from fp8cli.model.dimensions import context_limit, default_sequence
-from fp8cli.planner.planner import Request, make_plan
+from fp8cli.planner.planner import PlanRequest, make_plan
 from fp8cli.planner.workload import Batching
 from fp8cli.plans.options import WORKLOAD
 from fp8cli.plans.plan import Plan
@@ -32,10 +32,12 @@ def sequence_length(model: PreTrainedModel, config: StepConfig) -> int:
     return config.seq_len or min(default_sequence(model), limit or default_sequence(model))
 
 
-def plan_for_training(model: PreTrainedModel, request: Request, config: StepConfig, width: int | None = None) -> Plan:
+def plan_for_training(
+    model: PreTrainedModel, request: PlanRequest, config: StepConfig, width: int | None = None
+) -> Plan:
     """`model` has no adapters yet. `width` is that of rows which are not packed."""
     is_packed, width = width is None, width or sequence_length(model, config)
     workload = {name: getattr(config, name, None) for name in WORKLOAD}
     workload |= {"tokens": config.batch_size * width, "compile": is_compiled(config, request.target)}
-    batching = Batching(width, config.micro_batches, can_replay=is_packed, spread=config.spread)
+    batching = Batching(width, config.micro_batches, can_capture=is_packed, parallel_config=config.parallel_config)
     return make_plan(model, request, batching=batching, **workload)

@@ -21,7 +21,7 @@ def passing_bytes(device: torch.device, model: nn.Module) -> int:
     return torch.cuda.max_memory_allocated(device) - sum(parameter.nbytes for parameter in model.parameters())
 
 
-def weights_to_keep(model: nn.Module, plan: Plan, micro_batches: int, spare: int) -> list[nn.Parameter]:
+def weights_to_cache(model: nn.Module, plan: Plan, micro_batches: int, spare: int) -> list[nn.Parameter]:
     """Those whose casts are used again: frozen ones, and all with accumulation."""
     weights = [
         model.get_submodule(layer.name).get_parameter("weight")
@@ -29,7 +29,7 @@ def weights_to_keep(model: nn.Module, plan: Plan, micro_batches: int, spare: int
         if layer.kind != "experts"
     ]
     weights = [weight for weight in weights if micro_batches > 1 or not weight.requires_grad]
-    return weights if plan.prediction.keeps_casts and cast_bytes(weights) <= _MOST_OF_SPARE * spare else []
+    return weights if plan.prediction.caches_casts and cast_bytes(weights) <= _MOST_OF_SPARE * spare else []
 
 
 def cast_bytes(weights: list[nn.Parameter]) -> int:

@@ -18,12 +18,12 @@ from transformers import PreTrainedModel
 from fp8cli.conversion.apply import apply_plan, revert, scaling_histories
 from fp8cli.conversion.frozen_base import store_base
 from fp8cli.conversion.proof import prove_float8_ran, prove_optimized
-from fp8cli.distributed.parallel import Alone, Replicated
+from fp8cli.distributed.parallel import DdpModel, SingleDevice
 from fp8cli.distributed.ranks import Ranks
-from fp8cli.distributed.sharded import Sharded
+from fp8cli.distributed.sharded import FsdpModel
 from fp8cli.errors import Fp8Error
-from fp8cli.float8.observers import watch_float8
-from fp8cli.float8.weight_cache import KeptCasts
+from fp8cli.float8.observers import observe_float8
+from fp8cli.float8.weight_cache import WeightCastCache
 from fp8cli.fusion.block import FusedBlock
 from fp8cli.hardware.target import Target
 from fp8cli.plans.plan import Plan
@@ -33,12 +33,12 @@ from fp8cli.training.config import StepConfig
 from fp8cli.training.lora import plan_under_adapters
 from fp8cli.training.optim.adamw import AdamW, GradientNorms
 from fp8cli.training.step.blocks import kinds_of_block, prepare_blocks, require_blocks, room_for_graphs
-from fp8cli.training.step.clock import Moment
-from fp8cli.training.step.cuda_graph import Replayer
+from fp8cli.training.step.clock import Timestamp
+from fp8cli.training.step.cuda_graph import CudaGraphRunner
 from fp8cli.training.step.diagnosis import non_finite_error
 from fp8cli.training.step.loss import make_loss
 from fp8cli.training.step.planning import is_compiled, sequence_length
-from fp8cli.training.step.spare_memory import cast_bytes, passing_bytes, spare_bytes, weights_to_keep
+from fp8cli.training.step.spare_memory import cast_bytes, passing_bytes, spare_bytes, weights_to_cache
 
 log = logging.getLogger(__name__)
 
@@ -58,11 +58,11 @@ class _QueuedStep(NamedTuple):
     tokens: int  # on all ranks
     values: torch.Tensor  # the gradient's norm, then all micro-batches' losses; on the host once `end` has passed
     gradient_norms: GradientNorms
-    start: Moment
-    end: Moment
+    start: Timestamp
+    end: Timestamp
 
 
-def _say_not_replayed(plan: Plan, reason: str) -> None:
+def _log_no_cuda_graph(plan: Plan, reason: str) -> None:
     level = logging.WARNING if plan.prediction.waits_for_host else logging.DEBUG
     log.log(level, "Steps are not replayed as a CUDA graph, so this model runs slower than predicted: %s.", reason)
 
@@ -78,7 +78,7 @@ class Stepper:
         ranks: Ranks | None = None,
     ) -> None:
         """With several `ranks`, they all call each method together."""
-        self.ranks, self.spread = ranks or Ranks(), plan.prediction.footprint.spread
+        self.ranks, self.parallel_config = ranks or Ranks(), plan.prediction.footprint.parallel_config
         if ranks is None and int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise Fp8Error("This runs in one process. Start it directly, without torchrun or accelerate launch.")
         # Spelled out, so that no accelerate config can add autocast, float8 or compilation of its own.
@@ -90,14 +90,16 @@ class Stepper:
         self.model, device = model, self.accelerator.device
         if config.lora_base == "fp8":
             store_base(model, self.plan, device)
-        self.parallel: Alone
-        if self.spread.is_sharded:
-            self.parallel = Sharded(model, self.accelerator, self.ranks, self.spread)
+        self.parallel: SingleDevice
+        if self.parallel_config.is_sharded:
+            self.parallel = FsdpModel(model, self.accelerator, self.ranks, self.parallel_config)
         else:
-            self.parallel = (Alone if self.spread.is_single else Replicated)(model, self.accelerator, self.ranks)
+            self.parallel = (SingleDevice if self.parallel_config.is_single else DdpModel)(
+                model, self.accelerator, self.ranks
+            )
         self.parallel.place()
         self.loss = make_loss(model, task, sequence_length(model, config), device)
-        self.parallel.rest()
+        self.parallel.reshard()
         self.packing = self.loss.packing
         if self.loss.why_not_fused:
             log.info("Using the model's own loss, not the fused one: %s.", self.loss.why_not_fused)
@@ -115,8 +117,8 @@ class Stepper:
         self.steps_taken = 0
         self.float8_layers = self.fused_blocks = 0  # seen to run, on this process's first step
         self._is_proven, self._kinds_of_block = False, 1
-        self._kept = KeptCasts()
-        self.replayer: Replayer | None = None
+        self._cast_cache = WeightCastCache()
+        self.cuda_graph: CudaGraphRunner | None = None
         self._histories: dict[str, torch.Tensor] | None = None
         self.runs_ahead = target.gpu is not None
         self._queued: _QueuedStep | None = None
@@ -128,7 +130,7 @@ class Stepper:
         pass would then run no faster than the host can launch it.
         """
         device = self.accelerator.device
-        start = self._queued.end if self._queued else Moment(device)
+        start = self._queued.end if self._queued else Timestamp(device)
         batches = [batch.to(device) for batch in batches]
         real = [batch for batch in batches if not batch.is_filler]
         tokens, labelled = map(int, self.ranks.total(sum(x.tokens for x in real), sum(x.labelled for x in real)))
@@ -137,7 +139,7 @@ class Stepper:
         losses = (self._first_backward if is_first else self._backward)(batches, labelled)
         norm, losses = self.adamw.clip(self.config.clip, self.ranks.size), self._share(losses)
         values = torch.stack([norm, *losses]).to("cpu", non_blocking=True)
-        queued = _QueuedStep(batches, lr, tokens, values, self.adamw.gradient_norms, start, Moment(device))
+        queued = _QueuedStep(batches, lr, tokens, values, self.adamw.gradient_norms, start, Timestamp(device))
         results = self.drain()  # before this update: a step that was not finite is examined on its own weights
         for group in self.optimizer.param_groups:
             group["lr"] = lr
@@ -190,14 +192,14 @@ class Stepper:
                         totals[name] += 0.0 if batch.is_filler else value.item()
                     labelled += 0 if batch.is_filler else batch.labelled
         finally:
-            self.parallel.rest()
+            self.parallel.reshard()
         self.model.train()
         count, *sums = self.ranks.total(labelled, *totals.values())
         return {name: total / count for name, total in zip(totals, sums, strict=True)}
 
     def finish(self) -> None:
         """Gives back the memory that was spent on speed, and unconverts the model."""
-        self._kept, self.replayer = KeptCasts(), None
+        self._cast_cache, self.cuda_graph = WeightCastCache(), None
         self.parallel.end()
         revert(self.model)
 
@@ -212,21 +214,21 @@ class Stepper:
 
     def _spend_spare_memory(self) -> None:
         device, micro_batches = self.accelerator.device, self.config.micro_batches
-        if self.spread.is_sharded:  # its weights come and go
+        if self.parallel_config.is_sharded:  # its weights come and go
             return
         spare = spare_bytes(device) - self.adamw.state_bytes()  # the first passes ran without it
-        weights = weights_to_keep(self.model, self.plan, micro_batches, spare)
-        self._kept = KeptCasts(weights)
-        if device.type != "cuda" or not self.plan.prediction.is_replayed:
+        weights = weights_to_cache(self.model, self.plan, micro_batches, spare)
+        self._cast_cache = WeightCastCache(weights)
+        if device.type != "cuda" or not self.plan.prediction.uses_cuda_graph:
             return
-        say_not_replayed = functools.partial(_say_not_replayed, self.plan)
-        if not self.loss.is_fused or self.packing is not Packing.BOUNDARIES:
-            say_not_replayed("the model makes its own loss or attention mask")
+        log_no_cuda_graph = functools.partial(_log_no_cuda_graph, self.plan)
+        if not self.loss.is_fused or self.packing is not Packing.CU_SEQLENS:
+            log_no_cuda_graph("the model makes its own loss or attention mask")
         elif passing_bytes(device, self.model) > spare - cast_bytes(weights):
             # A recording holds its memory, and an epoch's short last step needs as much again.
-            say_not_replayed("too little memory is free")
+            log_no_cuda_graph("too little memory is free")
         else:
-            self.replayer = Replayer(self.adamw.parameters(), micro_batches, say_not_replayed)
+            self.cuda_graph = CudaGraphRunner(self.adamw.parameters(), micro_batches, log_no_cuda_graph)
 
     def _seed_dropout(self, turn: int) -> None:
         """By the seed, the step and the micro-batch: a checkpoint needs no generator's state, nor do ranks matter."""
@@ -237,7 +239,7 @@ class Stepper:
             torch.cuda.manual_seed(seed)
 
     def _backward(self, batches: Sequence[Batch], labelled: int) -> list[torch.Tensor]:
-        return self.replayer(self._passes, batches) if self.replayer else self._passes(batches, labelled)
+        return self.cuda_graph(self._passes, batches) if self.cuda_graph else self._passes(batches, labelled)
 
     def _passes(self, batches: Sequence[Batch], labelled: int | torch.Tensor) -> list[torch.Tensor]:
         """Each micro-batch's share of the mean over all the step's labelled tokens."""
@@ -246,9 +248,9 @@ class Stepper:
             return self.loss(batch) * 0.0 if batch.is_filler else self.loss(batch) / labelled
 
         losses = []
-        may_be_recorded = self.accelerator.device.type == "cuda" and self.plan.prediction.is_replayed
-        self._kept.forget(self.adamw.parameters())  # also those of a recording that failed, which were never made
-        with room_for_graphs(self._kinds_of_block), self._kept.in_use():
+        may_be_recorded = self.accelerator.device.type == "cuda" and self.plan.prediction.uses_cuda_graph
+        self._cast_cache.forget(self.adamw.parameters())  # also those of a recording that failed, which were never made
+        with room_for_graphs(self._kinds_of_block), self._cast_cache.in_use():
             for turn, batch in enumerate(batches):
                 if turn and not may_be_recorded:  # a recording cannot seed
                     self._seed_dropout(turn)
@@ -259,7 +261,7 @@ class Stepper:
     def _first_backward(self, batches: Sequence[Batch], labelled: int) -> list[torch.Tensor]:
         self.convert()
         self._is_proven = True
-        with watch_float8(self.parallel.weight_key) as seen:
+        with observe_float8(self.parallel.weight_key) as seen:
             losses = self._backward(batches, labelled)
         prove_optimized(self.model, self.plan, self.adamw.parameters())
         self.float8_layers = prove_float8_ran(self.model, self.plan, seen, self.parallel.weight_key, self.ranks.each)

@@ -15,7 +15,7 @@ class GpuRules(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.products = []
+        self.gemms = []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if any(kind.__name__ == "Float8TrainingTensor" for kind in types):
@@ -23,7 +23,7 @@ class GpuRules(TorchDispatchMode):
         if function is torch.ops.aten._scaled_mm.default:
             if args[0].is_cpu:
                 function(*tree_map_only(torch.Tensor, lambda t: t.to("meta"), args), **(kwargs or {}))
-            self.products.append({"shape": [*args[0].shape, args[1].shape[1]], "rowwise": args[2].numel() > 1})
+            self.gemms.append({"shape": [*args[0].shape, args[1].shape[1]], "rowwise": args[2].numel() > 1})
         return function(*args, **(kwargs or {}))
 
 
@@ -42,7 +42,7 @@ def evidence(model):
         yield facts
     after = weights(model)
     changed = {name for name in before if not torch.equal(before[name][0], after[name][0])}
-    facts["products"] = rules.products
+    facts["products"] = rules.gemms
     facts["trainable"] = sorted(name for name in before if before[name][1])
     facts["changed"] = sorted(changed)
     facts["world"] = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1

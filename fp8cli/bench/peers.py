@@ -12,7 +12,7 @@ from fp8cli.hardware.archs import MULTIPLE
 from fp8cli.training.batching.batches import Batch
 from fp8cli.training.batching.packing import set_up_packing
 from fp8cli.training.config import StepConfig
-from fp8cli.training.step.blocks import prepare_blocks
+from fp8cli.training.step.converted_model import prepare_blocks
 from fp8cli.training.step.loss import next_tokens
 from fp8cli.training.step.planning import sequence_length
 

@@ -32,13 +32,13 @@ from fp8cli.training.batching.packing import Packing
 from fp8cli.training.config import StepConfig
 from fp8cli.training.lora import plan_under_adapters
 from fp8cli.training.optim.adamw import AdamW, GradientNorms
-from fp8cli.training.step.blocks import kinds_of_block, prepare_blocks, require_blocks, room_for_graphs
 from fp8cli.training.step.clock import Timestamp
+from fp8cli.training.step.converted_model import kinds_of_block, prepare_blocks, require_blocks, room_for_graphs
 from fp8cli.training.step.cuda_graph import CudaGraphRunner
-from fp8cli.training.step.diagnosis import non_finite_error
 from fp8cli.training.step.loss import make_loss
+from fp8cli.training.step.passes import cast_bytes, passing_bytes, spare_bytes, weights_to_cache
 from fp8cli.training.step.planning import is_compiled, sequence_length
-from fp8cli.training.step.spare_memory import cast_bytes, passing_bytes, spare_bytes, weights_to_cache
+from fp8cli.training.step.results import non_finite_error
 
 log = logging.getLogger(__name__)
 

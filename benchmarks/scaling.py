@@ -31,7 +31,8 @@ from fp8cli.plans.plan import Plan
 from fp8cli.training.config import StepConfig
 from fp8cli.training.lora import add_adapters
 from fp8cli.training.step.planning import plan_for_training, training_dtype
-from fp8cli.training.step.stepper import Stepper, StepResult
+from fp8cli.training.step.results import StepResult
+from fp8cli.training.step.stepper import Stepper
 
 # Llama 3.1's width, MLP width, layers and heads.
 SHAPES = {

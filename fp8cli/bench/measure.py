@@ -111,7 +111,7 @@ def set_up(job: BenchJob, contender: str) -> Contender:
     if contender.startswith("fp8"):
         stepper = Stepper(model, plan, target, config)
         step = functools.partial(stepper.step, lr=config.lr)
-        if contender == "fp8-packed" and stepper.packing is Packing.NONE:
+        if contender == "fp8-packed" and stepper.loss.packing is Packing.NONE:
             raise Fp8Error("This model cannot keep packed samples apart. Leave out --only fp8-packed.")
     else:
         share_our_attention(model, config)
@@ -145,9 +145,9 @@ def time_contender(contender: Contender) -> dict[str, Any]:
         "tokens_per_second": round(sum(batch.tokens for batch in steps[0]) / median),
         "peak_memory_gib": round(torch.accelerator.max_memory_allocated() / GIB, 2) if is_gpu else None,
         "warmup_seconds": round(first_step, 2),
-        "fp8_layers": stepper.float8_layers if stepper else float8_layers,
-        "fused_blocks": stepper.fused_blocks if stepper else 0,
-        "cuda_graph": bool(stepper and stepper.cuda_graph and stepper.cuda_graph.replays),
+        "fp8_layers": stepper.converted.float8_layers if stepper else float8_layers,
+        "fused_blocks": stepper.converted.fused_blocks if stepper else 0,
+        "cuda_graph": bool(stepper and stepper.passes.cuda_graph and stepper.passes.cuda_graph.replays),
     }
 
 

@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fp8cli.conversion.apply import scaling_histories
 from fp8cli.distributed.ranks import Ranks
 from fp8cli.distributed.unused import UsedParameters
+from fp8cli.plans.parallel import ParallelConfig
 from fp8cli.plans.plan import Plan
 
 Forward = Callable[[], torch.Tensor]  # to a micro-batch's loss
@@ -26,8 +27,9 @@ Forward = Callable[[], torch.Tensor]  # to a micro-batch's loss
 class SingleDevice:
     gathered_layers = 0  # in float8
 
-    def __init__(self, model: nn.Module, accelerator: Accelerator, ranks: Ranks) -> None:
-        self.model, self.accelerator, self.ranks = model, accelerator, ranks
+    def __init__(self, model: nn.Module, accelerator: Accelerator, ranks: Ranks, config: ParallelConfig) -> None:
+        self.model, self.accelerator, self.ranks, self.config = model, accelerator, ranks, config
+        self.device: torch.device = accelerator.device
 
     def place(self) -> None:
         """Puts the model on the device."""

@@ -34,14 +34,11 @@ def require_shardable(model: nn.Module) -> None:
 class FsdpModel(MultiRank):
     model: Any
 
-    def __init__(
-        self, model: nn.Module, accelerator: Accelerator, ranks: Ranks, parallel_config: ParallelConfig
-    ) -> None:
-        super().__init__(model, accelerator, ranks)
-        self.parallel_config, device = parallel_config, accelerator.device
-        sizes = {"replicas": parallel_config.replicas, "shards": parallel_config.shards}
-        sizes = sizes if parallel_config.replicas > 1 else {"shards": parallel_config.shards}
-        self.mesh = dist.init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    def __init__(self, model: nn.Module, accelerator: Accelerator, ranks: Ranks, config: ParallelConfig) -> None:
+        super().__init__(model, accelerator, ranks, config)
+        sizes = {"replicas": config.replicas, "shards": config.shards}
+        sizes = sizes if config.replicas > 1 else {"shards": config.shards}
+        self.mesh = dist.init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         for parameter, dtype in cast_in_forward(model).items():
             self._make_whole(parameter, dtype)
         # FSDP2 takes no scalar, and one dtype in a unit.
@@ -52,10 +49,8 @@ class FsdpModel(MultiRank):
 
     def place(self) -> None:
         """One unit at a time has its full size."""
-        model, device, cls = self.model, self.accelerator.device, type(self.model)
-        offload = (
-            CPUOffloadPolicy(pin_memory=device.type != "cpu") if self.parallel_config.cpu_offload else OffloadPolicy()
-        )
+        model, device, cls = self.model, self.device, type(self.model)
+        offload = CPUOffloadPolicy(pin_memory=device.type != "cpu") if self.config.cpu_offload else OffloadPolicy()
         in_lockstep, whole = needs_lockstep(model), set(self._whole.values())
         for parameter in whole:
             parameter.data = parameter.data.to(device)
@@ -86,8 +81,8 @@ class FsdpModel(MultiRank):
 
     def begin(self, plan: Plan) -> None:
         super().begin(plan)
-        if self.parallel_config.float8_all_gather and plan.float8_layers:
-            self._gather = Float8Gather(self.model, plan, self.mesh.get_group("shards"), self.accelerator.device)
+        if self.config.float8_all_gather and plan.float8_layers:
+            self._gather = Float8Gather(self.model, plan, self.mesh.get_group("shards"), self.device)
             self.gathered_layers = len(self._gather.routes)
 
     def end(self) -> None:
@@ -117,7 +112,7 @@ class FsdpModel(MultiRank):
 
     def _make_whole(self, parameter: nn.Parameter, dtype: torch.dtype) -> None:
         """Casts a parameter of which each rank may have loaded only its own rows."""
-        group, device = self.mesh.get_group("shards"), self.accelerator.device
+        group, device = self.mesh.get_group("shards"), self.device
         restore_shape(parameter, device)
         whole = torch.zeros(parameter.shape, dtype=dtype, device=device)
         rows = rows_of_shard(whole.shape[0], group.rank(), group.size())

@@ -40,7 +40,7 @@ def _keep_weights(folder: RunFolder, loop: Loop) -> tuple[bool, str]:
     if loop.is_saved or _try_checkpoint(loop, folder.checkpoints):
         return True, "The trained weights are in a checkpoint. To save the model without training again"
     # The shards of a checkpoint must all be in one folder, and other machines do not see this one's temporary folder.
-    if loop.stepper.parallel_config.shards == 1 and (spare := _spare_folder(trained_bytes(loop.stepper))):
+    if loop.stepper.parallel.config.shards == 1 and (spare := _spare_folder(trained_bytes(loop.stepper))):
         if _try_checkpoint(loop, CheckpointFolder(spare)):
             return True, (
                 f"The trained weights are in {spare}. To save the model without training again, "

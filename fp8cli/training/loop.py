@@ -18,7 +18,8 @@ from fp8cli.training.job import Job
 from fp8cli.training.output.result import Output
 from fp8cli.training.output.run_folder import RunFolder
 from fp8cli.training.output.trackers import Trackers
-from fp8cli.training.step.stepper import Stepper, StepResult
+from fp8cli.training.step.results import StepResult
+from fp8cli.training.step.stepper import Stepper
 from fp8cli.training.stopping import Stopped, StopRequest
 
 log = logging.getLogger(__name__)
@@ -84,7 +85,7 @@ class Loop:
             if not self.stepper.steps_taken:
                 self._evaluate("initial_eval_")
                 self.monitor.begin(sample_loss(self.stepper, self.batcher, self.job.config, steps))
-            if self.stepper.compiled:
+            if self.stepper.converted.compiled:
                 log.info("The first step compiles kernels, which takes a while.")
             with progress(self.stepper.steps_taken, steps) as report:
                 self._take_steps(steps, report)
@@ -142,10 +143,10 @@ class Loop:
                 self._prune()
 
     def _note_proof(self, step: int) -> None:
-        plan, ran = self.job.plan, self.stepper.float8_layers
+        plan, ran = self.job.plan, self.stepper.converted.float8_layers
         self.folder.note(
             fp8_layers=ran,
-            fused_blocks=self.stepper.fused_blocks,
+            fused_blocks=self.stepper.converted.fused_blocks,
             fused_loss=self.stepper.loss.is_fused,
             fp8_gathered_layers=self.stepper.parallel.gathered_layers,
         )
@@ -153,7 +154,7 @@ class Loop:
             how = "emulated float8" if plan.emulated else "float8"
             how += " under their adapters" if self.job.config.lora else " and are in the optimizer"
             rest = f"; the other {planned - ran} were not reached" if ran < planned else ""
-            rest += f"; {fused} blocks ran fused" if (fused := self.stepper.fused_blocks) else ""
+            rest += f"; {fused} blocks ran fused" if (fused := self.stepper.converted.fused_blocks) else ""
             log.info("Step %d: %d of %d planned layers ran in %s%s.", step, ran, planned, how, rest)
 
     def _checkpoint_is_due(self, step: int) -> bool:

@@ -99,10 +99,10 @@ def train(
         require_replaceable(config.output, output.files, logs_in(config.output))
 
     stepper = Stepper(model, job.plan, target, config, config.task, ranks)
-    can_pack = stepper.packing is not Packing.NONE
+    can_pack = stepper.loss.packing is not Packing.NONE
     if config.task == "causal" and not can_pack:
         log.warning("%s cannot keep packed samples apart, so each sample gets a row.", type(model).__name__)
-    batcher = job.batcher(job.corpus, can_pack, stepper.compiled, ranks.rank, ranks.size)
+    batcher = job.batcher(job.corpus, can_pack, stepper.converted.compiled, ranks.rank, ranks.size)
     held_out = job.batcher(job.held_out, can_pack, False, ranks.rank, ranks.size) if job.held_out else None
     steps, rows, position = job.steps(batcher), len(batcher.rows), Position()
     monitor = LossMonitor(steps)
@@ -112,7 +112,7 @@ def train(
         monitor.begin(sample_loss(stepper, batcher, config, steps))  # while the model is still untrained
         position = restore(latest, stepper)
 
-    _require_agreement(ranks, {"way to pack samples": stepper.packing})
+    _require_agreement(ranks, {"way to pack samples": stepper.loss.packing})
     folder = (earlier or _new_folder(job)) if ranks.is_main else FollowedFolder(Path(), Path(), {})
     with deferring_signals() as stop, _noting_failure(folder, ranks):
         if ranks.is_main:
@@ -120,7 +120,7 @@ def train(
             _open(folder, facts, stepper.steps_taken, is_resumed=earlier is not None)
             _announce(folder, job, stepper)
         folder.path, folder.live, folder.record = ranks.of_main((folder.path, folder.live, folder.record))
-        if isinstance(folder, FollowedFolder) and stepper.parallel_config.shards > 1:
+        if isinstance(folder, FollowedFolder) and stepper.parallel.config.shards > 1:
             folder.require_shared()
         with contextlib.closing(Trackers()) as trackers:
             for name in dict.fromkeys(config.tracker) if ranks.is_main else ():

@@ -59,7 +59,7 @@ def test_compiled_steps_follow_eager_ones(model_type):
         # The weights stay the same, or the routers of the two would drift apart.
         steps = [step for seed in range(3) for step in stepper.step([batch(seed)], lr=0.0)] + stepper.drain()
         courses.append([x for step in steps for x in (step.loss, step.grad_norm)])
-        assert stepper.float8_layers == len(stepper.plan.float8_layers)
+        assert stepper.converted.float8_layers == len(stepper.converted.plan.float8_layers)
     assert courses[0] == pytest.approx(courses[1], rel=0.03)
 
 

@@ -14,10 +14,11 @@ from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGath
 
 from fp8cli.compat.fsdp import is_shard, local_shard
 from fp8cli.distributed import watchdog
+from fp8cli.distributed.sharded import FsdpModel
 from fp8cli.hf.weights.files import SafetensorsWriter
 from fp8cli.training import run
 from fp8cli.training.output import run_folder
-from fp8cli.training.step import stepper as step
+from fp8cli.training.step import converted_model
 from fp8cli.training.step.stepper import Stepper
 
 
@@ -90,7 +91,7 @@ def watch_proof_in_bfloat16(rank):
         return prove()
 
     in_bfloat16()
-    around(step, "prove_float8_ran", watched)
+    around(converted_model, "prove_float8_ran", watched)
 
 
 def keep_state_in_bfloat16(rank):
@@ -139,7 +140,7 @@ ACTIONS = {
     "kill": lambda _: os.kill(os.getpid(), signal.SIGKILL),
     "run out of memory": _run_out_of_memory,
     "spoil a shard": _spoil_a_shard,
-    "convert nothing": lambda _: setattr(step, "apply_plan", lambda *_: None),
+    "convert nothing": lambda _: setattr(converted_model, "apply_plan", lambda *_: None),
 }
 
 
@@ -172,7 +173,7 @@ def watch_memory(rank):
 
     for owner, name in (
         (run, "_load"),
-        (step.FsdpModel, "place"),
+        (FsdpModel, "place"),
         (run_folder.RunFolder, "finish"),
         (run_folder.FollowedFolder, "finish"),
     ):

@@ -80,7 +80,7 @@ def test_compiled_adapters_follow_eager_without_a_graph_break(device, checkpoint
         model = small_model(initializer_range=0.1).to(torch.bfloat16 if device == "cuda" else torch.float32)
         stepper = lora_stepper(model, compile=compiled, activation_checkpointing=compiled and checkpointing, fuse=False)
         losses[compiled] = [result.loss for result in take_steps(stepper, [[make_batch(ROWS, True, (3, 64))]] * 6)]
-        assert stepper.float8_layers == 15
+        assert stepper.converted.float8_layers == 15
     assert not counters["graph_break"] and counters["stats"]["unique_graphs"] >= 2
     assert losses[True] == pytest.approx(losses[False], rel=2e-2) and losses[True][-1] < 0.95 * losses[True][0]
 

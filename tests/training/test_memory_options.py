@@ -100,8 +100,8 @@ def test_a_base_in_float8_has_a_byte_a_weight_and_trains_alike(device, model_typ
         stepper.finish()
         runs[base].append(stepper.evaluate([batch(0)])["loss"])
     stored = [module for module in model.modules() if isinstance(module, StoredLinear)]
-    assert len(stored) == stepper.float8_layers - 1 == (8 if model_type == "gpt2" else 14)
-    assert stepper.fused_blocks == 2 * (model_type == "qwen2")
+    assert len(stored) == stepper.converted.float8_layers - 1 == (8 if model_type == "gpt2" else 14)
+    assert stepper.converted.fused_blocks == 2 * (model_type == "qwen2")
     held = {x.weight.untyped_storage().data_ptr(): x.weight.untyped_storage().nbytes() for x in stored}
     assert sum(held.values()) == sum(x.in_features * x.out_features for x in stored)
     assert runs["fp8"].pop() == pytest.approx(runs["bf16"].pop(), rel=3e-3)

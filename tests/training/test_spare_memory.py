@@ -7,7 +7,7 @@ import fp8cli
 from fp8cli import Fp8Error
 from fp8cli.kernels.cast import stacked
 from fp8cli.training.batching.packing import set_up_packing
-from fp8cli.training.step import stepper as step_module
+from fp8cli.training.step import passes as step_module
 from fp8cli.training.step.cuda_graph import StaticBatches
 from fp8cli.training.step.loss import CausalLoss
 from tests.support import LLAMA_8B, meta_model, small_model, sqnr
@@ -78,7 +78,7 @@ def test_replayed_steps_are_the_same_steps(monkeypatch, recipe, settings):
         model = small_model("qwen2").bfloat16()
         stepper = make_stepper(model, {"recipe": recipe}, compile=True, grad_accum=2, **settings)
         runs.append(take_steps(stepper, steps))
-    assert stepper.cuda_graph.replays == 6
+    assert stepper.passes.cuda_graph.replays == 6
     assert runs[0][-1].loss < 0.98 * runs[0][0].loss
     for replayed, plain in zip(runs[1], runs[0], strict=True):
         assert replayed.loss == pytest.approx(plain.loss, rel=2e-3)
@@ -90,7 +90,7 @@ def test_a_replayed_step_that_is_not_finite_says_where():
     model = small_model().bfloat16()
     stepper = make_stepper(model, compile=True)
     take_steps(stepper, [[batch(step)] for step in range(4)])
-    assert stepper.cuda_graph.replays == 2
+    assert stepper.passes.cuda_graph.replays == 2
     model.model.layers[1].mlp.up_proj.weight.data[0, 0] = torch.nan
     with pytest.raises(Fp8Error, match=r"step 5, .*first in model\.layers\.1\.mlp\.up_proj"):
         take_steps(stepper, [[batch(step)] for step in range(3)])
@@ -102,7 +102,7 @@ def test_replayed_dropout_follows_the_seed_and_the_step():
     for step in (0, 1, 2, 3, 2, 1):
         stepper.steps_taken = step
         losses += [result.loss for result in stepper.step([batch(0)], lr=0.0) + stepper.drain()]
-    assert stepper.cuda_graph.replays == 4
+    assert stepper.passes.cuda_graph.replays == 4
     assert losses[2] == losses[4] != losses[3] and losses[1] == losses[5]
 
 
@@ -111,12 +111,12 @@ def test_a_model_that_reads_from_the_gpu_is_not_replayed(caplog):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     stepper = make_stepper(small_model(rope_parameters=rope).bfloat16(), compile=True)
     assert len(take_steps(stepper, [[batch(step)] for step in range(4)])) == 4
-    assert stepper.cuda_graph.replays == 0 and "the model waits for the GPU" in caplog.text
+    assert stepper.passes.cuda_graph.replays == 0 and "the model waits for the GPU" in caplog.text
 
 
 @pytest.mark.gpu
 def test_a_recording_that_fails_costs_no_step(monkeypatch, caplog):
-    passes, runs = step_module.Stepper._passes, []
+    passes, runs = step_module.ForwardBackward._run, []
 
     def failing(*arguments):
         losses = passes(*arguments)
@@ -124,7 +124,7 @@ def test_a_recording_that_fails_costs_no_step(monkeypatch, caplog):
             raise torch.OutOfMemoryError("out of memory")
         return losses
 
-    monkeypatch.setattr(step_module.Stepper, "_passes", failing)
+    monkeypatch.setattr(step_module.ForwardBackward, "_run", failing)
     for compiled in (False, True):
         stepper = make_stepper(small_model().bfloat16(), compile=compiled, grad_accum=2)
         runs.append([x.loss for x in take_steps(stepper, [[batch(step), batch(9)] for step in range(5)])])

@@ -120,10 +120,10 @@ def test_compiled_blocks_share_one_unbroken_graph_and_follow_eager(device, check
     for compiled in (False, True):
         model = small_model(intermediate_size=250, num_hidden_layers=3).to(dtype)
         stepper = make_stepper(model, compile=compiled, activation_checkpointing=checkpointing and compiled)
-        assert stepper.packing is Packing.CU_SEQLENS and stepper.loss.is_fused
+        assert stepper.loss.packing is Packing.CU_SEQLENS and stepper.loss.is_fused
         results = take_steps(stepper, [[make_batch(rows, True, (3, 63))] for rows in layouts])
         losses[compiled] = [result.loss for result in results]
-        assert stepper.float8_layers == 22
+        assert stepper.converted.float8_layers == 22
     assert not counters["graph_break"]
     assert counters["stats"]["unique_graphs"] == 2  # the block, and the final norm
     assert losses[True] == pytest.approx(losses[False], rel=1e-2)
@@ -149,7 +149,7 @@ def test_running_ahead_gives_the_same_results_one_step_later(device):
     runs = []
     for runs_ahead, expected in ((False, [[1], [2], [3], [4], []]), (True, [[1], [], [2], [3], [4]])):
         stepper = make_stepper(small_model(), {"recipe": "bf16"})
-        stepper.runs_ahead = runs_ahead
+        stepper.results.runs_ahead = runs_ahead
         returned = [stepper.step(batches, lr=1e-3 * step) for step, batches in enumerate(steps, start=1)]
         returned.append(stepper.drain())
         assert [[result.step for result in results] for results in returned] == expected
@@ -165,7 +165,7 @@ def test_running_ahead_gives_the_same_results_one_step_later(device):
 def test_a_step_that_is_not_finite_says_where_and_keeps_the_weights(device, fault, runs_ahead, later_steps):
     model = small_model()
     stepper, batches = make_stepper(model), [make_batch([row], True) for row in ROWS]
-    stepper.runs_ahead = runs_ahead
+    stepper.results.runs_ahead = runs_ahead
     stepper.step(batches, lr=1e-3)
     # Only step 2 meets the fault, so the later ones would change the weights.
     if fault == "activation":

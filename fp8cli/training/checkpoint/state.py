@@ -35,7 +35,7 @@ def save(
 
     Sharded ranks each write their own part. Of replicas, the first writes.
     """
-    ranks = stepper.ranks if stepper.parallel_config.shards > 1 else Ranks()
+    ranks = stepper.ranks if stepper.parallel.config.shards > 1 else Ranks()
     if ranks.size == 1 and not stepper.ranks.is_main:
         return
     trained = _trained(stepper)
@@ -110,7 +110,7 @@ def _tensors(stepper: Stepper, stepped: Iterable[str]) -> dict[str, torch.Tensor
     trained, stored = _trained(stepper), stepper.model.state_dict().keys()
     buffers = {name: buffer for name, buffer in stepper.model.named_buffers() if name in stored}
     tensors = {f"model.{name}": tensor for name, tensor in (trained | buffers).items()}
-    tensors |= {f"scaling.{name}": history for name, history in stepper.convert().items()}
+    tensors |= {f"scaling.{name}": history for name, history in stepper.converted.apply().items()}
     for name in stepped:
         state = stepper.adamw.state[trained[name]]
         tensors |= {f"optimizer.{name}.{part}": _placed_like(trained[name], state[part]) for part in MOMENTS}

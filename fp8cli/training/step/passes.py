@@ -1,36 +1,117 @@
-"""The plan may spend spare memory on speed, by its estimate. These see whether the memory is really there."""
+"""Runs the forward and backward passes of a step's micro-batches."""
+
+import functools
+import logging
+import zlib
+from collections.abc import Sequence
 
 import torch
 from torch import nn
 
+from fp8cli.compat.compiler import recompile_limit_times
+from fp8cli.float8.weight_cache import WeightCastCache
 from fp8cli.plans.plan import Plan
+from fp8cli.training.batching.batches import Batch
+from fp8cli.training.batching.packing import Packing
+from fp8cli.training.config import StepConfig
+from fp8cli.training.optim.adamw import AdamW
+from fp8cli.training.step.converted_model import ConvertedModel
+from fp8cli.training.step.cuda_graph import CudaGraphRunner
+from fp8cli.training.step.loss import Loss
 
-_MOST_OF_SPARE = 0.6
+log = logging.getLogger(__name__)
+
+_CACHE_SHARE_OF_SPARE = 0.6
+
+
+class ForwardBackward:
+    """Computes a step's gradients, with a weight-cast cache and a CUDA graph where the plan and memory allow."""
+
+    def __init__(self, converted: ConvertedModel, loss: Loss, adamw: AdamW, config: StepConfig) -> None:
+        self._converted, self._loss, self._adamw, self._config = converted, loss, adamw, config
+        self._parallel = converted.parallel
+        self._cast_cache = WeightCastCache()
+        self.cuda_graph: CudaGraphRunner | None = None
+
+    def __call__(self, step: int, batches: Sequence[Batch], labelled: int) -> list[torch.Tensor]:
+        """Accumulate the gradients, and return each micro-batch's loss, divided by the step's `labelled` tokens."""
+        self.seed_dropout(step, 0)
+        run = functools.partial(self._run, step)
+        return self.cuda_graph(run, batches) if self.cuda_graph else run(batches, labelled)
+
+    def seed_dropout(self, step: int, micro_batch: int) -> None:
+        """Seed by step and global micro-batch, so that no RNG state is saved and the number of ranks is irrelevant."""
+        ranks = self._parallel.ranks
+        seed = zlib.crc32(f"dropout {self._config.seed} {step}".encode(), micro_batch * ranks.size + ranks.rank)
+        torch.default_generator.manual_seed(seed)
+        if self._parallel.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def use_spare_memory(self) -> None:
+        """Turn on the cache and the graph that the plan predicts, if the first step has really left room for them."""
+        model, device, plan = self._parallel.model, self._parallel.device, self._converted.plan
+        if self._parallel.config.is_sharded:  # FSDP2 frees the weights after each use.
+            return
+        spare = spare_bytes(device) - self._adamw.state_bytes()  # The first passes ran without optimizer state.
+        weights = weights_to_cache(model, plan, self._config.micro_batches, spare)
+        self._cast_cache = WeightCastCache(weights)
+        if not self._may_capture:
+            return
+        log_no_cuda_graph = functools.partial(_log_no_cuda_graph, plan)
+        activations = torch.cuda.max_memory_allocated(device) - sum(p.nbytes for p in model.parameters())
+        if not self._loss.is_fused or self._loss.packing is not Packing.CU_SEQLENS:
+            log_no_cuda_graph("the model makes its own loss or attention mask")
+        elif activations > spare - _cast_bytes(weights):
+            # A graph holds its memory, and an epoch's short last step runs beside it and needs as much again.
+            log_no_cuda_graph("too little memory is free")
+        else:
+            self.cuda_graph = CudaGraphRunner(self._adamw.parameters(), self._config.micro_batches, log_no_cuda_graph)
+
+    def free_spare_memory(self) -> None:
+        self._cast_cache, self.cuda_graph = WeightCastCache(), None
+
+    @property
+    def _may_capture(self) -> bool:
+        return self._parallel.device.type == "cuda" and self._converted.plan.prediction.uses_cuda_graph
+
+    def _run(self, step: int, batches: Sequence[Batch], labelled: int | torch.Tensor) -> list[torch.Tensor]:
+        """Run the passes. A CUDA graph captures this function, and then skips its Python in later steps."""
+
+        def scaled_loss(batch: Batch) -> torch.Tensor:
+            return self._loss(batch) * 0.0 if batch.is_filler else self._loss(batch) / labelled
+
+        losses = []
+        # This also drops the casts of a capture that failed, whose kernels never ran.
+        self._cast_cache.forget(self._adamw.parameters())
+        with recompile_limit_times(self._converted.block_variants), self._cast_cache.in_use():
+            for index, batch in enumerate(batches):
+                if index and not self._may_capture:  # Seeding cannot be captured.
+                    self.seed_dropout(step, index)
+                forward = functools.partial(scaled_loss, batch)
+                losses.append(self._parallel.run_pass(forward, index == 0, index == len(batches) - 1, batch.is_filler))
+        return losses
 
 
 def spare_bytes(device: torch.device) -> int:
-    """Beyond the peak so far, and whatever other processes hold."""
+    """Return the GPU memory that neither this process's peak so far nor another process has taken."""
     if device.type != "cuda":
         return 0
     free, _ = torch.cuda.mem_get_info(device)
     return free + torch.cuda.memory_reserved(device) - torch.cuda.max_memory_allocated(device)
 
 
-def passing_bytes(device: torch.device, model: nn.Module) -> int:
-    """The most that a step has held beside the weights."""
-    return torch.cuda.max_memory_allocated(device) - sum(parameter.nbytes for parameter in model.parameters())
-
-
 def weights_to_cache(model: nn.Module, plan: Plan, micro_batches: int, spare: int) -> list[nn.Parameter]:
-    """Those whose casts are used again: frozen ones, and all with accumulation."""
-    weights = [
-        model.get_submodule(layer.name).get_parameter("weight")
-        for layer in plan.float8_layers
-        if layer.kind != "experts"
-    ]
+    """Return the weights whose casts would be reused, if they fit: frozen ones, and all under gradient accumulation."""
+    linears = [model.get_submodule(layer.name) for layer in plan.float8_layers if layer.kind != "experts"]
+    weights = [linear.get_parameter("weight") for linear in linears]
     weights = [weight for weight in weights if micro_batches > 1 or not weight.requires_grad]
-    return weights if plan.prediction.caches_casts and cast_bytes(weights) <= _MOST_OF_SPARE * spare else []
+    return weights if plan.prediction.caches_casts and _cast_bytes(weights) <= _CACHE_SHARE_OF_SPARE * spare else []
 
 
-def cast_bytes(weights: list[nn.Parameter]) -> int:
-    return 2 * sum(weight.numel() for weight in weights)
+def _cast_bytes(weights: list[nn.Parameter]) -> int:
+    return 2 * sum(weight.numel() for weight in weights)  # Each weight has a transposed float8 copy too.
+
+
+def _log_no_cuda_graph(plan: Plan, reason: str) -> None:
+    level = logging.WARNING if plan.prediction.waits_for_host else logging.DEBUG
+    log.log(level, "Steps do not run as a CUDA graph, so this model runs slower than predicted: %s.", reason)

@@ -1,1 +1,1 @@
-"""Every call into a private or version-dependent part of torch, transformers or peft."""
+"""Every use of a private or version-dependent part of torch, transformers, accelerate or peft."""

@@ -1,8 +1,9 @@
-"""The private parts of `torch.compile` that we use. Covers torch 2.11 to 2.14."""
+"""The private parts of `torch.compile` that we use. Covers torch 2.11 to 2.13."""
 
 import contextlib
 
 import torch
+from torch import nn
 
 
 def recompile_limit_times(factor: int) -> contextlib.AbstractContextManager[object]:
@@ -12,3 +13,18 @@ def recompile_limit_times(factor: int) -> contextlib.AbstractContextManager[obje
     config = torch._dynamo.config
     limit = factor * config.recompile_limit
     return config.patch(recompile_limit=limit, accumulated_recompile_limit=limit + config.accumulated_recompile_limit)
+
+
+def without_ddp_graph_splitting() -> contextlib.AbstractContextManager[object]:
+    """Keep Dynamo from cutting graphs at DDP's bucket sizes, which is needless where each block is its own graph."""
+    return torch._dynamo.config.patch(optimize_ddp=False)
+
+
+def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
+    """Tell Dynamo that this size varies between calls, so that it does not compile for the first one."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def is_compiled(model: nn.Module) -> bool:
+    """Return whether `torch.compile` or `Module.compile` was applied to any part of the model."""
+    return any(isinstance(x, torch._dynamo.OptimizedModule) or x._compiled_call_impl for x in model.modules())

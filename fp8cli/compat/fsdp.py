@@ -1,8 +1,8 @@
-"""Sees through FSDP2, which shards a layer's weight between calls and gathers a plain one for each."""
+"""Recognizes FSDP2's module classes and sharded weights, without importing it. Covers torch 2.11 to 2.13."""
 
 import functools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,11 +15,12 @@ def _is_fsdp(module: nn.Module) -> bool:
 
 
 def unwrapped_class(module: nn.Module) -> type:
-    """`fully_shard` gives a module a class with the bases (FSDPModule, its own)."""
+    """Return the module's class from before `fully_shard`, which gives it one with the bases (FSDPModule, that one)."""
     return type(module).__bases__[-1] if _is_fsdp(module) else type(module)
 
 
 def set_unwrapped_class(module: nn.Module, cls: type) -> None:
+    """Change the module's class, and keep it sharded if it is."""
     sharded: type = type(module)
     module.__class__ = _sharded_class(sharded, cls) if _is_fsdp(module) else cls
 
@@ -31,17 +32,9 @@ def _sharded_class(like: type, cls: type) -> type:
     return type(f"FSDP{cls.__name__}", (*like.__bases__[:-1], cls), members)
 
 
-def fsdp_groups(model: nn.Module) -> Iterator[Any]:
-    """What FSDP2 keeps for each unit that has parameters, the root first. It has no public name."""
-    for module in filter(_is_fsdp, model.modules()):
-        if group := module._get_fsdp_state()._fsdp_param_group:  # type: ignore[operator]
-            yield group
-
-
-def fsdp_states(model: nn.Module) -> Iterator[Any]:
-    """What FSDP2 keeps for each parameter."""
-    for group in fsdp_groups(model):
-        yield from group.fsdp_params
+def is_fsdp_managed(module: nn.Module) -> bool:
+    """Return whether FSDP shards the module's parameters, as a unit of its own or inside another."""
+    return getattr(module, "_is_fsdp_managed_module", False)
 
 
 def is_shard(tensor: torch.Tensor) -> bool:
@@ -49,18 +42,18 @@ def is_shard(tensor: torch.Tensor) -> bool:
 
 
 def local_shard(tensor: Any) -> torch.Tensor:
-    """This rank's rows, as a plain view; all of a tensor that is not sharded."""
+    """Return this rank's rows as a plain view, or the whole tensor if it is not sharded."""
     return tensor._local_tensor.detach() if is_shard(tensor) else tensor
 
 
 def rows_of_shard(rows: int, index: int, shards: int) -> slice:
-    """The last shards may be short, or empty."""
+    """Return the rows that FSDP2 gives to shard `index`. The last shards may be short, or empty."""
     each = -(-rows // shards)
     return slice(min(index * each, rows), min((index + 1) * each, rows))
 
 
 def shard_offset(tensor: Any) -> int:
-    """Where `local_shard` begins in the whole tensor, flattened."""
+    """Return the index at which `local_shard` begins in the whole tensor, flattened."""
     if not is_shard(tensor):
         return 0
     mesh = tensor.device_mesh
@@ -68,7 +61,7 @@ def shard_offset(tensor: Any) -> int:
 
 
 def is_gathered_for_use(weight: torch.Tensor, owners: Iterable[nn.Module]) -> bool:
-    """Whether this is a shard that FSDP2 makes whole. Tensor parallelism leaves a DTensor in `forward` too."""
+    """Return whether FSDP2 gathers this shard for `forward`. Under tensor parallelism, it would stay a DTensor."""
     placements = getattr(weight, "placements", None)
     if not placements or not any(map(_is_fsdp, owners)):
         return False

@@ -2,6 +2,7 @@
 
 transformers renames keys as it loads, and converts some tensors: it may stack one matrix for each expert, or split a
 joint q, k and v. Its table of these rules is internal, and this module alone reads it.
+Covers transformers 5.17 to 5.27.
 """
 
 import copy
@@ -24,7 +25,7 @@ class Group:
     model: PreTrainedModel
     name: str  # of the model's first tensor
     converter: Any | None  # None for a single key that is at most renamed
-    patterns: dict[str, str | None] = field(default_factory=dict)  # by key, which of the converter's patterns it meets
+    patterns: dict[str, str | None] = field(default_factory=dict)  # by key, the converter's pattern that it matches
 
     @property
     def keys(self) -> list[str]:
@@ -62,7 +63,7 @@ class Group:
             return None
 
     def _traced(self, tensors: Tensors, read: Callable[[str], torch.Tensor]) -> Tensors:
-        """Convert the positions of the stored values in place of the values, and put each value back at its position.
+        """Undo `to_model` by converting each stored value's index, which shows where that value ended up.
 
         This holds for any rule that only moves values, and takes an int64 for each value.
         """

@@ -1,7 +1,8 @@
 """Loads only one shard's rows of each matrix, whatever transformers does to a checkpoint on the way in.
 
-It loads one tensor after another and hands each to its module. There the rows are cut out, and the module gets a
-stand-in: a parameter of the right shape that has a single row of memory.
+transformers loads one tensor after another and registers each on its module. A hook then keeps this rank's rows, and
+gives the module a placeholder: a parameter of the right shape that has a single row of memory.
+Covers transformers 5.17 to 5.27.
 """
 
 import contextlib
@@ -30,7 +31,7 @@ class _Part(NamedTuple):
 
 
 def sample_of(parameter: torch.Tensor) -> torch.Tensor:
-    """Values spread over the whole of it, also if it is a stand-in."""
+    """Return evenly spaced values of the whole parameter, even if only a shard of it was loaded."""
     if part := vars(parameter).get(_PART):
         return part.sample
     return parameter.detach().flatten()[:: max(parameter.numel() // _SAMPLED, 1)].clone()
@@ -38,21 +39,23 @@ def sample_of(parameter: torch.Tensor) -> torch.Tensor:
 
 @contextlib.contextmanager
 def loading_shard(index: int, shards: int, dtype: torch.dtype, device: torch.device) -> Iterator[None]:
-    """Around `from_pretrained`. The rows wait on `device`. Vectors, and what has another dtype, are loaded whole."""
+    """Make `from_pretrained` keep only shard `index`, on `device`. Vectors and other dtypes are loaded whole."""
 
     def cut(_module: nn.Module, _name: str, whole: nn.Parameter) -> nn.Parameter | None:
         is_loaded = getattr(whole, "_is_hf_initialized", False) and not whole.is_meta and _PART not in vars(whole)
         if not is_loaded or whole.ndim < 2 or whole.dtype != dtype or not whole.numel():
             return None
         rows, sample = rows_of_shard(len(whole), index, shards), sample_of(whole)
-        # transformers compares two weights that a checkpoint has for one tie, so stand-ins differ as those do.
+        # transformers compares a checkpoint's two copies of a tied weight, so placeholders must differ as those do.
         row = sample[torch.arange(whole.shape[-1]) % len(sample)]
-        stand_in = nn.Parameter(row.expand(whole.shape), whole.requires_grad)
-        vars(stand_in).update(vars(whole), **{_PART: _Part(rows, whole.detach()[rows].to(device, copy=True), sample)})
-        return stand_in
+        placeholder = nn.Parameter(row.expand(whole.shape), whole.requires_grad)
+        vars(placeholder).update(
+            vars(whole), **{_PART: _Part(rows, whole.detach()[rows].to(device, copy=True), sample)}
+        )
+        return placeholder
 
     hook = register_module_parameter_registration_hook(cut)  # type: ignore[arg-type]
-    # Its threads would read ahead without limit.
+    # transformers' loading threads would read ahead without limit.
     with hook, patch_environment(HF_DEACTIVATE_ASYNC_LOAD="1"), _mapping_each_tensor_anew():
         yield
 
@@ -78,7 +81,7 @@ class _Slice(wrapt.ObjectProxy):
 
 @contextlib.contextmanager
 def _mapping_each_tensor_anew() -> Iterator[None]:
-    """transformers keeps all files mapped to the end, and pages that were read count as the process's until then."""
+    """Map each file anew for each tensor. transformers keeps files mapped, and their read pages count as our memory."""
     names = vars(modeling_utils)
     original, names["safe_open"] = names["safe_open"], _File
     try:
@@ -88,13 +91,13 @@ def _mapping_each_tensor_anew() -> Iterator[None]:
 
 
 def share_part(original: torch.Tensor, copy: torch.Tensor) -> None:
-    """A deep copy of a stand-in has lost its rows."""
+    """Give the deep copy of a placeholder the rows that were loaded for the original."""
     if part := vars(original).get(_PART):
         vars(copy)[_PART] = part
 
 
 def restore_shape(parameter: nn.Parameter, device: torch.device) -> None:
-    """Gives a stand-in the memory of a whole tensor, for `fully_shard` to cut the same rows from. The rest is unset."""
+    """Allocate a placeholder in full, with only its loaded rows set, for `fully_shard` to cut those rows from."""
     if part := vars(parameter).pop(_PART, None):
         parameter.data = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
         parameter.data[part.rows] = part.values

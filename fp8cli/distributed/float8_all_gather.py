@@ -16,7 +16,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from fp8cli.compat.fsdp import fsdp_states, is_shard, local_shard, rows_of_shard
+from fp8cli.compat.fsdp import is_shard, local_shard, rows_of_shard
+from fp8cli.compat.fsdp_internals import ShardWithHooks, reset_gather_buffers, set_local_shard
+from fp8cli.compat.torch_ops import foreach_norm
 from fp8cli.errors import first_and_count
 from fp8cli.fusion.block import FusedBlock
 from fp8cli.fusion.structure import parts_of
@@ -47,10 +49,9 @@ class _Route:
     packings: tuple[_WireFormat, _WireFormat]  # for the forward pass, and the backward
 
 
-class _Shard(torch.Tensor):
-    """This rank's rows, with the two methods that FSDP2 looks for. Any operation on it gives a plain tensor."""
+class _Shard(ShardWithHooks):
+    """This rank's rows, with the two methods that FSDP2 looks for."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     route: _Route
 
     def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -114,9 +115,9 @@ class Float8Gather:
                 packings = (forward, forward if is_repeated else backward)
                 self.routes.append(_Route(self, module.weight, own, rows, columns, packings))
         for route in self.routes:
-            route.weight._local_tensor = _routed(local_shard(route.weight), route)
+            set_local_shard(route.weight, _routed(local_shard(route.weight), route))
         self._stale = self.routes
-        _forget_gathered(model)
+        reset_gather_buffers(model)
 
     def measure(self) -> None:
         """Once a step, with one all-reduce for all weights. Frozen ones are measured once."""
@@ -131,7 +132,7 @@ class Float8Gather:
                 if len(rows) and len(out):
                     torch.linalg.vector_norm(rows, math.inf, dim, dtype=torch.float32, out=out)
         dist.all_reduce(self._amaxes.nan_to_num_(math.inf, math.inf), dist.ReduceOp.MAX, self._group)
-        torch.stack(torch._foreach_norm(self._by_set, math.inf), out=self._overall)
+        torch.stack(foreach_norm(self._by_set, math.inf), out=self._overall)
         self._stale = [route for route in self.routes if route.weight.requires_grad]
 
     @contextlib.contextmanager
@@ -144,8 +145,8 @@ class Float8Gather:
 
     def remove(self) -> None:
         for route in self.routes:
-            route.weight._local_tensor = local_shard(route.weight)
-        _forget_gathered(self._model)
+            set_local_shard(route.weight, local_shard(route.weight))
+        reset_gather_buffers(self._model)  # Evaluation needs the high-precision weights again.
 
 
 def _layers_to_route(model: nn.Module, plan: Plan) -> dict[Any, LayerPlan]:
@@ -187,11 +188,3 @@ def _granularities(layer: LayerPlan) -> list[str]:
         granularity if x.scaling == "rowwise" else "tensor"
         for granularity, x in zip(along, _readers(layer), strict=True)
     ]
-
-
-def _forget_gathered(model: nn.Module) -> None:
-    """FSDP2 fixes a parameter's buffers at its first gather, and evaluation needs the exact weights again."""
-    for state in fsdp_states(model):
-        state.all_gather_outputs = []
-        vars(state).pop("_unsharded_param", None)
-        state._init_extensions()

@@ -11,11 +11,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
-from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
-from fp8cli.compat.fsdp import fsdp_groups
+from fp8cli.compat.fsdp_internals import FsdpUnit, finish_backward, hide_fsdp_from, sharded_units
 from fp8cli.distributed.ranks import Ranks
-from fp8cli.distributed.unused import UsedParameters, fill_gradients, needs_reduction, reduce_all_parameters
+from fp8cli.distributed.unused import UsedParameters, fill_gradients, fill_if_reducing
 from fp8cli.model.blocks import fsdp_units
 
 # These packages call every block in turn, LayerDrop aside.
@@ -48,19 +47,19 @@ class Lockstep:
         """`model` is sharded already."""
         self._model, self._ranks, self._used = model, ranks, used
         self._is_backward = False
-        self._groups = groups = list(fsdp_groups(model))
-        gathers = [functools.partial(self._join_gather, group) for group in groups]
-        reductions = [functools.partial(self._join_reduction, group) for group in groups]
+        self._units = sharded_units(model)
+        gathers = [unit.gather_now for unit in self._units]
+        reductions = [functools.partial(self._join_reduction, unit) for unit in self._units]
         # A request is an index into this list, and the highest runs first. Any order would be correct; this one
         # serves the rank that is furthest behind, so that few collectives run twice.
         self._joins: list[Callable[[], None]] = [lambda: None, *reductions, *gathers, *reversed(gathers)]
-        for index, group in enumerate(groups):
-            group.unshard = functools.partial(self._gather, index)
-            group.post_backward = functools.partial(self._reduce, index)
+        for index, unit in enumerate(self._units):
+            unit.call_before_gather(functools.partial(self._before_gather, index))
+            unit.call_before_reduction(functools.partial(self._before_reduction, index))
         for module in model.modules():
             # Where it sees FSDP, transformers runs the blocks that LayerDrop skips, and NLLB-MoE keeps their output.
             if vars(module).get("layerdrop"):
-                module._is_fsdp_managed_module = False
+                hide_fsdp_from(module)
         model.register_forward_hook(lambda *_: self._request(_NOTHING))
 
     @contextlib.contextmanager
@@ -69,11 +68,9 @@ class Lockstep:
         self._is_backward = True
         try:
             yield
-            # FSDP2 runs this itself only if some unit's output got a gradient.
-            finish = self._model._get_fsdp_state()._root_post_backward_final_callback
-            finish()
+            finish_backward(self._model)
             self._request(_NOTHING)
-            finish()  # it waits for the streams of the collectives that were just joined
+            finish_backward(self._model)  # This waits for the streams of the collectives that were just joined.
         finally:
             self._is_backward = False
 
@@ -82,32 +79,16 @@ class Lockstep:
         while (first := int(self._ranks.largest(wanted)[0])) != wanted:
             self._joins[first]()
 
-    def _gather(self, index: int, *arguments: Any, **keywords: Any) -> None:
-        group, count = self._groups[index], len(self._groups)
-        if not group.is_unsharded and group._all_gather_result is None:
+    def _before_gather(self, index: int) -> None:
+        count = len(self._units)
+        if self._units[index].needs_gather:
             self._request(1 + count + index if self._is_backward else 3 * count - index)
-        type(group).unshard(group, *arguments, **keywords)
 
-    def _reduce(self, index: int, *_: Any) -> None:
-        if needs_reduction(self._groups[index]):
+    def _before_reduction(self, index: int) -> None:
+        if self._units[index].needs_reduction:
             self._request(1 + index)
-        reduce_all_parameters(self._groups[index], self._used)
+        fill_if_reducing(self._units[index], self._used)
 
-    def _join_gather(self, group: Any) -> None:
-        """Leaves the unit gathered if it was, or was prefetched. FSDP2 refills the storage that autograd holds."""
-        with group.use_training_state(TrainingState.PRE_BACKWARD):
-            group.wait_for_unshard()
-            is_needed = group.is_unsharded
-            group._to_sharded()
-            type(group).unshard(group)
-            group.wait_for_unshard()
-            if not is_needed:
-                group._to_sharded()
-
-    def _join_reduction(self, group: Any) -> None:
-        """Adds the gradients that the unit has so far, and keeps its weights, which this rank may still need."""
-        fill_gradients(group, self._used)
-        group.reshard_after_backward = False
-        with group.use_training_state(group._training_state):
-            type(group).post_backward(group)
-        group.reshard_after_backward = True
+    def _join_reduction(self, unit: FsdpUnit) -> None:
+        fill_gradients(unit, self._used)
+        unit.reduce_now()

@@ -15,6 +15,8 @@ from accelerate import Accelerator
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from fp8cli.compat.compiler import without_ddp_graph_splitting
+from fp8cli.compat.torch_ops import foreach_copy_
 from fp8cli.conversion.apply import scaling_histories
 from fp8cli.distributed.ranks import Ranks
 from fp8cli.distributed.unused import UsedParameters
@@ -81,7 +83,7 @@ class MultiRank(SingleDevice):
         self.used.settle()
         if self._histories:
             shared = largest_histories(torch.stack(self._histories), self._histories_before)
-            torch._foreach_copy_(self._histories, shared.unbind())
+            foreach_copy_(self._histories, shared.unbind())
 
 
 def largest_histories(own: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
@@ -125,11 +127,7 @@ class DdpModel(MultiRank):
         self.ddp.register_comm_hook(None, _summed)
 
     def _forward_backward(self, forward: Forward, is_first: bool, is_last: bool) -> torch.Tensor:
-        # Blocks are compiled one by one, so the compiler need not cut them up for DDP's sake.
-        with (
-            contextlib.nullcontext() if is_last else self.ddp.no_sync(),
-            torch._dynamo.config.patch(optimize_ddp=False),
-        ):
+        with contextlib.nullcontext() if is_last else self.ddp.no_sync(), without_ddp_graph_splitting():
             loss = self.ddp(lambda: self._in_graph(forward()))
             self.accelerator.backward(loss)
         return loss

@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from accelerate.state import AcceleratorState, PartialState
+from accelerate.state import PartialState
 from accelerate.utils import patch_environment
 
+from fp8cli.compat.hf_models import reset_accelerate
 from fp8cli.distributed.accelerate_config import OVERRULED
 from fp8cli.distributed.rank_info import RankInfo
 from fp8cli.distributed.watchdog import Failure, Watchdog
@@ -101,7 +102,7 @@ def _process_group(rank_info: RankInfo) -> Iterator[None]:
     defaults = {"OMP_NUM_THREADS": str(torch.get_num_threads()), "MASTER_PORT": ""}
     variables = {name: os.environ.get(name, value) for name, value in defaults.items()} | rank_info.variables
     with patch_environment(**variables, **dict.fromkeys(OVERRULED, "false")):
-        AcceleratorState._reset_state(reset_partial_state=True)
+        reset_accelerate()
         if rank_info.size == 1:  # it needs no address
             backend = dist.get_default_backend_for_device(
                 (has_gpus and torch.accelerator.current_accelerator()) or "cpu"
@@ -113,4 +114,4 @@ def _process_group(rank_info: RankInfo) -> Iterator[None]:
         finally:
             if dist.is_initialized():
                 dist.destroy_process_group()
-            AcceleratorState._reset_state(reset_partial_state=True)
+            reset_accelerate()

@@ -11,13 +11,14 @@ from accelerate import Accelerator
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
-from fp8cli.compat.fsdp import fsdp_groups, fsdp_states, is_shard, local_shard, rows_of_shard
+from fp8cli.compat.fsdp import rows_of_shard
+from fp8cli.compat.fsdp_internals import sharded_units, storage_keys
 from fp8cli.compat.sharded_loading import restore_shape
 from fp8cli.distributed.float8_all_gather import Float8Gather
 from fp8cli.distributed.lockstep import Lockstep, needs_lockstep
 from fp8cli.distributed.parallel import Forward, MultiRank, cast_in_forward
 from fp8cli.distributed.ranks import Ranks
-from fp8cli.distributed.unused import UsedParameters, reduce_all_parameters
+from fp8cli.distributed.unused import UsedParameters, fill_if_reducing
 from fp8cli.errors import Fp8Error
 from fp8cli.model.blocks import fsdp_units
 from fp8cli.plans.parallel import ParallelConfig
@@ -61,14 +62,14 @@ class FsdpModel(MultiRank):
             sharded = fully_shard(unit, mesh=self.mesh, offload_policy=offload, **options)
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
-        self._states = {state.sharded_param: state for state in fsdp_states(model)}
+        self._storage_key = storage_keys(model)
         self.used = UsedParameters(model.parameters(), self.ranks)
         if in_lockstep:
             self._lockstep = Lockstep(model, self.ranks, self.used)
             log.info("This model's ranks may run different blocks, so they agree on each collective before it runs.")
         else:
-            for group in fsdp_groups(model):
-                group.post_backward = functools.partial(reduce_all_parameters, group, self.used)
+            for fsdp_unit in sharded_units(model):
+                fsdp_unit.call_before_reduction(functools.partial(fill_if_reducing, fsdp_unit, self.used))
         # transformers looks up what a model supports and records, and its source, by its class's name.
         for name in ("__name__", "__qualname__", "__module__"):
             setattr(type(model), name, getattr(cls, name))
@@ -121,7 +122,4 @@ class FsdpModel(MultiRank):
         parameter.data = whole
 
     def weight_key(self, weight: torch.Tensor) -> int:
-        """By its storage, which stays the same object while FSDP2 frees and refills its memory."""
-        if is_shard(weight):
-            weight = getattr(self._states[weight], "_unsharded_param", local_shard(weight))
-        return weight.untyped_storage()._cdata
+        return self._storage_key(weight)

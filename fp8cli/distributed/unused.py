@@ -1,12 +1,12 @@
 """Parameters that only some ranks use in a step, such as experts that get no tokens on the others."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import nn
 
 from fp8cli.compat.fsdp import is_shard
+from fp8cli.compat.fsdp_internals import FsdpUnit
 from fp8cli.distributed.ranks import Ranks
 
 
@@ -40,29 +40,16 @@ class UsedParameters:
                 parameter.grad = torch.zeros_like(parameter)
 
 
-def needs_reduction(group: Any) -> bool:
-    """Whether an FSDP2 unit took part in this backward pass, or has sums that HSDP has yet to all-reduce."""
-    is_owed = group.all_reduce_grads and group._partial_reduce_output is not None
-    return group.is_unsharded or is_owed or any(x.grad is not None for _, x in _trained(group))
+def fill_if_reducing(unit: FsdpUnit, used: UsedParameters) -> None:
+    """Run this before a reduce-scatter. FSDP2 leaves a None gradient out of the buffer, whose size must agree."""
+    if unit.needs_reduction:
+        fill_gradients(unit, used)
 
 
-def reduce_all_parameters(group: Any, used: UsedParameters, *_: Any) -> None:
-    """Replaces a unit's `post_backward`, which leaves gradients that are None out of the reduce-scatter's buffer."""
-    if needs_reduction(group):
-        fill_gradients(group, used)
-    type(group).post_backward(group)
-
-
-def fill_gradients(group: Any, used: UsedParameters) -> None:
-    """Gives zeros to the unit's parameters that have no gradient, and notes the others as used."""
-    for shard, gathered in _trained(group):
+def fill_gradients(unit: FsdpUnit, used: UsedParameters) -> None:
+    """Give zeros to the unit's parameters that have no gradient, and note the others as used."""
+    for shard, gathered in unit.trained_parameters():
         if gathered.grad is None:
             gathered.grad = gathered.new_zeros(gathered.shape)
         else:
             used.note(shard)
-
-
-def _trained(group: Any) -> list[tuple[nn.Parameter, nn.Parameter]]:
-    """Each trained shard of the unit with its gathered parameter, which exists from the first gather on."""
-    states = (x for x in group.fsdp_params if x.sharded_param.requires_grad and hasattr(x, "_unsharded_param"))
-    return [(state.sharded_param, state._unsharded_param) for state in states]

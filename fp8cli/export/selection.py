@@ -5,8 +5,8 @@ import re
 from typing import Any, NamedTuple
 
 from torch import nn
-from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
+from fp8cli.compat.hf_models import classes_replaced_for, float32_patterns
 from fp8cli.errors import Fp8Error
 from fp8cli.export.formats import Float8Format
 from fp8cli.export.ignore_list import IgnoreList
@@ -63,7 +63,7 @@ def _keys_of_linears(source: ExportSource, name: str, format: Float8Format) -> t
     # Loaders swap plain linears alone, and look for each one's scale under its key.
     plain = [x for x in blocks if type(model.get_submodule(x.name)) is nn.Linear]
     # transformers never swaps those that a model wants in high precision, and would ignore their scales.
-    precise = {*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())}
+    precise = float32_patterns(model, in_any_dtype=False)
     plain = [x for x in plain if f"{x.name}.weight" not in source.tied and not any(part in x.name for part in precise)]
     if not plain:
         raise Fp8Error(f"{type(model).__name__} has no plain linear layers that load from {name}. Use --format bf16.")
@@ -122,15 +122,13 @@ def _keys_of_experts(
 def _why_transformers_fails(source: ExportSource, format: Float8Format) -> str | None:
     """The files are right, and a server may take them."""
     model, method = source.meta_model, format.describe([])["quant_method"]
-    replaced: dict[str, Any] = MODULES_TO_PATCH_FOR_QUANTIZATION
-    for name in {type(module).__name__ for module in model.modules()} & replaced.keys():
-        if method in replaced[name]["quantization_methods"]:
-            return f"it expects {name} in another layout"
+    if replaced := {type(module).__name__ for module in model.modules()} & classes_replaced_for(method):
+        return f"it expects {min(replaced)} in another layout"
     own = model.state_dict()
     for name, (key, *_) in source.parts.items():
         if name in own and key.endswith(".weight") and math.prod(source.shapes[key]) > own[name].numel():
             return f"it cannot split {key} in a quantized model"
-    if method == "compressed-tensors" and any(x in "weight_scale" for x in model._keep_in_fp32_modules_strict or ()):
+    if method == "compressed-tensors" and any(x in "weight_scale" for x in float32_patterns(model, True)):
         return "it loads this model's scales in float32"
     return None
 

@@ -8,6 +8,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from fp8cli.compat.hf_models import float32_patterns
 from fp8cli.compat.key_mapping import key_groups
 from fp8cli.errors import Fp8Error, UsageError
 from fp8cli.export.adapter import USE_PEFT, Adapter
@@ -75,7 +76,7 @@ class ExportSource:
         """
         stored, own = self.weights.dtypes.get(key, self._main_dtype), self._own.get(self._loads_into[key])
         stored = self._main_dtype if key in self.weights.scales else stored
-        precise = self.meta_model._keep_in_fp32_modules_strict or ()
+        precise = float32_patterns(self.meta_model, in_any_dtype=True)
         is_bulk = own is not None and own.dtype == torch.bfloat16 and stored == self._main_dtype
         return torch.bfloat16 if is_bulk and not any(part in key for part in precise) else stored
 

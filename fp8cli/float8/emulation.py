@@ -1,18 +1,16 @@
 """Scaled-mm as a GPU that is not there would run it: the same numbers, and the same refusals."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from fp8cli.compat.torch_ops import CPU_HAS_ROWWISE_SCALED_MM, scaled_mm, without_onednn
 from fp8cli.errors import Fp8Error
 from fp8cli.hardware.archs import MULTIPLE, Arch, arch_named, dtype_name
 from fp8cli.hardware.scalings import gemm_error, grouped_gemm_error, output_dtypes, size_multiples
 from fp8cli.kernels.layouts import dequantized, scale_shape
 
-_CPU_HAS_ROWWISE = torch.__version__ >= "2.13"
 _BLOCK_GRANULARITIES = {F.ScalingType.BlockWise1x128: "1x128", F.ScalingType.BlockWise128x128: "128x128"}
 
 
@@ -35,9 +33,9 @@ def emulated_scaled_mm(
     if bias is not None and (out_dtype == torch.float32 or bias.dtype != out_dtype or bias.numel() != b.shape[1]):
         _check(arch, "a bias needs N elements, in the dtype of a 16-bit output")
     with torch.autocast(a.device.type, enabled=False):
-        if a.device.type == "cpu" and (scaling == "tensorwise" or _CPU_HAS_ROWWISE):
-            with _without_onednn():
-                return torch._scaled_mm(a, b, scale_a, scale_b, bias=bias, out_dtype=out_dtype)
+        if a.device.type == "cpu" and (scaling == "tensorwise" or CPU_HAS_ROWWISE_SCALED_MM):
+            with without_onednn():
+                return scaled_mm(a, b, scale_a, scale_b, bias=bias, out_dtype=out_dtype)
         out = (a.float() * scale_a) @ (b.float() * scale_b)
     return (out if bias is None else out + bias).to(out_dtype)
 
@@ -116,17 +114,6 @@ def _layout_fault(scale: torch.Tensor, shape: tuple[int, ...]) -> str | None:
     if scale.shape == shape and (scale.stride() == (shape[1], 1) or (shape[1] == 1 and scale.is_contiguous())):
         return None
     return f"its scales must lie in memory as {list(shape)}, not as {list(scale.shape)} with strides {scale.stride()}"
-
-
-@contextlib.contextmanager
-def _without_onednn() -> Iterator[None]:
-    """On a CPU with AMX, torch gives scaled-mm to oneDNN, which refuses the fnuz types."""
-    was_enabled = torch._C._get_mkldnn_enabled()
-    torch._C._set_mkldnn_enabled(False)
-    try:
-        yield
-    finally:
-        torch._C._set_mkldnn_enabled(was_enabled)
 
 
 # For compiled graphs: opaque, so that the rules are checked against the strides that the compiler really chose.

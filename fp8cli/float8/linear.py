@@ -1,12 +1,14 @@
 """The float8 linear: one autograd function, and a module class for each class that it replaces."""
 
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from fp8cli.compat.fsdp import is_fsdp_managed
+from fp8cli.compat.modules import MovableModule
 from fp8cli.errors import Fp8Error
 from fp8cli.float8.amax_history import placed
 from fp8cli.float8.linear_gemms import LinearCall, backward, cast_for_forward, describe_call, without_padding
@@ -61,7 +63,7 @@ def float8_linear(
     return out.view(*x.shape[:-1], out.shape[1])
 
 
-class Float8Layer(nn.Module):
+class Float8Layer(MovableModule):
     """The base of every converted layer, beside its `plain_class`.
 
     Never constructed: conversion changes the class of an existing layer, which so keeps all that it has.
@@ -76,7 +78,7 @@ class Float8Layer(nn.Module):
 
     def float8_product(self, x: torch.Tensor) -> torch.Tensor:
         """`F.linear(x, self.weight, self.bias)`, as the plan has it."""
-        history, is_sharded = self._float8_history_beside(x), getattr(self, "_is_fsdp_managed_module", False)
+        history, is_sharded = self._float8_history_beside(x), is_fsdp_managed(self)
         return float8_linear(x, self.weight, self.bias, self.float8, history, self._float8_is_transposed, is_sharded)
 
     def _float8_history_beside(self, x: torch.Tensor) -> torch.Tensor | None:
@@ -91,11 +93,9 @@ class Float8Layer(nn.Module):
         self._float8_history = placed(self._float8_history, device, self.float8.emulated)
         return self._float8_history
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        super()._apply(*args, **kwargs)
+    def _after_move(self) -> None:
         if self._float8_history is not None:
             self._place_float8_history(self.weight.device)
-        return self
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, (super().extra_repr(), _summary(self.float8))))

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
+from fp8cli.compat.torch_ops import without_dispatch_modes
 from fp8cli.errors import caused_by, first_line
 from fp8cli.float8.amax_history import placed
 from fp8cli.float8.experts.projection import project
@@ -109,7 +109,7 @@ def isolated_torch_state(device: torch.device) -> Iterator[None]:
     """It may run in the middle of someone else's script, under whatever modes and counters that has set."""
     with (
         unobserved(),
-        _disable_current_modes(),
+        without_dispatch_modes(),
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast("cpu", enabled=False),

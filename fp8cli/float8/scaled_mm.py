@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from fp8cli.compat.torch_ops import scaled_mm
 from fp8cli.float8.emulation import emulated_block_scaled_mm, emulated_scaled_mm, emulated_scaled_mm_op
 from fp8cli.float8.operands import Operand, has_block_scales, rows_of
 from fp8cli.float8.ops import define_op
@@ -83,9 +84,7 @@ def _plain_gemm(
     if is_emulated(a_data, spec):
         emulate = emulated_scaled_mm_op if _is_traced(a_data) else emulated_scaled_mm
         return emulate(a_data, b_data.t(), a_scale, b_scale, bias, dtype, spec.arch)
-    return torch._scaled_mm(
-        a_data, b_data.t(), a_scale, b_scale, bias=bias, out_dtype=dtype, use_fast_accum=fast_accumulation
-    )
+    return scaled_mm(a_data, b_data.t(), a_scale, b_scale, bias=bias, out_dtype=dtype, use_fast_accum=fast_accumulation)
 
 
 def block_arguments(

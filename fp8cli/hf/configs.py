@@ -7,6 +7,7 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError, Repository
 from huggingface_hub.utils import validate_repo_id
 from transformers import AutoConfig, PreTrainedConfig
 
+from fp8cli.compat.hf_models import attention_implementation, reset_attention_implementation
 from fp8cli.errors import Fp8Error, caused_by, first_line
 from fp8cli.hf.folder.run_record import warn_if_superseded
 from fp8cli.hf.model_limits import check_config_files, check_counts
@@ -47,8 +48,8 @@ def load_config(model: str, trust_remote_code: bool = False) -> PreTrainedConfig
     except Exception as error:
         raise broken_config(model, error) from error
     # Any other attention that a config asks for may be a kernel from the Hub, which is remote code.
-    if config._attn_implementation not in (None, "eager", "sdpa"):
-        config._attn_implementation = None
+    if attention_implementation(config) not in (None, "eager", "sdpa"):
+        reset_attention_implementation(config)
     return config
 
 

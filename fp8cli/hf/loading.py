@@ -12,6 +12,7 @@ import transformers
 from huggingface_hub.errors import GatedRepoError
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from fp8cli.compat.hf_models import build_from_config
 from fp8cli.errors import Fp8Error, caused_by, first_line
 from fp8cli.hf.configs import broken_config, explain_unreadable
 from fp8cli.hf.quantization import quantization_of, refuse_quantized, without_quantization
@@ -45,7 +46,7 @@ def build_model(
     try:
         with torch.device(device):
             if issubclass(factory, PreTrainedModel):
-                return _with_runnable_experts(factory._from_config(config, dtype=dtype))
+                return _with_runnable_experts(build_from_config(factory, config, dtype))
             return _with_runnable_experts(factory.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code))
     except torch.OutOfMemoryError:
         raise

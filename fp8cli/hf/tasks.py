@@ -6,6 +6,7 @@ from typing import Any
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from fp8cli.compat.hf_models import auto_mapping
 from fp8cli.compat.key_mapping import key_groups
 from fp8cli.hf.loading import CLASSIFIER, is_outside_base
 
@@ -38,7 +39,7 @@ def own_task(model: PreTrainedModel) -> str | None:
 def has_class_for(config: PreTrainedConfig, task: str) -> bool:
     auto_class = AUTO_CLASSES[task]
     is_remote = auto_class in (getattr(config, "auto_map", None) or {})
-    return is_remote or type(config) in getattr(transformers, auto_class)._model_mapping
+    return is_remote or type(config) in auto_mapping(auto_class)
 
 
 def is_auto_class_for(model: PreTrainedModel, task: str) -> bool:
@@ -46,7 +47,7 @@ def is_auto_class_for(model: PreTrainedModel, task: str) -> bool:
     auto_class = AUTO_CLASSES[task]
     if model.is_remote_code() or auto_class in (getattr(model.config, "auto_map", None) or {}):
         return True
-    built = getattr(transformers, auto_class)._model_mapping.get(type(model.config), ())
+    built = auto_mapping(auto_class).get(type(model.config), ())
     return isinstance(model, built)
 
 

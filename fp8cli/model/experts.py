@@ -1,16 +1,11 @@
 """Stacked experts as transformers' registry of implementations describes them."""
 
-import functools
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-_ECHO = "fp8cli_echo"
-
-ALL_EXPERTS_FUNCTIONS.register(_ECHO, lambda module, *_: module)
+from fp8cli.compat.hf_experts import dispatches_to_registry, has_custom_gate
 
 
 class ExpertStack(NamedTuple):
@@ -33,7 +28,7 @@ def weights_of(module: Any) -> list[Any]:
 
 def is_in_registry(module: nn.Module) -> bool:
     cls: type = type(module)
-    return "has_gate" in vars(module) and _looks_up_its_forward(cls)
+    return "has_gate" in vars(module) and dispatches_to_registry(cls)
 
 
 def stack_of(module: Any) -> ExpertStack | None:
@@ -42,15 +37,4 @@ def stack_of(module: Any) -> ExpertStack | None:
     if not weights or not all(isinstance(weight, torch.Tensor) and weight.ndim == 3 for weight in weights):
         return None
     first, second = ((x.shape[1], x.shape[2]) if module.is_transposed else (x.shape[2], x.shape[1]) for x in weights)
-    has_own_gate = module._apply_gate.__module__ != ALL_EXPERTS_FUNCTIONS.__module__
-    return ExpertStack(len(weights[0]), (first, second), has_own_gate)
-
-
-@functools.cache
-def _looks_up_its_forward(cls: Any) -> bool:
-    """By trying. A subclass may have a forward of its own, and quantized experts have another registry."""
-    stand_in = SimpleNamespace(config=SimpleNamespace(_experts_implementation=_ECHO))
-    try:
-        return cls.forward(stand_in, None, None, None) is stand_in
-    except Exception:
-        return False
+    return ExpertStack(len(weights[0]), (first, second), has_custom_gate(module))

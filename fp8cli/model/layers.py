@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from fp8cli.compat.modules import tensors_of
 from fp8cli.model.experts import ExpertStack, stack_of, weights_of
 from fp8cli.model.names import without_wrappers
 from fp8cli.model.obstacles import obstacle_of_experts, obstacle_of_linear
@@ -142,7 +143,7 @@ def _own_matrix(site: ModuleSite) -> torch.Tensor | None:
         return getattr(module, "weight", None)  # FSDP1 takes it away
     if isinstance(module, nn.MultiheadAttention):
         return module.in_proj_weight
-    own = {**module._buffers, **module._parameters}
+    own = tensors_of(module)
     weight = own.get("weight", own.get("qweight"))
     looks_linear = hasattr(module, "in_features") or re.search("Linear|Router|Gate$|Gating", type(module).__name__)
     return weight if weight is not None and weight.ndim == 2 and looks_linear else None

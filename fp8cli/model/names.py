@@ -5,15 +5,15 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import TypeVar
 
+from fp8cli.compat.wrapper_names import WRAPPER_NAMES
+
 Facts = TypeVar("Facts", bound=Hashable)
 
 _INDEX = re.compile(r"(?<![^._])\d+(?=\.|$)")
-# What checkpointing, torch.compile and FSDP put into names. Each wrapper passes attribute look-ups on.
-_WRAPPED = ("_checkpoint_wrapped_module", "_orig_mod", "_fsdp_wrapped_module")
 
 
 def without_wrappers(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
+    return ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
 
 
 def split_index(name: str) -> tuple[str, int | None]:

@@ -8,6 +8,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from fp8cli.compat.fsdp import is_gathered_for_use, unwrapped_class
+from fp8cli.compat.hf_experts import is_expert_parallel
+from fp8cli.compat.modules import children_of
 from fp8cli.hardware.archs import dtype_name
 from fp8cli.model.experts import weights_of
 from fp8cli.model.sites import EXPERT_COUNT, ModuleSite
@@ -43,9 +45,9 @@ def obstacle_of_linear(
 
 def obstacle_of_experts(site: ModuleSite) -> str | None:
     module = site.module
-    if site.name.endswith(".base_layer") or "parametrizations" in module._modules:
+    if site.name.endswith(".base_layer") or "parametrizations" in children_of(module):
         return "an adapter is added into its weights, where float8 would round it away"
-    if getattr(module, "_is_expert_parallel", False):
+    if is_expert_parallel(module):
         return "its experts are split over GPUs"
     flags = (key for key, value in vars(module).items() if key.startswith(("has_", "is_")) and value is True)
     if unknown := next((key for key in flags if key not in _KNOWN_EXPERT_FLAGS), None):

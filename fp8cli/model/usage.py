@@ -15,6 +15,8 @@ from typing import Any
 
 from torch import nn
 
+from fp8cli.compat.modules import children_of
+
 ChildPath = tuple[str, ...]  # self.layers[i].proj is ("layers", "*", "proj")
 Condition = tuple[ast.expr, bool]  # an enclosing `if`, and which of its branches
 
@@ -55,7 +57,7 @@ def children_sharing_input(parent: nn.Module, child: str) -> int:
     inputs = {
         path[0]: source
         for path, source in _usage_of(parent).inputs.items()
-        if len(path) == 1 and isinstance(parent._modules.get(path[0]), nn.Linear)
+        if len(path) == 1 and isinstance(children_of(parent).get(path[0]), nn.Linear)
     }
     return Counter(inputs.values())[inputs[child]] if child in inputs else 1
 

@@ -6,8 +6,8 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import nn
-from torch._dynamo import OptimizedModule
 
+from fp8cli.compat.compiler import is_compiled
 from fp8cli.compat.fsdp import unwrapped_class
 from fp8cli.conversion.apply import apply_plan
 from fp8cli.errors import Fp8Error, UsageError
@@ -85,9 +85,7 @@ class Converter:
         if not find_layers(model, hints):
             self.folder.record("left", text=f"{name} has no linear layers.")
             return None
-        guessed = {"compile": _is_compiled(model)} | {
-            key: value for key, value in defaults.items() if value is not None
-        }
+        guessed = {"compile": is_compiled(model)} | {key: value for key, value in defaults.items() if value is not None}
         if "plan" in self.options:
             guessed = {}  # they would conflict with it
         try:
@@ -147,10 +145,6 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 def _head(model: nn.Module) -> nn.Module | None:
     """The language model may be a part of what is being trained."""
     return next((head for head in map(head_of, model.modules()) if head is not None), None)
-
-
-def _is_compiled(model: nn.Module) -> bool:
-    return any(isinstance(module, OptimizedModule) or module._compiled_call_impl for module in model.modules())
 
 
 def _is_float8(module: nn.Module) -> bool:

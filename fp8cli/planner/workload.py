@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from fp8cli.compat.modules import tensors_of
 from fp8cli.fusion.fuse import fusable_blocks
 from fp8cli.hardware.archs import Arch
 from fp8cli.model.blocks import fsdp_units, tied_parameters
@@ -125,7 +126,7 @@ def _units(model: nn.Module, layers: Sequence[Layer]) -> list[Unit]:
     left = {
         module: by_name[name]
         for name, module in model.named_modules()
-        if name in by_name and by_name[name].kind != "experts" and id(module._parameters.get("weight")) not in tied
+        if name in by_name and by_name[name].kind != "experts" and id(tensors_of(module).get("weight")) not in tied
     }
     units = [
         Unit(sum(p.numel() for p in unit.parameters()), tuple(left.pop(x) for x in unit.modules() if x in left))

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from fp8cli.compat.modules import name_under_peft, peft_copies
 from fp8cli.compat.sharded_loading import share_part
 from fp8cli.errors import Fp8Error, require_extra
 from fp8cli.hf.loading import is_in_head
@@ -16,8 +17,6 @@ from fp8cli.hf.tasks import PEFT_TASKS, is_auto_class_for
 from fp8cli.model.block_linears import block_linears
 from fp8cli.plans.plan import Plan
 from fp8cli.training.config import StepConfig
-
-_COPY = ".modules_to_save.default."  # in the names of a head that peft has copied, to train it whole
 
 
 def require_peft() -> None:
@@ -48,9 +47,8 @@ def add_adapters(model: PreTrainedModel, config: StepConfig, task: str = "causal
         adapted: Any = get_peft_model(model, settings, autocast_adapter_dtype=False)  # else they would be float32
     if adapted.peft_config["default"].target_parameters:
         raise Fp8Error("This peft puts adapters on stacked experts, which were not planned. Run: pip install -U peft")
-    for name, parameter in model.named_parameters():
-        if _COPY in name:
-            share_part(model.get_parameter(name.replace(_COPY, ".original_module.")), parameter)
+    for original, copy in peft_copies(model):
+        share_part(original, copy)
     if model.name_or_path and Path(model.name_or_path).is_dir():  # so that the adapter loads from any working directory
         adapted.peft_config["default"].base_model_name_or_path = str(Path(model.name_or_path).resolve())
     return adapted
@@ -58,17 +56,8 @@ def add_adapters(model: PreTrainedModel, config: StepConfig, task: str = "causal
 
 def plan_under_adapters(model: nn.Module, plan: Plan) -> Plan:
     """The same plan, with the names that its layers have inside peft's wrappers."""
-
-    def renamed(name: str) -> str:
-        parts: list[str] = []
-        for part in name.split("."):
-            parts.append(part)
-            children = model.get_submodule(".".join(parts))._modules
-            parts += ["base_layer"] * ("base_layer" in children)
-            parts += ["modules_to_save", "default"] * ("modules_to_save" in children)
-        return ".".join(parts)
-
-    return replace(plan, layers=tuple(replace(layer, name=renamed(layer.name)) for layer in plan.layers))
+    layers = (replace(layer, name=name_under_peft(model, layer.name)) for layer in plan.layers)
+    return replace(plan, layers=tuple(layers))
 
 
 def _shortest_names(model: nn.Module, names: list[str]) -> list[str]:

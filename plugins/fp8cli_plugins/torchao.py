@@ -189,7 +189,7 @@ def _add(root: nn.Module, name: str, layer: nn.Module) -> nn.Module:
 
     *path, leaf = name.split(".")
     for part in path:
-        if part not in root._modules:
+        if part not in dict(root.named_children()):
             root.add_module(part, nn.Module())
         root = root.get_submodule(part)
     root.add_module(leaf, layer)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from fp8cli.compat.hf_experts import gate_of
 from fp8cli.float8.ops import define_op
 from fp8cli.float8.probe import isolated_torch_state
 from fp8cli.kernels.dispatch import kernels_for
@@ -23,7 +24,7 @@ def has_swiglu(module: Any) -> bool:
         x = torch.randn(4, 32, generator=torch.Generator().manual_seed(0), device=_CPU, dtype=torch.float32)
         x *= torch.tensor([[1e-2], [1], [10], [1e3]], device=_CPU)
         try:
-            return torch.allclose(module._apply_gate(x.clone()), F.silu(x[:, :16]) * x[:, 16:])
+            return torch.allclose(gate_of(module)(x.clone()), F.silu(x[:, :16]) * x[:, 16:])
         except Exception:
             return False
 

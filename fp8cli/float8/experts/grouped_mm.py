@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from fp8cli.compat.torch_ops import scaled_grouped_mm
 from fp8cli.float8.emulation import check_grouped_mm
 from fp8cli.float8.experts.operands import GroupedOperand
 from fp8cli.float8.ops import define_op
@@ -74,7 +75,7 @@ def _gemm(
     with torch.autocast(a.device.type, enabled=False):
         if a_scale is not None and b_scale is not None and is_grouped:
             arguments = grouped_arguments((a, a_scale), (b, b_scale), ends)
-            out = torch._scaled_grouped_mm(*arguments, out_dtype=torch.bfloat16, use_fast_accum=is_fast)
+            out = scaled_grouped_mm(*arguments, out_dtype=torch.bfloat16, use_fast_accum=is_fast)
         elif is_grouped and a.dtype == torch.bfloat16 and not any(x % MULTIPLE for x in (*a.shape, *b.shape[-2:])):
             out = F.grouped_mm(a, b.mT, offs=ends)
         else:

@@ -5,8 +5,9 @@ import functools
 from typing import Any
 
 import torch
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from fp8cli.compat import hf_experts
+from fp8cli.compat.fsdp import is_fsdp_managed, is_shard
 from fp8cli.errors import Fp8Error
 from fp8cli.float8.experts.gate import has_swiglu, weighted_swiglu
 from fp8cli.float8.experts.projection import project
@@ -27,25 +28,25 @@ def experts_gemm(
         (getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None)
         for name in projection_names(module)
     )
-    if hasattr(up, "placements") or getattr(module, "_is_expert_parallel", False):
+    if is_shard(up) or hf_experts.is_expert_parallel(module):
         raise Fp8Error("These float8 experts were split over GPUs, which they cannot run under. --exclude them.")
     experts = up.shape[0]
     # A choice beyond the last expert stands for none.
     weights, choices = weights.masked_fill(choices >= experts, 0.0), choices.clamp(max=experts - 1)
     groups = route(choices, experts)
-    how = (groups, spec, module.is_transposed, getattr(module, "_is_fsdp_managed_module", False))
+    how = (groups, spec, module.is_transposed, is_fsdp_managed(module))
 
     hidden = project(x, up, *how, gathers=True)
     dtype = hidden.dtype
     if up_bias is not None:
         by_band = _one_hot(groups.owners, experts, dtype) @ up_bias.to(dtype)
         hidden = (hidden.unflatten(0, (-1, BAND)) + by_band[:, None]).flatten(0, 1)
-    gate = module._apply_gate if module.has_gate else module.act_fn
+    gate = hf_experts.gate_of(module)
 
     if getattr(module, "has_post_expert_norm", False):
         out = project(gate(hidden).to(dtype), down, *how)[groups.slots.flatten()]
         out = out if down_bias is None else out + down_bias[choices.flatten()]
-        out = module._apply_post_expert_norm(out, choices.flatten()).unflatten(0, choices.shape)
+        out = hf_experts.apply_post_expert_norm(module, out, choices.flatten()).unflatten(0, choices.shape)
         return (out * weights[..., None]).sum(1).to(x.dtype)
     # The projection is linear, so the weights can go before it, and its output is not needed for their gradient.
     by_row = weights.new_zeros(hidden.shape[0]).scatter(0, groups.slots.flatten(), weights.flatten())
@@ -71,7 +72,7 @@ def _implementation(
     return experts_gemm(module, module.float8, hidden_states, top_k_index, top_k_weights)
 
 
-ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _implementation)
+hf_experts.register_implementation(IMPLEMENTATION, _implementation)
 
 
 class Float8Experts(Float8Layer):
@@ -88,7 +89,7 @@ class Float8Experts(Float8Layer):
     def use_float8(self) -> None:
         """The model's config is shared by all layers, and gets saved. So this one takes a copy."""
         plain, self.config = self.config, copy.copy(self.config)
-        self.config._experts_implementation_internal = IMPLEMENTATION
+        hf_experts.set_implementation(self.config, IMPLEMENTATION)
         vars(self).update(_plain_config=plain, _has_swiglu=has_swiglu(self))
 
     def leave_float8(self) -> None:

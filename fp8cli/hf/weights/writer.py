@@ -15,6 +15,7 @@ import torch.distributed as dist
 from transformers import PreTrainedModel
 
 from fp8cli.compat.fsdp import is_shard, local_shard, shard_offset
+from fp8cli.compat.hf_models import unsaved_keys
 from fp8cli.compat.key_mapping import Group, Tensors, key_groups
 from fp8cli.hf.weights.files import (
     INDEX,
@@ -167,7 +168,7 @@ class WeightsWriter:
 
 def _without_keys(model: PreTrainedModel, own: Tensors, filled: Sequence[str], new: Collection[str]) -> list[str]:
     """The parameters and new buffers that no key fills. A tied one comes once, by the name that others are tied to."""
-    seen = {id(own[name]) for name in (*filled, *(model._keys_to_ignore_on_save or ())) if name in own}
+    seen = {id(own[name]) for name in (*filled, *unsaved_keys(model)) if name in own}
     names = []
     for name in sorted(own, key=lambda name: (name in model.all_tied_weights_keys, name)):
         if (name in new or own[name].requires_grad) and id(own[name]) not in seen:

@@ -1,22 +1,17 @@
 """Attention over packed rows, registered with transformers: each sample sees only itself, and no mask is built."""
 
-import inspect
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from fp8cli.compat.hf_models import attention_implementation, takes_varlen_attention
+from fp8cli.compat.torch_ops import causal_varlen_attention
 from fp8cli.model.dimensions import config_value
 
 PACKED_ATTENTION = "fp8cli_packed"
-
-# Later releases of torch want grouped queries asked for; earlier ones just take them.
-_GROUPED_QUERIES: dict[str, Any] = (
-    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
-)
 
 
 def packed_attention(
@@ -36,19 +31,7 @@ def packed_attention(
         fits_flash = query.is_cuda and query.itemsize == 2 and size == value.shape[-1] <= 256 and size % 8 == 0
         if fits_flash and not dropout and kwargs.get("position_bias") is None:
             q, k, v = (x.transpose(1, 2).flatten(0, 1).contiguous() for x in (query, key, value))
-            causal = (-1, 0)
-            out: Any = varlen_attn(
-                q,
-                k,
-                v,
-                cu_seq_lens_q,
-                cu_seq_lens_q,
-                length,
-                length,
-                scale=scaling,
-                window_size=causal,
-                **_GROUPED_QUERIES,
-            )
+            out = causal_varlen_attention(q, k, v, cu_seq_lens_q, length, scaling)
             return out.view(batch, length, heads, size), None
         token = torch.arange(batch * length, device=query.device, dtype=torch.int32)
         sample = torch.bucketize(token, cu_seq_lens_q, right=True).view(batch, 1, length)
@@ -64,9 +47,8 @@ def can_use_packed_attention(model: PreTrainedModel, seq_len: int) -> bool:
     windows = (config_value(model, name) or seq_len for name in ("sliding_window", "attention_chunk_size"))
     layer_types = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
     return (
-        model.config._attn_implementation == "sdpa"
-        and model._supports_attention_backend
-        and model._supports_flash_attn
+        attention_implementation(model.config) == "sdpa"
+        and takes_varlen_attention(model)
         and min(windows) >= seq_len
         and layer_types <= {"full_attention", "sliding_attention"}
     )

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
+from fp8cli.compat.compiler import mark_dynamic
+from fp8cli.compat.hf_models import attention_implementation
 from fp8cli.data.examples import Sample
 from fp8cli.errors import Fp8Error, first_line
 from fp8cli.training.batching.attention import PACKED_ATTENTION, can_use_packed_attention
@@ -30,7 +32,7 @@ class Packing(enum.Enum):
         if batch.cu_seqlens is not None:
             inputs["position_ids"] = batch.position_ids
             if self is Packing.CU_SEQLENS:
-                torch._dynamo.maybe_mark_dynamic(batch.cu_seqlens, 0)  # the number of samples varies
+                mark_dynamic(batch.cu_seqlens, 0)  # the number of samples varies
                 inputs["cu_seq_lens_q"] = batch.cu_seqlens
         return inputs
 
@@ -68,7 +70,7 @@ def set_up_packing(model: PreTrainedModel, seq_len: int, device: torch.device | 
         return Packing.MASK  # nothing can be compared; the first step stops the run, and says where
     if can_use_packed_attention(model, seq_len):
         model.set_attn_implementation(PACKED_ATTENTION)
-        if model.config._attn_implementation == PACKED_ATTENTION and _isolates(model, Packing.CU_SEQLENS, alone):
+        if attention_implementation(model.config) == PACKED_ATTENTION and _isolates(model, Packing.CU_SEQLENS, alone):
             return Packing.CU_SEQLENS
         model.set_attn_implementation("sdpa")
     return Packing.MASK if _isolates(model, Packing.MASK, alone) else Packing.NONE

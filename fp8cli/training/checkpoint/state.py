@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.tensor import DTensor
 
-from fp8cli.compat.fsdp import is_shard, local_shard
+from fp8cli.compat.fsdp import local_shard
+from fp8cli.compat.fsdp_internals import sharded_like
 from fp8cli.distributed.ranks import Ranks
 from fp8cli.errors import Fp8Error, first_line
 from fp8cli.hf.folder.disk import write_failure
@@ -113,13 +113,8 @@ def _tensors(stepper: Stepper, stepped: Iterable[str]) -> dict[str, torch.Tensor
     tensors |= {f"scaling.{name}": history for name, history in stepper.converted.apply().items()}
     for name in stepped:
         state = stepper.adamw.state[trained[name]]
-        tensors |= {f"optimizer.{name}.{part}": _placed_like(trained[name], state[part]) for part in MOMENTS}
+        tensors |= {f"optimizer.{name}.{part}": sharded_like(trained[name], state[part]) for part in MOMENTS}
     return {key: x.detach() if x.ndim else x.detach()[None] for key, x in tensors.items() if x.numel()}
-
-
-def _placed_like(parameter: Any, moment: torch.Tensor) -> torch.Tensor:
-    """`DTensor.from_local` would move an offloaded one to the GPU."""
-    return DTensor(moment, parameter._spec, requires_grad=False) if is_shard(parameter) else moment
 
 
 def _file_numbers(tensors: Mapping[str, torch.Tensor], ranks: Ranks) -> dict[str, int]:

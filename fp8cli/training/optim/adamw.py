@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from fp8cli.compat.fsdp import is_shard, local_shard, shard_offset
+from fp8cli.compat.torch_ops import foreach_div, foreach_norm
 from fp8cli.errors import Fp8Error
 from fp8cli.kernels.dispatch import uses_triton
 from fp8cli.kernels.optim.adamw import Update, adamw_reference
@@ -132,7 +133,7 @@ class AdamW(torch.optim.Optimizer):
 def _over_ranks(norms: torch.Tensor, parameters: Sequence[Any], ranks: int) -> torch.Tensor:
     """Each value counts once, however many ranks hold it, and all ranks get the same bits."""
     copies = [ranks // p.device_mesh.shape[-1] if is_shard(p) else ranks for p in parameters]
-    squares = torch.stack(torch._foreach_div(norms.square().unbind(), copies))
+    squares = torch.stack(foreach_div(norms.square().unbind(), copies))
     dist.all_reduce(squares)
     return squares.sqrt_()
 
@@ -140,7 +141,7 @@ def _over_ranks(norms: torch.Tensor, parameters: Sequence[Any], ranks: int) -> t
 def _norms(gradients: dict[torch.Tensor, torch.Tensor]) -> dict[torch.Tensor, torch.Tensor]:
     large = {p: x for p, x in gradients.items() if x.numel() >= _OWN_LAUNCH and uses_triton(x)}
     small = {p: x for p, x in gradients.items() if p not in large}
-    norms = list(torch._foreach_norm(list(small.values()), 2, dtype=torch.float32)) if small else []
+    norms = list(foreach_norm(list(small.values()), 2, dtype=torch.float32)) if small else []
     if large:
         from fp8cli.kernels.optim import grad_norm_triton
 

@@ -1,0 +1,46 @@
+"""The private state of `nn.Module`, and how wrappers rename it. Covers torch 2.11 to 2.13, and peft 0.21 to 0.22."""
+
+from typing import Any, Self
+
+from torch import nn
+
+_PEFT_COPY = ".modules_to_save.default."
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """Return the direct children. Unlike `named_children`, this lists a shared child under each of its names."""
+    return module._modules
+
+
+def tensors_of(module: nn.Module) -> dict[str, Any]:
+    """Return the module's own parameters and buffers, without going through a property or a parametrization."""
+    return {**module._buffers, **module._parameters}
+
+
+def name_under_peft(model: nn.Module, name: str) -> str:
+    """Return where the module that was called `name` is now, inside peft's wrappers."""
+    parts: list[str] = []
+    for part in name.split("."):
+        parts.append(part)
+        children = children_of(model.get_submodule(".".join(parts)))
+        parts += ["base_layer"] * ("base_layer" in children)
+        parts += ["modules_to_save", "default"] * ("modules_to_save" in children)
+    return ".".join(parts)
+
+
+def peft_copies(model: nn.Module) -> list[tuple[nn.Parameter, nn.Parameter]]:
+    """Return each parameter of peft's `modules_to_save`, paired with the copy that peft trains in its place."""
+    copies = [(name, parameter) for name, parameter in model.named_parameters() if _PEFT_COPY in name]
+    return [(model.get_parameter(name.replace(_PEFT_COPY, ".original_module.")), copy) for name, copy in copies]
+
+
+class MovableModule(nn.Module):
+    """A module that is told of `.to()`, `.cuda()` and the like, for tensors that are neither parameter nor buffer."""
+
+    def _after_move(self) -> None:
+        """Bring those tensors to the module's new device."""
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        super()._apply(*args, **kwargs)
+        self._after_move()
+        return self

@@ -1,0 +1,45 @@
+"""Private and version-dependent operators of torch. Covers torch 2.11 to 2.13."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn.attention.varlen import varlen_attn
+from torch.utils._python_dispatch import _disable_current_modes
+
+CPU_HAS_ROWWISE_SCALED_MM = torch.__version__ >= "2.13"
+# Later releases of torch need grouped-query attention asked for. Earlier ones infer it, and have no such argument.
+_GQA: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
+foreach_copy_, foreach_div, foreach_norm = torch._foreach_copy_, torch._foreach_div, torch._foreach_norm
+without_dispatch_modes = _disable_current_modes
+
+
+def scaled_mm(*operands: torch.Tensor, **options: Any) -> torch.Tensor:
+    """Multiply float8 a [M, K] by b [K, N]. The operands are a, b and their tensorwise or rowwise scales."""
+    return torch._scaled_mm(*operands, **options)  # type: ignore[arg-type]
+
+
+def scaled_grouped_mm(*operands: torch.Tensor, **options: Any) -> torch.Tensor:
+    """Run one float8 GEMM for each group. The operands are a, b, their scales and the groups' end offsets."""
+    return torch._scaled_grouped_mm(*operands, **options)  # type: ignore[arg-type]
+
+
+def causal_varlen_attention(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, cu_seqlens: torch.Tensor, longest: int, scale: float | None
+) -> Any:
+    """Run flash attention on [tokens, heads, D], causally within each sample. k and v may have fewer heads."""
+    return varlen_attn(q, k, v, cu_seqlens, cu_seqlens, longest, longest, scale=scale, window_size=(-1, 0), **_GQA)
+
+
+@contextlib.contextmanager
+def without_onednn() -> Iterator[None]:
+    """Turn oneDNN off. On a CPU with AMX, torch hands it scaled-mm, and it refuses the fnuz dtypes."""
+    was_enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(was_enabled)

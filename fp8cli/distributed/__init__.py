@@ -1,1 +1,1 @@
-"""Several processes: finding them, starting them, keeping them in step, and spreading a model over them."""
+"""Training on several ranks: launching them, their collectives on the host, DDP and FSDP2."""

@@ -1,7 +1,7 @@
-"""Has FSDP2 gather weights in float8: a byte each, with no scales beside them, as every rank knows all the maxima.
+"""Makes FSDP2 all-gather weights in float8. No scales are sent, since every rank knows all the amaxes.
 
-A weight is packed as the pass at hand will cast it, and unpacked into an ordinary tensor. So layers, fused blocks and
-compiled graphs need not know, and their products read the values that they would have read without this.
+A shard is cast exactly as the coming GEMM would cast it, and the gathered weight is dequantized into a plain tensor.
+Layers, fused blocks and compiled graphs therefore need no change, and their GEMMs read the same values as without it.
 """
 
 import contextlib
@@ -38,61 +38,62 @@ class _WireFormat(NamedTuple):
 
 
 @dataclass
-class _Route:
-    """One weight [R, C], as it is stored."""
+class _GatheredWeight:
+    """The state of one weight [R, C] that is gathered in float8."""
 
     gather: "Float8Gather"
     weight: Any
     own: slice  # this rank's rows
     row_amaxes: torch.Tensor
-    column_amaxes: torch.Tensor  # empty, unless a product is scaled by them
-    packings: tuple[_WireFormat, _WireFormat]  # for the forward pass, and the backward
+    column_amaxes: torch.Tensor  # empty, unless a GEMM scales by column
+    formats: tuple[_WireFormat, _WireFormat]  # for the forward pass, and the backward
 
 
 class _Shard(ShardWithHooks):
-    """This rank's rows, with the two methods that FSDP2 looks for."""
+    """This rank's rows of a weight, with FSDP2's two all-gather hooks."""
 
-    route: _Route
+    entry: _GatheredWeight
 
     def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """An offloaded shard is moved before it is packed."""
-        return _routed(super().to(*args, **kwargs), self.route)
+        """Keep the hooks when FSDP2 moves an offloaded shard to the GPU."""
+        return _with_hooks(super().to(*args, **kwargs), self.entry)
 
     def fsdp_pre_all_gather(self, mesh: Any, size: torch.Size, _stride: Any, _module: Any, _policy: Any) -> Any:
-        route, rows, padded = self.route, len(self), -(-size[0] // mesh.size())
-        amaxes, dtype = packing = route.packings[route.gather.is_backward]
+        entry, rows, padded = self.entry, len(self), -(-size[0] // mesh.size())
+        amaxes, dtype = format = entry.formats[entry.gather.is_backward]
         data = (self.new_empty if rows == padded else self.new_zeros)((padded, size[1]), dtype=torch.uint8)
         if rows:
-            own = amaxes[route.own] if len(amaxes) > 1 else amaxes
-            route.gather.kernels.pack(self.detach(), own, data[:rows].view(dtype))
-        return (data,), packing
+            own = amaxes[entry.own] if len(amaxes) > 1 else amaxes
+            entry.gather.kernels.pack(self.detach(), own, data[:rows].view(dtype))
+        return (data,), format
 
-    def fsdp_post_all_gather(self, gathered: Any, packing: _WireFormat, dtype: torch.dtype, *, out: Any = None) -> Any:
-        data = gathered[0][: self.route.weight.shape[0]].view(packing.dtype)
-        whole = torch.empty_like(data, dtype=dtype) if out is None else out.data  # autograd must see no change
-        self.route.gather.kernels.unpack(data, packing.amaxes, whole)
+    def fsdp_post_all_gather(self, gathered: Any, format: _WireFormat, dtype: torch.dtype, *, out: Any = None) -> Any:
+        data = gathered[0][: self.entry.weight.shape[0]].view(format.dtype)
+        whole = torch.empty_like(data, dtype=dtype) if out is None else out.data  # Autograd must see no change.
+        self.entry.gather.kernels.unpack(data, format.amaxes, whole)
         return whole, (whole,)
 
 
-def _routed(rows: torch.Tensor, route: _Route) -> _Shard:
+def _with_hooks(rows: torch.Tensor, entry: _GatheredWeight) -> _Shard:
     shard = rows.as_subclass(_Shard)
-    shard.route = route
+    shard.entry = entry
     return shard
 
 
 class Float8Gather:
+    """Installs the hooks on a converted and sharded model, none of whose units is gathered at the time."""
+
     def __init__(self, model: nn.Module, plan: Plan, group: Any, device: torch.device) -> None:
-        """The model is converted and sharded, and no unit is gathered. `group` has one rank for each shard."""
-        self.is_backward, self.routes = False, []
+        self.is_backward, self.entries = False, []
         self._model, self._group = model, group
-        layers = _layers_to_route(model, plan)
+        layers = _layers_to_gather(model, plan)
         together, recomputed = _fused_groups(model, layers)
         together.sort(key=lambda modules: not any(module.weight.requires_grad for module in modules))
 
         def column_count(module: Any) -> int:
             return module.weight.shape[1] * ("columns" in _granularities(layers[module]))
 
-        # For each set of layers that share a scale: their rows' maxima, then any of their columns'.
+        # One flat buffer holds, for each set of layers that share a scale, their row amaxes and then any column amaxes.
         sizes = [[*(x.weight.shape[0] for x in modules), *map(column_count, modules)] for modules in together]
         self._amaxes = torch.zeros(sum(map(sum, sizes)), device=device)
         self._by_set = self._amaxes.split(list(map(sum, sizes))) if sizes else ()
@@ -105,35 +106,35 @@ class Float8Gather:
                 layer = layers[module]
                 forward, backward = (
                     _WireFormat(by_granularity[granularity], getattr(torch, gemm.dtypes[1]))
-                    for granularity, gemm in zip(_granularities(layer), _readers(layer), strict=True)
+                    for granularity, gemm in zip(_granularities(layer), _weight_gemms(layer), strict=True)
                 )
                 # A backward pass that repeats the forward one must get the same values again.
                 is_repeated = plan.options.activation_checkpointing or (
                     plan.options.recompute_mlp and module in recomputed
                 )
                 own = rows_of_shard(len(rows), group.rank(), group.size())
-                packings = (forward, forward if is_repeated else backward)
-                self.routes.append(_Route(self, module.weight, own, rows, columns, packings))
-        for route in self.routes:
-            set_local_shard(route.weight, _routed(local_shard(route.weight), route))
-        self._stale = self.routes
+                formats = (forward, forward if is_repeated else backward)
+                self.entries.append(_GatheredWeight(self, module.weight, own, rows, columns, formats))
+        for entry in self.entries:
+            set_local_shard(entry.weight, _with_hooks(local_shard(entry.weight), entry))
+        self._stale = self.entries
         reset_gather_buffers(model)
 
     def measure(self) -> None:
-        """Once a step, with one all-reduce for all weights. Frozen ones are measured once."""
+        """Update the amaxes, once a step, with one all-reduce for all weights. Frozen weights are measured once."""
         if not self._stale:
             return
-        for route in self._stale:
-            route.row_amaxes.zero_()
-            if len(route.column_amaxes):
-                route.column_amaxes.zero_()
-            rows = local_shard(route.weight).to(self._amaxes.device, non_blocking=True)
-            for dim, out in ((1, route.row_amaxes[route.own]), (0, route.column_amaxes)):
+        for entry in self._stale:
+            entry.row_amaxes.zero_()
+            if len(entry.column_amaxes):
+                entry.column_amaxes.zero_()
+            rows = local_shard(entry.weight).to(self._amaxes.device, non_blocking=True)
+            for dim, out in ((1, entry.row_amaxes[entry.own]), (0, entry.column_amaxes)):
                 if len(rows) and len(out):
                     torch.linalg.vector_norm(rows, math.inf, dim, dtype=torch.float32, out=out)
         dist.all_reduce(self._amaxes.nan_to_num_(math.inf, math.inf), dist.ReduceOp.MAX, self._group)
         torch.stack(foreach_norm(self._by_set, math.inf), out=self._overall)
-        self._stale = [route for route in self.routes if route.weight.requires_grad]
+        self._stale = [entry for entry in self.entries if entry.weight.requires_grad]
 
     @contextlib.contextmanager
     def for_backward(self) -> Iterator[None]:
@@ -144,12 +145,12 @@ class Float8Gather:
             self.is_backward = False
 
     def remove(self) -> None:
-        for route in self.routes:
-            set_local_shard(route.weight, local_shard(route.weight))
+        for entry in self.entries:
+            set_local_shard(entry.weight, local_shard(entry.weight))
         reset_gather_buffers(self._model)  # Evaluation needs the high-precision weights again.
 
 
-def _layers_to_route(model: nn.Module, plan: Plan) -> dict[Any, LayerPlan]:
+def _layers_to_gather(model: nn.Module, plan: Plan) -> dict[Any, LayerPlan]:
     layers, left, tied = {}, defaultdict(list), tied_parameters(model)
     for layer in plan.float8_layers:
         module = model.get_submodule(layer.name)
@@ -168,23 +169,23 @@ def _layers_to_route(model: nn.Module, plan: Plan) -> dict[Any, LayerPlan]:
 
 
 def _fused_groups(model: nn.Module, layers: dict[Any, LayerPlan]) -> tuple[list[list[Any]], set[Any]]:
-    """The layers in sets that share one scale; and those that `--recompute-mlp` runs again."""
+    """Return the layers in sets that share one scale, and the layers that a recomputed MLP runs again."""
     fused = [parts.groups for x in model.modules() if isinstance(x, FusedBlock) and (parts := parts_of(x))]
     sets = [group for groups in fused for group in groups if all(module in layers for module in group)]
     taken = {module for group in sets for module in group}
     return sets + [[x] for x in layers if x not in taken], {module for groups in fused for module in groups[2]}
 
 
-def _readers(layer: LayerPlan) -> tuple[GemmConfig, GemmConfig]:
+def _weight_gemms(layer: LayerPlan) -> tuple[GemmConfig, GemmConfig]:
     forward, grad_input, _ = layer.products
     assert forward and grad_input
     return forward, grad_input
 
 
 def _granularities(layer: LayerPlan) -> list[str]:
-    """Rowwise, the forward product has a scale for each output, and the backward one for each input."""
+    """Return what each scale covers, for forward and backward. Rowwise, those are an output and an input feature."""
     along = ("columns", "rows") if layer.kind == "conv1d" else ("rows", "columns")
     return [
         granularity if x.scaling == "rowwise" else "tensor"
-        for granularity, x in zip(along, _readers(layer), strict=True)
+        for granularity, x in zip(along, _weight_gemms(layer), strict=True)
     ]

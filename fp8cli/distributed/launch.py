@@ -16,7 +16,7 @@ from fp8cli.hardware import target
 from fp8cli.signals import STOP_SIGNALS, handling_stop_signals
 
 DEFAULT_PORT = 29500
-# A rank that exits with one of these has given its reason.
+# A rank that exits with one of these codes has already printed its reason.
 _EXPLAINED = (1, 2, *(128 + number for number in STOP_SIGNALS))
 _LAUNCHERS_LOGS = ("torch.distributed.elastic", "torch.distributed.launcher", "torch.distributed.run", "accelerate")
 
@@ -30,7 +30,7 @@ class Launch(NamedTuple):
     config_file: Path | None
 
     def check(self, is_trial: bool) -> None:
-        """A trial may be of a launch on a larger machine."""
+        """Raise if these settings cannot launch. A dry run may ask for more GPUs than this machine has."""
         each, gpus = self.processes // self.machines, target.count_gpus()
         if gpus and each > gpus and not is_trial:
             raise UsageError(f"--processes asks for {each} on this machine, where {gpus} GPUs are visible. Lower it.")
@@ -40,22 +40,24 @@ class Launch(NamedTuple):
             raise UsageError(f"--machine-rank counts from 0, and must be below --num-machines ({self.machines}).")
 
     def command(self, arguments: Sequence[str]) -> list[str]:
-        """`arguments` are fp8's. All is spelled out, so that no default config of accelerate's changes the run."""
+        """Return the command that launches `fp8 ARGUMENTS`. It sets every option, to overrule accelerate's defaults."""
         options: dict[str, object] = {"num_processes": self.processes, "num_machines": self.machines}
         if self.machines > 1:
             options |= {"machine_rank": self.machine_rank, "main_process_ip": self.address}
-        options |= {"main_process_port": self.port or (DEFAULT_PORT if self.machines > 1 else 0)}  # 0 is a free one
+        options |= {
+            "main_process_port": self.port or (DEFAULT_PORT if self.machines > 1 else 0)
+        }  # Port 0 picks a free one.
         options |= {"config_file": self.config_file} if self.config_file else {"gpu_ids": "all"}
         options |= {"rdzv_backend": "static", "mixed_precision": "no", "dynamo_backend": "no"}
         if not target.count_gpus() and "OMP_NUM_THREADS" not in os.environ:
             options["num_cpu_threads_per_process"] = max((os.cpu_count() or 1) * self.machines // self.processes, 1)
         words = [word for name, value in options.items() for word in (f"--{name}", str(value))]
-        # Also without GPUs: with --cpu, accelerate starts one process whatever it is asked for.
+        # --multi_gpu is needed without GPUs too: with --cpu, accelerate starts only one process.
         return ["accelerate", "launch", "--multi_gpu", *words, "-m", "fp8cli", *arguments]
 
 
 def default_processes(machines: int, earlier: int | None) -> int:
-    """Every visible GPU; or as many as a run that is resumed had, where one machine can give them."""
+    """Return the number of visible GPUs, or the `earlier` number of a resumed run if one machine can give it."""
     gpus = target.count_gpus()
     if earlier and machines == 1 and earlier <= (gpus or earlier):
         return earlier
@@ -63,7 +65,7 @@ def default_processes(machines: int, earlier: int | None) -> int:
 
 
 def run(command: Sequence[str], debug: bool) -> int:
-    """The exit code. The launcher gets a thread: in the main one, it would kill ranks that are still saving."""
+    """Launch the ranks, and return the exit code. In the main thread, the launcher would kill ranks that are saving."""
     from accelerate.commands.launch import launch_command, launch_command_parser
     from accelerate.utils import patch_environment
 
@@ -96,7 +98,7 @@ def _passing_on_signals() -> Iterator[list[int]]:
         for rank in ranks:
             with contextlib.suppress(psutil.NoSuchProcess):
                 rank.send_signal(number)
-        if not ranks:  # still waiting for the other machines
+        if not ranks:  # The launcher is still waiting for the other machines.
             sys.stderr.flush()
             os._exit(128 + number)
 
@@ -119,7 +121,7 @@ def _exit_code(error: BaseException, received: Sequence[int]) -> int:
     codes = {rank: code for rank, code in codes.items() if code != -signal.SIGTERM} or codes
     for rank, code in codes.items():
         if code not in _EXPLAINED and -code not in received:
-            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+            ending = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
             hint = ", as happens when a machine runs out of memory" * (code == -signal.SIGKILL)
-            raise Fp8Error(f"Rank {rank} {how}{hint}. Add --resume to go on from the last checkpoint.") from error
+            raise Fp8Error(f"Rank {rank} {ending}{hint}. Add --resume to go on from the last checkpoint.") from error
     return min(code if code > 0 else 128 - code for code in codes.values())

@@ -17,13 +17,13 @@ from fp8cli.distributed.ranks import Ranks
 from fp8cli.distributed.unused import UsedParameters, fill_gradients, fill_if_reducing
 from fp8cli.model.blocks import fsdp_units
 
-# These packages call every block in turn, LayerDrop aside.
+# Models from these packages call every block in turn, except under LayerDrop.
 _KNOWN_CODE = ("torch", "transformers", "peft")
 _NOTHING = 0
 
 
 def needs_lockstep(model: nn.Module) -> bool:
-    """Whether ranks may call different units, or run the backward pass through different ones."""
+    """Return whether ranks may call different units, or run the backward pass through different ones."""
     units = set(fsdp_units(model))
     callers = [module for module in model.modules() if module not in units and not units.isdisjoint(module.modules())]
     if any(vars(caller).get("layerdrop") or not _is_known(caller) for caller in callers):
@@ -43,8 +43,9 @@ def _has_alike_members(module: nn.Module) -> bool:
 
 
 class Lockstep:
+    """Hooks a sharded model's all-gathers and reduce-scatters, so that all ranks run each one together."""
+
     def __init__(self, model: Any, ranks: Ranks, used: UsedParameters) -> None:
-        """`model` is sharded already."""
         self._model, self._ranks, self._used = model, ranks, used
         self._is_backward = False
         self._units = sharded_units(model)
@@ -64,7 +65,7 @@ class Lockstep:
 
     @contextlib.contextmanager
     def for_backward(self) -> Iterator[None]:
-        """Ends the backward pass only once every rank has."""
+        """Wrap a backward pass, and keep joining collectives at its end until every rank has finished."""
         self._is_backward = True
         try:
             yield
@@ -75,7 +76,7 @@ class Lockstep:
             self._is_backward = False
 
     def _request(self, wanted: int) -> None:
-        """Joins the other ranks' collectives until it is the turn of the `wanted` one."""
+        """Join the other ranks' collectives until it is the turn of the `wanted` one."""
         while (first := int(self._ranks.largest(wanted)[0])) != wanted:
             self._joins[first]()
 

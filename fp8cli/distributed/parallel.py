@@ -1,4 +1,4 @@
-"""How a step's passes run on a model that is alone, or replicated by DDP. `sharded` has FSDP2.
+"""Runs a micro-batch's passes on one device, or under DDP. `sharded` does the same under FSDP2.
 
 Gradients are summed over the ranks, not averaged: each loss is divided by the whole step's labels already.
 """
@@ -23,44 +23,46 @@ from fp8cli.distributed.unused import UsedParameters
 from fp8cli.plans.parallel import ParallelConfig
 from fp8cli.plans.plan import Plan
 
-Forward = Callable[[], torch.Tensor]  # to a micro-batch's loss
+Forward = Callable[[], torch.Tensor]  # This returns a micro-batch's loss.
 
 
 class SingleDevice:
-    gathered_layers = 0  # in float8
+    """A model on one device. The subclasses for DDP and FSDP2 have the same methods."""
+
+    gathered_layers = 0  # the layers whose weights are all-gathered in float8
 
     def __init__(self, model: nn.Module, accelerator: Accelerator, ranks: Ranks, config: ParallelConfig) -> None:
         self.model, self.accelerator, self.ranks, self.config = model, accelerator, ranks, config
         self.device: torch.device = accelerator.device
 
     def place(self) -> None:
-        """Puts the model on the device."""
+        """Put the model on the device."""
         for parameter, dtype in cast_in_forward(self.model).items():
             parameter.data = parameter.data.to(dtype)
         self.accelerator.prepare_model(self.model, evaluation_mode=True)
 
     def reshard(self) -> None:
-        """After a forward pass that no backward pass followed."""
+        """Free the weights that a forward pass without a backward pass left gathered."""
 
     def begin(self, plan: Plan) -> None:
-        """After conversion."""
+        """Prepare for training, once the model is converted."""
 
     def end(self) -> None:
-        """Before the conversion is undone."""
+        """Undo `begin`, before the conversion is undone."""
 
     def run_pass(self, forward: Forward, is_first: bool, is_last: bool, is_filler: bool) -> torch.Tensor:
         loss = forward()
-        if loss.requires_grad:  # under LoRA, a micro-batch may reach no adapter
+        if loss.requires_grad:  # Under LoRA, a micro-batch may reach no adapter.
             self.accelerator.backward(loss)
         return loss.detach()
 
     def weight_key(self, weight: torch.Tensor) -> int:
-        """The same for a parameter and for what its layer computes with."""
+        """Return an id that a parameter shares with the tensor that its layer computes with."""
         return weight.data_ptr()
 
 
 class MultiRank(SingleDevice):
-    """What DDP and FSDP2 share: after a step's passes, all ranks agree on what was used and on the amax histories."""
+    """The base of DDP and FSDP2. After each step, the ranks agree on the used parameters and the amax histories."""
 
     used: UsedParameters
 
@@ -80,14 +82,14 @@ class MultiRank(SingleDevice):
         raise NotImplementedError
 
     def _end_step(self) -> None:
-        self.used.settle()
+        self.used.reconcile()
         if self._histories:
             shared = largest_histories(torch.stack(self._histories), self._histories_before)
             foreach_copy_(self._histories, shared.unbind())
 
 
 def largest_histories(own: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
-    """Delayed scaling's amax histories [layers, 3, length], as the largest among the ranks that ran each layer.
+    """Return delayed scaling's amax histories [layers, 3, length], as the largest of the ranks that ran each layer.
 
     A rank that did not run a layer still has its history from `before` the step, which would keep an old amax alive.
     """
@@ -97,7 +99,7 @@ def largest_histories(own: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
 
 
 class _Forwarding(nn.Module):
-    """DDP finds the parameters in use from what `forward` returns, and the fused loss is not in the model's output."""
+    """Returns the loss from `forward`, where DDP looks for used parameters. The model's output lacks the fused loss."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -108,7 +110,7 @@ class _Forwarding(nn.Module):
 
 
 class DdpModel(MultiRank):
-    """Wrapped here: accelerate may leave a single rank unwrapped, and takes the local rank for the GPU's index."""
+    """A model under DDP. accelerate's wrapping may skip a single rank, and takes the local rank for the GPU's index."""
 
     ddp: Any = None
 
@@ -116,11 +118,11 @@ class DdpModel(MultiRank):
         super().begin(plan)
         self.used = UsedParameters(self.model.parameters(), self.ranks)
         for parameter in self.model.parameters():
-            parameter.data = parameter.data.contiguous()  # as the optimizer will, once DDP has noted the strides
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch is renaming an option
+            parameter.data = parameter.data.contiguous()  # The optimizer would do this after DDP noted the strides.
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch is renaming an option.
             self.ddp = DistributedDataParallel(
                 _Forwarding(self.model),
-                find_unused_parameters=True,  # such as a vision tower that is given only text
+                find_unused_parameters=True,  # A vision tower is unused on text, for example.
                 gradient_as_bucket_view=True,
                 broadcast_buffers=False,
             )
@@ -133,7 +135,7 @@ class DdpModel(MultiRank):
         return loss
 
     def _in_graph(self, loss: torch.Tensor) -> torch.Tensor:
-        """DDP all-reduces in the backward pass, so a micro-batch that reaches no trained parameter needs one too."""
+        """Attach a loss that reaches no trained parameter to one, since DDP all-reduces only in a backward pass."""
         if loss.requires_grad:
             return loss
         self.used.is_filler = True

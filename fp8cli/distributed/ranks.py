@@ -1,4 +1,4 @@
-"""The processes of one run, and what they settle among themselves on the host, so that no GPU is waited for."""
+"""Joins a run's ranks, and gives them collectives that run on the host, so that none waits for a GPU."""
 
 import contextlib
 import datetime
@@ -20,19 +20,19 @@ from fp8cli.hardware import target
 
 T = TypeVar("T")
 
-# For a rank that is slow, as in loading. One that dies is noticed by the lifeline.
+# A rank may be this slow, as when it loads the model. The watchdog notices one that has died.
 PATIENCE = datetime.timedelta(hours=1)
-LONGEST_SILENCE = datetime.timedelta(minutes=5)  # from a machine that went off without closing its connections
+LONGEST_SILENCE = datetime.timedelta(minutes=5)  # A machine can go off without closing its connections.
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """By default, one process on its own. All ranks must call each method together."""
+    """This rank, and collectives over all ranks, which must call each method together. The default is one process."""
 
     rank: int = 0
     size: int = 1
     host_group: Any = None
-    # Called from another thread when the job is ended by a rank's failure.
+    # The watchdog's thread calls these when a rank's failure ends the job.
     before_abort: list[Callable[[], None]] = field(default_factory=list)
 
     @property
@@ -72,20 +72,20 @@ class Ranks:
 def joined(
     rank_info: RankInfo, explain: Callable[[BaseException], Failure], say: Callable[[str], None]
 ) -> Iterator[Ranks]:
-    """An error inside ends the job: the first rank of each machine says it, and all exit."""
+    """Join the process group, and yield the ranks. An error inside ends them all, and each machine prints it once."""
     with _process_group(rank_info):
         ranks = Ranks(rank_info.rank, rank_info.size, dist.new_group(backend="gloo", timeout=PATIENCE))
         if rank_info.size == 1:
             yield ranks
             return
 
-        def last_words(failure: Failure) -> None:
+        def before_exit(failure: Failure) -> None:
             if failure.message and rank_info.local_rank == 0:
                 say(failure.message)
             for callback in ranks.before_abort:
                 callback()
 
-        watchdog = Watchdog(dist.new_group(backend="gloo", timeout=LONGEST_SILENCE), last_words)
+        watchdog = Watchdog(dist.new_group(backend="gloo", timeout=LONGEST_SILENCE), before_exit)
         try:
             yield ranks
         except BaseException as error:
@@ -96,17 +96,16 @@ def joined(
 
 @contextlib.contextmanager
 def _process_group(rank_info: RankInfo) -> Iterator[None]:
-    """accelerate makes it, and gives this process its GPU."""
+    """Create the process group through accelerate, which also selects this rank's GPU."""
     has_gpus = target.count_gpus() > 0
-    # accelerate would set these for good, and warn of the first.
+    # accelerate would otherwise set these variables permanently, and warn about the first.
     defaults = {"OMP_NUM_THREADS": str(torch.get_num_threads()), "MASTER_PORT": ""}
     variables = {name: os.environ.get(name, value) for name, value in defaults.items()} | rank_info.variables
     with patch_environment(**variables, **dict.fromkeys(OVERRULED, "false")):
         reset_accelerate()
-        if rank_info.size == 1:  # it needs no address
-            backend = dist.get_default_backend_for_device(
-                (has_gpus and torch.accelerator.current_accelerator()) or "cpu"
-            )
+        if rank_info.size == 1:  # A single rank needs no address.
+            device = (has_gpus and torch.accelerator.current_accelerator()) or "cpu"
+            backend = dist.get_default_backend_for_device(device)
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         try:
             PartialState(cpu=not has_gpus, timeout=PATIENCE)

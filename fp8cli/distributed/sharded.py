@@ -1,4 +1,4 @@
-"""A model under FSDP2. It calls `fully_shard` itself: accelerate's would load the whole model on one rank."""
+"""Trains under FSDP2. It calls `fully_shard` directly, since accelerate would load the whole model on one rank."""
 
 import contextlib
 import functools
@@ -42,14 +42,14 @@ class FsdpModel(MultiRank):
         self.mesh = dist.init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         for parameter, dtype in cast_in_forward(model).items():
             self._make_whole(parameter, dtype)
-        # FSDP2 takes no scalar, and one dtype in a unit.
+        # FSDP2 cannot shard a scalar, or a unit with two dtypes. Those parameters stay whole on every rank.
         dtype = max(model.parameters(), key=torch.numel).dtype
         self._whole = {name: p for name, p in model.named_parameters() if not p.ndim or p.dtype != dtype}
         self._gather: Float8Gather | None = None
         self._lockstep: Lockstep | None = None
 
     def place(self) -> None:
-        """One unit at a time has its full size."""
+        """Shard the model onto the device. Only one unit at a time has its full size."""
         model, device, cls = self.model, self.device, type(self.model)
         offload = CPUOffloadPolicy(pin_memory=device.type != "cpu") if self.config.cpu_offload else OffloadPolicy()
         in_lockstep, whole = needs_lockstep(model), set(self._whole.values())
@@ -84,7 +84,7 @@ class FsdpModel(MultiRank):
         super().begin(plan)
         if self.config.float8_all_gather and plan.float8_layers:
             self._gather = Float8Gather(self.model, plan, self.mesh.get_group("shards"), self.device)
-            self.gathered_layers = len(self._gather.routes)
+            self.gathered_layers = len(self._gather.entries)
 
     def end(self) -> None:
         if self._gather:
@@ -92,7 +92,7 @@ class FsdpModel(MultiRank):
             self._gather = None
 
     def _forward_backward(self, forward: Forward, is_first: bool, is_last: bool) -> torch.Tensor:
-        """Each pass scatters its gradients, so that no rank holds them whole. Replicas add theirs up once."""
+        """Run one micro-batch and reduce-scatter its gradients. HSDP all-reduces across replicas after the last."""
         self.model.set_requires_all_reduce(is_last)
         if self._gather and is_first:
             self._gather.measure()
@@ -112,7 +112,7 @@ class FsdpModel(MultiRank):
                 dist.all_reduce(parameter.grad)
 
     def _make_whole(self, parameter: nn.Parameter, dtype: torch.dtype) -> None:
-        """Casts a parameter of which each rank may have loaded only its own rows."""
+        """Cast a parameter, and assemble it on every rank, as each may have loaded only its own rows."""
         group, device = self.mesh.get_group("shards"), self.device
         restore_shape(parameter, device)
         whole = torch.zeros(parameter.shape, dtype=dtype, device=device)

@@ -1,4 +1,4 @@
-"""Parameters that only some ranks use in a step, such as experts that get no tokens on the others."""
+"""Handles parameters that only some ranks use in a step, such as experts that get no tokens on the others."""
 
 from collections.abc import Iterable
 
@@ -18,19 +18,19 @@ class UsedParameters:
     """
 
     def __init__(self, parameters: Iterable[nn.Parameter], ranks: Ranks) -> None:
-        self.is_filler = False  # the micro-batch at hand, which then counts as using nothing
+        self.is_filler = False  # While this is set, the current micro-batch counts as using nothing.
         self._parameters, self._ranks = [p for p in parameters if p.requires_grad], ranks
         self._used: set[int] = set()
         for parameter in self._parameters:
-            if not is_shard(parameter):  # `fill_gradients` notes the sharded ones
+            if not is_shard(parameter):  # `fill_gradients` notes the sharded ones.
                 parameter.register_post_accumulate_grad_hook(self.note)
 
     def note(self, parameter: torch.Tensor) -> None:
         if not self.is_filler:
             self._used.add(id(parameter))
 
-    def settle(self) -> None:
-        """All ranks call this after a step's last backward pass."""
+    def reconcile(self) -> None:
+        """Drop or zero-fill gradients, by whether any rank used them. All ranks call this after a step's last pass."""
         counts = self._ranks.total(*(id(parameter) in self._used for parameter in self._parameters))
         self._used.clear()
         for parameter, count in zip(self._parameters, counts, strict=True):

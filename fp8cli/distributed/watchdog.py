@@ -1,4 +1,4 @@
-"""Ends every rank once one has failed or died, with that rank's error. A collective would wait for it in vain."""
+"""Ends every rank once one has failed or died, with that rank's error. The others would hang in a collective."""
 
 import contextlib
 import os
@@ -19,8 +19,8 @@ class Failure(NamedTuple):
 
 
 def follow_launcher() -> None:
-    """A launcher that is killed cannot end its ranks, which have sessions of their own."""
-    launcher = int(os.environ.get(LAUNCHER_VARIABLE) or os.getppid())  # ours may be gone already
+    """Exit this rank when its launcher dies. Ranks have their own sessions, so a killed launcher cannot end them."""
+    launcher = int(os.environ.get(LAUNCHER_VARIABLE) or os.getppid())  # Our launcher may be dead already.
 
     def watch() -> None:
         while os.getppid() == launcher:
@@ -32,17 +32,17 @@ def follow_launcher() -> None:
 
 
 class Watchdog:
-    """A thread in which the ranks keep telling each other how they are, over a gloo group of its own."""
+    """A thread that exchanges heartbeats with the other ranks, over a gloo group of its own."""
 
-    def __init__(self, group: Any, last_words: Callable[[Failure], None]) -> None:
-        self._group, self._last_words = group, last_words
-        self._failure: tuple[float, Failure] | None = None  # and when
+    def __init__(self, group: Any, before_exit: Callable[[Failure], None]) -> None:
+        self._group, self._before_exit = group, before_exit
+        self._failure: tuple[float, Failure] | None = None  # with the time at which it happened
         self._has_ended = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
     def end(self, failure: Failure | None) -> None:
-        """Returns only if all ranks end well."""
+        """Report that this rank has ended, and wait for the others. If any rank failed, exit the process."""
         self._failure = failure and (time.time(), failure)
         self._has_ended.set()
         while self._thread.is_alive():
@@ -77,10 +77,10 @@ class Watchdog:
         import torch.distributed as dist
 
         try:
-            self._last_words(failure)
+            self._before_exit(failure)
             sys.stdout.flush()
             sys.stderr.flush()
             if failure.message != _LOST:
-                dist.barrier(self._group)  # the first rank to exit has the launcher end the others
+                dist.barrier(self._group)  # The launcher kills the other ranks as soon as one exits.
         finally:
             os._exit(failure.exit_code)

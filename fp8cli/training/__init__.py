@@ -1,1 +1,1 @@
-"""The training run: config, data, step, optimizer and the run folder."""
+"""The work of `fp8 train`. Start reading at `run.train`."""

@@ -1,4 +1,4 @@
-"""Tells a run that has plainly diverged from one that is only noisy. docs/guarantees.md gives the rule to users."""
+"""Tells a diverged run from one that is only noisy. docs/guarantees.md states the rule for users."""
 
 import math
 import statistics
@@ -6,14 +6,14 @@ from collections import deque
 
 from fp8cli.errors import Fp8Error
 
-# A loss is high if it is above both. The margin, in nats, keeps a loss near zero from counting for a mere ratio.
+# A loss is high if it exceeds its reference by this ratio and by this margin in nats. The margin matters near zero.
 RATIO, MARGIN = 1.5, 1.0
 # A spike that ends within this many steps, or this share of the run if that is more, is no divergence.
 LEAST_PATIENCE, PATIENCE_SHARE = 30, 0.05
-# The rows whose loss is measured before and after a run: a share of those that it trains on, within bounds.
+# The loss before and after a run is measured on this share of the run's rows, within these bounds.
 SAMPLE_SHARE, FEWEST_SAMPLE_ROWS, MOST_SAMPLE_ROWS = 1 / 16, 8, 64
-# The most that the weights' amax may grow, counting from at least 1. Huge weights can overflow a norm, which then gives
-# zeros, and so a loss that looks like an untrained model's.
+# The weights' amax may grow by this factor, counting from at least 1. Huge weights can overflow a norm, which then
+# gives zeros, and so a loss that looks like an untrained model's.
 MOST_GROWTH = 1000.0
 
 
@@ -56,18 +56,18 @@ class LossMonitor:
     def __init__(self, steps: int) -> None:
         self.initial_loss = math.inf
         self.patience = max(LEAST_PATIENCE, int(steps * PATIENCE_SHARE))
-        self._best = self.initial_loss  # or the lowest mean over a stretch of `patience` steps
+        self._best = self.initial_loss  # This falls to the lowest mean over `patience` steps.
         self._losses: deque[float] = deque(maxlen=self.patience)
         self._last_step = 0
         self._last_healthy = 0  # the last step whose loss was not high
 
     @property
     def good_until(self) -> int:
-        """The last step whose weights are known to be healthy. A step's loss tells of the weights before its update."""
+        """The last step whose weights are known to be healthy. A step's loss shows the weights before its update."""
         return self._last_healthy - 1
 
     def begin(self, initial_loss: float) -> None:
-        """Take the untrained model's loss on the sample of rows. One that is not finite sets no bound."""
+        """Set the untrained model's loss on the sample of rows as the reference, unless it is not finite."""
         self.initial_loss = self._best = initial_loss if math.isfinite(initial_loss) else math.inf
 
     def observe(self, step: int, loss: float) -> None:
@@ -84,7 +84,7 @@ class LossMonitor:
             raise diverged(self._last_healthy + 1, f"{self._rise}, and has stayed high for {self.patience} steps")
 
     def with_earlier_rise(self, error: NotFinite) -> Diverged:
-        """If the loss was already high before a step overflowed, the run diverged back then."""
+        """Return the error to report for an overflow. If the loss was already high, the run diverged when it rose."""
         if self._last_step == self._last_healthy:
             return error
         step = self._last_healthy + 1
@@ -97,8 +97,6 @@ class LossMonitor:
     def check_result(self, steps: int, final_loss: float) -> None:
         """Raise `Diverged` if the trained model is far worse on the sample of rows than the untrained one was."""
         if is_high(final_loss, self.initial_loss):
-            rise = (
-                f"the loss on rows of the training data was {self.initial_loss:.3g} before, and is now {final_loss:.3g}"
-            )
-            raise diverged(min(self._last_healthy + 1, steps), rise)
+            rise = f"was {self.initial_loss:.3g} before, and is now {final_loss:.3g}"
+            raise diverged(min(self._last_healthy + 1, steps), f"the loss on rows of the training data {rise}")
         self._last_healthy = steps + 1

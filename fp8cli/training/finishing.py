@@ -14,7 +14,7 @@ from fp8cli.training.output.run_folder import RunFolder
 
 
 def save_output(folder: RunFolder, output: Output, loop: Loop) -> None:
-    """All ranks call this together. The first one writes, and raises if it cannot."""
+    """Save the trained model, or else a checkpoint of it. All ranks call this; rank 0 writes, and raises on failure."""
     ranks, failure = loop.stepper.ranks, None
     try:
         folder.finish(output)
@@ -36,7 +36,7 @@ def _problem(error: Exception) -> str:
 
 
 def _keep_weights(folder: RunFolder, loop: Loop) -> tuple[bool, str]:
-    """Write a last checkpoint wherever there is room. Returns whether that worked, and what the user is to do."""
+    """Write a last checkpoint wherever there is room. Return whether that worked, and advice for the user."""
     if loop.is_saved or _try_checkpoint(loop, folder.checkpoints):
         return True, "The trained weights are in a checkpoint. To save the model without training again"
     # The shards of a checkpoint must all be in one folder, and other machines do not see this one's temporary folder.
@@ -53,7 +53,7 @@ def _keep_weights(folder: RunFolder, loop: Loop) -> tuple[bool, str]:
 
 
 def _try_checkpoint(loop: Loop, folder: CheckpointFolder) -> bool:
-    """No step is left to take, so the optimizer's moments are left out."""
+    """Write a checkpoint, and return whether that worked. The moments are left out, since no step remains."""
     try:
         loop.write_checkpoint(folder, with_moments=False)
     except Fp8Error:

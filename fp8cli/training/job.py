@@ -1,4 +1,4 @@
-"""All of a run that needs no weights: the task, the plan and the data. `--dry-run` stops here."""
+"""Prepares everything of a run that needs no weights: the task, the plan and the data. `--dry-run` stops here."""
 
 import contextlib
 import datetime
@@ -46,23 +46,25 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Job:
-    config: TrainConfig  # with its task, seq_len and compile settled
+    """A run that is planned, and whose data is read and tokenized."""
+
+    config: TrainConfig  # Its task, seq_len and compile are resolved.
     started: datetime.datetime
     request: PlanRequest
     plan: Plan
     model_config: PreTrainedConfig
-    auto_class: str | None  # for a head that may be new
-    meta_model: PreTrainedModel  # on the meta device
+    auto_class: str | None  # This is set if the head may differ from the checkpoint's.
+    meta_model: PreTrainedModel
     tokenizer: PreTrainedTokenizerBase
     is_pad_token_new: bool  # A classifier needs one, and takes the end token if the tokenizer has none.
     corpus: Corpus
     held_out: Corpus | None
     classes: Sequence[str]
-    finish: Callable[[Sample, Sequence[int]], Sample]
+    finish: Callable[[Sample, Sequence[int]], Sample]  # See `Batcher.finish`.
     resources: contextlib.ExitStack
 
     def batcher(self, corpus: Corpus, can_pack: bool, fixed_shape: bool, rank: int = 0, ranks: int = 1) -> Batcher:
-        """`fixed_shape` lets one compiled graph serve every batch."""
+        """Return the corpus's batcher. `fixed_shape` pads all batches alike, so that one compiled graph serves them."""
         config, store = self.config, corpus.store
         assert config.seq_len
         rows = self.resources.enter_context(contextlib.closing(Rows(store, config.seq_len if can_pack else None)))
@@ -89,7 +91,7 @@ def prepare(
     resources: contextlib.ExitStack,
     token_limit: float = math.inf,
 ) -> Job:
-    """The quickest checks come first. The data's files last as long as `resources`."""
+    """Build the job, with the quickest checks first. The token store's files stay open as long as `resources`."""
     read_columns(config.column)
     require_trackers(config.tracker)
     if config.lora:
@@ -101,9 +103,9 @@ def prepare(
     refuse_quantized(config.model, model_config)
 
     meta_model = build_model(model_config, "meta", torch.bfloat16, trusted)
-    task, had = choose_task(meta_model, config, source), own_task(meta_model)
-    auto_class = AUTO_CLASSES[task] if task != had or task == "classification" else None
-    if task != had:
+    task, head_task = choose_task(meta_model, config, source), own_task(meta_model)
+    auto_class = AUTO_CLASSES[task] if task != head_task or task == "classification" else None
+    if task != head_task:
         meta_model = build_model(model_config, "meta", torch.bfloat16, trusted, auto_class)
     seq_len = sequence_length(meta_model, config)
     plan = plan_for_training(meta_model, request, config) if task == "causal" else None
@@ -122,7 +124,7 @@ def prepare(
 
     corpus = read(source)
     if task == "classification":
-        _settle_classes(encoder.classes, source, model_config, tokenizer, is_classifier=had == task)
+        _set_classes(encoder.classes, source, model_config, tokenizer, is_classifier=head_task == task)
         meta_model = build_model(model_config, "meta", torch.bfloat16, trusted, auto_class)
         finish = functools.partial(_with_models_class, encoder.classes)
     held_out = read(held_out_source) if held_out_source else None
@@ -130,9 +132,9 @@ def prepare(
     plan = plan or plan_for_training(meta_model, request, config, corpus.store.longest)
     if plan.prediction.footprint.parallel_config.is_sharded:
         require_shardable(meta_model)
-    settled: dict[str, Any] = {"task": task, "seq_len": seq_len, "compile": is_compiled(config, request.target)}
+    resolved: dict[str, Any] = {"task": task, "seq_len": seq_len, "compile": is_compiled(config, request.target)}
     return Job(
-        config=replace(config, **settled),
+        config=replace(config, **resolved),
         started=started,
         request=request,
         plan=plan,
@@ -157,13 +159,13 @@ def _tokenizer(config: TrainConfig) -> PreTrainedTokenizerBase:
 
 
 def _scratch_folder(output: Path | None) -> Path | None:
-    """On the run's own disk: the system's temporary folder may be small, or be memory."""
+    """Return a folder for the token store on the run's own disk. The system's may be small, or held in memory."""
     path = (output or Path("runs")).absolute()
     nearest = next(folder for folder in (path, *path.parents) if folder.is_dir())
     return nearest if os.access(nearest, os.W_OK) else None
 
 
-def _settle_classes(
+def _set_classes(
     classes: Classes,
     source: DataSource,
     config: PreTrainedConfig,

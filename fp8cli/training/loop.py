@@ -1,4 +1,4 @@
-"""Takes a run from where it stands to its last step, with evaluation, checkpoints and signals on the way."""
+"""The training loop: takes the remaining steps, with evaluation, checkpoints and stop signals between them."""
 
 import contextlib
 import logging
@@ -27,18 +27,20 @@ log = logging.getLogger(__name__)
 SECONDS_BETWEEN_CHECKPOINTS = 30 * 60  # without --save-every
 
 Report = Callable[[dict[str, float]], None]
-# Given the steps done and the steps in all, it yields what to call with each step's metrics.
+# A progress display takes the steps done and the total, and yields a function to call with each step's metrics.
 Progress = Callable[[int, int], contextlib.AbstractContextManager[Report]]
 
 
 def sample_loss(stepper: Stepper, batcher: Batcher, config: TrainConfig, steps: int) -> float:
-    """The model's loss on the run's first rows, with dropout as in training, so that it compares with a step's loss."""
+    """Return the loss on the run's first rows. Dropout stays on, so that it is comparable with a step's loss."""
     count = min(sample_size(steps * config.rows_per_step), len(batcher.rows))
     return stepper.evaluate(batcher.shuffled_batches(range(count), config.seed, 0), training=True)["loss"]
 
 
 @dataclass
 class Loop:
+    """Runs a job's steps, and records their metrics and checkpoints in its folder."""
+
     job: Job
     stepper: Stepper
     batcher: Batcher
@@ -50,10 +52,10 @@ class Loop:
     position: Position
     _resumed_step: int = field(init=False)
     _initial_amax: float = field(init=False)
-    _largest_at_start: str = field(init=False)  # the parameter with that amax
+    _largest_at_start: str = field(init=False)  # This names the parameter with that amax.
     _saved_step: int = field(init=False)
     _saved_at: float = field(init=False)
-    _has_spare_checkpoint: bool = True  # An older one may be waiting for the newest to prove healthy.
+    _has_spare_checkpoint: bool = True  # An older one stays until the newest proves healthy.
 
     def __post_init__(self) -> None:
         self._saved_step, self._saved_at = self.stepper.steps_taken, time.monotonic()
@@ -77,7 +79,7 @@ class Loop:
 
     @property
     def is_saved(self) -> bool:
-        """Whether the newest checkpoint is of the step at hand."""
+        """Whether the newest checkpoint is of the current step."""
         return self._saved_step == self.stepper.steps_taken
 
     def _run(self, steps: int, progress: Progress, output: Output) -> None:
@@ -102,15 +104,13 @@ class Loop:
 
     def _take_steps(self, steps: int, report: Report) -> None:
         stepper, config = self.stepper, self.job.config
-        first, stream = (
-            stepper.steps_taken + 1,
-            self.batcher.steps(config.all_micro_batches, config.seed, self.position),
-        )
+        first = stepper.steps_taken + 1
+        stream = self.batcher.steps(config.all_micro_batches, config.seed, self.position)
         self._check_for_stop()
         for step, (batches, position) in zip(range(first, steps + 1), stream, strict=False):
             results, self.position = stepper.step(batches, config.lr_at(step, steps)), position
             if step == first:
-                # The step itself names a bad weight that the data reaches, with more detail.
+                # If the data reaches a bad weight, the step has raised already, with more detail.
                 if math.isinf(self._initial_amax):
                     raise Fp8Error(
                         f"{self._largest_at_start} is not finite before step {step}. Check the model's weights."
@@ -151,11 +151,11 @@ class Loop:
             fp8_gathered_layers=self.stepper.parallel.gathered_layers,
         )
         if planned := len(plan.float8_layers):
-            how = "emulated float8" if plan.emulated else "float8"
-            how += " under their adapters" if self.job.config.lora else " and are in the optimizer"
+            mode = "emulated float8" if plan.emulated else "float8"
+            mode += " under their adapters" if self.job.config.lora else " and are in the optimizer"
             rest = f"; the other {planned - ran} were not reached" if ran < planned else ""
             rest += f"; {fused} blocks ran fused" if (fused := self.stepper.converted.fused_blocks) else ""
-            log.info("Step %d: %d of %d planned layers ran in %s%s.", step, ran, planned, how, rest)
+            log.info("Step %d: %d of %d planned layers ran in %s%s.", step, ran, planned, mode, rest)
 
     def _checkpoint_is_due(self, step: int) -> bool:
         every = self.job.config.save_every
@@ -166,7 +166,7 @@ class Loop:
     def _save(self) -> None:
         if not self.is_saved:
             self._check_weights()
-            self.folder.sync_metrics()  # a checkpoint is never ahead of them
+            self.folder.sync_metrics()  # A checkpoint must never be ahead of the metrics on disk.
             self.write_checkpoint(self.folder.checkpoints)
             self.stepper.ranks.wait()
             self._saved_step, self._saved_at = self.stepper.steps_taken, time.monotonic()
@@ -175,9 +175,8 @@ class Loop:
     def _prune(self) -> None:
         """Remove old checkpoints, but never the last one whose weights went on to give a healthy loss."""
         if self.stepper.ranks.is_main:
-            self.folder.checkpoints.prune(
-                self.job.config.keep_checkpoints, min(self.monitor.good_until, self._saved_step)
-            )
+            good_until = min(self.monitor.good_until, self._saved_step)
+            self.folder.checkpoints.prune(self.job.config.keep_checkpoints, good_until)
         self._has_spare_checkpoint = self.monitor.good_until < self._saved_step
 
     def _largest_weight(self) -> tuple[float, str]:
@@ -187,7 +186,7 @@ class Loop:
         check_weights(self.stepper.steps_taken, *self._largest_weight(), self._initial_amax)
 
     def _judge_result(self, steps: int) -> None:
-        """Judge the weights after the last update, which no step's loss has seen."""
+        """Raise `Diverged` if the last update, which no step's loss has seen, spoiled the weights."""
         record = self.folder.record
         if record.get("initial_eval_loss") is not None and record.get("eval_loss", 0.0) is None:
             raise diverged(steps, "the held-out loss is not finite")
@@ -208,7 +207,7 @@ class Loop:
         return f" To go on from step {last}, add a lower --lr to: {self.folder.resume_command}" if last else ""
 
     def _evaluate(self, prefix: str) -> None:
-        """Called while the model is unconverted: the loss is that of the weights as anyone will load them."""
+        """Measure and record the held-out loss. The model is unconverted here, as it is when someone loads it."""
         if self.held_out:
             measures = self.stepper.evaluate(self._until_stopped(self.held_out))
             self.folder.note(**{prefix + name: x if math.isfinite(x) else None for name, x in measures.items()})

@@ -1,4 +1,4 @@
-"""LoRA through peft. Plans name layers as they were before they got adapters, as `fp8 inspect` does."""
+"""Adds LoRA adapters through peft. Plans keep the names that layers had before, as in `fp8 inspect`."""
 
 import warnings
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ def require_peft() -> None:
 
 
 def add_adapters(model: PreTrainedModel, config: StepConfig, task: str = "causal", new: Sequence[str] = ()) -> Any:
-    """Changes the model in place, and returns the PEFT model that saves its adapters. `new` names fresh parameters."""
+    """Add adapters in place, and return the PEFT model that saves them. `new` names randomly initialized parameters."""
     from peft import LoraConfig, get_peft_model
 
     layers = block_linears(model)
@@ -43,25 +43,25 @@ def add_adapters(model: PreTrainedModel, config: StepConfig, task: str = "causal
         modules_to_save=_head_modules(model, new) if task == "classification" else None,
         task_type=PEFT_TASKS.get(task) if is_auto_class_for(model, task) else None,
     )
-    with warnings.catch_warnings(action="ignore"):  # of fan_in_fan_out in mixed models, which peft puts right itself
-        adapted: Any = get_peft_model(model, settings, autocast_adapter_dtype=False)  # else they would be float32
+    with warnings.catch_warnings(action="ignore"):  # peft warns of fan_in_fan_out in mixed models, and corrects it.
+        adapted: Any = get_peft_model(model, settings, autocast_adapter_dtype=False)  # peft's default is float32.
     if adapted.peft_config["default"].target_parameters:
         raise Fp8Error("This peft puts adapters on stacked experts, which were not planned. Run: pip install -U peft")
     for original, copy in peft_copies(model):
         share_part(original, copy)
-    if model.name_or_path and Path(model.name_or_path).is_dir():  # so that the adapter loads from any working directory
+    if model.name_or_path and Path(model.name_or_path).is_dir():  # A relative path would work only from here.
         adapted.peft_config["default"].base_model_name_or_path = str(Path(model.name_or_path).resolve())
     return adapted
 
 
 def plan_under_adapters(model: nn.Module, plan: Plan) -> Plan:
-    """The same plan, with the names that its layers have inside peft's wrappers."""
+    """Return the plan with the names that its layers have inside peft's wrappers."""
     layers = (replace(layer, name=name_under_peft(model, layer.name)) for layer in plan.layers)
     return replace(plan, layers=tuple(layers))
 
 
 def _shortest_names(model: nn.Module, names: list[str]) -> list[str]:
-    """`q_proj` and the like, as servers expect, unless peft would take that for other modules or stacked experts."""
+    """Return short target names such as `q_proj`, which servers expect, unless they would match other modules too."""
     everything = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
     for parts in (1, 2):
         endings = {".".join(name.split(".")[-parts:]) for name in names}
@@ -71,7 +71,7 @@ def _shortest_names(model: nn.Module, names: list[str]) -> list[str]:
 
 
 def _head_modules(model: PreTrainedModel, new: Sequence[str]) -> list[str]:
-    """A classifier's head is trained whole, and so is a pooler that is new."""
+    """Return the modules to train in full: a classifier's head, and its pooler if that is new."""
     outside = [name for name, _ in model.named_parameters() if is_in_head(model, name) and ".pooler." not in name]
     poolers = [f"{name.partition('.pooler.')[0]}.pooler" for name in new if ".pooler." in name]
     return sorted({*(name.partition(".")[0] for name in outside), *poolers})

@@ -22,13 +22,13 @@ class Stopped(Exception):
 
 @dataclass
 class StopRequest:
-    signal_number: int = 0  # until one comes
+    signal_number: int = 0  # This stays 0 until a signal comes.
     since: float = 0.0
 
 
 @contextlib.contextmanager
 def deferring_signals() -> Iterator[StopRequest]:
-    """A second Ctrl-C stops at once."""
+    """Note stop signals in the yielded request, and go on. A second Ctrl-C raises KeyboardInterrupt at once."""
     request = StopRequest()
 
     def handle(number: int, _frame: object) -> None:

@@ -14,7 +14,7 @@ _OWN_LOOP = "train it in your own loop with fp8cli.convert"
 
 
 def default_task(model: PreTrainedModel) -> str:
-    """From the config alone."""
+    """Return the task that the model's config implies, without looking at the data."""
     is_encoder = not getattr(model.config, "is_encoder_decoder", False) and has_class_for(model.config, "mlm")
     if task := own_task(model) or ("mlm" if is_encoder else None):
         return task
@@ -35,7 +35,7 @@ def choose_task(model: PreTrainedModel, config: TrainConfig, source: DataSource)
 
 
 def _has_labels(config: TrainConfig, source: DataSource) -> bool:
-    """By the first record's columns. Any fault in it is reported when the data is read."""
+    """Return whether the first record has a label column. Errors are left for when the data is read."""
     layouts = None
     with contextlib.suppress(Fp8Error):
         layouts = LayoutDetector("classification", config.layout, config.column)

@@ -25,7 +25,7 @@ def packed_attention(
     cu_seq_lens_q: torch.Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
-    """[B, heads, S, D] in, [B, S, heads, D] out. `cu_seq_lens_q` is a batch's boundaries."""
+    """Attend from [B, heads, S, D] to [B, S, heads, D], within the samples that `cu_seq_lens_q` marks."""
     batch, heads, length, size = query.shape
     if cu_seq_lens_q is not None and attention_mask is None:
         fits_flash = query.is_cuda and query.itemsize == 2 and size == value.shape[-1] <= 256 and size % 8 == 0
@@ -43,7 +43,7 @@ AttentionInterface.register(PACKED_ATTENTION, packed_attention)
 
 
 def can_use_packed_attention(model: PreTrainedModel, seq_len: int) -> bool:
-    """It knows plain causal attention only, so any window must span the whole row."""
+    """Return whether `packed_attention` fits the model. It has no sliding window, so a window must span the row."""
     windows = (config_value(model, name) or seq_len for name in ("sliding_window", "attention_chunk_size"))
     layer_types = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
     return (

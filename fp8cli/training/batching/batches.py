@@ -1,4 +1,4 @@
-"""Lays rows of samples out as tensors, and deals them out in steps."""
+"""Collates rows of samples into tensors, and divides the batches among steps and ranks."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,22 +15,24 @@ from fp8cli.kernels.loss.cross_entropy import IGNORED
 
 @dataclass(frozen=True)
 class Batch:
+    """One micro-batch of B rows and S tokens."""
+
     input_ids: torch.Tensor  # [B, S]
-    labels: torch.Tensor  # causal: [B, S], unshifted, and ignored on each sample's first token; else [B, L]
+    labels: torch.Tensor  # causal: [B, S], unshifted, and ignored on each sample's first token; other tasks: [B, L]
     tokens: int  # without padding
-    labelled: int
-    locations: tuple[str, ...]  # in the data
-    # Causal models:
+    labelled: int  # the number of labels that are not ignored
+    locations: tuple[str, ...]  # the samples' files and lines, for error messages
+    # Causal models use these.
     position_ids: torch.Tensor | None = None  # [B, S], from 0 in each sample
-    cu_seqlens: torch.Tensor | None = None  # where each sample starts in the flattened batch, and the end, if packed
-    # The others:
+    cu_seqlens: torch.Tensor | None = None  # int32, if packed: each sample's start in the flat batch, then the end
+    # Models for the other tasks use these.
     attention_mask: torch.Tensor | None = None
     token_type_ids: torch.Tensor | None = None
-    is_filler: bool = False  # counts for nothing: it keeps a rank that has no rows left in step with the others
+    is_filler: bool = False  # A rank with no rows left runs a filler, with zero loss, to join the collectives.
 
     def to(self, device: torch.device) -> "Batch":
         def move(tensor: torch.Tensor) -> torch.Tensor:
-            # A copy from ordinary memory would make the host wait for the GPU's queue.
+            # A copy from pageable memory would make the host wait for the GPU's queue.
             return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
         moved = {name: move(value) for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
@@ -38,7 +40,7 @@ class Batch:
 
 
 def make_batch(rows: Sequence[Row], packed: bool, shape: tuple[int, int] | None = None) -> Batch:
-    """For a causal model. Padded to `shape`, or else to the longest row; no sample attends to what follows it."""
+    """Collate rows for a causal model, right-padded to `shape` or the longest row. Causality hides the padding."""
     height, width = shape or (len(rows), max(sum(len(sample.tokens) for sample in row) for row in rows))
     input_ids = np.zeros((height, width), dtype=np.int64)
     labels = np.full((height, width), IGNORED, dtype=np.int64)
@@ -59,7 +61,7 @@ def make_batch(rows: Sequence[Row], packed: bool, shape: tuple[int, int] | None 
 
 
 def make_padded_batch(rows: Sequence[Row], pad_token: int, shape: tuple[int, int, int] | None = None) -> Batch:
-    """For a model that attends both ways, one sample a row. `shape` is rows, tokens and labels."""
+    """Collate one sample a row for a bidirectional model. `shape` is the numbers of rows, tokens and labels."""
     samples = [sample for (sample,) in rows]
     height, width, label_width = shape or (len(samples), None, None)
     # Spare rows repeat the first without its labels: a row of padding alone may give NaN.
@@ -93,7 +95,7 @@ def _batch(samples: Sequence[Sample], input_ids: np.ndarray, labels: np.ndarray)
 
 
 class Position(NamedTuple):
-    """How far a run is through its data, in rows of the whole job: no rank or micro-batch size enters into it."""
+    """How far a run is through its data. It counts rows, so it holds for any number of ranks and any batch size."""
 
     epoch: int = 0
     row: int = 0
@@ -101,18 +103,18 @@ class Position(NamedTuple):
 
 @dataclass(frozen=True)
 class Batcher:
-    """The batches of one data set."""
+    """Makes one rank's batches of a dataset."""
 
     rows: Rows
     batch_size: int
     collate: Callable[[Sequence[Row]], Batch]
-    # Gives a sample its final labels. The numbers seed whatever it draws.
+    # This gives a sample its final labels, as by masking tokens. Its second argument seeds any random choice.
     finish: Callable[[Sample, Sequence[int]], Sample]
     rank: int = 0
     ranks: int = 1
 
     def batches(self, order: Iterable[int], seed: int = 0, epoch: int = 0) -> Iterator[Batch]:
-        """This rank's. The ranks take turns, so each batch is one that a single process would have made."""
+        """Yield this rank's batches. The ranks take turns, so each batch is one that a single process would make."""
         indices, size = iter(order), self.batch_size
         while turn := list(itertools.islice(indices, size * self.ranks)):
             own = turn[self.rank * size : (self.rank + 1) * size]
@@ -120,16 +122,16 @@ class Batcher:
             yield batch if own else replace(batch, is_filler=True)
 
     def shuffled_batches(self, positions: range, seed: int, epoch: int) -> Iterator[Batch]:
-        """This rank's batches of the rows at these positions in an epoch's order."""
+        """Yield this rank's batches of the rows at these positions in the epoch's shuffled order."""
         return self.batches((shuffled(at, len(self.rows), f"{seed} {epoch}") for at in positions), seed, epoch)
 
     def steps_per_epoch(self, micro_batches: int) -> int:
         return -(-len(self.rows) // (self.batch_size * micro_batches))
 
     def steps(self, micro_batches: int, seed: int, start: Position) -> Iterator[tuple[list[Batch], Position]]:
-        """Without end: each step's batches, and the position after them. `micro_batches` counts those of all ranks.
+        """Yield each step's batches and the position after them, forever. `micro_batches` counts those of all ranks.
 
-        Each epoch has every row once, in an order set by the seed alone; its last step may be short.
+        Each epoch has every row once, in an order set by the seed alone. Its last step may be short.
         """
         (epoch, row), count = start, len(self.rows)
         while True:

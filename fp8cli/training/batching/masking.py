@@ -1,4 +1,4 @@
-"""Hides tokens for a masked language model, by BERT's recipe, afresh in each epoch."""
+"""Masks tokens for a masked language model by BERT's recipe, with a new choice in each epoch."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from fp8cli.errors import Fp8Error
 from fp8cli.kernels.loss.cross_entropy import IGNORED
 
 CHOSEN_SHARE = 0.15
-# Of those chosen. The rest stay as they are.
+# These are shares of the chosen tokens. The other chosen ones stay as they are.
 MASKED_SHARE, REPLACED_SHARE = 0.8, 0.1
 
 
@@ -22,7 +22,7 @@ class Masker:
         self._special = np.array(tokenizer.all_special_ids)
 
     def __call__(self, sample: Sample, seed: Sequence[int]) -> Sample:
-        """At least one token is chosen, so that every sample has a loss."""
+        """Return the sample with tokens masked and labelled. At least one is chosen, so every sample has a loss."""
         generator, tokens = np.random.default_rng(seed), sample.tokens.copy()
         candidates = np.flatnonzero(~np.isin(tokens, self._special))
         candidates = generator.permutation(candidates if len(candidates) else len(tokens))

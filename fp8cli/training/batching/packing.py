@@ -1,4 +1,4 @@
-"""Finds out, by trying the model, how several samples can share a row without seeing each other."""
+"""Probes the model for a way in which several samples can share a row without attending to each other."""
 
 import contextlib
 import enum
@@ -23,27 +23,30 @@ _FIRST, _SECOND = Sample("", np.arange(3, 8)), Sample("", np.arange(8, 15))
 
 
 class Packing(enum.Enum):
-    CU_SEQLENS = "boundaries"  # our attention is told where samples start
-    MASK = "mask"  # the model builds a dense mask from the positions
-    NONE = "none"  # one sample a row, as for recurrent layers
+    """How the samples in a row are kept apart. The values appear in run.json."""
+
+    CU_SEQLENS = "boundaries"  # Our variable-length attention is told where samples start.
+    MASK = "mask"  # The model builds a dense mask from the position ids.
+    NONE = "none"  # Each row holds one sample, as recurrent layers need.
 
     def model_inputs(self, batch: Batch) -> dict[str, Any]:
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
         if batch.cu_seqlens is not None:
             inputs["position_ids"] = batch.position_ids
             if self is Packing.CU_SEQLENS:
-                mark_dynamic(batch.cu_seqlens, 0)  # the number of samples varies
+                mark_dynamic(batch.cu_seqlens, 0)  # The number of samples varies between batches.
                 inputs["cu_seq_lens_q"] = batch.cu_seqlens
         return inputs
 
 
 def probe_batch(device: torch.device) -> Batch:
-    """One short sample."""
+    """Return a batch of one short sample."""
     return make_batch([[_SECOND]], packed=False).to(device)
 
 
 @contextlib.contextmanager
 def trying_as_causal(model: PreTrainedModel) -> Iterator[None]:
+    """Turn a failure of the model's forward pass into an error that says it is no causal language model."""
     try:
         yield
     except torch.OutOfMemoryError:
@@ -56,9 +59,9 @@ def trying_as_causal(model: PreTrainedModel) -> Iterator[None]:
 
 
 def set_up_packing(model: PreTrainedModel, seq_len: int, device: torch.device | None = None) -> Packing:
-    """Leaves the model set to the fastest way that works. Call it before conversion: scales couple all tokens."""
+    """Set the model to the fastest packing that works. Call this before conversion, as scales couple all tokens."""
     model.eval()
-    device = device or model.device  # where it computes; its weights may wait elsewhere
+    device = device or model.device  # With offloading, the weights are on another device.
     with trying_as_causal(model):
         alone, influence = _trace(model, Packing.NONE, probe_batch(device), position=3)
     if influence[4:].max() > 0.1 * influence[:3].max():
@@ -67,7 +70,7 @@ def set_up_packing(model: PreTrainedModel, seq_len: int, device: torch.device | 
             "Train it in your own loop with fp8cli.convert."
         )
     if not alone.isfinite().all():
-        return Packing.MASK  # nothing can be compared; the first step stops the run, and says where
+        return Packing.MASK  # Nothing can be compared. The first step will stop the run and name the layer.
     if can_use_packed_attention(model, seq_len):
         model.set_attn_implementation(PACKED_ATTENTION)
         if attention_implementation(model.config) == PACKED_ATTENTION and _isolates(model, Packing.CU_SEQLENS, alone):
@@ -77,7 +80,7 @@ def set_up_packing(model: PreTrainedModel, seq_len: int, device: torch.device | 
 
 
 def _isolates(model: PreTrainedModel, packing: Packing, alone: torch.Tensor) -> bool:
-    """Whether a sample that follows another gets the logits it had alone, and no gradient reaches the other."""
+    """Return whether a sample that follows another gets the logits it had alone, and sends that one no gradient."""
     start = len(_FIRST.tokens)
     try:
         logits, influence = _trace(model, packing, make_batch([[_FIRST, _SECOND]], True).to(alone.device), start + 3)
@@ -93,7 +96,7 @@ def _isolates(model: PreTrainedModel, packing: Packing, alone: torch.Tensor) -> 
 
 
 def _trace(model: PreTrainedModel, packing: Packing, batch: Batch, position: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """One row's logits [S, V], and how strongly each token's embedding [S] bears on those at `position`."""
+    """Return one row's logits [S, V], and the norm [S] of each embedding's gradient from the logits at `position`."""
     embedded = []
 
     def capture(_module: Any, _inputs: Any, output: torch.Tensor) -> torch.Tensor:

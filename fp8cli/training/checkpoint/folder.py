@@ -1,4 +1,4 @@
-"""A run's checkpoints on disk. One has its name only while it is whole, whenever the process is killed."""
+"""Manages a run's checkpoints on disk. Each is renamed into place once it is complete, so a kill leaves no half one."""
 
 import contextlib
 import hashlib
@@ -45,12 +45,12 @@ class CheckpointFolder:
         self.draft = self.path / _WRITING
 
     def steps(self) -> dict[int, Path]:
-        """Our checkpoints by step, oldest first. Other programs keep folders of such names too."""
+        """Return our checkpoints by step, oldest first. Other programs use such folder names too, and are left out."""
         names = (_NAME.fullmatch(path.name) for path in self.path.glob("step-*") if _is_ours(path))
         return dict(sorted((int(name[1]), self.path / name[0]) for name in names if name))
 
     def latest(self, run_id: str | None, ranks: Ranks) -> Checkpoint | None:
-        """The newest checkpoint that is as it was written. The ranks share the reading of its files."""
+        """Return the newest checkpoint that matches its checksums. Each rank checks a share of its files."""
         steps = self.steps()
         for step, path in reversed(steps.items()):
             try:
@@ -66,7 +66,7 @@ class CheckpointFolder:
 
     @contextlib.contextmanager
     def adding(self, state: dict[str, Any], checksums: dict[str, str]) -> Iterator[Path]:
-        """Yield where to write a checkpoint. The caller may add to `checksums`, and the rest are computed."""
+        """Yield a folder to write a checkpoint in, then commit it. Files that `checksums` lacks by then are hashed."""
         self._clear_leftovers()
         draft, step = self.draft, state["step"]
         try:
@@ -84,7 +84,7 @@ class CheckpointFolder:
             self._clear_leftovers()
 
     def prune(self, keep: int, good_until: int) -> None:
-        """Keep the newest checkpoints, and the newest of those up to the step `good_until`."""
+        """Remove all but the newest `keep` checkpoints and the newest one up to step `good_until`."""
         steps = self.steps()
         last_good = max((step for step in steps if step <= good_until), default=None)
         for step in list(steps)[:-keep]:
@@ -125,26 +125,26 @@ class CheckpointFolder:
 
 
 def checksums_of(paths: Iterable[Path]) -> dict[str, str]:
-    """The SHA-256 of each file, by name."""
+    """Return the SHA-256 of each file, by name."""
     paths = list(paths)
     with ThreadPoolExecutor(_THREADS) as pool:
         return {path.name: checksum for path, checksum in zip(paths, pool.map(sha256_of, paths), strict=True)}
 
 
 def _own_checksum(content: dict[str, Any]) -> str:
-    """The SHA-256 of everything else in checkpoint.json."""
+    """Return the SHA-256 of everything in checkpoint.json except its own checksum."""
     others = {key: value for key, value in content.items() if key != "checksum"}
     return hashlib.sha256(json.dumps(others, sort_keys=True).encode()).hexdigest()
 
 
 def _own_files(path: Path) -> list[Path]:
-    """The plan comes last, as it marks the folder as ours."""
+    """Return the checkpoint's own files, in the order to remove them. The plan is last, as it marks them as ours."""
     files = (file for file in path.iterdir() if matches(file.name, _OWN_FILES) and file.is_file())
     return sorted(files, key=lambda file: (file.name == PLAN_FILE, file.name == STATE))
 
 
 def _is_ours(path: Path) -> bool:
-    """Either the plan or checkpoint.json is enough, as a checkpoint that is damaged may lack one of them."""
+    """Return whether we wrote this folder, by its plan or its checkpoint.json. A damaged one may lack either."""
     if (path / PLAN_FILE).is_file() and not any(path.glob("*config.json")):  # With a config, it is a saved model.
         return True
     try:

@@ -1,6 +1,7 @@
-"""The scales of 8-bit moments in a checkpoint. Runs begin anew with each shard, so its scales have a key of their own.
+"""Saves and loads the scales of 8-bit moments, for any number of ranks.
 
-`NAME.scales` is of the values from the first on, and `NAME.scales.N` of those from the Nth on, up to the next key's.
+A scale covers a block of values, and the blocks start again with each shard, so each shard's scales get their own key.
+`NAME.scales` covers the values from index 0, and `NAME.scales.N` those from index N, each up to the next key's start.
 """
 
 import contextlib
@@ -19,13 +20,14 @@ _SCALES = ".scales"
 
 
 def to_save(name: str, parameter: torch.Tensor, adamw: AdamW) -> dict[str, torch.Tensor]:
+    """Return this rank's scales for the parameter under their key, or nothing if it has none."""
     scales = adamw.state[parameter].get("scales")
     return {_key(name, shard_offset(parameter)): scales} if scales is not None and len(scales) else {}
 
 
 @contextlib.contextmanager
 def loading(reader: Any, parameters: Mapping[str, torch.Tensor], adamw: AdamW) -> Iterator[dict[str, torch.Tensor]]:
-    """Yields the tensors to load beside the moments. Moments that were sharded otherwise are then encoded again."""
+    """Yield the scale tensors to load. On exit, encode again the moments that were saved with other shard edges."""
     starts: dict[str, list[int]] = defaultdict(list)
     for key in reader.read_metadata().state_dict_metadata if adamw.in_8_bits else ():
         name, found, start = key.rpartition(_SCALES)

@@ -25,7 +25,7 @@ from fp8cli.training.checkpoint.folder import Checkpoint, CheckpointFolder, chec
 from fp8cli.training.optim.adamw import MOMENTS
 from fp8cli.training.step.stepper import Stepper
 
-FILE_BYTES = 10**9  # the writer holds a whole file in memory
+FILE_BYTES = 10**9  # The writer holds a whole file in memory.
 
 
 def save(
@@ -33,7 +33,7 @@ def save(
 ) -> None:
     """Write a checkpoint, with `facts` in its checkpoint.json. The stepper must have been drained.
 
-    Sharded ranks each write their own part. Of replicas, the first writes.
+    Each rank of a sharded model writes its own shard. Under DDP, rank 0 writes everything.
     """
     ranks = stepper.ranks if stepper.parallel.config.shards > 1 else Ranks()
     if ranks.size == 1 and not stepper.ranks.is_main:
@@ -69,16 +69,14 @@ def save(
 
 
 def restore(checkpoint: Checkpoint, stepper: Stepper) -> Position:
-    """Each rank reads what it holds, from whichever files have it."""
+    """Load the checkpoint into the stepper, and return the position in the data. Each rank reads only its shard."""
     state, trained = checkpoint.state, _trained(stepper)
     try:
         for name, count in state["optimizer_steps"].items():
             stepper.adamw.state_of(trained[name])["step"] = int(count)
         with _plain_errors():
-            tensors, reader = (
-                _tensors(stepper, state["optimizer_steps"]),
-                dcp.HuggingFaceStorageReader(str(checkpoint.path)),
-            )
+            tensors = _tensors(stepper, state["optimizer_steps"])
+            reader = dcp.HuggingFaceStorageReader(str(checkpoint.path))
             stepped = {f"optimizer.{name}": trained[name] for name in state["optimizer_steps"]}
             with moment_scales.loading(reader, stepped, stepper.adamw) as scales:
                 dcp.load(tensors | scales, storage_reader=reader, no_dist=True)
@@ -106,7 +104,7 @@ def _trained(stepper: Stepper) -> dict[str, torch.Tensor]:
 
 
 def _tensors(stepper: Stepper, stepped: Iterable[str]) -> dict[str, torch.Tensor]:
-    """Views of the live tensors. Frozen weights are left out, as the model's own files have them."""
+    """Return views of the tensors to save or load, by key. Frozen weights stay in the model's own files."""
     trained, stored = _trained(stepper), stepper.model.state_dict().keys()
     buffers = {name: buffer for name, buffer in stepper.model.named_buffers() if name in stored}
     tensors = {f"model.{name}": tensor for name, tensor in (trained | buffers).items()}
@@ -118,7 +116,7 @@ def _tensors(stepper: Stepper, stepped: Iterable[str]) -> dict[str, torch.Tensor
 
 
 def _file_numbers(tensors: Mapping[str, torch.Tensor], ranks: Ranks) -> dict[str, int]:
-    """For the keys of all ranks."""
+    """Assign each key of every rank to a numbered file of about `FILE_BYTES`."""
     sizes = {key: local_shard(tensor).nbytes for key, tensor in tensors.items()}
     known = ranks.of_main(sizes)
     for others in ranks.each(sizes.keys() - known.keys()):
@@ -128,7 +126,7 @@ def _file_numbers(tensors: Mapping[str, torch.Tensor], ranks: Ranks) -> dict[str
 
 @contextlib.contextmanager
 def _plain_errors() -> Iterator[None]:
-    """torch wraps each rank's error in one that is no Exception, and warns when there is only one process."""
+    """Unwrap torch's CheckpointException, which `except Exception` misses, and hide its single-process warning."""
     try:
         with warnings.catch_warnings(action="ignore"):
             yield

@@ -16,7 +16,7 @@ from fp8cli.kernels.optim.adamw import Update, adamw_reference
 from fp8cli.kernels.optim.moments import runs_in
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
-_OWN_LAUNCH = 2**24  # values, from which a gradient's norm is worth one
+_TRITON_NORM_NUMEL = 2**24  # From this size on, a gradient's norm is worth a kernel launch of its own.
 
 
 class GradientNorms(NamedTuple):
@@ -25,9 +25,9 @@ class GradientNorms(NamedTuple):
 
 
 class AdamW(torch.optim.Optimizer):
-    """Moments have their parameter's dtype, bf16 or float32. Of a sharded parameter, they cover this rank's rows.
+    """AdamW whose moments have their parameter's dtype, bf16 or float32, and cover only this rank's shard.
 
-    The rounding depends on the seed, the step and a value's place in its whole tensor, so replicas stay identical.
+    Stochastic rounding depends on the seed, the step and a value's index in its whole tensor, so replicas stay equal.
     """
 
     def __init__(
@@ -41,7 +41,7 @@ class AdamW(torch.optim.Optimizer):
         in_8_bits: bool = False,
         device: torch.device | None = None,
     ) -> None:
-        """`in_8_bits` keeps the moments of matrices as `kernels.moments` describes.
+        """With `in_8_bits`, the moments of matrices take a byte each, as `kernels.optim.moments` describes.
 
         Parameters that are offloaded from `device` go there for their update, one at a time, with their moments.
         """
@@ -57,6 +57,7 @@ class AdamW(torch.optim.Optimizer):
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
     def state_of(self, parameter: torch.Tensor) -> dict[str, Any]:
+        """Return the parameter's step count and moments, allocating them on first use."""
         state = self.state[parameter]
         if not state:
             if not is_shard(parameter):
@@ -69,7 +70,7 @@ class AdamW(torch.optim.Optimizer):
         return state
 
     def state_bytes(self) -> int:
-        """On all shards together."""
+        """Return the size of the moments, summed over all shards."""
         return sum(2 * p.numel() * self._moment_dtype(p).itemsize for p in self.parameters())
 
     def _is_offloaded(self, tensor: torch.Tensor) -> bool:
@@ -79,7 +80,7 @@ class AdamW(torch.optim.Optimizer):
         return torch.uint8 if self.in_8_bits and parameter.ndim >= 2 else parameter.dtype
 
     def clip(self, max_norm: float, ranks: int = 1) -> torch.Tensor:
-        """The gradient's norm. The next step scales it down to `max_norm` (0: no limit), or skips a non-finite one."""
+        """Return the gradient norm. `step` then clips it to `max_norm` (0: no limit), or skips a non-finite one."""
         gradients = {p: local_shard(p.grad) for p in self.parameters() if p.grad is not None}
         if not gradients:
             if not any(self.state.values()):
@@ -109,7 +110,7 @@ class AdamW(torch.optim.Optimizer):
             state = self.state_of(parameter)
             state["step"] += 1
             key = (zlib.crc32(f"{group['seed']} {state['step']} {index}".encode()) >> 1) + shard_offset(parameter)
-            key = (key + 2**31) % 2**32 - 2**31  # as int32
+            key = (key + 2**31) % 2**32 - 2**31  # This wraps the rounding's random key to int32.
             stored = [local_shard(parameter), *(state[name] for name in (*MOMENTS, "scales") if name in state)]
             if not stored[0].numel():
                 continue
@@ -126,12 +127,12 @@ class AdamW(torch.optim.Optimizer):
             for home, tensor in zip(stored, working, strict=True) if is_offloaded else ():
                 home.copy_(tensor, non_blocking=True)
             must_wait |= is_offloaded
-        if must_wait:  # the host may read them next
+        if must_wait:  # The host may read the offloaded tensors next.
             torch.accelerator.synchronize()
 
 
 def _over_ranks(norms: torch.Tensor, parameters: Sequence[Any], ranks: int) -> torch.Tensor:
-    """Each value counts once, however many ranks hold it, and all ranks get the same bits."""
+    """Combine the ranks' norms, counting a replicated value once. All ranks get the same bits."""
     copies = [ranks // p.device_mesh.shape[-1] if is_shard(p) else ranks for p in parameters]
     squares = torch.stack(foreach_div(norms.square().unbind(), copies))
     dist.all_reduce(squares)
@@ -139,7 +140,7 @@ def _over_ranks(norms: torch.Tensor, parameters: Sequence[Any], ranks: int) -> t
 
 
 def _norms(gradients: dict[torch.Tensor, torch.Tensor]) -> dict[torch.Tensor, torch.Tensor]:
-    large = {p: x for p, x in gradients.items() if x.numel() >= _OWN_LAUNCH and uses_triton(x)}
+    large = {p: x for p, x in gradients.items() if x.numel() >= _TRITON_NORM_NUMEL and uses_triton(x)}
     small = {p: x for p, x in gradients.items() if p not in large}
     norms = list(foreach_norm(list(small.values()), 2, dtype=torch.float32)) if small else []
     if large:

@@ -1,4 +1,4 @@
-"""A run's metrics.jsonl, which has a line for each optimizer step."""
+"""Reads and writes a run's metrics.jsonl, which has a line for each optimizer step."""
 
 import json
 import logging
@@ -19,7 +19,7 @@ def append_metrics(path: Path, metrics: dict[str, float]) -> None:
 
 
 def read_metrics(path: Path) -> Iterator[dict[str, float]]:
-    """The lines that are whole and in order. A kill may cut the last one short, and an editor may spoil any."""
+    """Yield the lines that are valid and in step order. A kill may cut the last one short, and an editor spoil any."""
     last_step = 0
     for line in path.read_bytes().splitlines() if path.exists() else ():
         try:
@@ -35,11 +35,6 @@ def read_metrics(path: Path) -> Iterator[dict[str, float]]:
 def cut_metrics(path: Path, steps: int) -> None:
     """Keep the lines of the first `steps` steps. The later steps will be taken again."""
     kept = [metrics for metrics in read_metrics(path) if metrics["step"] <= steps]
-    if len(kept) < steps:
-        log.warning(
-            "%s is damaged: %d of its first %d steps are lost. Training is not affected.",
-            path,
-            steps - len(kept),
-            steps,
-        )
+    if (lost := steps - len(kept)) > 0:
+        log.warning("%s is damaged: %d of its first %d steps are lost. Training is not affected.", path, lost, steps)
     write_atomically(path, "".join(json.dumps(metrics) + "\n" for metrics in kept))

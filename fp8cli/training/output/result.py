@@ -1,4 +1,4 @@
-"""What a run saves at its end: the source's files with the trained weights, or with an adapter."""
+"""Writes a run's result: the source model's files, with the trained weights or with an adapter."""
 
 import collections
 import contextlib
@@ -31,25 +31,24 @@ from fp8cli.training.job import Job
 
 
 class Output:
-    """An output is made before training, so that a fault in the source's files shows before the hours are spent."""
+    """The files of the result. It is built before training, so that a problem in the source's files shows at once."""
 
     def __init__(self, job: Job, model: PreTrainedModel, weights: Weights, is_main: bool) -> None:
         self.job, self.model = job, model
         data = filter(None, (job.config.data, job.config.eval_data))
-        self.companions: Companions = read_aux_files(weights, list(data)) if is_main else {}
+        self.aux_files: Companions = read_aux_files(weights, list(data)) if is_main else {}
         if job.config.chat_template:
-            set_chat_template(self.companions, str(job.tokenizer.chat_template))
+            set_chat_template(self.aux_files, str(job.tokenizer.chat_template))
         if job.is_pad_token_new:
-            edit_json(
-                self.companions, "tokenizer_config.json", lambda old: old | {"pad_token": job.tokenizer.pad_token}
-            )
+            pad_token = {"pad_token": job.tokenizer.pad_token}
+            edit_json(self.aux_files, "tokenizer_config.json", lambda old: old | pad_token)
 
     @property
     def files(self) -> dict[str, Content]:
-        return {**self.companions, **dict.fromkeys((*self._own_files(), PLAN_FILE))}
+        return {**self.aux_files, **dict.fromkeys((*self._own_files(), PLAN_FILE))}
 
     def round_weights(self) -> None:
-        """Give the model the values that will be saved, so that the last evaluation is of those."""
+        """Round the weights to the dtype that they are saved in, so that the last evaluation measures those values."""
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[Callable[[Path], None]]:
@@ -58,7 +57,7 @@ class Output:
 
         def write(folder: Path) -> None:
             self._write_weights(folder, trained)
-            write_aux_files(folder, self.companions)
+            write_aux_files(folder, self.aux_files)
             self.job.plan.save(folder / PLAN_FILE)
 
         try:
@@ -90,7 +89,7 @@ class ModelOutput(Output):
             changes |= name_classes(job.model_config, job.classes, job.tokenizer.pad_token_id)
         self.writer = WeightsWriter(weights, model, new, old_head)
         if is_main:
-            edit_config(self.companions, changes)
+            edit_config(self.aux_files, changes)
             self.writer.require_finite_extras()
 
     def round_weights(self) -> None:
@@ -113,16 +112,13 @@ class AdapterOutput(Output):
         self._base_checksums = tensor_checksums(weights, model.base_model_prefix) if is_main else {}
         # With a config.json, loaders would take the folder for a whole model. Without one, only the tokenizer's own
         # config can name its class.
-        self.companions.pop("config.json", None)
-        edit_json(self.companions, "tokenizer_config.json", self._naming_tokenizer_class)
+        self.aux_files.pop("config.json", None)
+        edit_json(self.aux_files, "tokenizer_config.json", self._naming_tokenizer_class)
 
     def _naming_tokenizer_class(self, settings: dict[str, Any]) -> dict[str, Any]:
         name = type(self.job.tokenizer).__name__
-        return (
-            settings
-            if settings.get("tokenizer_class") in (name, f"{name}Fast")
-            else settings | {"tokenizer_class": name}
-        )
+        is_named = settings.get("tokenizer_class") in (name, f"{name}Fast")
+        return settings if is_named else settings | {"tokenizer_class": name}
 
     def _own_files(self) -> Sequence[str]:
         return ADAPTER_CONFIG, ADAPTER_WEIGHTS

@@ -1,4 +1,4 @@
-"""A run's folder: metrics, the record and checkpoints while it runs, and the model at its end."""
+"""Manages a run's folder: run.json, metrics and checkpoints while it runs, and the model at its end."""
 
 import contextlib
 import itertools
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 SCHEMA = 1
 DEFAULT_PARENT = Path("runs")
-SECONDS_TO_APPEAR = 20  # for a file that another machine has written
+SECONDS_TO_APPEAR = 20  # A file that another machine wrote may take this long to show.
 
 
 def check_output(path: Path, overwrite: bool) -> None:
@@ -49,7 +49,7 @@ def check_output(path: Path, overwrite: bool) -> None:
 
 
 def logs_in(folder: Path) -> tuple[str, ...]:
-    """The files that a run writes from its start, before it has a manifest, if the folder holds a run of ours."""
+    """Return the names of run.json and the metrics, if the folder holds our run. They exist before any manifest."""
     return (RECORD, METRICS) if record_in(folder) else ()
 
 
@@ -77,7 +77,7 @@ def complete_finish(path: Path) -> None:
 
 
 def _is_replaced(path: Path) -> bool:
-    """Whether an overwriting run has put its model in place, and still has its own subfolder."""
+    """Return whether an overwriting run has put its model in place, and has not yet removed its working subfolder."""
     record, replacement = record_in(path), record_in(path / REPLACEMENT)
     return record.get("status") == "finished" and "id" in record and record["id"] == replacement.get("id")
 
@@ -102,16 +102,17 @@ def _holds_only_logs(folder: Path) -> bool:
 
 
 def _remove_logs(folder: Path) -> None:
-    """The record goes last, as it is what marks the metrics as ours."""
+    """Remove the metrics and then run.json, which is what marks them as ours."""
     for name in reversed(logs_in(folder)):
         (folder / name).unlink(missing_ok=True)
 
 
 class RunFolder:
+    """A run's output folder `path`. Until it finishes, the run writes to `live`: a subfolder, if it overwrites."""
+
     def __init__(self, path: Path, live: Path, record: dict[str, Any]) -> None:
-        """`live` is where the run writes until it has finished."""
         self.path, self.live, self.record = path, live, record
-        self._noting = threading.RLock()  # when another rank dies, a second thread notes it and ends the process
+        self._noting = threading.RLock()  # The watchdog's thread writes run.json when another rank dies.
 
     @classmethod
     def fresh(cls, path: Path) -> "RunFolder":
@@ -134,13 +135,13 @@ class RunFolder:
         return shlex.join(["fp8", "train", "--resume", "-o", str(self.path)])
 
     def note(self, **facts: Any) -> None:
-        """Adds to run.json."""
+        """Add these keys to run.json."""
         with self._noting:
             self.record |= facts
             write_atomically(self.live / RECORD, json.dumps(self.record, indent=2) + "\n")
 
     def note_stop(self, status: str) -> None:
-        """Unless the run has ended already. A full disk must not hide the first error."""
+        """Record why a running run stopped. A failure to write is ignored, so that it cannot hide the first error."""
         with self._noting, contextlib.suppress(OSError):
             if self.record.get("status") == "running":
                 self.note(status=status)
@@ -181,7 +182,7 @@ class RunFolder:
 
 
 class FollowedFolder(RunFolder):
-    """The folder to every rank but the first, which alone keeps the record and the metrics."""
+    """The run folder as ranks other than 0 see it. Only rank 0 writes run.json and the metrics."""
 
     def note(self, **facts: Any) -> None:
         self.record |= facts
@@ -200,7 +201,7 @@ class FollowedFolder(RunFolder):
         pass
 
     def require_shared(self) -> None:
-        """Now, and not at the first checkpoint."""
+        """Raise unless this machine sees rank 0's folder, which would otherwise show only at the first checkpoint."""
         deadline = time.monotonic() + SECONDS_TO_APPEAR
         while record_in(self.live).get("id") != self.record["id"]:
             if time.monotonic() > deadline:

@@ -1,4 +1,4 @@
-"""TensorBoard and Weights & Biases, through accelerate's trackers."""
+"""Logs to TensorBoard and Weights & Biases, through accelerate's trackers."""
 
 import contextlib
 import logging
@@ -16,7 +16,7 @@ from fp8cli.hf.folder.disk import remove_if_empty
 log = logging.getLogger(__name__)
 
 TRACKERS = ("tensorboard", "wandb")  # Each logs to the run's subfolder of its name.
-# TensorBoard's files. The settings go to a subfolder that is named for the time.
+# This matches TensorBoard's files. Its hyperparameters go to a subfolder that is named for the time.
 _EVENTS = re.compile(r"(\d+\.\d+/)?events\.out\.tfevents\.\d+\.[^/]+")
 
 
@@ -51,15 +51,15 @@ def require_trackers(names: Sequence[str]) -> None:
 
 
 class Trackers:
-    """A tracker that cannot start stops the run. One that fails later is dropped: metrics.jsonl has everything."""
+    """The running trackers. A failure to start stops the run, and a later one only drops that tracker."""
 
     def __init__(self) -> None:
         self._running: list[GeneralTracker] = []
 
     def start(self, name: str, folder: Path, record: Mapping[str, Any], done: int) -> None:
-        """`done` is the number of steps that the run has behind it."""
+        """Start the tracker `name` for a run that has taken `done` steps."""
         if name == "tensorboard":
-            tracker = TensorBoardTracker(name, folder, purge_step=done + 1)  # hides steps that are about to be redone
+            tracker = TensorBoardTracker(name, folder, purge_step=done + 1)  # The purge hides steps that are redone.
         else:
             title = os.environ.get("WANDB_NAME", Path(record["config"]["output"]).resolve().name)
             identity = {"id": record["id"], "resume": "allow", "name": title, "dir": str(folder)}

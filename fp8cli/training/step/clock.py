@@ -1,4 +1,4 @@
-"""Tells the time in a GPU's queue of work, which runs behind the host."""
+"""Times work in a GPU's queue, which runs behind the host."""
 
 import time
 
@@ -6,7 +6,7 @@ import torch
 
 
 class Timestamp:
-    """When the device gets through all that has been queued so far. On a CPU, that is now."""
+    """The moment when the device finishes all that is queued so far. On a CPU, that is now."""
 
     def __init__(self, device: torch.device) -> None:
         self._host_time = time.perf_counter()
@@ -15,7 +15,7 @@ class Timestamp:
             self._event.record()
 
     def wait(self) -> None:
-        """Work that was queued later goes on."""
+        """Block until that moment. Work that was queued later keeps running."""
         if self._event is not None:
             self._event.synchronize()
 

@@ -1,7 +1,7 @@
-"""Records a step's forward and backward passes as one CUDA graph, so that the GPU never waits for the host.
+"""Captures a step's forward and backward passes as one CUDA graph, so that the GPU never waits for the host.
 
-A recording has fixed sizes. It leaves room for more samples and labels than were seen, and is made again, with more,
-when a step does not fit. Each time, one step first runs unrecorded on the same buffers, to compile what it needs.
+A graph has fixed sizes. It leaves room for more samples and labels than were seen, and is captured again, larger, when
+a step does not fit. Before each capture, one step runs eagerly on the same buffers, to compile what it needs.
 """
 
 import logging
@@ -18,14 +18,14 @@ from fp8cli.training.batching.batches import Batch
 
 log = logging.getLogger(__name__)
 
-# From the micro-batches and the step's count of labels to each one's loss. It leaves the gradients in the parameters.
+# This takes the micro-batches and the step's number of labels, accumulates the gradients, and returns each loss.
 Passes = Callable[[Sequence[Batch], int | torch.Tensor], list[torch.Tensor]]
 
 SPARE_SAMPLES, SPARE_LABELS = 1.5, 1.2
 
 
 class StaticBatches:
-    """Batches at fixed addresses. Spare samples are empty, and spare labels are ignored ones."""
+    """The graph's input buffers. Unused entries of cu_seqlens are empty samples, and unused labels are ignored."""
 
     batches: list[Batch]
 
@@ -66,67 +66,69 @@ def _shape(batch: Batch) -> tuple[torch.Size, bool]:
     return batch.input_ids.shape, batch.cu_seqlens is None
 
 
-class _Recording(NamedTuple):
+class _Capture(NamedTuple):
     graph: torch.cuda.CUDAGraph
     losses: list[torch.Tensor]
     gradients: list[torch.Tensor | None]
 
 
 class CudaGraphRunner:
+    """Runs a step's passes as a CUDA graph where it can, and eagerly where it cannot."""
+
     def __init__(
-        self, parameters: Sequence[torch.Tensor], micro_batches: int, say_why_not: Callable[[str], None]
+        self, parameters: Sequence[torch.Tensor], micro_batches: int, log_failure: Callable[[str], None]
     ) -> None:
-        self.parameters, self.micro_batches, self._say_why_not = parameters, micro_batches, say_why_not
+        self.parameters, self.micro_batches, self._log_failure = parameters, micro_batches, log_failure
         self.replays, self._has_given_up = 0, False
-        self._slots: StaticBatches | None = None
-        self._recording: _Recording | None = None
+        self._static: StaticBatches | None = None
+        self._captured: _Capture | None = None
 
     def __call__(self, passes: Passes, batches: Sequence[Batch]) -> list[torch.Tensor]:
-        slots, labelled = self._slots, sum(batch.labelled for batch in batches)
-        is_usual = slots.are_shaped_like(batches) if slots else len(batches) == self.micro_batches
+        static, labelled = self._static, sum(batch.labelled for batch in batches)
+        is_usual = static.are_shaped_like(batches) if static else len(batches) == self.micro_batches
         if self._has_given_up or not is_usual:
             return passes(batches, labelled)
-        if slots is None or not slots.have_room_for(batches):
-            self._recording, self._slots = None, StaticBatches(batches, slots)
-            self._slots.fill(batches)
-            return self._rehearse(passes, self._slots)
-        slots.fill(batches)
-        recording = self._recording = self._recording or self._record(passes, slots)
-        if recording is None:
+        if static is None or not static.have_room_for(batches):
+            self._captured, self._static = None, StaticBatches(batches, static)
+            self._static.fill(batches)
+            return self._warm_up(passes, self._static)
+        static.fill(batches)
+        captured = self._captured = self._captured or self._capture(passes, static)
+        if captured is None:
             return passes(batches, labelled)
-        recording.graph.replay()
+        captured.graph.replay()
         self.replays += 1
-        for parameter, gradient in zip(self.parameters, recording.gradients, strict=True):
+        for parameter, gradient in zip(self.parameters, captured.gradients, strict=True):
             parameter.grad = gradient
-        return recording.losses
+        return captured.losses
 
-    def _rehearse(self, passes: Passes, slots: StaticBatches) -> list[torch.Tensor]:
-        """Code that reads a value from the GPU may do something else next time, as dynamic RoPE does."""
+    def _warm_up(self, passes: Passes, static: StaticBatches) -> list[torch.Tensor]:
+        """Run eagerly, and give up on a host sync: code that reads GPU values may branch, as dynamic RoPE does."""
         with warnings.catch_warnings(record=True, action="always") as caught:
             mode = torch.cuda.get_sync_debug_mode()
             torch.cuda.set_sync_debug_mode("warn")
             try:
-                losses = passes(slots.batches, slots.labelled)
+                losses = passes(static.batches, static.labelled)
             finally:
                 torch.cuda.set_sync_debug_mode(mode)
         if any("called a synchronizing" in str(warning.message) for warning in caught):
             self._give_up("the model waits for the GPU")
         return losses
 
-    def _record(self, passes: Passes, slots: StaticBatches) -> _Recording | None:
+    def _capture(self, passes: Passes, static: StaticBatches) -> _Capture | None:
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         try:
             with torch.cuda.graph(graph):
-                losses = passes(slots.batches, slots.labelled)
+                losses = passes(static.batches, static.labelled)
         except RuntimeError as error:
-            log.debug("Recording failed", exc_info=True)
+            log.debug("The CUDA graph's capture failed", exc_info=True)
             torch.cuda.set_stream(stream)
             self._give_up(first_line(error))
             for parameter in self.parameters:
                 parameter.grad = None
             return None
-        return _Recording(graph, losses, [parameter.grad for parameter in self.parameters])
+        return _Capture(graph, losses, [parameter.grad for parameter in self.parameters])
 
     def _give_up(self, reason: str) -> None:
         self._has_given_up = True
-        self._say_why_not(reason)
+        self._log_failure(reason)

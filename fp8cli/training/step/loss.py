@@ -1,4 +1,4 @@
-"""A batch's loss. A causal model's is fused with the head where that equals the model's own."""
+"""Computes a batch's loss. A causal model's is fused with the head, if that gives the model's own loss."""
 
 import contextlib
 import inspect
@@ -26,11 +26,11 @@ def next_tokens(labels: torch.Tensor) -> torch.Tensor:
 
 
 class LabelledLogits(NamedTuple):
-    """For each of a batch's N labels."""
+    """The logits of a batch's N labelled tokens."""
 
     logits: torch.Tensor  # [N, V]
-    targets: torch.Tensor
-    rows: torch.Tensor  # the row of the batch that it is in
+    targets: torch.Tensor  # [N]
+    rows: torch.Tensor  # [N], each token's row in the batch
 
 
 def _labelled(logits: torch.Tensor, targets: torch.Tensor) -> LabelledLogits:
@@ -39,27 +39,27 @@ def _labelled(logits: torch.Tensor, targets: torch.Tensor) -> LabelledLogits:
 
 
 class Loss:
-    """Calling it gives the loss summed over the batch's labels. This one is the model's own, on padded rows."""
+    """The model's own loss on padded rows. Calling it returns the sum over the batch's labels."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model, self.packing = model, Packing.NONE
         self.head: Any = head_of(model)
         self.why_not_fused: str | None = None
-        model.train()  # auxiliary losses may be added in training only
+        model.train()  # Some models add auxiliary losses only in training mode.
 
     @property
     def is_fused(self) -> bool:
         return False
 
     def __call__(self, batch: Batch) -> torch.Tensor:
-        # These models take their loss in the logits' dtype, and bf16 has three digits.
+        # These models compute their loss in the logits' dtype, and bf16 has only three digits.
         with contextlib.ExitStack() as hooks:
             if self.head is not None:
                 hooks.enter_context(self.head.register_forward_hook(lambda _module, _inputs, logits: logits.float()))
             return self.model(**self._inputs(batch), labels=batch.labels).loss.float() * batch.labelled
 
     def measures(self, batch: Batch) -> dict[str, torch.Tensor]:
-        """What evaluation reports, each summed over the batch's labels."""
+        """Return the measures that evaluation reports, each summed over the batch's labels."""
         return {"loss": self(batch)}
 
     def predict(self, batch: Batch) -> LabelledLogits:
@@ -89,11 +89,13 @@ class ClassificationLoss(Loss):
 
 
 class CausalLoss(Loss):
+    """Next-token cross-entropy plus the routers' auxiliary loss, fused with the head where `_probe` finds it safe."""
+
     def __init__(self, model: PreTrainedModel, packing: Packing, device: torch.device | None = None) -> None:
         super().__init__(model)
         self.packing = packing
         self.model_shifts_labels = True
-        self.auxiliary_weight = 0.0  # of the routers' loss
+        self.auxiliary_weight = 0.0  # This multiplies the routers' loss.
         with torch.no_grad():
             self._probe(probe_batch(device or model.device))
 
@@ -125,7 +127,7 @@ class CausalLoss(Loss):
         return loss + self.auxiliary_weight * batch.labelled * output.aux_loss if self.auxiliary_weight else loss
 
     def _probe(self, batch: Batch) -> None:
-        """Puts known logits in place of the head's, wide enough to meet any cap, and sees what becomes of them."""
+        """Set `why_not_fused` by replacing the head's output with large known logits, and checking the model's loss."""
         inputs = self.packing.model_inputs(batch)
         planted = []
 
@@ -150,7 +152,7 @@ class CausalLoss(Loss):
         # Decoders taken from sequence-to-sequence models expect labels that are already shifted.
         shifted = distance(next_tokens(batch.labels))
         self.model_shifts_labels = not distance(batch.labels) < shifted
-        # A model that takes its loss in bf16 rounds it; that is no difference in kind.
+        # A model that computes its loss in bf16 rounds it, and the tolerance allows for that.
         tolerance = 4 * torch.finfo(output.loss.dtype).eps * abs(output.loss.item())
         if len(planted) != 1:
             self.why_not_fused = "its head is not one plain linear layer"

@@ -1,1 +1,1 @@
-"""Stacked experts in float8: tokens are sorted into groups, and each projection is three grouped products."""
+"""Stacked experts in float8: tokens are sorted by expert, and each projection is three grouped GEMMs."""

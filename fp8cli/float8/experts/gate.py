@@ -1,4 +1,4 @@
-"""The gate that most experts have, SwiGLU, as one kernel each way with the routing weights."""
+"""The experts' usual activation, SwiGLU, fused with the routing weights: one kernel forward and one backward."""
 
 from typing import Any
 
@@ -15,10 +15,10 @@ _CPU = torch.device("cpu")
 
 
 def has_swiglu(module: Any) -> bool:
-    """By trying its gate, on values large enough to meet any clamp."""
+    """Return whether the experts' gate is plain SwiGLU, by running it on values large enough to hit any clamp."""
     if not module.has_gate or getattr(module, "has_post_expert_norm", False):
         return False
-    if any(True for child in module.children() for _ in child.parameters()):  # such as an activation that learns
+    if any(True for child in module.children() for _ in child.parameters()):  # For example, a learned activation.
         return False
     with isolated_torch_state(_CPU), torch.no_grad():
         x = torch.randn(4, 32, generator=torch.Generator().manual_seed(0), device=_CPU, dtype=torch.float32)
@@ -30,6 +30,7 @@ def has_swiglu(module: Any) -> bool:
 
 
 def weighted_swiglu(gate_up: torch.Tensor, weights: torch.Tensor, emulated: bool) -> torch.Tensor:
+    """Return silu(gate) * up * weights as [P, I], from gate_up [P, 2I] and the routing weights [P]."""
     return _WeightedSwiglu.apply(gate_up, weights.float(), emulated)
 
 
@@ -55,7 +56,7 @@ def _backward(gradient: torch.Tensor, gate_up: torch.Tensor, weights: torch.Tens
     return kernels_for(references, gate_up, emulated).backward(*(x.contiguous() for x in (gradient, gate_up, weights)))
 
 
-# Opaque, as the compiler makes two slower kernels of the backward pass.
+# The ops are opaque, because the compiler would split the backward pass into two slower kernels.
 define_op(
     "weighted_swiglu(Tensor gate_up, Tensor weights, bool emulated) -> Tensor",
     _forward,

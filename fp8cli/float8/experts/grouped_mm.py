@@ -1,7 +1,7 @@
-"""One product for all experts: torch's grouped one where the GPU has it, and else one scaled-mm for each expert.
+"""One GEMM for all E experts: torch's grouped GEMM where the GPU has it, or else one scaled-mm per expert.
 
-rows [P, K] . stack [E, N, K] -> [P, N]         forward, and the input's gradient
-[M, P] . [N, P]               -> [E, M, N]      the weights' gradient, each over its expert's rows
+rows [P, K] by stack [E, N, K] -> [P, N]       forward and grad_input, over the P rows that `routing` lays out
+[M, P] by [N, P]               -> [E, M, N]    grad_weight, contracted over each expert's rows
 """
 
 from collections.abc import Sequence
@@ -34,13 +34,13 @@ def grouped_gemm(
     dtype: torch.dtype,
     sums: bool = False,
 ) -> torch.Tensor:
-    """`sizes` are [N] or [M, N], without padding. If it `sums`, each token's rows are added up, into [T, N]."""
+    """Multiply `a` by `b`. `sizes` is the unpadded [N] or [M, N]. `sums` adds up each token's rows, giving [T, N]."""
     gemm = torch.ops.fp8cli.grouped_gemm if torch.compiler.is_compiling() or a[0].is_meta else _gemm
     return gemm(*a, *b, list(groups), sizes, dtype, sums, spec.arch, is_emulated(a[0], spec), spec.is_grouped)
 
 
 def grouped_arguments(a: Operand, b: Operand, ends: torch.Tensor) -> tuple[Any, Any, Any, Any, Any]:
-    """For `torch._scaled_grouped_mm`."""
+    """Build the positional arguments of `torch._scaled_grouped_mm`."""
 
     def scales(data: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
         if scale.dtype == torch.uint8:
@@ -69,7 +69,7 @@ def _gemm(
     if is_grouped and emulated and a_scale is not None:
         check_grouped_mm(arch, a, b.mT, a_scale, ends)
     is_grouped = is_grouped and not emulated
-    # Accumulated exactly, small experts are slower than in bf16.
+    # Without fast accumulation, small experts are slower than in bf16.
     inner = a.shape[1] // (len(ends) if b.ndim == 2 else 1)
     is_fast = arch_named(arch).fast_accumulation and inner <= FAST_ACCUMULATION_LIMIT
     with torch.autocast(a.device.type, enabled=False):
@@ -79,35 +79,33 @@ def _gemm(
         elif is_grouped and a.dtype == torch.bfloat16 and not any(x % MULTIPLE for x in (*a.shape, *b.shape[-2:])):
             out = F.grouped_mm(a, b.mT, offs=ends)
         else:
-            out = _one_by_one((a, a_scale), (b, b_scale), ends, spec, is_fast)
+            out = _gemm_loop((a, a_scale), (b, b_scale), ends, spec, is_fast)
     if sums:
         return kernels_for(grouped, out, emulated).summed(out, groups.slots, sizes[0], dtype)
     if b.ndim == 2:
         return out[:, : sizes[0], : sizes[1]].to(dtype).contiguous()
-    # No product writes the spare rows, and a gate with weights of its own would learn from what they held.
+    # No GEMM writes the unused rows. Zero them, or a gate with parameters would get gradients from their garbage.
     pairs = groups.slots.numel()
     out[pairs:].masked_fill_(groups.tokens[pairs:, None] < 0, 0.0)
     return out[:, : sizes[0]].to(dtype).contiguous()
 
 
-def _one_by_one(a: GroupedOperand, b: GroupedOperand, ends: torch.Tensor, spec: Spec, is_fast: bool) -> torch.Tensor:
-    """The host reads the groups' sizes, and so waits for the GPU."""
+def _gemm_loop(a: GroupedOperand, b: GroupedOperand, ends: torch.Tensor, spec: Spec, is_fast: bool) -> torch.Tensor:
+    """Run one GEMM per expert. Reading the group sizes on the host waits for the GPU."""
     is_stack, dtype = b[0].ndim == 3, a[0].dtype if a[1] is None else torch.bfloat16
     out = a[0].new_empty((*(() if is_stack else ends.shape), len(a[0]), b[0].shape[-2]), dtype=dtype)
     for expert, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
         rows = slice(start, end)
         if is_stack:
-            left, right, place = _part(a, rows), _part(b, expert), out[rows]
+            left, right, target = _part(a, rows), _part(b, expert), out[rows]
         else:
-            left, right, place = _columns(a, expert, rows), _columns(b, expert, rows), out[expert]
+            left, right, target = _columns(a, expert, rows), _columns(b, expert, rows), out[expert]
         if left[1] is None:
-            torch.mm(left[0], right[0].t(), out=place)
+            torch.mm(left[0], right[0].t(), out=target)
         else:
             format = Format("mx-swizzled" if left[1].dtype == torch.uint8 else "row", left[0].dtype, MULTIPLE)
-            left, right = (
-                (data, scale.view(scale_shape(format.granularity, *data.shape))) for data, scale in (left, right)
-            )
-            place.copy_(scaled_gemm(left, right, (format, format), spec, len(place), dtype, None, is_fast))
+            left, right = ((x, scale.view(scale_shape(format.granularity, *x.shape))) for x, scale in (left, right))
+            target.copy_(scaled_gemm(left, right, (format, format), spec, len(target), dtype, None, is_fast))
     return out
 
 
@@ -117,18 +115,18 @@ def _part(operand: GroupedOperand, index: slice | int) -> Any:
 
 
 def _columns(operand: GroupedOperand, expert: int, rows: slice) -> Any:
-    """One expert's part of a transposed operand."""
+    """Return one expert's columns of a transposed operand [C, P], with their scales."""
     data, scale = operand
     if scale is None:
         return data[:, rows], None
     if scale.dtype == torch.uint8:
-        own = scale.flatten()[len(scale) * rows.start // MX_BLOCK : len(scale) * rows.stop // MX_BLOCK]
-        return data[:, rows].contiguous(), own
+        expert_scales = scale.flatten()[len(scale) * rows.start // MX_BLOCK : len(scale) * rows.stop // MX_BLOCK]
+        return data[:, rows].contiguous(), expert_scales
     return data[:, rows].contiguous(), scale[expert]
 
 
-def _empty_gemm(a: torch.Tensor, _a_scale: Any, b: torch.Tensor, _b_scale: Any, *how: Any) -> torch.Tensor:
-    groups, sizes, dtype, sums, *_ = how
+def _empty_gemm(a: torch.Tensor, _a_scale: Any, b: torch.Tensor, _b_scale: Any, *args: Any) -> torch.Tensor:
+    groups, sizes, dtype, sums, *_ = args
     first = Groups(*groups).slots if sums else Groups(*groups).ends if b.ndim == 2 else a
     return a.new_empty((first.shape[0], *sizes), dtype=dtype)
 

@@ -1,4 +1,4 @@
-"""Float8 experts, as one more implementation in transformers' registry. The gate stays the model's own."""
+"""Float8 experts, registered as an experts implementation in transformers. They apply the model's own gate."""
 
 import copy
 import functools
@@ -23,7 +23,7 @@ IMPLEMENTATION = "fp8cli"
 def experts_gemm(
     module: Any, spec: Spec, x: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor
 ) -> torch.Tensor:
-    """Tokens x [T, H] through the experts that they chose [T, k], weighted [T, k] and added up."""
+    """Send tokens x [T, H] through their experts `choices` [T, k], and sum by `weights` [T, k] into [T, H]."""
     (up, up_bias), (down, down_bias) = (
         (getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None)
         for name in projection_names(module)
@@ -31,38 +31,38 @@ def experts_gemm(
     if is_shard(up) or hf_experts.is_expert_parallel(module):
         raise Fp8Error("These float8 experts were split over GPUs, which they cannot run under. --exclude them.")
     experts = up.shape[0]
-    # A choice beyond the last expert stands for none.
+    # An index beyond the last expert means no expert.
     weights, choices = weights.masked_fill(choices >= experts, 0.0), choices.clamp(max=experts - 1)
     groups = route(choices, experts)
-    how = (groups, spec, module.is_transposed, is_fsdp_managed(module))
+    args = (groups, spec, module.is_transposed, is_fsdp_managed(module))
 
-    hidden = project(x, up, *how, gathers=True)
+    hidden = project(x, up, *args, gathers=True)  # [P, 2I], or [P, I] without a gate
     dtype = hidden.dtype
     if up_bias is not None:
-        by_band = _one_hot(groups.owners, experts, dtype) @ up_bias.to(dtype)
-        hidden = (hidden.unflatten(0, (-1, BAND)) + by_band[:, None]).flatten(0, 1)
+        band_bias = _one_hot(groups.owners, experts, dtype) @ up_bias.to(dtype)
+        hidden = (hidden.unflatten(0, (-1, BAND)) + band_bias[:, None]).flatten(0, 1)
     gate = hf_experts.gate_of(module)
 
     if getattr(module, "has_post_expert_norm", False):
-        out = project(gate(hidden).to(dtype), down, *how)[groups.slots.flatten()]
+        out = project(gate(hidden).to(dtype), down, *args)[groups.slots.flatten()]
         out = out if down_bias is None else out + down_bias[choices.flatten()]
         out = hf_experts.apply_post_expert_norm(module, out, choices.flatten()).unflatten(0, choices.shape)
         return (out * weights[..., None]).sum(1).to(x.dtype)
-    # The projection is linear, so the weights can go before it, and its output is not needed for their gradient.
-    by_row = weights.new_zeros(hidden.shape[0]).scatter(0, groups.slots.flatten(), weights.flatten())
+    # The down projection is linear, so the routing weights go before it. Their gradient then does not need its output.
+    row_weights = weights.new_zeros(hidden.shape[0]).scatter(0, groups.slots.flatten(), weights.flatten())
     if getattr(module, "_has_swiglu", False) and dtype != torch.float64:
-        hidden = weighted_swiglu(hidden, by_row, is_emulated(x, spec))
+        hidden = weighted_swiglu(hidden, row_weights, is_emulated(x, spec))
     else:
-        hidden = gate(hidden).to(dtype) * by_row[:, None].to(dtype)
-    out = project(hidden, down, *how, sums=True)
+        hidden = gate(hidden).to(dtype) * row_weights[:, None].to(dtype)
+    out = project(hidden, down, *args, sums=True)
     if down_bias is not None:
-        by_expert = weights.new_zeros(x.shape[0], experts).scatter_add(1, choices.long(), weights)
-        out = out + by_expert.to(dtype) @ down_bias.to(dtype)
+        expert_weights = weights.new_zeros(x.shape[0], experts).scatter_add(1, choices.long(), weights)
+        out = out + expert_weights.to(dtype) @ down_bias.to(dtype)
     return out.to(x.dtype)
 
 
 def _one_hot(indices: torch.Tensor, count: int, dtype: torch.dtype) -> torch.Tensor:
-    """To pick rows by a product, whose gradient is summed in float32 and in a fixed order."""
+    """Return one-hot rows [len(indices), count]. Unlike indexing, a GEMM sums gradients in float32 and in order."""
     return (indices[:, None] == torch.arange(count, device=indices.device)).to(dtype)
 
 
@@ -76,18 +76,18 @@ hf_experts.register_implementation(IMPLEMENTATION, _implementation)
 
 
 class Float8Experts(Float8Layer):
-    """Put in front of a model's own class, whose `forward` looks the implementation up in `self.config`."""
+    """A mixin for a model's experts class, whose `forward` looks up the implementation in `self.config`."""
 
     config: Any
     bias = None
 
     @property
     def weight(self) -> Any:
-        """Every float8 layer has one. This is the first projection's."""
+        """The first projection's weight, since every Float8Layer must have a `weight`."""
         return getattr(self, projection_names(self)[0])
 
     def use_float8(self) -> None:
-        """The model's config is shared by all layers, and gets saved. So this one takes a copy."""
+        """Select the float8 implementation on a copy of the config, as the original is shared and gets saved."""
         plain, self.config = self.config, copy.copy(self.config)
         hf_experts.set_implementation(self.config, IMPLEMENTATION)
         vars(self).update(_plain_config=plain, _has_swiglu=has_swiglu(self))

@@ -1,11 +1,11 @@
-"""One projection of all experts as an autograd function: three grouped products, each in float8 or not."""
+"""One projection of all experts as an autograd function: three grouped GEMMs, each in float8 or high precision."""
 
 from typing import Any
 
 import torch
 
 from fp8cli.float8.experts.grouped_mm import grouped_gemm
-from fp8cli.float8.experts.operands import GroupedOperand, Wanted, grouped_operands
+from fp8cli.float8.experts.operands import CopyFormat, GroupedOperand, grouped_operands
 from fp8cli.float8.linear_gemms import LinearCall, describe_call
 from fp8cli.float8.spec import Spec
 from fp8cli.kernels.moe.grouped import Groups
@@ -21,14 +21,14 @@ def project(
     gathers: bool = False,
     sums: bool = False,
 ) -> torch.Tensor:
-    """Rows [P, I] by a stack [E, O, I], to [P, O]. `gathers` takes tokens [T, I], and `sums` gives tokens [T, O]."""
-    # Copies of frozen experts, kept for the backward pass, would add half of the whole model.
+    """Project rows [P, I] by weights [E, O, I] to [P, O]. `gathers` takes tokens [T, I]; `sums` returns [T, O]."""
+    # Frozen experts are cast again in the backward pass: saved copies would add half of the model's size.
     call = describe_call(x, weight, spec, is_transposed, is_sharded or not weight.requires_grad)
     return _ExpertProjection.apply(x, weight, *groups, call, gathers, sums)
 
 
-def _wanted(call: LinearCall) -> list[Wanted]:
-    """For each product. Its two operands are alike."""
+def _gemm_formats(call: LinearCall) -> list[CopyFormat]:
+    """Return the format of each of the three GEMMs. Both operands of a grouped GEMM have the same one."""
     runs = (True, call.wants_grad_input, call.wants_grad_weight)
     return [
         (call.out_dtype if format is None else format) if does_run else None
@@ -37,7 +37,7 @@ def _wanted(call: LinearCall) -> list[Wanted]:
 
 
 def _weight_operands(
-    weight: torch.Tensor, groups: Groups, call: LinearCall, forward: Wanted, backward: Wanted
+    weight: torch.Tensor, groups: Groups, call: LinearCall, forward: CopyFormat, backward: CopyFormat
 ) -> tuple[GroupedOperand | None, GroupedOperand | None]:
     if call.weight_is_transposed:
         return grouped_operands(weight, groups, call.spec, backward, forward)[::-1]
@@ -45,7 +45,7 @@ def _weight_operands(
 
 
 def _features(weight: torch.Tensor, call: LinearCall) -> tuple[int, int]:
-    """In and out."""
+    """Return (in_features, out_features)."""
     _, rows, cols = weight.shape
     return (rows, cols) if call.weight_is_transposed else (cols, rows)
 
@@ -64,10 +64,10 @@ class _ExpertProjection(torch.autograd.Function):
         gathers: bool,
         sums: bool,
     ) -> torch.Tensor:
-        groups, (forward, grad_input, grad_weight) = Groups(ends, owners, tokens, slots), _wanted(call)
+        groups, (forward, grad_input, grad_weight) = Groups(ends, owners, tokens, slots), _gemm_formats(call)
         rows, rows_t = grouped_operands(x, groups, call.spec, forward, grad_weight, gathers, weight)
-        is_kept = call.spec.grad_input is not None and not call.recasts_weight
-        stack, stack_t = _weight_operands(weight, groups, call, forward, grad_input if is_kept else None)
+        saves_cast = call.spec.grad_input is not None and not call.recasts_weight
+        stack, stack_t = _weight_operands(weight, groups, call, forward, grad_input if saves_cast else None)
         assert rows is not None and stack is not None
         ctx.save_for_backward(weight, *(rows_t or (None, None)), *(stack_t or (None, None)), *groups)
         ctx.call, ctx.gathers, ctx.sums = call, gathers, sums
@@ -77,8 +77,8 @@ class _ExpertProjection(torch.autograd.Function):
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         weight, x_t, x_scale, w_t, w_scale, *tensors = ctx.saved_tensors
         call, groups = ctx.call, Groups(*tensors)
-        spec, (_, for_input, for_weight) = call.spec, _wanted(call)
-        # The gradient of a sum is a gather, and the other way round.
+        spec, (_, for_input, for_weight) = call.spec, _gemm_formats(call)
+        # The gradient of a sum over rows is a gather, and vice versa.
         rows, rows_t = grouped_operands(dy, groups, spec, for_input, for_weight, ctx.sums, weight)
         grad_input = grad_weight = None
         if rows is not None:

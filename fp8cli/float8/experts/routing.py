@@ -1,4 +1,4 @@
-"""Sorts tokens into padded groups, one for each expert. All sizes follow from shapes, so the host never waits."""
+"""Sorts tokens into one padded group of rows per expert. All sizes follow from shapes, so the host never waits."""
 
 import torch
 
@@ -7,27 +7,27 @@ from fp8cli.kernels.moe.grouped import BAND, Groups
 
 
 def route(choices: torch.Tensor, experts: int) -> Groups:
-    """`choices` [T, k] are each token's experts."""
+    """Lay out the rows for `choices` [T, k], the indices of each token's experts."""
     return Groups(*(torch.ops.fp8cli.route if torch.compiler.is_compiling() else _route)(choices, experts))
 
 
 def _bands(choices: torch.Tensor, experts: int) -> int:
-    """Enough for any routing: an expert's padding is one band at most."""
+    """Return a number of bands that fits any routing: each expert needs at most one band of padding."""
     return choices.numel() // BAND + experts
 
 
 def _route(choices: torch.Tensor, experts: int) -> list[torch.Tensor]:
-    def counting(count: int) -> torch.Tensor:
+    def arange(count: int) -> torch.Tensor:
         return torch.arange(count, device=choices.device, dtype=torch.int32)
 
     ordered, order = choices.flatten().int().sort(stable=True)
-    bounds = torch.searchsorted(ordered, counting(experts + 1), out_int32=True)
+    bounds = torch.searchsorted(ordered, arange(experts + 1), out_int32=True)
     # An empty group would leave its weight gradient unwritten. A band of zeros makes it zero.
     sizes = ((bounds.diff() + (BAND - 1)) // BAND).clamp_(min=1) * BAND
     ends = sizes.cumsum(0, dtype=torch.int32)
-    rows = (counting(len(order)) + (ends - sizes - bounds[:-1])[ordered]).long()
+    rows = (arange(len(order)) + (ends - sizes - bounds[:-1])[ordered]).long()  # [T * k]: each sorted choice's row
     bands = _bands(choices, experts)
-    owners = torch.searchsorted(ends[:-1], counting(bands) * BAND, out_int32=True, right=True)
+    owners = torch.searchsorted(ends[:-1], arange(bands) * BAND, out_int32=True, right=True)
     tokens = ends.new_full((bands * BAND,), -1).scatter_(0, rows, (order // choices.shape[1]).int())
     return [ends, owners, tokens, torch.empty_like(order).scatter_(0, order, rows).view(choices.shape)]
 

@@ -1,4 +1,4 @@
-"""Applies a plan to a model in place, and undoes it."""
+"""Applies a plan to a model in place, by changing the classes of its modules, and reverts it."""
 
 from collections.abc import Iterable
 
@@ -18,7 +18,7 @@ from fp8cli.plans.plan import Plan
 
 
 def apply_plan(model: nn.Module, plan: Plan, classes: Iterable[type[Float8Layer]] = ()) -> None:
-    """`plan` must have been made for this model. `classes` are a plugin's own float8 layers."""
+    """Convert and fuse `model` in place, by a plan made for it. `classes` are extra float8 layers from a plugin."""
     revert(model)
     known: list[type[Float8Layer]] = [Float8Linear, Float8Conv1D, Float8StoredLinear, *classes]
     float8_class: dict[type, type[Float8Layer]] = {cls.plain_class: cls for cls in known}
@@ -45,7 +45,7 @@ def convert_layer(module: nn.Module, cls: type[Float8Layer], spec: Spec) -> None
 
 
 def revert(model: nn.Module) -> None:
-    """Turns every float8 layer and fused block back into the class that it was, in place."""
+    """Restore the original class of every float8 layer and fused block, in place."""
     for module in model.modules():
         if isinstance(module, Float8Experts):
             module.leave_float8()
@@ -58,6 +58,6 @@ def revert(model: nn.Module) -> None:
 
 
 def scaling_histories(model: nn.Module) -> dict[str, torch.Tensor]:
-    """The live history of each layer that has delayed scaling, by its name."""
+    """Return the amax history (not a copy) of each layer with delayed scaling, by layer name."""
     layers = ((name, module) for name, module in model.named_modules() if isinstance(module, Float8Layer))
     return {name: layer._float8_history for name, layer in layers if layer._float8_history is not None}

@@ -1,4 +1,4 @@
-"""Proves that a step ran the plan: no run may claim float8 that it did not use."""
+"""Proves that a training step followed the plan, so that no run reports float8 that it did not use."""
 
 from collections.abc import Callable, Iterable
 
@@ -15,23 +15,23 @@ def prove_float8_ran(
     plan: Plan,
     seen: set[int],
     key: Callable[[torch.Tensor], int] = torch.Tensor.data_ptr,
-    of_each_rank: Callable[[set[str]], list[set[str]]] = lambda names: [names],
+    all_gather: Callable[[set[str]], list[set[str]]] = lambda names: [names],
 ) -> int:
-    """How many layers ran a float8 product. `seen` is from `observe_float8`, over a forward and backward pass.
+    """Return how many planned layers ran a float8 GEMM, and raise if the model bypassed one or none ran.
 
-    A layer that the pass never reached, such as a vision tower given only text, has no gradient and is no fault.
-    Nor is one that only another rank reached, as with an expert.
+    `seen` comes from `observe_float8` over a forward and backward pass. A layer may go unreached (a vision tower given
+    only text, which has no gradient), or be reached only on another rank (an expert).
     """
     weights = {name: first for name, (first, *_) in _planned_weights(model, plan).items()}
-    own = {name for name, weight in weights.items() if key(weight) in seen}
-    ran = own.union(*of_each_rank(own))
+    ran_here = {name for name, weight in weights.items() if key(weight) in seen}
+    ran = ran_here.union(*all_gather(ran_here))
     if bypassed := [name for name, weight in weights.items() if name not in ran and weight.grad is not None]:
         raise Fp8Error(
             f"{first_and_count(bypassed)} trained without float8, against the plan: the model uses the weight without "
             f"calling the layer. Leave such layers out, as with --exclude '{bypassed[0]}'."
         )
     is_converted = any(hasattr(model.get_submodule(name), "float8") for name in weights)
-    if weights and not (own or (ran and is_converted)):
+    if weights and not (ran_here or (ran and is_converted)):
         raise Fp8Error(
             f"None of the {len(weights)} planned layers ran in float8: this input does not reach them. "
             "Change --include and --exclude, or use --recipe bf16."
@@ -40,9 +40,10 @@ def prove_float8_ran(
 
 
 def prove_optimized(model: nn.Module, plan: Plan, optimized: Iterable[torch.Tensor]) -> None:
+    """Raise if a trainable weight of a planned layer is not among the `optimized` parameters."""
     known = {id(parameter) for parameter in optimized}
     weights = _planned_weights(model, plan).items()
-    if missing := [name for name, own in weights if any(x.requires_grad and id(x) not in known for x in own)]:
+    if missing := [name for name, group in weights if any(x.requires_grad and id(x) not in known for x in group)]:
         raise Fp8Error(
             f"The optimizer does not hold the weight of {first_and_count(missing)}, which would never change. "
             "Build the optimizer after anything that replaces parameters."

@@ -1,1 +1,1 @@
-"""The float8 layers, and the conversion that applies a plan to a model."""
+"""The float8 layers: the linear, the experts, and the head with its loss. Start reading at `linear_gemms`."""

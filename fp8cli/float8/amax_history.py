@@ -1,7 +1,7 @@
-"""The past maxima that delayed scaling goes by: [3, LENGTH], newest first, of input, weight and output gradient.
+"""The amax history of delayed scaling: float32 [3, LENGTH], newest first, for input, weight and output gradient.
 
-A forward pass only reads them, and its backward pass adds to them. Recomputing an activation therefore gives the
-same values, and evaluation changes nothing. They are no buffer: that would be cast with the model, and broadcast.
+Only the backward pass writes it, so recomputed activations get the same values, and evaluation changes nothing.
+It is not a registered buffer, because a buffer would be cast to the model's dtype and broadcast between ranks.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ INPUT, WEIGHT, GRADIENT = range(3)
 
 
 def placed(history: torch.Tensor | None, device: torch.device, emulated: bool) -> torch.Tensor:
-    """Never on the meta device: weights may be assigned later, with no call that would move it."""
+    """Return `history`, or zeros, on `device`. Avoid meta: weights can be assigned later with no `.to()` call."""
     if device.type == "meta":
         accelerator = None if emulated else torch.accelerator.current_accelerator(check_available=True)
         device = accelerator or torch.device("cpu")
@@ -21,12 +21,13 @@ def placed(history: torch.Tensor | None, device: torch.device, emulated: bool) -
         return torch.zeros(3, LENGTH, dtype=torch.float32, device=device) if history is None else history.to(device)
 
 
-def of(history: torch.Tensor | None, which: int) -> torch.Tensor | None:
-    return None if history is None else history[which]
+def of(history: torch.Tensor | None, row: int) -> torch.Tensor | None:
+    """Return the past amaxes [LENGTH] of INPUT, WEIGHT or GRADIENT, or None without a history."""
+    return None if history is None else history[row]
 
 
-def remember(history: torch.Tensor | None, seen: Sequence[torch.Tensor | None]) -> None:
-    """A maximum that is not finite is left out, as the step that it spoils is skipped."""
+def remember(history: torch.Tensor | None, amaxes: Sequence[torch.Tensor | None]) -> None:
+    """Push the newest amaxes of the three tensors. A non-finite one is recorded as zero, as its step is skipped."""
     if history is not None:
-        newest = torch.stack([history.new_zeros(()) if amax is None else amax for amax in seen])
+        newest = torch.stack([history.new_zeros(()) if amax is None else amax for amax in amaxes])
         history.copy_(torch.cat([newest.nan_to_num(0.0, 0.0)[:, None], history[:, :-1]], dim=1))

@@ -1,4 +1,4 @@
-"""Scaled-mm as a GPU that is not there would run it: the same numbers, and the same refusals."""
+"""Emulates scaled-mm for a GPU that is not present: it computes the same numbers and rejects the same arguments."""
 
 from typing import Any
 
@@ -23,11 +23,11 @@ def emulated_scaled_mm(
     out_dtype: torch.dtype,
     arch: str,
 ) -> torch.Tensor:
-    """`torch._scaled_mm` of a [M, K] and b [K, N], tensorwise or rowwise. The CPU's own op checks no GPU's rules."""
+    """Emulate tensorwise or rowwise `torch._scaled_mm` of a [M, K] and b [K, N]. The CPU op checks no GPU's rules."""
     scaling = "tensorwise" if scale_a.numel() == scale_b.numel() == 1 else "rowwise"
-    _check(arch, _operand_fault(arch_named(arch), scaling, a, b, out_dtype))
+    _check(arch, _operand_error(arch_named(arch), scaling, a, b, out_dtype))
     if scaling == "rowwise":
-        _check(arch, _layout_fault(scale_a, (a.shape[0], 1)) or _layout_fault(scale_b, (1, b.shape[1])))
+        _check(arch, _layout_error(scale_a, (a.shape[0], 1)) or _layout_error(scale_b, (1, b.shape[1])))
     if not scale_a.dtype == scale_b.dtype == torch.float32:
         _check(arch, "the scales must be float32")
     if bias is not None and (out_dtype == torch.float32 or bias.dtype != out_dtype or bias.numel() != b.shape[1]):
@@ -52,13 +52,12 @@ def emulated_block_scaled_mm(
     swizzle_b: Any,
     output_dtype: torch.dtype,
 ) -> torch.Tensor:
-    """`F.scaled_mm` with block scales, which torch has for no CPU."""
+    """Emulate `F.scaled_mm` of mat_a [M, K] and mat_b [K, N] with block scales, which torch lacks on the CPU."""
     target, recipes = arch_named(arch), (scale_recipe_a, scale_recipe_b)
     is_mx = all(recipe == F.ScalingType.BlockWise1x32 for recipe in recipes)
-    _check(arch, _operand_fault(target, "mxfp8" if is_mx else "blockwise", mat_a, mat_b, output_dtype))
-    if not is_mx and (
-        F.ScalingType.BlockWise1x128 not in recipes or any(x not in _BLOCK_GRANULARITIES for x in recipes)
-    ):
+    _check(arch, _operand_error(target, "mxfp8" if is_mx else "blockwise", mat_a, mat_b, output_dtype))
+    is_blockwise = F.ScalingType.BlockWise1x128 in recipes and all(x in _BLOCK_GRANULARITIES for x in recipes)
+    if not is_mx and not is_blockwise:
         _check(arch, "one operand must be scaled 1x128, and the other 1x128 or 128x128")
     values = []
     for data, scale, recipe, swizzle in (
@@ -71,15 +70,15 @@ def emulated_block_scaled_mm(
             _check(arch, None if swizzle == wanted else f"the scales must be passed as {wanted.name}")
             granularity, dtype = "mx" if target.is_amd else "mx-swizzled", torch.float8_e8m0fnu
         _check(arch, None if scale.dtype == dtype else f"the scales must be {dtype_name(dtype)}")
-        stored = scale.view(torch.uint8) if is_mx else scale.t()
-        _check(arch, _layout_fault(stored, scale_shape(granularity, *data.shape)))
-        values.append(dequantized(data, stored, granularity))
+        raw_scale = scale.view(torch.uint8) if is_mx else scale.t()
+        _check(arch, _layout_error(raw_scale, scale_shape(granularity, *data.shape)))
+        values.append(dequantized(data, raw_scale, granularity))
     with torch.autocast(mat_a.device.type, enabled=False):
         return (values[0] @ values[1].t()).to(output_dtype)
 
 
 def check_grouped_mm(arch: str, a: torch.Tensor, b: torch.Tensor, scale_a: torch.Tensor, ends: torch.Tensor) -> None:
-    """The rules that `torch._scaled_grouped_mm` adds to those of each group's own GEMM."""
+    """Check the rules that `torch._scaled_grouped_mm` adds to those of each group's GEMM."""
     scaling = "rowwise" if scale_a.dtype == torch.float32 else "mxfp8"
     _check(arch, grouped_gemm_error(arch_named(arch), scaling, dtype_name(a.dtype), dtype_name(b.dtype)))
     if not a.is_contiguous() or not b.mT.is_contiguous():
@@ -88,14 +87,14 @@ def check_grouped_mm(arch: str, a: torch.Tensor, b: torch.Tensor, scale_a: torch
         _check(arch, "the groups' offsets must be a vector of int32")
 
 
-def _check(arch: str, fault: str | None) -> None:
-    if fault:
-        raise Fp8Error(f"{arch} would refuse this float8 product: {fault}.")
+def _check(arch: str, error: str | None) -> None:
+    if error:
+        raise Fp8Error(f"{arch} would refuse this float8 matmul: {error}.")
 
 
-def _operand_fault(arch: Arch, scaling: str, a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype) -> str | None:
-    if fault := gemm_error(arch, scaling, dtype_name(a.dtype), dtype_name(b.dtype)):
-        return fault
+def _operand_error(arch: Arch, scaling: str, a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype) -> str | None:
+    if error := gemm_error(arch, scaling, dtype_name(a.dtype), dtype_name(b.dtype)):
+        return error
     sizes = {"M": a.shape[0], "K": b.shape[0], "N": b.shape[1]}
     for name, multiple in size_multiples(arch, scaling).items():
         if sizes[name] % multiple:
@@ -105,18 +104,18 @@ def _operand_fault(arch: Arch, scaling: str, a: torch.Tensor, b: torch.Tensor, o
     if a.stride(0) % MULTIPLE or b.stride(1) % MULTIPLE:
         return f"leading dimensions must be divisible by {MULTIPLE}"
     if dtype_name(out_dtype) not in output_dtypes(arch, scaling):
-        return f"the output of a {scaling} product cannot be {dtype_name(out_dtype)}"
+        return f"the output of a {scaling} matmul cannot be {dtype_name(out_dtype)}"
     return None
 
 
-def _layout_fault(scale: torch.Tensor, shape: tuple[int, ...]) -> str | None:
-    # A dimension of 1 counts too, except in the single column of rowwise scales.
+def _layout_error(scale: torch.Tensor, shape: tuple[int, ...]) -> str | None:
+    # The stride of a size-1 dimension matters too, except for the single column of rowwise scales.
     if scale.shape == shape and (scale.stride() == (shape[1], 1) or (shape[1] == 1 and scale.is_contiguous())):
         return None
     return f"its scales must lie in memory as {list(shape)}, not as {list(scale.shape)} with strides {scale.stride()}"
 
 
-# For compiled graphs: opaque, so that the rules are checked against the strides that the compiler really chose.
+# Compiled graphs call an opaque op, so that the rules are checked against the strides that the compiler chose.
 emulated_scaled_mm_op = torch.library.custom_op("fp8cli::emulated_scaled_mm", emulated_scaled_mm, mutates_args=())
 emulated_scaled_mm_op.register_fake(
     lambda a, b, scale_a, scale_b, bias, out_dtype, arch: a.new_empty((a.shape[0], b.shape[1]), dtype=out_dtype)

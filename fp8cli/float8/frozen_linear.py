@@ -1,6 +1,6 @@
-"""Frozen linears whose weight exists only in float8, under one scale: a transposed copy then rounds nothing again.
+"""Frozen linears whose weight exists only in float8, under one scale, so that transposing needs no second rounding.
 
-The weight holds the bytes as int8. `.to(dtype)` leaves those alone, and models do not take them for their own dtype.
+The Parameter holds the bytes as int8, which `.to(dtype)` leaves alone and models do not mistake for their dtype.
 """
 
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ from fp8cli.kernels.layouts import Operand, padded, zero_padded
 
 
 class StoredLinear(nn.Linear):
-    """Unconverted, it multiplies by the stored values in high precision."""
+    """A linear with a frozen float8 weight. Until converted, it dequantizes and multiplies in high precision."""
 
     weight_scale: torch.Tensor
     stored_dtype: torch.dtype
@@ -49,7 +49,7 @@ class Float8StoredLinear(Float8Layer, StoredLinear):
 
 
 def store_together(layers: Sequence[nn.Module], dtype: torch.dtype, device: torch.device) -> None:
-    """Replaces the weights, for good, by views of one float8 matrix on `device`."""
+    """Replace the weights, irreversibly, with views of one stacked float8 matrix on `device`, under one scale."""
     matrices = [layer.get_parameter("weight").detach().to(device) for layer in layers]
     matrices = [x if isinstance(layer, nn.Linear) else x.t() for layer, x in zip(layers, matrices, strict=True)]
     amax = torch.stack([amax_of(matrix) for matrix in matrices]).amax()
@@ -66,24 +66,25 @@ def _scales(scale: torch.Tensor, rows: int, format: Format) -> torch.Tensor:
     return scale.expand(rows, 1).clone(memory_format=torch.contiguous_format) if format.granularity == "row" else scale
 
 
-def stored_operand(weight: torch.Tensor, scale: torch.Tensor, format: Format) -> Operand:
-    """[Op, Ip]."""
+def frozen_operand(weight: torch.Tensor, scale: torch.Tensor, format: Format) -> Operand:
+    """Return a frozen weight [O, I] as the operand [Op, Ip] of the forward GEMM."""
     data = zero_padded(weight, (padded(weight.shape[0]), padded(weight.shape[1])))
     return data.view(format.dtype), _scales(scale, len(data), format)
 
 
-def stored_transposed(weight: torch.Tensor, scale: torch.Tensor, format: Format, spec: Spec) -> Operand:
-    """[Ip, Op]."""
-    data, _ = stored_operand(weight, scale, format._replace(granularity="tensor"))
+def frozen_transposed(weight: torch.Tensor, scale: torch.Tensor, format: Format, spec: Spec) -> Operand:
+    """Return a frozen weight [O, I] as the operand [Ip, Op] of the grad_input GEMM."""
+    data, _ = frozen_operand(weight, scale, format._replace(granularity="tensor"))
     kernels = kernels_for(stacked, weight, is_emulated(weight, spec))
     with torch.cuda.device_of(data):
-        # With the type's own limit as the maximum, the cast changes no value.
+        # With the dtype's largest value as the amax, the scale is 1 and the cast only transposes.
         data, _ = kernels.cast_transposed([data], format.dtype, torch.full_like(scale, torch.finfo(format.dtype).max))
     return data, _scales(scale, len(data), format)
 
 
-def _gemm(x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, is_backward: bool, *how: Any) -> torch.Tensor:
-    dtype, spec = how
+def _gemm(x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, is_backward: bool, *config: Any) -> torch.Tensor:
+    """Return x [T, I] @ W.T, or x [T, O] @ W if `is_backward`."""
+    dtype, spec = config
     formats = spec and (spec.grad_input if is_backward else spec.forward)
     if not formats:
         matrix = (weight.view(dtype).float() * scale).to(x.dtype)
@@ -91,21 +92,20 @@ def _gemm(x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, is_backwar
     notify_observers(weight, x)
     x8, _, _ = cast_operands(x, spec, formats[0], None)
     assert x8
-    w8 = (
-        stored_transposed(weight, scale, formats[1], spec) if is_backward else stored_operand(weight, scale, formats[1])
-    )
+    format = formats[1]
+    w8 = frozen_transposed(weight, scale, format, spec) if is_backward else frozen_operand(weight, scale, format)
     out = scaled_gemm(x8, w8, formats, spec, len(x), x.dtype, None, spec.fast_accumulation and not is_backward)
     return without_padding(out, weight.shape[is_backward])
 
 
 class _FrozenLinearFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, *how: Any) -> torch.Tensor:
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, *config: Any) -> torch.Tensor:
         ctx.save_for_backward(weight, scale)
-        ctx.how = how
-        return _gemm(x, weight, scale, False, *how)
+        ctx.config = config
+        return _gemm(x, weight, scale, False, *config)
 
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         weight, scale = ctx.saved_tensors
-        return _gemm(dy, weight, scale, True, *ctx.how), None, None, None, None
+        return _gemm(dy, weight, scale, True, *ctx.config), None, None, None, None

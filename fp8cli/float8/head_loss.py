@@ -1,7 +1,7 @@
-"""The head and its cross-entropy as one autograd function.
+"""The LM head and its cross-entropy as one autograd function, over T tokens, width H and vocabulary V.
 
-Logits exist a chunk of tokens at a time. Their gradient is written at once. For tensorwise e5m2 it goes straight into
-the layouts that the backward products read, and needs no maximum, as softmax minus one-hot lies in [-1, 1].
+Logits exist for one chunk of tokens at a time, and the forward pass writes their gradient. With tensorwise e5m2 it is
+written directly in the layouts of the backward GEMMs. It needs no amax, as softmax minus one-hot lies in [-1, 1].
 """
 
 from collections.abc import Callable
@@ -11,9 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fp8cli.float8 import linear_gemms
 from fp8cli.float8.amax_history import remember
 from fp8cli.float8.linear import Float8Linear
-from fp8cli.float8.linear_gemms import LinearCall, Saved, backward, cast_for_forward, describe_call, float8_backward
+from fp8cli.float8.linear_gemms import LinearCall, SavedTensors, cast_for_forward, describe_call
 from fp8cli.float8.operands import Operand, cast_operands, rows_of
 from fp8cli.float8.scaled_mm import scaled_gemm
 from fp8cli.float8.spec import Spec, is_emulated
@@ -23,17 +24,18 @@ from fp8cli.kernels.loss import cross_entropy
 from fp8cli.kernels.loss.cross_entropy import CHUNK_ELEMENTS, IGNORED, gradient_limit, log_denominator
 
 _CHUNK_MULTIPLE = 128
-_MOST_KEPT = 0.97  # of the tokens: above that, gathering them saves nothing
+_MAX_LABELLED_SHARE = 0.97  # Above this share of labelled tokens, gathering them saves nothing.
 
 _NO_FLOAT8 = Spec("", emulated=False)
 
 
 def can_fuse(head: nn.Module | None) -> bool:
+    """Return whether `head_loss` can replace this head, which must be a linear with a known forward."""
     return type(head) is Float8Linear or (type(head) is nn.Linear and "forward" not in vars(head))
 
 
 def _constant_scale_dtype(spec: Spec) -> torch.dtype | None:
-    """A constant scale needs e5m2's range, and one gradient must serve both backward products."""
+    """Return the logit gradient's dtype if a constant scale will do: tensorwise e5m2 in both backward GEMMs."""
     if spec.grad_input is None or spec.grad_input != spec.grad_weight:
         return None
     granularity, dtype, _ = spec.grad_input[0]
@@ -43,17 +45,17 @@ def _constant_scale_dtype(spec: Spec) -> torch.dtype | None:
 def head_loss(
     head: nn.Linear, hidden: torch.Tensor, targets: torch.Tensor, labelled: int | None = None
 ) -> torch.Tensor:
-    """The summed cross-entropy of `head(hidden)` [..., V] against `targets` [...], in float32.
+    """Return the summed float32 cross-entropy of `head(hidden)` [..., V] against `targets` [...].
 
-    Told how many targets are not ignored, it leaves most of the others out, with no wait for the GPU.
+    Given `labelled`, the number of targets that are not ignored, it skips most of the others without a GPU sync.
     """
     spec, history = _NO_FLOAT8, None
     if isinstance(head, Float8Linear):
-        spec, history = head.float8, head._float8_history_beside(hidden)
+        spec, history = head.float8, head._float8_history_for(hidden)
     call = describe_call(hidden, head.weight, spec, weight_is_transposed=False)
     wants_grad_bias = head.bias is not None and head.bias.requires_grad and torch.is_grad_enabled()
     x, targets = hidden.flatten(0, -2), targets.flatten()
-    if labelled and (count := padded(labelled, _CHUNK_MULTIPLE)) <= _MOST_KEPT * len(targets):
+    if labelled and (count := padded(labelled, _CHUNK_MULTIPLE)) <= _MAX_LABELLED_SHARE * len(targets):
         kept = (targets == IGNORED).argsort(stable=True)[:count]
         x, targets = x.index_select(0, kept), targets[kept]
     return _HeadLoss.apply(x, head.weight, head.bias, targets, history, call, wants_grad_bias)
@@ -63,25 +65,24 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        x: torch.Tensor,
-        weight: torch.Tensor,
+        x: torch.Tensor,  # [T, H]
+        weight: torch.Tensor,  # [V, H]
         bias: torch.Tensor | None,
-        targets: torch.Tensor,
+        targets: torch.Tensor,  # [T]
         history: torch.Tensor | None,
         call: LinearCall,
         wants_grad_bias: bool,
     ) -> torch.Tensor:
         tokens, vocabulary = x.shape[0], weight.shape[0]
         dtype = _constant_scale_dtype(call.spec)
-        # Where nothing else reads the weight in float8, its cast waits until the logits are gone.
+        # If only grad_input reads the weight in float8, cast it after the logits have been freed.
         casts_late = bool(dtype) and call.wants_grad_input and call.spec.forward is None
-        x8, w8, saved = cast_for_forward(
-            x, weight, call._replace(wants_grad_input=False) if casts_late else call, history
-        )
+        forward_call = call._replace(wants_grad_input=False) if casts_late else call
+        x8, w8, saved = cast_for_forward(x, weight, forward_call, history)
         logits_of = _chunked_logits(x, weight, bias, x8, w8, call)
         block_sums, write_gradient = _kernels(x, call.spec)
 
-        # The gradient of the logits: [T, Vp], and for float8 also [Vp, Tp].
+        # Allocate the gradient of the logits: straight [T, Vp], and in float8 also transposed [Vp, Tp].
         straight = transposed = None
         wants_sum_over_tokens = call.wants_grad_weight or wants_grad_bias
         if dtype:
@@ -107,48 +108,48 @@ class _HeadLoss(torch.autograd.Function):
                     None if straight is None else straight[rows],
                     None if transposed is None else transposed[:, rows],
                 )
-            del logits  # before the next chunk is allocated
+            del logits  # Free this chunk before the next is allocated.
         del logits_of, x8, w8
         if dtype and straight is not None:
-            # The input's gradient is far smaller than what makes it, so it is made now, and scaled later.
+            # Replace `straight` with grad_input [T, H], which is far smaller. The backward pass only scales it.
             if casts_late:
                 _, w8_t, _ = cast_operands(weight, call.spec, None, call.formats(1)[1], owner=weight, is_weight=True)
                 assert w8_t
                 saved = saved._replace(w8_t=w8_t[0], w_scale=w8_t[1])
             scale = straight.new_full((), 1 / gradient_limit(dtype), dtype=torch.float32)
-            straight, _ = float8_backward(saved, call, tokens, (straight, scale), None)
+            straight, _ = linear_gemms.float8_backward(saved, call, tokens, (straight, scale), None)
             saved = saved._replace(w8_t=None, w_scale=None)
         ctx.save_for_backward(straight, transposed, *saved)
         ctx.call, ctx.history, ctx.tokens, ctx.wants_grad_bias = call, history, tokens, wants_grad_bias
         return torch.cat(losses).masked_fill(targets == IGNORED, 0.0).sum()
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, grad_loss: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         straight, transposed, *tensors = ctx.saved_tensors
-        call, saved = ctx.call, Saved(*tensors)
+        call, saved = ctx.call, SavedTensors(*tensors)
         spec, vocabulary, grad_bias = call.spec, saved.weight.shape[0], None
         dtype = _constant_scale_dtype(spec)
         if dtype is None:
-            # `upstream` scales the smallest tensors that it can: the gradient of the logits is the largest.
+            # Multiply the smaller tensors by `grad_loss`, never the gradient of the logits, which is the largest.
             dy = straight[:, :vocabulary]
             if saved.x is not None:
-                saved = saved._replace(x=saved.x * upstream)
-            grad_input, grad_weight = backward(saved, call, dy, ctx.history)
+                saved = saved._replace(x=saved.x * grad_loss)
+            grad_input, grad_weight = linear_gemms.backward(saved, call, dy, ctx.history)
             if grad_input is not None:
-                grad_input *= upstream
+                grad_input *= grad_loss
             if grad_weight is not None and saved.x is None:
-                grad_weight *= upstream
+                grad_weight *= grad_loss
             if ctx.wants_grad_bias:
-                grad_bias = dy.sum(0, dtype=torch.float32) * upstream
+                grad_bias = dy.sum(0, dtype=torch.float32) * grad_loss
             return grad_input, grad_weight, grad_bias, None, None, None, None
 
-        remember(ctx.history, (saved.x_seen, saved.w_seen, None))
-        scale = upstream / gradient_limit(dtype)
+        remember(ctx.history, (saved.x_amax, saved.w_amax, None))
+        scale = grad_loss / gradient_limit(dtype)
         dy8_t = (transposed, scale) if call.wants_grad_weight else None
-        grad_input = straight * upstream if call.wants_grad_input else None
-        _, grad_weight = float8_backward(saved, call, ctx.tokens, None, dy8_t)
+        grad_input = straight * grad_loss if call.wants_grad_input else None
+        _, grad_weight = linear_gemms.float8_backward(saved, call, ctx.tokens, None, dy8_t)
         if ctx.wants_grad_bias:
-            # The sum over tokens, as a product with ones: torch cannot add up float8.
+            # Sum over tokens by a GEMM with ones, because torch cannot sum float8.
             _, ones, _ = cast_operands(saved.weight.new_ones(ctx.tokens, 1), spec, None, spec.grad_weight[1])
             assert ones is not None
             sums = scaled_gemm((transposed, scale), ones, spec.grad_weight, spec, vocabulary, torch.float32)
@@ -164,14 +165,14 @@ def _chunked_logits(
     w8: Operand | None,
     call: LinearCall,
 ) -> Callable[[slice], torch.Tensor]:
-    """A function from a range of tokens to their logits [t, Vp]."""
+    """Return a function from a slice of t tokens to their logits [t, Vp]."""
     spec, dtype = call.spec, call.out_dtype
     if x8 is not None and w8 is not None and (formats := spec.forward):
         return lambda rows: scaled_gemm(
             rows_of(x8, formats[0], rows), w8, formats, spec, len(x[rows]), dtype, bias, spec.fast_accumulation
         )
     x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-    # An odd vocabulary would put the bf16 product, and the kernels that read it, on their slow paths.
+    # Pad the vocabulary, or the bf16 GEMM and the kernels that read its output would take their slow paths.
     if extra := padded(weight.shape[0]) - weight.shape[0]:
         weight, bias = F.pad(weight, (0, 0, 0, extra)), None if bias is None else F.pad(bias, (0, extra))
     return lambda rows: F.linear(x[rows], weight, bias)

@@ -1,4 +1,12 @@
-"""The float8 linear: one autograd function, and a module class for each class that it replaces."""
+"""The float8 linear: one autograd function, and one module class for each class that it replaces.
+
+The layer keeps its high-precision weight. Each pass casts its tensors to float8, and runs up to three GEMMs over T
+tokens, I in_features and O out_features. `linear_gemms` explains the casts and the memory layouts.
+
+    forward       Y  [T, O] = X    [T, I] @ W.T [I, O]
+    grad_input    dX [T, I] = dY   [T, O] @ W   [O, I]
+    grad_weight   dW [O, I] = dY.T [O, T] @ X   [T, I]
+"""
 
 from typing import Any, ClassVar
 
@@ -20,10 +28,10 @@ class _Float8LinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        x: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        history: torch.Tensor | None,
+        x: torch.Tensor,  # [T, I]
+        weight: torch.Tensor,  # [O, I], or [I, O] if `call.weight_is_transposed`
+        bias: torch.Tensor | None,  # [O]
+        history: torch.Tensor | None,  # past amaxes, for delayed scaling
         call: LinearCall,
     ) -> torch.Tensor:
         x8, w8, saved = cast_for_forward(x, weight, call, history)
@@ -33,7 +41,7 @@ class _Float8LinearFunction(torch.autograd.Function):
         spec, matrix, dtype = call.spec, weight.t() if call.weight_is_transposed else weight, call.out_dtype
         if x8 is None or w8 is None or spec.forward is None:
             return F.linear(x.to(dtype), matrix.to(dtype), None if bias is None else bias.to(dtype))
-        # Fast accumulation's error grows with the contracted size, so the gradients (tokens, vocabulary) go without.
+        # Only this GEMM may accumulate fast: the error grows with the contracted size (tokens, vocabulary) in backward.
         out = scaled_gemm(x8, w8, spec.forward, spec, x.shape[0], dtype, bias, spec.fast_accumulation)
         return without_padding(out, matrix.shape[0])
 
@@ -53,39 +61,40 @@ def float8_linear(
     weight_is_transposed: bool = False,
     is_sharded: bool = False,
 ) -> torch.Tensor:
+    """Compute `F.linear` from x [..., I] to [..., O], with the GEMMs that `spec` names in float8."""
     if hasattr(weight, "placements"):
         raise Fp8Error("This float8 layer was split by tensor parallelism, which it cannot run under. --exclude it.")
     if x.numel() == 0:
         return F.linear(x, weight.t() if weight_is_transposed else weight, bias)
     call = describe_call(x, weight, spec, weight_is_transposed, is_sharded)
-    # Reshaped out here: a view made inside an autograd function may not be changed in place afterwards.
+    # Reshape outside the autograd function: a view made inside one cannot be modified in place afterwards.
     out = _Float8LinearFunction.apply(x.reshape(-1, x.shape[-1]), weight, bias, history, call)
     return out.view(*x.shape[:-1], out.shape[1])
 
 
 class Float8Layer(MovableModule):
-    """The base of every converted layer, beside its `plain_class`.
+    """The base class of every converted layer. A subclass also inherits `plain_class`, the class that it replaces.
 
-    Never constructed: conversion changes the class of an existing layer, which so keeps all that it has.
+    It is never constructed. Conversion sets `__class__` on an existing layer, which keeps its parameters and hooks.
     """
 
     plain_class: ClassVar[type[nn.Module]]
     float8: Spec
-    _float8_history: torch.Tensor | None = None  # for delayed scaling
-    _float8_is_transposed: ClassVar[bool] = False  # the weight is [in, out]
+    _float8_history: torch.Tensor | None = None  # past amaxes, for delayed scaling
+    _float8_is_transposed: ClassVar[bool] = False  # whether the weight is [I, O]
     weight: Any
     bias: Any
 
     def float8_product(self, x: torch.Tensor) -> torch.Tensor:
-        """`F.linear(x, self.weight, self.bias)`, as the plan has it."""
-        history, is_sharded = self._float8_history_beside(x), is_fsdp_managed(self)
+        """Compute `F.linear(x, self.weight, self.bias)`, with the GEMMs that the plan chose in float8."""
+        history, is_sharded = self._float8_history_for(x), is_fsdp_managed(self)
         return float8_linear(x, self.weight, self.bias, self.float8, history, self._float8_is_transposed, is_sharded)
 
-    def _float8_history_beside(self, x: torch.Tensor) -> torch.Tensor | None:
+    def _float8_history_for(self, x: torch.Tensor) -> torch.Tensor | None:
         history = self._float8_history
         if history is None or history.device == x.device:
             return history
-        # The weights got there without `.to()`: by assignment, or offloading.
+        # The weights reached x's device without `.to()`, by assignment or offloading, so the history must follow.
         return history.to("meta") if x.is_meta else self._place_float8_history(x.device)
 
     @torch.compiler.disable
@@ -109,7 +118,7 @@ class Float8Linear(Float8Layer, nn.Linear):
 
 
 class Float8Conv1D(Float8Layer, Conv1D):
-    """For GPT-2's layers."""
+    """The float8 version of GPT-2's Conv1D, which is a linear with a transposed weight."""
 
     plain_class = Conv1D
     _float8_is_transposed = True

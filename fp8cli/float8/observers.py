@@ -1,11 +1,11 @@
-"""Lets the proof and the plugins see each float8 product as it runs."""
+"""Observers: callbacks that let the proof and the plugins see each float8 GEMM as it runs."""
 
 import contextlib
 from collections.abc import Callable, Iterator
 
 import torch
 
-# Each is called with a layer's weight and the tensor being cast for it: the weight itself, or the output's gradient.
+# An observer gets a layer's weight, and the tensor being cast for it: that weight, the input or the output gradient.
 observers: list[Callable[[torch.Tensor, torch.Tensor], None]] = []
 
 
@@ -17,7 +17,7 @@ def notify_observers(weight: torch.Tensor | None, cast: torch.Tensor) -> None:
 
 @contextlib.contextmanager
 def observe_float8(key: Callable[[torch.Tensor], int] = torch.Tensor.data_ptr) -> Iterator[set[int]]:
-    """Collects the weight's key for each layer that runs a float8 product, inside compiled graphs too."""
+    """Yield a set that collects `key(weight)` of each layer that runs a float8 GEMM, in compiled graphs too."""
     seen: set[int] = set()
 
     def observer(weight: torch.Tensor, _cast: torch.Tensor) -> None:
@@ -32,7 +32,7 @@ def observe_float8(key: Callable[[torch.Tensor], int] = torch.Tensor.data_ptr) -
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """For products of our own, which must not pass for a model's."""
+    """Pause all observers, so that the GEMMs of a probe or check do not count as the model's."""
     paused, observers[:] = list(observers), []
     try:
         yield

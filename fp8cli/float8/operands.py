@@ -1,4 +1,4 @@
-"""Casts a tensor into the operands of float8 products, eager or compiled."""
+"""Casts a tensor to the operands of float8 GEMMs, in eager mode or inside a compiled graph."""
 
 from collections.abc import Sequence
 
@@ -28,7 +28,7 @@ def _layouts(straight: str | None, transposed: str | None, pad_rows: bool, multi
 
 def _cast(
     x: torch.Tensor,
-    known: Sequence[torch.Tensor],
+    amaxes: Sequence[torch.Tensor],
     owner: torch.Tensor | None,
     dtype: torch.dtype,
     straight: str | None,
@@ -37,7 +37,7 @@ def _cast(
     multiple: int,
     arch: str | None,
 ) -> Sequence[torch.Tensor]:
-    """`known` holds maxima, or a history. `owner` is the layer's weight, for watchers. `arch` is None if emulated."""
+    """Run the cast kernel or its reference. `amaxes` holds any known ones, or a history; `arch` is None if emulated."""
     notify_observers(owner, x)
     layouts = _layouts(straight, transposed, pad_rows, multiple)
     has_one_scale = layouts.granularities in (("tensor", "tensor"), ("delayed", "delayed"))
@@ -46,18 +46,18 @@ def _cast(
     if arch and uses_triton(x):
         from fp8cli.kernels.cast import fine_grained_triton, tensorwise_triton
 
-        return (tensorwise_triton.cast if has_one_scale else fine_grained_triton.cast)(x, dtype, layouts, *known)
+        return (tensorwise_triton.cast if has_one_scale else fine_grained_triton.cast)(x, dtype, layouts, *amaxes)
     if not has_one_scale:
-        return cast_fine_reference(x, dtype, layouts, *known)
-    return (cast_reference if "tensor" in layouts.granularities else cast_delayed_reference)(x, dtype, layouts, *known)
+        return cast_fine_reference(x, dtype, layouts, *amaxes)
+    return (cast_reference if "tensor" in layouts.granularities else cast_delayed_reference)(x, dtype, layouts, *amaxes)
 
 
-# So q, k and v share one cast, and watchers see into compiled graphs.
+# As an op, the cast is shared by the q, k and v projections of a compiled graph, and still notifies the observers.
 define_op(
-    "cast(Tensor x, Tensor[] known, Tensor? owner, ScalarType dtype, str? straight, str? transposed, "
+    "cast(Tensor x, Tensor[] amaxes, Tensor? owner, ScalarType dtype, str? straight, str? transposed, "
     "bool pad_rows, int multiple, str? arch) -> Tensor[]",
     _cast,
-    lambda x, known, owner, dtype, straight, transposed, pad_rows, multiple, arch: list(
+    lambda x, _amaxes, _owner, dtype, straight, transposed, pad_rows, multiple, _arch: list(
         empty_cast(x, dtype, _layouts(straight, transposed, pad_rows, multiple))
     ),
 )
@@ -68,54 +68,54 @@ def cast_operands(
     spec: Spec,
     straight: Format | None,
     transposed: Format | None,
-    history: torch.Tensor | None = None,
+    history: torch.Tensor | None = None,  # past amaxes of x, for delayed scaling
     *,
-    owner: torch.Tensor | None = None,
+    owner: torch.Tensor | None = None,  # the weight of the layer to report to the observers
     is_weight: bool = False,
 ) -> tuple[Operand | None, Operand | None, torch.Tensor | None]:
-    """`x` [R, C] as [R, Cp] and as [Cp, Rp], each in its format or not at all; and its maximum, if that is delayed.
+    """Cast x [R, C]. Return (straight [R, Cp], transposed [Cp, Rp], amax), with None for a copy that has no format.
 
-    A weight's rows are padded in both, as are those of any tensor that has block scales.
+    The amax is None unless scaling is delayed. For a weight, or with block scales, the straight copy is [Rp, Cp].
     """
     format = straight if straight is not None else transposed
     if format is None:
         return None, None, None
-    if straight is not None and transposed is not None and not _share_a_read(straight, transposed):
-        first, _, seen = cast_operands(x, spec, straight, None, history, owner=owner, is_weight=is_weight)
-        _, second, seen_too = cast_operands(x, spec, None, transposed, history, owner=owner, is_weight=is_weight)
-        return first, second, seen_too if seen is None else seen
+    if straight is not None and transposed is not None and not _can_cast_together(straight, transposed):
+        x8, _, amax = cast_operands(x, spec, straight, None, history, owner=owner, is_weight=is_weight)
+        _, x8_t, amax_t = cast_operands(x, spec, None, transposed, history, owner=owner, is_weight=is_weight)
+        return x8, x8_t, amax_t if amax is None else amax
 
     granularities = (
         None if straight is None else straight.granularity,
         None if transposed is None else transposed.granularity,
     )
-    cast, known = _cast, []
+    cast, amaxes = _cast, []
     if torch.compiler.is_compiling():
         cast = torch.ops.fp8cli.cast
-        known = [] if is_weight else _fused_amaxes(x, *granularities)  # nothing makes a weight
+        amaxes = [] if is_weight else _fused_amaxes(x, *granularities)  # No kernel produces a weight.
     if format.granularity == "delayed":
         assert history is not None
-        known = [history]
+        amaxes = [history]
     pad_rows = is_weight or has_block_scales(format)
     arch = None if is_emulated(x, spec) else spec.arch
-    how = (format.dtype, *granularities, pad_rows, format.multiple, arch)
-    if is_weight and not known and not torch.compiler.is_compiling():
-        data, data_t, scale, *rest = cached_cast(x, how, lambda: cast(x, known, owner, *how))
+    options = (format.dtype, *granularities, pad_rows, format.multiple, arch)
+    if is_weight and not amaxes and not torch.compiler.is_compiling():
+        data, data_t, scale, *rest = cached_cast(x, options, lambda: cast(x, amaxes, owner, *options))
     else:
-        data, data_t, scale, *rest = cast(x, known, owner, *how)
-    seen = rest[0] if format.granularity == "delayed" else None
-    scale_t = rest[0] if rest and seen is None else scale
-    return None if straight is None else (data, scale), None if transposed is None else (data_t, scale_t), seen
+        data, data_t, scale, *rest = cast(x, amaxes, owner, *options)
+    amax = rest[0] if format.granularity == "delayed" else None
+    scale_t = rest[0] if rest and amax is None else scale
+    return None if straight is None else (data, scale), None if transposed is None else (data_t, scale_t), amax
 
 
 def cast_operands_by(
-    x: torch.Tensor, spec: Spec, format: Format, amax: torch.Tensor | None, is_transposed_too: bool
+    x: torch.Tensor, spec: Spec, format: Format, amax: torch.Tensor | None, wants_transposed: bool
 ) -> tuple[Operand, Operand | None]:
-    """Eager and tensorwise, for a caller that may know the maximum."""
-    layouts = ("tensor", "tensor" if is_transposed_too else None, False, format.multiple)
+    """Cast x [R, C] tensorwise in eager mode, to [R, Cp] and optionally [Cp, Rp]. Pass `amax` if it is known."""
+    layouts = ("tensor", "tensor" if wants_transposed else None, False, format.multiple)
     arch = None if is_emulated(x, spec) else spec.arch
     data, data_t, scale = _cast(x, [] if amax is None else [amax], None, format.dtype, *layouts, arch)
-    return (data, scale), (data_t, scale) if is_transposed_too else None
+    return (data, scale), (data_t, scale) if wants_transposed else None
 
 
 def has_block_scales(format: Format) -> bool:
@@ -123,23 +123,22 @@ def has_block_scales(format: Format) -> bool:
 
 
 def rows_of(operand: Operand, format: Format, rows: slice) -> Operand:
-    """With block scales, the range must begin at a multiple of 128, and end at one or beyond the last row."""
+    """Slice an operand's rows. With block scales, both ends must be multiples of 128, or the stop past the end."""
     data, scale = operand
-    if format.granularity == "1x128":  # with one block, a slice would pass for contiguous and keep its stride
+    if format.granularity == "1x128":  # With one block, `.contiguous()` would keep the slice's old stride.
         return data[rows], scale[:, rows].clone(memory_format=torch.contiguous_format)
     return data[rows], scale[rows] if scale.ndim else scale
 
 
-def _share_a_read(straight: Format, transposed: Format) -> bool:
+def _can_cast_together(straight: Format, transposed: Format) -> bool:
+    """Return whether one kernel can write both copies from a single read of the tensor."""
     mixable = ("row", "tensor")
-    is_mix = (
-        straight.dtype == transposed.dtype and straight.granularity in mixable and transposed.granularity in mixable
-    )
-    return is_mix or straight == transposed
+    is_mix = straight.granularity in mixable and transposed.granularity in mixable
+    return (is_mix and straight.dtype == transposed.dtype) or straight == transposed
 
 
 def _fused_amaxes(x: torch.Tensor, straight: str | None, transposed: str | None) -> list[torch.Tensor]:
-    """Left to the compiler, row maxima fuse into the kernel that makes x. Column maxima would not."""
+    """Compute amaxes in torch, for the compiler to fuse into the kernel that produces x. Column amaxes cannot fuse."""
     if straight not in (None, "tensor", "row") or transposed not in (None, "tensor"):
         return []
     by_row = x.abs().amax(dim=1)

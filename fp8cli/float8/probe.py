@@ -1,4 +1,4 @@
-"""Tries a layer's products on the device at hand. No version number says that they run, or that they are right."""
+"""Probes a layer's float8 GEMMs on the local device, since no version number tells whether they run correctly."""
 
 import contextlib
 import functools
@@ -22,10 +22,10 @@ from fp8cli.plans.recipes import LinearGemms
 
 log = logging.getLogger(__name__)
 
-# No size is a multiple of 512, where misread block scales give right numbers, and the tokens need padding.
+# No size is a multiple of 512, which would hide misread block scales. The token count needs padding.
 TOKENS, IN_FEATURES, OUT_FEATURES = 201, 384, 640
-# Float8 rounding leaves about 24 dB with e5m2, and a misplaced scale less than 10.
-LEAST_DECIBELS = 20.0
+# The signal-to-noise ratio is about 24 dB after rounding to e5m2, and under 10 dB with a misplaced scale.
+MIN_DECIBELS = 20.0
 
 
 class Probe(NamedTuple):
@@ -34,20 +34,21 @@ class Probe(NamedTuple):
 
 
 def probe_device(gpu: Gpu) -> torch.device:
-    # Before a framework has chosen this process's GPU, every rank would take memory on the first.
+    # Follow LOCAL_RANK: until a framework sets the current GPU, every rank would allocate on GPU 0.
     rank = os.environ.get("LOCAL_RANK", "")
-    is_named = gpu.device_type == "cuda" and rank.isdigit() and int(rank) < torch.cuda.device_count()
-    return torch.device("cuda", int(rank)) if is_named else torch.device(gpu.device_type)
+    has_local_gpu = gpu.device_type == "cuda" and rank.isdigit() and int(rank) < torch.cuda.device_count()
+    return torch.device("cuda", int(rank)) if has_local_gpu else torch.device(gpu.device_type)
 
 
 def probe(gemms: LinearGemms, target: Target) -> Probe:
-    """A forward and backward pass, against float32."""
-    return _tried(_linear, make_spec(target.arch.name, target.emulated, gemms), target)
+    """Run a small linear forward and backward, and compare its results with float32."""
+    return _probe_or_unknown(_linear, make_spec(target.arch.name, target.emulated, gemms), target)
 
 
 def probe_experts(gemms: LinearGemms, target: Target, is_grouped: bool) -> Probe:
+    """Probe a projection of three experts, as one grouped GEMM or as one GEMM per expert."""
     spec = make_spec(target.arch.name, target.emulated, gemms)
-    return _tried(_experts, spec._replace(is_grouped=is_grouped), target)
+    return _probe_or_unknown(_experts, spec._replace(is_grouped=is_grouped), target)
 
 
 def _linear(x: torch.Tensor, weight: torch.Tensor, spec: Spec | None, history: torch.Tensor | None) -> torch.Tensor:
@@ -55,17 +56,15 @@ def _linear(x: torch.Tensor, weight: torch.Tensor, spec: Spec | None, history: t
 
 
 def _experts(x: torch.Tensor, weight: torch.Tensor, spec: Spec | None, _history: None) -> torch.Tensor:
-    """The first expert gets more than a band of tokens, the second none, and the third the rest."""
-    stack, chosen = (
-        torch.stack([weight, -weight, weight.flip(0) / 2]),
-        torch.arange(len(x), device=x.device) % 3 // 2 * 2,
-    )
+    """Run three experts: the first gets more than a band of tokens, the second none, and the third the rest."""
+    stack = torch.stack([weight, -weight, weight.flip(0) / 2])
+    chosen = torch.arange(len(x), device=x.device) % 3 // 2 * 2
     if spec is None:
         return torch.where(chosen[:, None] == 0, x @ stack[0].t(), x @ stack[2].t())
     return project(x, stack, route(chosen[:, None], len(stack)), spec, gathers=True, sums=True)
 
 
-def _tried(layer: Callable[..., torch.Tensor], spec: Spec, target: Target) -> Probe:
+def _probe_or_unknown(layer: Callable[..., torch.Tensor], spec: Spec, target: Target) -> Probe:
     try:
         return _probe(layer, spec, probe_device(target.gpu) if target.gpu else target.device)
     except Exception as error:
@@ -74,17 +73,17 @@ def _tried(layer: Callable[..., torch.Tensor], spec: Spec, target: Target) -> Pr
 
 @functools.cache
 def _probe(layer: Callable[..., torch.Tensor], spec: Spec, device: torch.device) -> Probe:
-    """Raises, and so is not remembered, where the fault is not float8's. `layer` is exact without a spec."""
+    """Compare `layer` with `spec` and without. Failures unrelated to float8 raise, so that they are not cached."""
 
-    def results(x: torch.Tensor, weight: torch.Tensor, dy: torch.Tensor, *how: Any) -> list[torch.Tensor]:
-        y = layer(x.requires_grad_(), weight.requires_grad_(), *how)
+    def results(x: torch.Tensor, weight: torch.Tensor, dy: torch.Tensor, *args: Any) -> list[torch.Tensor]:
+        y = layer(x.requires_grad_(), weight.requires_grad_(), *args)
         return [result.detach().cpu().float() for result in (y, *torch.autograd.grad(y, (x, weight), dy))]
 
     with isolated_torch_state(device):
         generator = torch.Generator().manual_seed(0)
         shapes = ((TOKENS, IN_FEATURES), (OUT_FEATURES, IN_FEATURES), (TOKENS, OUT_FEATURES))
-        x, weight, dy = (_uneven(shape, generator) for shape in shapes)
-        exact = results(x, weight, dy, None, None)
+        x, weight, dy = (_uneven_randn(shape, generator) for shape in shapes)
+        expected = results(x, weight, dy, None, None)
         x, weight, dy = (tensor.detach().to(device, torch.bfloat16) for tensor in (x, weight, dy))
         try:
             history = placed(None, device, spec.emulated) if spec.is_delayed else None
@@ -95,10 +94,10 @@ def _probe(layer: Callable[..., torch.Tensor], spec: Spec, device: torch.device)
                 raise
             log.debug("The probe failed", exc_info=True)
             return Probe("fails", first_line(error))
-    ratios = [(theirs.norm() / (ours - theirs).norm()) for ours, theirs in zip(actual, exact, strict=True)]
+    ratios = [want.norm() / (got - want).norm() for got, want in zip(actual, expected, strict=True)]
     decibels = (20 * torch.stack(ratios).log10()).nan_to_num(-torch.inf, torch.inf, -torch.inf)
     worst = decibels.min().item()
-    if worst < LEAST_DECIBELS:
+    if worst < MIN_DECIBELS:
         gemm = LinearGemms._fields[int(decibels.argmin())]
         return Probe("fails", f"its {gemm} product gives wrong numbers ({worst:.0f} dB against float32)")
     return Probe("passes", f"{worst:.0f} dB against float32")
@@ -106,7 +105,7 @@ def _probe(layer: Callable[..., torch.Tensor], spec: Spec, device: torch.device)
 
 @contextlib.contextmanager
 def isolated_torch_state(device: torch.device) -> Iterator[None]:
-    """It may run in the middle of someone else's script, under whatever modes and counters that has set."""
+    """Suspend the observers, dispatch modes, autocast and no-grad modes that the calling script may have set."""
     with (
         unobserved(),
         without_dispatch_modes(),
@@ -118,8 +117,8 @@ def isolated_torch_state(device: torch.device) -> Iterator[None]:
         yield
 
 
-def _uneven(shape: tuple[int, int], generator: torch.Generator) -> torch.Tensor:
-    """Neighbouring rows, columns and blocks differ in size, so that none can pass with another's scale."""
+def _uneven_randn(shape: tuple[int, int], generator: torch.Generator) -> torch.Tensor:
+    """Return random values whose size varies by row, column and block, so that a misplaced scale shows."""
     rows, cols = (torch.arange(size, device="cpu") for size in shape)
     size = 2.0 ** ((rows % 3 + rows // 128)[:, None] / 2 + (cols % 2 + cols // 32 % 3 + cols // 128 % 3) / 2)
     return (torch.randn(shape, generator=generator, device="cpu", dtype=torch.float32) * size).bfloat16().float()

@@ -1,4 +1,4 @@
-"""One float8 product through torch's scaled-mm, real or emulated, by a call that every arch takes."""
+"""Runs one float8 GEMM through torch's scaled-mm, real or emulated, with arguments that every arch accepts."""
 
 from typing import Any
 
@@ -33,7 +33,7 @@ def scaled_gemm(
     bias: torch.Tensor | None = None,
     fast_accumulation: bool = False,
 ) -> torch.Tensor:
-    """The first `rows` of a [Mp, Kp] . b [Np, Kp] + bias -> [rows, Np]."""
+    """Return the first `rows` rows of a [Mp, Kp] @ b [Np, Kp].T + bias [N], as [rows, Np]."""
     if bias is not None:
         bias = bias.to(out_dtype)
         if bias.shape[0] != b[0].shape[0]:
@@ -41,31 +41,23 @@ def scaled_gemm(
     dtype = _gemm_dtype(formats[0].granularity, out_dtype)
     fused_bias = None
     if has_block_scales(formats[0]):
-        arguments = (
-            *a,
-            *b,
-            formats[0].granularity,
-            formats[1].granularity,
-            rows,
-            dtype,
-            spec.arch,
-            is_emulated(a[0], spec),
-        )
+        granularities = formats[0].granularity, formats[1].granularity
+        arguments = (*a, *b, *granularities, rows, dtype, spec.arch, is_emulated(a[0], spec))
         out = (torch.ops.fp8cli.block_gemm if _is_traced(a[0]) else _block_gemm)(*arguments)
     else:
         # Scaled-mm takes a bias only with a 16-bit output.
         fused_bias = bias if dtype == out_dtype != torch.float32 else None
-        first = a if a[0].shape[0] == rows else rows_of(a, formats[0], slice(rows))
-        out = _plain_gemm(first, b, spec, dtype, fused_bias, fast_accumulation)
-    # Never a .to() that changes nothing. Compiled by torch 2.11, an autograd function whose output is an alias of
-    # one of its intermediates gets a zero gradient, with no error.
+        a_rows = a if a[0].shape[0] == rows else rows_of(a, formats[0], slice(rows))
+        out = _tensor_or_row_gemm(a_rows, b, spec, dtype, fused_bias, fast_accumulation)
+    # Avoid a no-op `.to()`. When torch 2.11 compiles an autograd function whose output aliases one of its
+    # intermediates, the gradient is silently zero.
     if out.dtype != out_dtype:
         out = out.to(out_dtype)
     return out if bias is None or fused_bias is not None else out + bias
 
 
 def _gemm_dtype(granularity: str, wanted: torch.dtype) -> torch.dtype:
-    """Rowwise and MX products write nothing but bf16 on some archs, and no product writes float64."""
+    """Pick the output dtype. Rowwise and MX GEMMs write only bf16 on some archs, and none writes float64."""
     if wanted == torch.bfloat16 or granularity in ("row", "mx", "mx-swizzled"):
         return torch.bfloat16
     return torch.float16 if wanted == torch.float16 and granularity != "1x128" else torch.float32
@@ -75,7 +67,7 @@ def _is_traced(x: torch.Tensor) -> bool:
     return torch.compiler.is_compiling() or x.is_meta
 
 
-def _plain_gemm(
+def _tensor_or_row_gemm(
     a: Operand, b: Operand, spec: Spec, dtype: torch.dtype, bias: torch.Tensor | None, fast_accumulation: bool
 ) -> torch.Tensor:
     (a_data, a_scale), (b_data, b_scale) = a, b
@@ -90,7 +82,7 @@ def _plain_gemm(
 def block_arguments(
     a: Operand, b: Operand, a_granularity: str, b_granularity: str, dtype: torch.dtype
 ) -> dict[str, Any]:
-    """For `F.scaled_mm`. The older `torch._scaled_mm` misreads 128x128 scales unless K is a multiple of 512."""
+    """Build the arguments of `F.scaled_mm`. `torch._scaled_mm` misreads 128x128 scales unless 512 divides K."""
     arguments: dict[str, Any] = {"mat_a": a[0], "mat_b": b[0].t(), "output_dtype": dtype}
     for side, scale, granularity in (("a", a[1], a_granularity), ("b", b[1], b_granularity)):
         arguments[f"scale_{side}"] = scale.view(torch.float8_e8m0fnu) if granularity in _SWIZZLES else scale.t()
@@ -113,16 +105,14 @@ def _block_gemm(
 ) -> torch.Tensor:
     arguments = block_arguments((a, a_scale), (b, b_scale), a_granularity, b_granularity, dtype)
     out = emulated_block_scaled_mm(arch, **arguments) if emulated else F.scaled_mm(**arguments)
-    return out.resize_(rows, b.shape[0])  # drops the last rows, with neither a copy nor a view
+    return out.resize_(rows, b.shape[0])  # This drops the padded rows without a copy or a view.
 
 
-# Opaque, so that the compiler can change no stride of a scale, and meets no e8m0.
+# The op is opaque so that the compiler cannot change a scale's strides, and never sees the e8m0 dtype.
 define_op(
     "block_gemm(Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, str a_granularity, str b_granularity, SymInt rows, "
     "ScalarType dtype, str arch, bool emulated) -> Tensor",
     _block_gemm,
-    lambda a, a_scale, b, b_scale, a_granularity, b_granularity, rows, dtype, *_: a.new_empty(
-        (rows, b.shape[0]), dtype=dtype
-    ),
+    lambda a, a_scale, b, b_scale, _a, _b, rows, dtype, *_: a.new_empty((rows, b.shape[0]), dtype=dtype),
     exact_strides=True,
 )

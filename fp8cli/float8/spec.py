@@ -1,4 +1,4 @@
-"""How one layer runs. Constants only, so that blocks which run alike share one compiled graph."""
+"""The Spec of how one layer's GEMMs run. It holds only constants, so that equal blocks share one compiled graph."""
 
 from typing import NamedTuple
 
@@ -10,25 +10,27 @@ from fp8cli.plans.recipes import GemmConfig, LinearGemms
 
 
 class Format(NamedTuple):
-    """How one operand is cast. `kernels.layouts` describes the granularities."""
+    """The way that one operand is cast. `kernels.layouts` describes the granularities."""
 
     granularity: str
     dtype: torch.dtype
-    multiple: int
+    multiple: int  # what sizes are padded to
 
 
 Formats = tuple[Format, Format]
 
 
 class Spec(NamedTuple):
+    """The way that one converted layer runs. Pickles rebuild it by position, so the fields must keep their order."""
+
     arch: str
-    emulated: bool  # also on a GPU; a CPU always emulates
+    emulated: bool  # whether to emulate even on a GPU; a CPU always does
     fast_accumulation: bool = False
-    # The formats of each product's two operands; None keeps it in high precision.
+    # Each GEMM has the formats of its two operands, or None to stay in high precision.
     forward: Formats | None = None
     grad_input: Formats | None = None
     grad_weight: Formats | None = None
-    is_grouped: bool = False  # experts: all are multiplied at once
+    is_grouped: bool = False  # whether all experts share one grouped GEMM
 
     @property
     def is_delayed(self) -> bool:
@@ -36,6 +38,7 @@ class Spec(NamedTuple):
 
 
 def make_spec(arch_name: str, emulated: bool, gemms: LinearGemms) -> Spec:
+    """Translate a layer's GEMMs, as a plan names them, into the formats that the arch needs."""
     arch = arch_named(arch_name)
     return Spec(
         arch_name,

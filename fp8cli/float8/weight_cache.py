@@ -1,6 +1,6 @@
-"""Float8 copies of weights that are kept between passes, by a training loop that knows when the weights change.
+"""The weight-cast cache: float8 copies of weights, reused between passes by a loop that knows when weights change.
 
-Nothing else may keep them: fused optimizers and writes through `.data` leave no trace on a tensor.
+It cannot detect changes itself: fused optimizers and writes through `.data` do not bump a tensor's version counter.
 """
 
 import contextlib
@@ -11,10 +11,12 @@ import torch
 
 T = TypeVar("T")
 
-_active: list["WeightCastCache"] = []  # not thread-local, as the backward pass has threads of its own
+_active: list["WeightCastCache"] = []  # Not thread-local, because autograd runs backward on other threads.
 
 
 class WeightCastCache:
+    """The casts of the given weights, by data pointer. Call `forget` on the weights that change."""
+
     def __init__(self, weights: Iterable[torch.Tensor] = ()) -> None:
         self._casts: dict[int, dict[Hashable, Any]] = {weight.data_ptr(): {} for weight in weights}
 
@@ -32,6 +34,7 @@ class WeightCastCache:
 
 
 def cached_cast(weight: torch.Tensor, layout: Hashable, cast: Callable[[], T]) -> T:
+    """Return `cast()`, computed once per `layout` if the active cache covers `weight`."""
     casts = _active[-1]._casts.get(weight.data_ptr()) if _active else None
     if casts is None:
         return cast()

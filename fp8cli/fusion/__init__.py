@@ -1,1 +1,1 @@
-"""Runs a whole decoder block as two autograd functions around its attention, with no compiler."""
+"""Runs a Llama-like decoder block as two autograd functions around its attention, without torch.compile."""

@@ -1,4 +1,4 @@
-"""The fused block: a class put in front of a block's own, whose forward it falls back to."""
+"""The fused block: a mixin for a decoder block's class, which falls back to that class's forward when it must."""
 
 import functools
 import logging
@@ -22,10 +22,12 @@ log = logging.getLogger(__name__)
 
 
 class Fusion(NamedTuple):
+    """The settings of one fused block. Pickles rebuild it by position, so the fields must keep their order."""
+
     spec: Spec
     convention: CallConvention
     recomputes_mlp: bool
-    classes: tuple[type, ...]  # of the modules that were checked
+    classes: tuple[type, ...]  # the submodules' classes when the block was fused
 
 
 class _Inputs(NamedTuple):
@@ -36,16 +38,16 @@ class _Inputs(NamedTuple):
 
 
 class FusedBlock(nn.Module):
-    """Never constructed, as `Float8Layer` is not."""
+    """The base class of every fused block. It is never constructed: `fuse_block` sets `__class__` on a block."""
 
     plain_class: ClassVar[type[nn.Module]]
     float8_fusion: Fusion
     ran_fused = False
 
     def forward(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(self, FusedBlock):  # reverted, under a wrapper that still holds this method
+        if not isinstance(self, FusedBlock):  # The block was reverted, but a wrapper still holds this method.
             return type(self).forward(self, hidden_states, *args, **kwargs)
-        # A compiler makes its own kernels of the plain layers.
+        # Under torch.compile, run the unfused layers and let the compiler fuse them.
         inputs = None if torch.compiler.is_compiling() else self._fused_inputs(hidden_states, args, kwargs)
         if inputs is None:
             return super().forward(hidden_states, *args, **kwargs)
@@ -57,12 +59,9 @@ class FusedBlock(nn.Module):
         if not x.numel() or x.is_meta:
             return None
         try:
-            is_misnamed = any(
-                name in kwargs for name in CACHE_NAMES if name != self.float8_fusion.convention.cache_name
-            )
-            require(
-                not args and not is_misnamed and kwargs.get("position_embeddings"), "it is called in an unknown way"
-            )
+            cache_name = self.float8_fusion.convention.cache_name
+            is_known_call = not args and not any(name in kwargs for name in CACHE_NAMES if name != cache_name)
+            require(is_known_call and kwargs.get("position_embeddings"), "it is called in an unknown way")
             return _inputs(self, x, *kwargs["position_embeddings"])
         except CannotFuseError as reason:
             _say_once(type(self).__name__, str(reason))
@@ -74,7 +73,7 @@ class FusedBlock(nn.Module):
 
 @functools.cache
 def _fused_class(cls: type) -> type:
-    # Frameworks find blocks by their class's name.
+    # Keep the class's name, because frameworks find blocks by it.
     return type(cls.__name__, (FusedBlock, cls), {"plain_class": cls, "__module__": __name__})
 
 
@@ -106,6 +105,7 @@ def _classes(block: Any, parts: Parts | None) -> tuple[type, ...]:
 
 
 def _inputs(block: FusedBlock, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> _Inputs:
+    """Collect the arguments of a fused call on x [B, S, H], or raise CannotFuseError."""
     parts, fusion, device = parts_of(block), block.float8_fusion, x.device.type
     if parts is None or _classes(block, parts) != fusion.classes:
         raise CannotFuseError("its modules have been replaced")
@@ -125,13 +125,12 @@ def _inputs(block: FusedBlock, x: torch.Tensor, cos: torch.Tensor, sin: torch.Te
     emulated = is_emulated(x, spec)
     if not emulated:
         require_arch(x, spec.arch)
-    first, second, head_eps = (0.0 if norm is None else epsilon_of(norm) for norm in parts.norms[:3])
+    input_eps, mlp_eps, head_eps = (0.0 if norm is None else epsilon_of(norm) for norm in parts.norms[:3])
     queries, keys = (linear.out_features // attention.head_dim for linear in parts.linears[:2])
     heads = Heads(queries, keys, attention.head_dim, head_eps)
     observed = [linear._parameters["weight"] for linear in parts.linears]
-    call = BlockCall(
-        spec, kernels(uses_triton(x) and not emulated), dtype, (first, second), heads, fusion.recomputes_mlp, observed
-    )
+    in_triton = uses_triton(x) and not emulated
+    call = BlockCall(spec, kernels(in_triton), dtype, (input_eps, mlp_eps), heads, fusion.recomputes_mlp, observed)
     return _Inputs(call, parts, rotation, layers)
 
 
@@ -147,11 +146,10 @@ def _run(
     attention, x = parts.attention, hidden_states.flatten(0, 1).contiguous()
     with torch.cuda.device_of(x):
         x, *heads = BeforeAttention.apply(call, x, parts.norms[0].weight, *rotation, *layers[0])
-        query, key, value = (part.view(*rows, *part.shape[1:]).transpose(1, 2) for part in heads)
+        query, key, value = (part.view(*rows, *part.shape[1:]).transpose(1, 2) for part in heads)  # [B, heads, S, D]
         if (cache := kwargs.pop(convention.cache_name, None)) is not None:
-            key, value = cache.update(
-                key, value, attention.layer_idx, **{"kwargs": kwargs} if convention.tells_cache else {}
-            )
+            cache_kwargs = {"kwargs": kwargs} if convention.passes_cache_kwargs else {}
+            key, value = cache.update(key, value, attention.layer_idx, **cache_kwargs)
         attended, _ = ALL_ATTENTION_FUNCTIONS[attention.config._attn_implementation](
             *(attention, query, key, value, attention_mask),
             dropout=attention.attention_dropout if attention.training else 0.0,

@@ -1,4 +1,4 @@
-"""A block's own code around other weights, so that it can be tried whatever its real ones are, and wherever."""
+"""Clones a block with random weights, to test its code whatever the real weights' values, dtype and device."""
 
 import copy
 from collections.abc import Callable
@@ -11,19 +11,19 @@ from transformers import AttentionInterface
 from fp8cli.compat.fsdp import unwrapped_class
 from fp8cli.fusion.structure import parts_of
 
-_STAND_IN = "fp8cli_stand_in"
+_DUMMY_ATTENTION = "fp8cli_dummy"
 
 
-def stand_in_attention(
+def dummy_attention(
     module: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, **arguments: Any
 ) -> tuple[torch.Tensor, None]:
-    """Depends on every input element, and leaves what it was given in `module.seen`."""
-    vars(module)["seen"] = {"attention_mask": mask, **arguments}
+    """Mix query, key and value [B, heads, S, D] so that every element counts. Save the rest in `module.received`."""
+    vars(module)["received"] = {"attention_mask": mask, **arguments}
     key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for x in (key, value))
     return (query + key.flip(-1) + value.flip(-2)).transpose(1, 2), None
 
 
-AttentionInterface.register(_STAND_IN, stand_in_attention)
+AttentionInterface.register(_DUMMY_ATTENTION, dummy_attention)
 
 
 def random_like(shape: tuple[int, ...], device: torch.device | str, dtype: torch.dtype, seed: int) -> torch.Tensor:
@@ -33,7 +33,7 @@ def random_like(shape: tuple[int, ...], device: torch.device | str, dtype: torch
 def clone_with_random_weights(
     module: nn.Module, make_linear: Callable[[nn.Linear, int], nn.Module], device: torch.device, dtype: torch.dtype
 ) -> nn.Module:
-    """In training mode, with no hooks and no adapters. `make_linear` gets a layer and a seed."""
+    """Clone `module` in training mode, without hooks or adapters. `make_linear(layer, seed)` builds each linear."""
     parts = parts_of(module)
     linears = {} if parts is None else dict(zip(parts.projections, enumerate(parts.linears), strict=True))
     seeds = iter(range(100, 1000))
@@ -50,7 +50,7 @@ def clone_with_random_weights(
                 vars(clone)[name] = value
         if config := vars(clone).get("config"):
             vars(clone)["config"] = config = copy.copy(config)
-            config._attn_implementation_internal = _STAND_IN
+            config._attn_implementation_internal = _DUMMY_ATTENTION
         for name, weight in original.named_parameters(recurse=False):
             values = 1 + random_like(tuple(weight.shape), device, dtype, next(seeds)) / 4
             clone.register_parameter(name, nn.Parameter(values))

@@ -1,7 +1,7 @@
-"""Checks that a module computes what its fusion does: both run in float32 on a CPU, around random stand-in weights.
+"""Checks that a module computes the formula that fusion implements, in float32 on the CPU, with random weights.
 
-A class's name proves nothing. Granite scales its residuals, Gemma adds one to its norms, OLMo clips, Helium rotates
-neighbouring pairs, and SmolLM3 leaves some layers unrotated, all in blocks whose parts are named as Llama's are.
+Names prove nothing. Granite scales its residuals, Gemma adds one to its norm weights, OLMo clips, Helium rotates
+neighbouring pairs, and SmolLM3 leaves some layers unrotated, all in blocks whose submodules have Llama's names.
 """
 
 import functools
@@ -16,20 +16,20 @@ from torch import nn
 
 from fp8cli.errors import first_line
 from fp8cli.float8.probe import isolated_torch_state
-from fp8cli.fusion.cloning import clone_with_random_weights, random_like, stand_in_attention
-from fp8cli.fusion.structure import CACHE_NAMES, CallConvention, Parts, epsilon_of, has_the_structure, is_norm, parts_of
+from fp8cli.fusion.cloning import clone_with_random_weights, dummy_attention, random_like
+from fp8cli.fusion.structure import CACHE_NAMES, CallConvention, Parts, epsilon_of, is_llama_like, is_norm, parts_of
 from fp8cli.kernels.fused.rotary import rotate_half
 
 log = logging.getLogger(__name__)
 
 _CPU = torch.device("cpu")
 _RANK, _TOKENS = 4, 3
-# Of the input and of each linear's output: small enough to meet epsilon, ordinary, and large enough to meet any clip.
-_SIZES = ((1e-3, 1e-1), (1.0, 1.0), (1.0, 1e3))
+# Each pair scales the input and the linears' outputs: small enough for epsilon to matter, ordinary, and past any clip.
+_MAGNITUDES = ((1e-3, 1e-1), (1.0, 1.0), (1.0, 1e3))
 _TOLERANCE = 1e-4
 
 
-class _ThinLinear(nn.Module):
+class _LowRankLinear(nn.Module):
     def __init__(self, size: float, like: nn.Linear, seed: int) -> None:
         super().__init__()
         self.size = size
@@ -48,9 +48,9 @@ def _random(*shape: int, seed: int) -> torch.Tensor:
     return random_like(shape, _CPU, torch.float32, seed)
 
 
-class _Cache:
+class _DummyCache:
     def update(self, key: torch.Tensor, value: torch.Tensor, layer: int, kwargs: Any = None) -> tuple[Any, Any]:
-        self.is_told = kwargs is not None
+        self.got_kwargs = kwargs is not None
         return key * (2 + layer), -value
 
 
@@ -59,6 +59,7 @@ def rms_normed(norm: Any, x: torch.Tensor) -> torch.Tensor:
 
 
 def _formula(parts: Parts, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    """Compute a Llama block on x [B, S, H] in plain torch, with the dummy attention and KV cache."""
     q, k, v, o, gate, up, down = parts.linears
     attention, normed = parts.attention, rms_normed(parts.norms[0], x)
     query, key, value = (
@@ -66,8 +67,8 @@ def _formula(parts: Parts, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
         for linear, norm in zip((q, k, v), (*parts.norms[2:], None), strict=True)
     )
     query, key = (heads * cos[:, None] + rotate_half(heads) * sin[:, None] for heads in (query, key))
-    key, value = _Cache().update(key, value, attention.layer_idx)
-    x = x + o(stand_in_attention(attention, query, key, value, None)[0].flatten(2))
+    key, value = _DummyCache().update(key, value, attention.layer_idx)
+    x = x + o(dummy_attention(attention, query, key, value, None)[0].flatten(2))
     normed = rms_normed(parts.norms[1], x)
     return x + down(F.silu(gate(normed)) * up(normed))
 
@@ -76,7 +77,7 @@ def _agree(actual: Any, expected: torch.Tensor) -> bool:
     return actual.shape == expected.shape and bool((actual - expected).norm() <= _TOLERANCE * expected.norm())
 
 
-def _tried(check: Callable[[], Any], module: nn.Module) -> Any:
+def _run_check(check: Callable[[], Any], module: nn.Module) -> Any:
     try:
         with isolated_torch_state(_CPU), torch.no_grad(), torch.random.fork_rng(devices=[]):
             return check()
@@ -86,8 +87,8 @@ def _tried(check: Callable[[], Any], module: nn.Module) -> Any:
 
 
 def call_convention_of(block: nn.Module) -> CallConvention | None:
-    """None if the block cannot be fused."""
-    return _tried(lambda: _call_convention_of(block), block) if has_the_structure(block) else None
+    """Return how the block calls attention and its KV cache, or None if the block cannot be fused."""
+    return _run_check(lambda: _call_convention_of(block), block) if is_llama_like(block) else None
 
 
 def _call_convention_of(block: nn.Module) -> CallConvention | None:
@@ -97,32 +98,32 @@ def _call_convention_of(block: nn.Module) -> CallConvention | None:
         "use_cache": True,
         "cu_seq_lens_q": object(),
     }
-    for input_size, output_size in _SIZES:
-        reference = clone_with_random_weights(block, functools.partial(_ThinLinear, output_size), _CPU, torch.float32)
-        parts = parts_of(reference)
+    for input_size, output_size in _MAGNITUDES:
+        clone = clone_with_random_weights(block, functools.partial(_LowRankLinear, output_size), _CPU, torch.float32)
+        parts = parts_of(clone)
         assert parts
         x = _random(1, _TOKENS, len(parts.norms[0].weight), seed=20) * input_size
         angles = tuple(_random(2, 1, _TOKENS, parts.attention.head_dim, seed=21))
-        cache, cache_name = (
-            _Cache(),
-            next(x for x in CACHE_NAMES if x in inspect.signature(reference.forward).parameters),
-        )
-        actual = reference.forward(x.clone(), position_embeddings=angles, **{cache_name: cache}, **passed)
-        seen = parts.attention.seen
+        cache = _DummyCache()
+        cache_name = next(x for x in CACHE_NAMES if x in inspect.signature(clone.forward).parameters)
+        actual = clone.forward(x.clone(), position_embeddings=angles, **{cache_name: cache}, **passed)
+        received = parts.attention.received
         if not _agree(actual, _formula(parts, x, *angles)):
             return None
     assert parts
     usual = {"dropout": parts.attention.attention_dropout, "scaling": parts.attention.scaling}
-    if any(seen.pop(name) is not value for name, value in (passed | usual).items()):
+    if any(received.pop(name) is not value for name, value in (passed | usual).items()):
         return None
-    is_constant = all(isinstance(value, int | float | None) for value in seen.values())
-    return CallConvention(seen, cache_name, cache.is_told) if is_constant else None
+    is_constant = all(isinstance(value, int | float | None) for value in received.values())
+    return CallConvention(received, cache_name, cache.got_kwargs) if is_constant else None
 
 
 def is_rms_norm(module: nn.Module) -> bool:
-    def check() -> bool:
-        reference: Any = clone_with_random_weights(module, lambda linear, _: linear, _CPU, torch.float32)
-        inputs = [_random(1, _TOKENS, len(reference.weight), seed=20) * size for size in (1e-3, 1e3)]
-        return all(_agree(reference(x), rms_normed(reference, x)) for x in inputs)
+    """Return whether the module computes a plain RMSNorm, by running a clone of it."""
 
-    return is_norm(module) and bool(_tried(check, module))
+    def check() -> bool:
+        clone: Any = clone_with_random_weights(module, lambda linear, _: linear, _CPU, torch.float32)
+        inputs = [_random(1, _TOKENS, len(clone.weight), seed=20) * size for size in (1e-3, 1e3)]
+        return all(_agree(clone(x), rms_normed(clone, x)) for x in inputs)
+
+    return is_norm(module) and bool(_run_check(check, module))

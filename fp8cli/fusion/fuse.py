@@ -1,4 +1,4 @@
-"""Finds the blocks that can be fused, and fuses those whose layers have been converted alike."""
+"""Finds the blocks that can be fused, and fuses those whose linears were all converted to the same Spec."""
 
 import logging
 from collections.abc import Iterator
@@ -29,25 +29,26 @@ class Fusable(NamedTuple):
 
 
 def fusable_blocks(model: nn.Module) -> Iterator[Fusable]:
+    """Yield the blocks that compute Llama's formula and have nothing that would make them fall back."""
     for name, block in model.named_modules():
-        # A forward that was set on the block has been bound to its old class.
+        # A `forward` set on the instance is bound to the old class, and would bypass the fused one.
         parts = None if "forward" in vars(block) else parts_of(block)
         if parts and (convention := call_convention_of(block)) and could_run_fused(block, parts):
             yield Fusable(name, block, parts, convention)
 
 
 def fuse_blocks(model: nn.Module, plan: Plan) -> None:
-    """The plan's layers must have been converted."""
+    """Fuse the eligible blocks, after a numeric check if there is a GPU. Their layers must be converted first."""
     specs = {make_spec(plan.arch, plan.emulated, gemms) for gemms in fused_gemms(arch_named(plan.arch))}
-    faults = {}
+    mismatches = {}
     for name, block, parts, convention in fusable_blocks(model):
         spec, *others = {vars(linear).get("float8") for linear in parts.linears}
         if others or spec is None or spec not in specs:
             continue
         gpu = None if plan.emulated else target.detect_gpu()
-        if gpu and (fault := numeric_mismatch(block, spec, convention, probe_device(gpu))):
-            faults[fault] = name
+        if gpu and (mismatch := numeric_mismatch(block, spec, convention, probe_device(gpu))):
+            mismatches[mismatch] = name
         else:
             fuse_block(block, spec, convention, plan.options.recompute_mlp)
-    for fault, name in faults.items():
-        log.warning("Blocks such as %s are not fused, and so are slower than predicted: %s.", name, fault)
+    for mismatch, name in mismatches.items():
+        log.warning("Blocks such as %s are not fused, and so are slower than predicted: %s.", name, mismatch)

@@ -1,4 +1,4 @@
-"""Collects a block's tensors for one call, or says why the block must run as it is written this time."""
+"""Collects a block's weights and adapters for one fused call, or says why this call must run unfused."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +16,7 @@ from fp8cli.fusion.structure import Parts
 
 
 class CannotFuseError(Exception):
-    pass
+    """The reason that a block must run unfused, as a clause for a warning."""
 
 
 def require(condition: object, reason: str) -> None:
@@ -25,28 +25,24 @@ def require(condition: object, reason: str) -> None:
 
 
 def require_fusable(block: nn.Module, parts: Parts) -> None:
-    """What can be known before any call. The fused path calls none of the block's modules."""
+    """Reject eager attention, hooks and replaced forwards, since the fused path calls no submodule."""
     require(parts.attention.config._attn_implementation in ALL_ATTENTION_FUNCTIONS, "its attention is eager")
-    everywhere = (all_modules._global_forward_hooks, all_modules._global_forward_pre_hooks)
-    require(not any((*everywhere, all_modules._global_backward_hooks)), "every module has a hook")
-    inner: list[Any] = list(block._modules.values())
-    for module in inner:
+    global_hooks = (all_modules._global_forward_hooks, all_modules._global_forward_pre_hooks)
+    require(not any((*global_hooks, all_modules._global_backward_hooks)), "every module has a hook")
+    submodules: list[Any] = list(block._modules.values())
+    for module in submodules:
         if module is not None:
-            own = module.__dict__
-            if (
-                own["_forward_hooks"]
-                or own["_forward_pre_hooks"]
-                or own["_backward_hooks"]
-                or own["_backward_pre_hooks"]
-            ):
+            attributes = module.__dict__
+            has_forward_hook = attributes["_forward_hooks"] or attributes["_forward_pre_hooks"]
+            if has_forward_hook or attributes["_backward_hooks"] or attributes["_backward_pre_hooks"]:
                 raise CannotFuseError(f"its {type(module).__name__} has a hook")
-            if "forward" in own:
+            if "forward" in attributes:
                 raise CannotFuseError(f"the forward of its {type(module).__name__} has been replaced")
-            inner += own["_modules"].values()
+            submodules += attributes["_modules"].values()
 
 
 def could_run_fused(block: nn.Module, parts: Parts) -> bool:
-    """So that a plan counts on no fusion that every call would fall back from."""
+    """Run the checks that need no input, so that a plan does not count on a block that would always fall back."""
     try:
         require_fusable(block, parts)
         for wrapper, linear in zip(parts.projections, parts.linears, strict=True):
@@ -59,6 +55,7 @@ def could_run_fused(block: nn.Module, parts: Parts) -> bool:
 
 
 def require_plain(tensors: Sequence[torch.Tensor | None], x: torch.Tensor) -> None:
+    """Require ordinary contiguous tensors on x's device, which rules out DTensors and other subclasses."""
     for tensor in tensors:
         if tensor is not None:
             is_plain = type(tensor) in (nn.Parameter, torch.Tensor) and tensor.is_contiguous()
@@ -68,32 +65,30 @@ def require_plain(tensors: Sequence[torch.Tensor | None], x: torch.Tensor) -> No
 def gather(
     wrappers: Sequence[Any], linears: Sequence[Any], spec: Spec, x: torch.Tensor, dtype: torch.dtype
 ) -> Projection:
-    """`wrappers` are the linears themselves, or peft's layers around them."""
+    """Collect linears that share an input into a Projection. `wrappers` are the linears or their peft layers."""
     classes = {type(linear) for linear in linears}
     is_alike = classes in ({Float8Linear}, {Float8StoredLinear}) and all(linear.float8 == spec for linear in linears)
     require(is_alike, "its layers do not all run in the same float8")
     weights, biases = ([linear._parameters.get(name) for linear in linears] for name in ("weight", "bias"))
-    require(all(weight is not None for weight in weights), "a weight is no parameter")
+    require(all(weight is not None for weight in weights), "a weight is not a parameter")
     require_plain(weights + biases, x)
     bias = biases[0] if len(biases) == 1 or biases[0] is None else torch.cat(biases)
     adapters = _adapters(wrappers, linears, dtype)
     if classes == {Float8Linear}:
         is_autocast = torch.is_autocast_enabled(x.device.type)
-        require(
-            all(w.dtype == weights[0].dtype and (is_autocast or w.dtype == dtype) for w in weights), "dtypes differ"
-        )
+        dtypes_match = all(w.dtype == weights[0].dtype and (is_autocast or w.dtype == dtype) for w in weights)
+        require(dtypes_match, "dtypes differ")
         return Projection(*weights)._replace(bias=bias, lora_a=adapters[0], lora_b=adapters[1])
-    # Stored together, they share a scale and follow one another in memory.
+    # Frozen weights that were quantized together share a scale and are adjacent in memory.
     scale, width = linears[0].weight_scale, weights[0].shape[1]
-    require(all(linear.weight_scale is scale for linear in linears), "its weights were not stored together")
+    require(all(linear.weight_scale is scale for linear in linears), "its weights were not quantized together")
     stack = weights[0].as_strided((sum(len(weight) for weight in weights), width), (width, 1))
     return Projection(stack, None, None, bias, *adapters, scale)
 
 
 def _adapters(wrappers: Sequence[Any], linears: Sequence[Any], dtype: torch.dtype) -> tuple[Any, Any]:
-    found = [
-        None if wrapper is linear else _adapter(wrapper) for wrapper, linear in zip(wrappers, linears, strict=True)
-    ]
+    """Merge the LoRA adapters into A [all ranks, I] and a scaled, block-diagonal B [all O, all ranks], if any."""
+    found = [None if outer is linear else _adapter(outer) for outer, linear in zip(wrappers, linears, strict=True)]
     present = [adapter for adapter in found if adapter]
     if not present:
         return None, None
@@ -111,14 +106,14 @@ def _adapters(wrappers: Sequence[Any], linears: Sequence[Any], dtype: torch.dtyp
 
 
 class _ScaledDiagonal(torch.autograd.Function):
-    """`torch.block_diag(*blocks) * scaling`, in half the launches."""
+    """`torch.block_diag(*blocks) * scaling`, with half the kernel launches."""
 
     @staticmethod
     def forward(ctx: Any, scaling: float, *blocks: torch.Tensor) -> torch.Tensor:
         ctx.scaling, ctx.sizes = scaling, tuple(zip(*(block.shape for block in blocks), strict=True))
         out = blocks[0].new_zeros(*map(sum, ctx.sizes))
-        for block, place in zip(blocks, _diagonal(out, *ctx.sizes), strict=True):
-            torch.mul(block, scaling, out=place)
+        for block, target in zip(blocks, _diagonal(out, *ctx.sizes), strict=True):
+            torch.mul(block, scaling, out=target)
         return out
 
     @staticmethod
@@ -131,6 +126,7 @@ def _diagonal(matrix: torch.Tensor, heights: Sequence[int], widths: Sequence[int
 
 
 def _adapter(wrapper: Any) -> tuple[torch.Tensor, torch.Tensor, float] | None:
+    """Return (A [rank, I], B [O, rank], scaling) of a peft layer's active LoRA, or None if it has none."""
     cls = type(wrapper)
     require((cls.__module__, cls.__name__) == ("peft.tuners.lora.layer", "Linear"), "a layer has an unknown wrapper")
     require(not wrapper.merged, "its adapters are merged")

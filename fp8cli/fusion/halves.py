@@ -1,7 +1,7 @@
-"""A block before its attention, and after it. T tokens, H the model's width, I the MLP's.
+"""The two autograd functions of a fused block, before and after attention. T is tokens, H the width, I the MLP's.
 
-Norms and SwiGLU write float8 directly. No float8 copy is saved: the backward pass makes each transposed operand
-from what it needs anyway, which is the norms' inputs, attention's output, gate and up.
+The norm and SwiGLU kernels write float8 directly. No float8 copy is saved: the backward pass casts each transposed
+operand from tensors that it needs anyway, which are the norms' inputs, the attention output, and gate and up.
 """
 
 import itertools
@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch.autograd.function import once_differentiable
 
+from fp8cli.float8.observers import notify_observers
 from fp8cli.fusion.projection import (
     BlockCall,
     Projection,
-    Trace,
-    announce,
+    SavedState,
+    bias_lora_gradients,
     cast_gradient,
     input_gradient,
     project,
     project_backward,
-    side_gradients,
     with_weight_gradients,
     zero_amaxes,
 )
@@ -34,24 +34,25 @@ def _take(values: Iterator[Any], kind: Any) -> Any:
 
 
 def _projections(values: tuple[Any, ...], count: int) -> list[Projection]:
-    """Those at the end of a function's arguments."""
+    """Rebuild the last `count` Projection tuples from an autograd function's flattened arguments."""
     last = iter(values[-count * _FIELDS :])
     return [_take(last, Projection) for _ in range(count)]
 
 
 class BeforeAttention(torch.autograd.Function):
-    """x [T, H] to query, key and value. x comes out again, so that one kernel can add up its two gradients."""
+    """Norm, qkv GEMM and rotation of x [T, H]. It also returns x, so that one kernel adds up both its gradients."""
 
     @staticmethod
     def forward(ctx: Any, call: BlockCall, x: torch.Tensor, norm_weight: torch.Tensor, *rest: Any) -> Any:
         rotation, qkv_layer = Rotation(*rest[:-_FIELDS]), Projection(*rest[-_FIELDS:])
-        announce(call, x)
+        for weight in call.observed:
+            notify_observers(weight, x)
         x_amax, weight_amax = zero_amaxes(x, 2)
-        how = call.input_cast(x_amax, qkv_layer)
-        normed = call.kernels.norm.norm_cast(x, None, norm_weight, call.epsilons[0], how)
-        qkv, trace = project(call, qkv_layer, normed.operand, normed.plain, weight_amax)
+        row_cast = call.input_cast(x_amax, qkv_layer)
+        normed = call.kernels.norm.norm_cast(x, None, norm_weight, call.epsilons[0], row_cast)
+        qkv, state = project(call, qkv_layer, normed.operand, normed.plain, weight_amax)
         unnormed = None if rotation.query_norm is None else qkv
-        ctx.save_for_backward(*rotation, *qkv_layer, *trace, x, norm_weight, normed.inverse_rms, x_amax, unnormed)
+        ctx.save_for_backward(*rotation, *qkv_layer, *state, x, norm_weight, normed.inverse_rms, x_amax, unnormed)
         ctx.call = call
         return x.view_as(x), *call.kernels.rotary.rotate(qkv, rotation, call.heads)
 
@@ -59,19 +60,17 @@ class BeforeAttention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_residual: torch.Tensor, *grad_heads: torch.Tensor) -> Any:
         call, saved = ctx.call, iter(ctx.saved_tensors)
-        rotation, layer, trace = (_take(saved, kind) for kind in (Rotation, Projection, Trace))
+        rotation, layer, state = (_take(saved, kind) for kind in (Rotation, Projection, SavedState))
         x, norm_weight, inverse_rms, x_amax, unnormed = saved
-        kernels, (wanted,) = call.kernels, _projections(ctx.needs_input_grad, 1)
+        kernels, dtype, (wanted,) = call.kernels, call.backward[1].dtype, _projections(ctx.needs_input_grad, 1)
         with torch.cuda.device_of(x), torch.autocast(x.device.type, enabled=False):
             amax, unused = zero_amaxes(x, 2)
             gradients = [gradient.contiguous() for gradient in grad_heads]
             grad_qkv, grad_norms = kernels.rotary.rotate_backward(gradients, unnormed, rotation, call.heads, amax)
             grad_normed, grad_layer = project_backward(
-                *(call, layer, wanted, trace, cast_gradient(call, grad_qkv, amax, wanted)),
-                lambda: kernels.stacked.cast_transposed(
-                    [x], call.backward[1].dtype, x_amax, (inverse_rms, norm_weight)
-                ),
-                wants_grad_input=any(ctx.needs_input_grad[1:3]),  # not the first block, under LoRA
+                *(call, layer, wanted, state, cast_gradient(call, grad_qkv, amax, wanted)),
+                lambda: kernels.stacked.cast_transposed([x], dtype, x_amax, (inverse_rms, norm_weight)),
+                wants_grad_input=any(ctx.needs_input_grad[1:3]),  # False in the first block under LoRA.
             )
             grad_x = grad_norm = None
             if grad_normed is not None:
@@ -81,7 +80,7 @@ class BeforeAttention(torch.autograd.Function):
 
 
 class AfterAttention(torch.autograd.Function):
-    """From attention's output and the residual x to the block's output."""
+    """Output projection, residual add, norm and MLP: from `attended` [T, heads * D] and x [T, H] to [T, H]."""
 
     @staticmethod
     def forward(
@@ -89,21 +88,21 @@ class AfterAttention(torch.autograd.Function):
     ) -> torch.Tensor:
         kernels, (out_layer, in_layer, down_layer) = call.kernels, _projections(rest, 3)
         attended_amax, x_amax, hidden_amax, *weight_amaxes = zero_amaxes(x, 6)
-        how = call.input_cast(attended_amax, out_layer)._replace(plain_dtype=None)
-        operand = kernels.stacked.cast_straight([attended], how)
-        branch, out_trace = project(call, out_layer, operand, attended, weight_amaxes[0])
+        row_cast = call.input_cast(attended_amax, out_layer)._replace(plain_dtype=None)
+        operand = kernels.stacked.cast_straight([attended], row_cast)
+        branch, out_state = project(call, out_layer, operand, attended, weight_amaxes[0])
 
         normed = kernels.norm.norm_cast(x, branch, norm_weight, call.epsilons[1], call.input_cast(x_amax, in_layer))
-        gate_up, in_trace = project(call, in_layer, normed.operand, normed.plain, weight_amaxes[1])
-        operand, hidden, reach = kernels.swiglu.swiglu_cast(gate_up, call.input_cast(hidden_amax, down_layer))
-        branch, down_trace = project(call, down_layer, operand, hidden, weight_amaxes[2])
+        gate_up, in_state = project(call, in_layer, normed.operand, normed.plain, weight_amaxes[1])
+        operand, hidden, max_gain = kernels.swiglu.swiglu_cast(gate_up, call.input_cast(hidden_amax, down_layer))
+        branch, down_state = project(call, down_layer, operand, hidden, weight_amaxes[2])
 
         if call.recomputes_mlp:
-            down_trace = down_trace._replace(lora_input=None)
+            down_state = down_state._replace(lora_input=None)
         ctx.save_for_backward(
-            *(*rest, *out_trace, *in_trace, *down_trace),
+            *(*rest, *out_state, *in_state, *down_state),
             *(attended, attended_amax, normed.total, norm_weight, normed.inverse_rms, x_amax),
-            *(None if call.recomputes_mlp else gate_up, reach, hidden_amax),
+            *(None if call.recomputes_mlp else gate_up, max_gain, hidden_amax),
         )
         ctx.call = call
         return normed.total + branch
@@ -113,36 +112,35 @@ class AfterAttention(torch.autograd.Function):
     def backward(ctx: Any, grad_out: torch.Tensor) -> Any:
         call, saved = ctx.call, iter(ctx.saved_tensors)
         out_layer, in_layer, down_layer = (_take(saved, Projection) for _ in range(3))
-        out_trace, in_trace, down_trace = (_take(saved, Trace) for _ in range(3))
-        attended, attended_amax, x, norm_weight, inverse_rms, x_amax, gate_up, reach, hidden_amax = saved
+        out_state, in_state, down_state = (_take(saved, SavedState) for _ in range(3))
+        attended, attended_amax, x, norm_weight, inverse_rms, x_amax, gate_up, max_gain, hidden_amax = saved
         out_wanted, in_wanted, down_wanted = _projections(ctx.needs_input_grad, 3)
         kernels, gradient_dtype, dtype = call.kernels, call.backward[0].dtype, call.backward[1].dtype
         with torch.cuda.device_of(x), torch.autocast(x.device.type, enabled=False):
             grad_out = grad_out.contiguous()
-            bound, grad_x_amax, *spare = zero_amaxes(x, 5)
-            if gate_up is None:
-                normed = kernels.norm.norm_cast(
-                    x, None, norm_weight, call.epsilons[1], call.input_cast(spare[0], in_layer)
-                )
-                gate_up, _ = project(call, in_layer, normed.operand, normed.plain, spare[1])
+            bound, grad_x_amax, *scratch = zero_amaxes(x, 5)
+            if gate_up is None:  # Recompute gate and up [T, 2I].
+                row_cast = call.input_cast(scratch[0], in_layer)
+                normed = kernels.norm.norm_cast(x, None, norm_weight, call.epsilons[1], row_cast)
+                gate_up, _ = project(call, in_layer, normed.operand, normed.plain, scratch[1])
                 if down_layer.lora_a is not None:
-                    _, hidden, _ = kernels.swiglu.swiglu_cast(gate_up, call.input_cast(spare[2], down_layer))
-                    down_trace = down_trace._replace(lora_input=hidden)
+                    _, hidden, _ = kernels.swiglu.swiglu_cast(gate_up, call.input_cast(scratch[2], down_layer))
+                    down_state = down_state._replace(lora_input=hidden)
 
             dy = cast_gradient(call, grad_out, None, down_wanted)
-            grad_down, added = side_gradients(call, down_layer, down_wanted, down_trace, dy)
-            grad_hidden = input_gradient(call, down_layer, down_trace, dy, added)
+            grad_down, lora_term = bias_lora_gradients(call, down_layer, down_wanted, down_state, dy)
+            grad_hidden = input_gradient(call, down_layer, down_state, dy, lora_term)
             wants_plain = in_wanted.bias or in_layer.lora_a is not None
-            again = (dtype, hidden_amax) if down_wanted.trains else None
+            hidden_cast = (dtype, hidden_amax) if down_wanted.trains else None
             grad_gate_up, hidden_t = kernels.swiglu.swiglu_backward(
-                grad_hidden, gate_up, reach, bound, gradient_dtype, in_wanted.trains, wants_plain, again
+                grad_hidden, gate_up, max_gain, bound, gradient_dtype, in_wanted.trains, wants_plain, hidden_cast
             )
             del grad_hidden, gate_up
             if hidden_t:
                 grad_down = with_weight_gradients(grad_down, call, down_layer, dy, hidden_t)
             del hidden_t, dy
             grad_normed, grad_in = project_backward(
-                *(call, in_layer, in_wanted, in_trace, grad_gate_up),
+                *(call, in_layer, in_wanted, in_state, grad_gate_up),
                 lambda: kernels.stacked.cast_transposed([x], dtype, x_amax, (inverse_rms, norm_weight)),
             )
             del grad_gate_up
@@ -150,7 +148,7 @@ class AfterAttention(torch.autograd.Function):
                 grad_normed, grad_out, x, inverse_rms, norm_weight, grad_x_amax, ctx.needs_input_grad[3]
             )
             grad_attended, grad_out_layer = project_backward(
-                *(call, out_layer, out_wanted, out_trace, cast_gradient(call, grad_x, grad_x_amax, out_wanted)),
+                *(call, out_layer, out_wanted, out_state, cast_gradient(call, grad_x, grad_x_amax, out_wanted)),
                 lambda: kernels.stacked.cast_transposed([attended], dtype, attended_amax),
             )
         return None, grad_attended, grad_x, grad_norm, *grad_out_layer, *grad_in, *grad_down

@@ -1,4 +1,4 @@
-"""Tries the fused kernels on the GPU at hand, at a block's real widths, against that block's own code in bf16."""
+"""Checks the fused kernels on the local GPU, at a block's real widths, against the block's own forward in bf16."""
 
 import logging
 from typing import Any
@@ -17,19 +17,19 @@ from fp8cli.fusion.structure import CallConvention, parts_of
 log = logging.getLogger(__name__)
 
 TOKENS = 144  # more than one tile
-# Float8 rounding leaves about 0.14 in the gradients that pass most products.
-LARGEST_ERROR = 0.25
+# Float8 rounding leaves a relative error of about 0.14 in the gradients that pass through the most GEMMs.
+MAX_RELATIVE_ERROR = 0.25
 
 _faults: dict[Any, str | None] = {}
 
 
 def numeric_mismatch(block: nn.Module, spec: Spec, convention: CallConvention, device: torch.device) -> str | None:
-    """Blocks of the same shapes are tried once."""
+    """Return why the fused block fails the check, or None. The result is cached by spec, device and shapes."""
     key = (spec, device, *((name, weight.shape) for name, weight in block.named_parameters()))
     if key not in _faults:
         try:
             with isolated_torch_state(device):
-                _faults[key] = _fault(block, spec, convention, device)
+                _faults[key] = _compare(block, spec, convention, device)
         except Exception as error:
             if caused_by(error, torch.OutOfMemoryError):
                 return "there is no memory left to try it"
@@ -38,7 +38,7 @@ def numeric_mismatch(block: nn.Module, spec: Spec, convention: CallConvention, d
     return _faults[key]
 
 
-def _fault(block: nn.Module, spec: Spec, convention: CallConvention, device: torch.device) -> str | None:
+def _compare(block: nn.Module, spec: Spec, convention: CallConvention, device: torch.device) -> str | None:
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
 
     def random_linear(like: nn.Linear, seed: int) -> nn.Linear:
@@ -48,23 +48,23 @@ def _fault(block: nn.Module, spec: Spec, convention: CallConvention, device: tor
             setattr(linear, name, nn.Parameter(values, like.weight.requires_grad))
         return linear
 
-    reference = clone_with_random_weights(block, random_linear, device, dtype)
-    parts = parts_of(reference)
+    clone = clone_with_random_weights(block, random_linear, device, dtype)
+    parts = parts_of(clone)
     assert parts
     x, dy = random_like((2, 1, TOKENS, parts.linears[0].in_features), device, dtype, 20)
     angle = random_like((1, TOKENS, parts.attention.head_dim), device, dtype, 21)
-    inputs = {"input": x.requires_grad_(), **{name: p for name, p in reference.named_parameters() if p.requires_grad}}
+    inputs = {"input": x.requires_grad_(), **{name: p for name, p in clone.named_parameters() if p.requires_grad}}
 
     def results() -> list[torch.Tensor]:
-        y = reference.forward(x, position_embeddings=(angle.cos(), angle.sin()))
+        y = clone.forward(x, position_embeddings=(angle.cos(), angle.sin()))
         return [y.detach() - x.detach(), *torch.autograd.grad(y, list(inputs.values()), dy)]
 
-    exact = results()
+    expected = results()
     for linear in parts.linears:
         linear.__class__, linear.float8 = Float8Linear, spec
-    fuse_block(reference, spec, convention, recomputes_mlp=False)
-    errors = [ours.sub_(theirs).norm() / theirs.norm() for ours, theirs in zip(results(), exact, strict=True)]
+    fuse_block(clone, spec, convention, recomputes_mlp=False)
+    errors = [got.sub_(want).norm() / want.norm() for got, want in zip(results(), expected, strict=True)]
     for what, error in zip(["the output", *(f"the gradient of {name}" for name in inputs)], errors, strict=True):
-        if not error <= LARGEST_ERROR:
+        if not error <= MAX_RELATIVE_ERROR:
             return f"{what} is off by {error:.0%}"
-    return None if reference.ran_fused else "it did not run fused"
+    return None if clone.ran_fused else "it did not run fused"

@@ -1,4 +1,4 @@
-"""The parts of a block that can be fused, found by their names. `formula` checks what the block does with them."""
+"""Finds the submodules of a Llama-like block by name. `formula` checks what the block computes with them."""
 
 from typing import Any, NamedTuple
 
@@ -16,15 +16,17 @@ LINEARS = (
     "mlp.down_proj",
 )
 NORMS = ("input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm")
-WIDEST = 65536  # a kernel holds a whole row
+MAX_WIDTH = 65536  # A fused kernel holds a whole row at once.
 
 _PATHS = [tuple(name.split(".")) for name in (*LINEARS, *NORMS)]
 
 
 class Parts(NamedTuple):
+    """The submodules of one block."""
+
     attention: Any
-    projections: list[Any]  # as the block calls them, in the order of LINEARS
-    linears: list[Any]  # the same, inside any adapter
+    projections: list[Any]  # the modules that the block calls, in the order of LINEARS
+    linears: list[Any]  # the same modules, unwrapped from any peft layer
     norms: list[Any]  # in the order of NORMS; the last two may be None
 
     @property
@@ -33,23 +35,25 @@ class Parts(NamedTuple):
 
 
 class CallConvention(NamedTuple):
-    """How a block calls what lies outside it. That differs by model, and by release of transformers."""
+    """The way that a block calls its attention function and KV cache, which varies by model and by transformers."""
 
-    attention_arguments: dict[str, Any]  # beyond the usual ones, such as a window
-    cache_name: str
-    tells_cache: bool  # its keywords
+    attention_arguments: dict[str, Any]  # extra keywords, such as a sliding window
+    cache_name: str  # the keyword under which the block takes its KV cache
+    passes_cache_kwargs: bool  # whether `cache.update` gets the block's keywords
 
+
+Manner = CallConvention  # Pickles of fused models from earlier releases name the class this way.
 
 CACHE_NAMES = ("cache", "past_key_values")
 
 
-def grouped(seven: list[Any]) -> list[list[Any]]:
-    """Those that become one product each."""
-    return [seven[:3], seven[3:4], seven[4:6], seven[6:]]
+def grouped(items: list[Any]) -> list[list[Any]]:
+    """Split seven items, in the order of LINEARS, into the four fused GEMMs: qkv, o, gate and up, down."""
+    return [items[:3], items[3:4], items[4:6], items[6:]]
 
 
 def parts_of(block: nn.Module) -> Parts | None:
-    """Quick enough for every call: a framework may swap modules at any time."""
+    """Return the block's parts, or None if one is missing. It runs per call, as frameworks may swap modules."""
     found: list[Any] = []
     for path in _PATHS:
         module: Any = block
@@ -72,7 +76,8 @@ def is_norm(module: nn.Module) -> bool:
     return shapes == [("weight", 1)] and type(epsilon_of(module)) is float
 
 
-def has_the_structure(block: nn.Module) -> bool:
+def is_llama_like(block: nn.Module) -> bool:
+    """Return whether the block has only Llama's submodules, with sizes that the fused kernels accept."""
     parts = parts_of(block)
     if parts is None or not all(isinstance(linear, nn.Linear) for linear in parts.linears):
         return False
@@ -82,13 +87,13 @@ def has_the_structure(block: nn.Module) -> bool:
     known = {module for owner in (*parts.projections, *norms) for module in owner.modules()}
     if any(module._parameters or module._buffers for module in block.modules() if module not in known):
         return False
-    size = getattr(parts.attention, "head_dim", None)
+    head_dim = getattr(parts.attention, "head_dim", None)
     widths = [width for linear in parts.linears for width in (linear.in_features, linear.out_features)]
     query, key, value = (linear.out_features for linear in parts.linears[:3])
     return (
-        type(size) is int
-        and size % 2 == query % size == key % size == 0
+        type(head_dim) is int
+        and head_dim % 2 == query % head_dim == key % head_dim == 0
         and key == value
-        and all(0 < width <= WIDEST and width % MULTIPLE == 0 for width in widths)
+        and all(0 < width <= MAX_WIDTH and width % MULTIPLE == 0 for width in widths)
         and all(len({linear.bias is None for linear in group}) == 1 for group in parts.groups)
     )

@@ -9,8 +9,7 @@ from typing import Any
 from fp8cli.data.layouts import LayoutDetector
 from fp8cli.data.sources import DataSource
 from fp8cli.data.store import SampleStore
-from fp8cli.data.tally import RecordCounts
-from fp8cli.data.tokenizing import Encoder
+from fp8cli.data.tokenizing import Encoder, RecordCounts
 from fp8cli.errors import Fp8Error
 
 log = logging.getLogger(__name__)

@@ -2,6 +2,8 @@
 
 import datetime
 import itertools
+import logging
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,9 +12,10 @@ from transformers import PreTrainedTokenizerBase
 
 from fp8cli.data.chat.templates import ChatTemplate, Span
 from fp8cli.data.examples import NO_TEXT, Chat, Classes, Document, Empty, Example, Labelled, Pair, Sample
-from fp8cli.data.tally import RecordCounts
 from fp8cli.errors import Fp8Error
 from fp8cli.kernels.loss.cross_entropy import IGNORED
+
+log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 
@@ -34,6 +37,31 @@ class _Answered(NamedTuple):
     text: str
     spans: list[Span]
     is_chat: bool  # the template has written the special tokens
+
+
+class RecordCounts:
+    def __init__(self) -> None:
+        self.records = self.truncated = 0
+        self.dropped: Counter[str] = Counter()  # by reason
+        self._first_location: dict[str | None, str] = {}  # by reason; None for truncation
+
+    def drop(self, location: str, why: str) -> None:
+        self.dropped[why] += 1
+        self._first_location.setdefault(why, location)
+
+    def truncate(self, location: str) -> None:
+        self.truncated += 1
+        self._first_location.setdefault(None, location)
+
+    def announce(self, source: str) -> None:
+        for why, count in self.dropped.items():
+            share = f"{count:,} of {self.records:,}"
+            log.warning("%s: dropped %s records, %s. The first: %s.", source, share, why, self._first_location[why])
+        if self.truncated:
+            share = f"{self.truncated:,} of {self.records:,}"
+            log.warning(
+                "%s: truncated %s records to --seq-len. The first: %s.", source, share, self._first_location[None]
+            )
 
 
 class Encoder:

@@ -1,4 +1,4 @@
-"""Turns a file's bytes into text, a bounded piece at a time."""
+"""Reads a text file, gzipped or not, in pieces of bounded size."""
 
 import codecs
 import contextlib
@@ -6,58 +6,51 @@ import gzip
 import io
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from fp8cli.data.readers.records import too_compressed, too_large
 from fp8cli.errors import Fp8Error, first_line
 from fp8cli.limits import LARGEST_RECORD, LONGEST_BLANK_RUN, LONGEST_TEMPLATE, MB, LimitError, expands_too_far
 
-PIECE = 2**16  # characters
+PIECE = 2**16  # characters read at a time
 
-_SCOUTED_BYTES = 16 * MB  # of a gzip file; inflating them takes under a second unless the file is past a limit
-_BLANK = b" \t\n\r\v\f\0"  # UTF-16 puts a zero byte beside each.
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-# Tokenizers split before a lone space anyway, so a cut there changes no token.
-_CUTS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\n", re.DOTALL))
+_CHECKED_GZIP_BYTES = 16 * MB  # Inflating this much takes under a second, unless the file is past a limit.
+_BLANK = b" \t\n\r\v\f\0"  # UTF-16 puts a zero byte beside each blank.
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # The error handler "surrogateescape" makes bad bytes into surrogates.
+# Tokenizers split before a single space anyway, so a cut there changes no token. A line end is the second choice.
+_LAST_CUT = re.compile(r".*\S(?= \S)|.*\n", re.DOTALL)
 
 
 class TextFile:
-    """Every kind of line end reads as a line feed."""
+    """A text stream that counts its lines, in order to name the line of a byte that is not text."""
 
     def __init__(self, path: Path, stream: io.TextIOBase) -> None:
-        self.path, self._stream = path, stream
-        self.line = 1  # of the next character
+        self._path, self._stream, self._line = path, stream, 1
 
     def read(self, size: int = PIECE) -> str:
-        return self._checked(self._stream.read, size)
+        return self._checked(self._stream.read(size))
 
     def lines(self) -> Iterator[str]:
-        while True:
-            number, line = self.line, self._checked(self._stream.readline, LARGEST_RECORD + 1)
+        while line := self._stream.readline(LARGEST_RECORD + 1):
             if len(line) > LARGEST_RECORD:
-                raise too_large(f"{self.path}, line {number}")
-            if not line:
-                return
-            yield line
+                raise too_large(f"{self._path}, line {self._line}")
+            yield self._checked(line)
 
-    def _checked(self, read: Callable[[int], str], size: int) -> str:
-        try:
-            text = read(size)
-        except UnicodeError as error:
-            raise Fp8Error(f"{self.path} starts as UTF-16 but is not. Save the file as UTF-8.") from error
+    def _checked(self, text: str) -> str:
         if bad := _NOT_TEXT.search(text):
-            line = self.line + text.count("\n", 0, bad.start())
-            raise Fp8Error(f"{self.path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
-        self.line += text.count("\n")
+            line = self._line + text.count("\n", 0, bad.start())
+            raise Fp8Error(f"{self._path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
+        self._line += text.count("\n")
         return text
 
 
 @contextlib.contextmanager
 def open_text(path: Path) -> Iterator[TextFile]:
-    """UTF-8, or UTF-16 with a byte-order mark; gzipped or not."""
+    """Open a file as UTF-8, or as UTF-16 if it has that byte-order mark. Every line end reads as a line feed."""
     try:
         with path.open("rb") as file:
+            # The name does not tell: a download may unpack a file and keep its ".gz", or the reverse.
             is_gzip = file.peek(2).startswith(b"\x1f\x8b")
             if is_gzip and file.seekable():
                 _check_expansion(path, file)
@@ -65,6 +58,8 @@ def open_text(path: Path) -> Iterator[TextFile]:
             is_utf16 = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
             with io.TextIOWrapper(raw, "utf-16" if is_utf16 else "utf-8-sig", errors="surrogateescape") as stream:
                 yield TextFile(path, stream)
+    except UnicodeDecodeError as error:
+        raise Fp8Error(f"{path} starts as UTF-16 but is not. Save the file as UTF-8.") from error
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise Fp8Error(f"{path} is a damaged gzip file ({first_line(error)}). Fetch or pack it again.") from error
     except OSError as error:
@@ -72,10 +67,10 @@ def open_text(path: Path) -> Iterator[TextFile]:
 
 
 def _check_expansion(path: Path, file: io.BufferedReader) -> None:
-    """Inflate the start of a gzip file and rewind it. Tokenizing that much to find a fault would take many minutes."""
+    """Refuse a gzip bomb by inflating the file's start, then rewind. Tokenizing that much would take many minutes."""
     expanded = blank = 0
     with gzip.GzipFile(fileobj=file) as inflated:
-        while file.tell() < _SCOUTED_BYTES and (piece := inflated.read(PIECE)):
+        while file.tell() < _CHECKED_GZIP_BYTES and (piece := inflated.read(PIECE)):
             expanded += len(piece)
             blank = 0 if piece.lstrip(_BLANK) else blank + len(piece)
             if blank > LONGEST_BLANK_RUN:
@@ -89,36 +84,35 @@ def _check_expansion(path: Path, file: io.BufferedReader) -> None:
 
 
 def stream_document(path: Path) -> Iterator[str]:
-    """Yield a text of any size in pieces."""
+    """Yield a text file of any size in pieces that are cut between words."""
     with open_text(path) as file:
         yield from _cut_between_words(iter(file.read, ""))
 
 
-def read_document(path: Path, longest: int = LONGEST_TEMPLATE) -> Iterator[str]:
-    """Yield the pieces of a text that the caller holds whole, such as a chat template."""
+def read_document(path: Path) -> Iterator[str]:
+    """Yield the pieces of a chat template's file, and refuse one that is past the limit."""
     size = 0
     for piece in stream_document(path):
-        if (size := size + len(piece)) > longest:
+        if (size := size + len(piece)) > LONGEST_TEMPLATE:
             raise LimitError(
-                f"{path} is longer than the limit of {longest:,} characters. Check that it is the right file."
+                f"{path} is longer than the limit of {LONGEST_TEMPLATE:,} characters. Check that it is the right file."
             )
         yield piece
 
 
 def in_pieces(text: str) -> Iterable[str]:
-    """A tokenizer needs about a hundred bytes of memory for each character that it is given at once."""
+    """Cut a long text between words. A tokenizer needs about 100 bytes of memory for each character of one call."""
     if len(text) <= PIECE:
         return (text,)
     return _cut_between_words(text[start : start + PIECE] for start in range(0, len(text), PIECE))
 
 
 def _cut_between_words(chunks: Iterable[str]) -> Iterator[str]:
-    held = ""
+    pending = ""
     for chunk in chunks:
-        if held:
-            match = _CUTS[0].match(held) or _CUTS[1].match(held)
-            cut = match.end() if match else len(held)
-            yield held[:cut]
-            held = held[cut:]
-        held += chunk
-    yield held
+        if pending:
+            cut = match.end() if (match := _LAST_CUT.match(pending)) else len(pending)
+            yield pending[:cut]
+            pending = pending[cut:]
+        pending += chunk
+    yield pending

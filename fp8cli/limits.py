@@ -1,4 +1,4 @@
-"""The limits on the size and nesting of what we read, and JSON within them. docs/limits.md lists them for users."""
+"""Limits on the size and nesting of input, and readers that enforce them. docs/limits.md lists them for users."""
 
 import itertools
 import json
@@ -61,7 +61,7 @@ MOST_MICRO_BATCH_TOKENS = 2**24
 MOST_PROCESSES_A_MACHINE = 64
 MOST_BENCH_TOKENS = 2**26  # fp8 bench makes all its batches before it times any.
 
-# These complete a sentence about a file or a record.
+# These complete a sentence whose subject is a file or a record.
 TOO_DEEP = f"is nested deeper than the limit of {DEEPEST_NESTING} levels"
 TOO_MANY_VALUES = f"holds more than the limit of {MOST_VALUES:,} values"
 
@@ -73,21 +73,22 @@ class LimitError(Fp8Error):
     """An input is past one of the limits."""
 
 
+def file_past_limit(path: Path, excess: str) -> LimitError:
+    return LimitError(f"{path} {excess}. Check that it is the right file.")
+
+
 def expands_too_far(compressed: int, expanded: int) -> bool:
+    """Return whether `compressed` bytes that inflate to `expanded` bytes are past the limit."""
     return expanded > max(EXPANSION_ALWAYS_ALLOWED, LARGEST_EXPANSION * compressed)
 
 
 def read_bytes(path: Path, largest: int) -> bytes:
     """Read a whole file of at most `largest` bytes. A pipe or a device has no size, so the read itself is bounded."""
-    content = bytearray()
     with path.open("rb") as file:
-        while piece := file.read(2**20):
-            content += piece
-            if len(content) > largest:
-                raise LimitError(
-                    f"{path} is larger than the limit of {largest // MB} MB. Check that it is the right file."
-                )
-    return bytes(content)
+        content = file.read(largest + 1)
+    if len(content) > largest:
+        raise file_past_limit(path, f"is larger than the limit of {largest // MB} MB")
+    return content
 
 
 def read_json(path: Path, largest: int = LARGEST_JSON) -> Any:
@@ -100,12 +101,12 @@ def read_json_text(path: Path, largest: int = LARGEST_JSON) -> str:
     content = read_bytes(path, largest)
     text = content.decode(json.detect_encoding(content), "surrogatepass")
     if excess := json_excess(text):
-        raise LimitError(f"{path} {excess}. Check that it is the right file.")
+        raise file_past_limit(path, excess)
     return text
 
 
 def json_excess(text: str, start: int = 0) -> str | None:
-    """Say which limit the JSON value at `start` is past, if any, without building the value."""
+    """Say which limit the JSON value at `start` is past, if any. Run it before `json.loads`, which has no limits."""
     depth = values = 0
     for marks in filter(None, _punctuation(text, start)):
         depths = list(itertools.accumulate(map(_DEPTH_CHANGE.__getitem__, marks), initial=depth))[1:]
@@ -121,7 +122,7 @@ def json_excess(text: str, start: int = 0) -> str | None:
 
 
 def _punctuation(text: str, start: int) -> Iterator[bytes]:
-    """Yield the brackets and commas outside JSON's strings. The windows grow, so that a short value costs little."""
+    """Yield the brackets and commas outside strings, a window at a time. Windows grow, so a short value is cheap."""
     size, in_string, backslash = 256, 0, ""
     while start < len(text):
         window = (backslash + text[start : start + size]).replace("\\\\", "").replace('\\"', "")

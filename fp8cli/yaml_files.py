@@ -1,4 +1,4 @@
-"""Safe YAML reading, for configs and saved plans, within the limits of size and nesting."""
+"""Reads YAML configs and saved plans safely, within the limits on size and nesting."""
 
 import functools
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _MERGE = object()  # The key `<<`.
 
 
 class _Anchored(NamedTuple):
-    """A value, and what each alias of it adds to the document."""
+    """An anchored value, and how much each alias of it adds to the document."""
 
     value: Any
     values: int
@@ -27,10 +27,10 @@ class _Anchored(NamedTuple):
 
 
 class _Builder:
-    """Builds values from the parser's events, and counts each alias as if it were written out.
+    """Builds values from PyYAML's parser events, and counts each alias as if it were written out.
 
-    `yaml.load` has no limits, keeps the last of two equal keys without a word, and first builds a graph of nodes that
-    takes a hundred times the size of the file.
+    `yaml.safe_load` has no limits and silently keeps the last of two equal keys. A subclass could check both, but would
+    still build a graph of nodes first, which for a large plan takes five times the time and nine times the memory.
     """
 
     def __init__(self, content: bytes, largest: int) -> None:
@@ -41,19 +41,21 @@ class _Builder:
         self._scalar = functools.lru_cache(4096)(self._construct_scalar)  # A plan repeats a few words.
 
     def document(self) -> Any:
-        self._loader.get_event()
+        """Return the value of the file's only document, or None if the file is empty."""
+        self._loader.get_event()  # the start of the stream
         if isinstance(self._loader.get_event(), yaml.StreamEndEvent):
             return None
         value = self._value(self._loader.get_event(), 0)
-        self._loader.get_event()
+        self._loader.get_event()  # the end of the document
         if not isinstance(event := self._loader.get_event(), yaml.StreamEndEvent):
-            raise _fault(event, "a second document starts here")
+            raise _error_at(event, "a second document starts here")
         return value
 
     def _value(self, event: Any, depth: int) -> Any:
+        """Build the value that starts with `event`, resolving an alias or recording an anchor."""
         if isinstance(event, yaml.AliasEvent):
             if (anchored := self._anchors.get(event.anchor or "")) is None:
-                raise _fault(event, "this alias names no value that is complete before it")
+                raise _error_at(event, "this alias names no value that is complete before it")
             self._count(event, anchored.values, anchored.characters, depth + anchored.levels)
             return anchored.value
         if event.anchor is None:
@@ -67,16 +69,16 @@ class _Builder:
     def _new_value(self, event: Any, depth: int) -> Any:
         if isinstance(event, yaml.ScalarEvent):
             if len(event.value) > limits.LONGEST_YAML_SCALAR:
-                raise _fault(event, f"a value is longer than the limit of {limits.LONGEST_YAML_SCALAR:,} characters")
+                raise _error_at(event, f"a value is longer than the limit of {limits.LONGEST_YAML_SCALAR:,} characters")
             self._count(event, 1, len(event.value) + 1, depth)
             try:
                 return self._scalar(event.tag, event.implicit, event.value)
             except (yaml.YAMLError, ValueError, LookupError, AttributeError, OverflowError) as error:
-                raise _fault(event, f"this value cannot be read ({first_line(error)})") from error
+                raise _error_at(event, f"this value cannot be read ({first_line(error)})") from error
         self._count(event, 1, 1, depth + 1)
         is_list = isinstance(event, yaml.SequenceStartEvent)
         if event.tag not in (None, "!", _TAG + ("seq" if is_list else "map")):
-            raise _fault(event, f"the tag {event.tag[:80]} is not allowed")
+            raise _error_at(event, f"the tag {event.tag[:80]} is not allowed")
         if not is_list:
             return self._mapping(depth + 1)
         return [self._value(item, depth + 1) for item in self._items()]
@@ -86,7 +88,9 @@ class _Builder:
         count = 0
         while not isinstance(event := self._loader.get_event(), yaml.CollectionEndEvent):
             if (count := count + 1) > limits.MOST_YAML_ITEMS:
-                raise _fault(event, f"a list or mapping is longer than the limit of {limits.MOST_YAML_ITEMS:,} items")
+                raise _error_at(
+                    event, f"a list or mapping is longer than the limit of {limits.MOST_YAML_ITEMS:,} items"
+                )
             yield event
 
     def _mapping(self, depth: int) -> dict[Any, Any]:
@@ -94,14 +98,14 @@ class _Builder:
         for event in self._items():
             key = self._value(event, depth)
             if isinstance(key, list | dict):
-                raise _fault(event, "a key cannot be a list or a mapping")
+                raise _error_at(event, "a key cannot be a list or a mapping")
             if key in mapping:
-                raise _fault(event, f"'{'<<' if key is _MERGE else key}' is given twice")
+                raise _error_at(event, f"'{'<<' if key is _MERGE else key}' is given twice")
             value = mapping[key] = self._value(self._loader.get_event(), depth)
             if key is _MERGE:
                 mapping[key] = value if isinstance(value, list) else [value]
                 if not all(isinstance(merged, dict) for merged in mapping[key]):
-                    raise _fault(event, "'<<' takes a mapping, or a list of mappings")
+                    raise _error_at(event, "'<<' takes a mapping, or a list of mappings")
         if _MERGE not in mapping:
             return mapping
         # A mapping's own keys win over merged ones, and an earlier merge wins over a later one.
@@ -114,26 +118,27 @@ class _Builder:
         return _MERGE if tag == _TAG + "merge" else self._loader.construct_document(yaml.ScalarNode(str(tag), text))
 
     def _count(self, event: Any, values: int, characters: int, depth: int) -> None:
+        """Add to the document's totals, and refuse it as soon as one is past its limit."""
         self._values += values
         self._characters += characters
         if depth > self._deepest:
             self._deepest = depth
             if depth > limits.DEEPEST_NESTING:
-                raise _fault(event, f"this {limits.TOO_DEEP}")
+                raise _error_at(event, f"this {limits.TOO_DEEP}")
         if self._values > limits.MOST_VALUES or self._characters > self._largest:
             is_long = self._characters > self._largest
             limit = f"{self._largest // limits.MB} MB" if is_long else f"{limits.MOST_VALUES:,} values"
-            raise _fault(event, f"with any aliases written out, the file passes the limit of {limit} here")
+            raise _error_at(event, f"with any aliases written out, the file passes the limit of {limit} here")
 
 
-def _fault(event: Any, problem: str) -> yaml.MarkedYAMLError:
+def _error_at(event: Any, problem: str) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
 
 
 def read_mapping(path: Path, largest: int = limits.LARGEST_SETTINGS) -> dict[Any, Any]:
-    """`largest` is in bytes, and holds both for the file and for what its aliases expand to."""
+    """Read a YAML file that holds a mapping. `largest` bounds its bytes, also with its aliases expanded."""
     try:
-        # From bytes, PyYAML tells UTF-8 from UTF-16 by the byte-order mark.
+        # Given bytes, PyYAML tells UTF-8 from UTF-16 by the byte-order mark.
         content = _Builder(limits.read_bytes(path, largest), largest).document()
     except limits.LimitError as error:
         raise UsageError(str(error)) from error
@@ -141,9 +146,9 @@ def read_mapping(path: Path, largest: int = limits.LARGEST_SETTINGS) -> dict[Any
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        # libyaml looks ahead, and so may reach a higher limit of its own first.
+        # libyaml looks ahead, and so may hit its built-in depth limit before we reach ours.
         problem = f"this {limits.TOO_DEEP}" if "maximum nesting depth" in str(error.problem) else error.problem
-        raise UsageError(f"{path}{line}: {problem}. Mend the YAML there.") from error
+        raise UsageError(f"{path}{line}: {problem}. Fix the YAML there.") from error
     except yaml.YAMLError as error:
         raise UsageError(f"{path} is not YAML text ({first_line(error)}). Save it as UTF-8.") from error
     if content is None:

@@ -1,1 +1,1 @@
-"""From users' files to rows of tokens, in memory that does not grow with the corpus."""
+"""Turns users' data files into rows of tokens, in memory that does not grow with the corpus."""

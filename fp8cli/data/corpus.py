@@ -1,4 +1,4 @@
-"""Reads a whole source once, before training: every fault shows at the start, and the number of steps is known."""
+"""Tokenizes a whole source before training, so that bad data fails at the start and the number of steps is known."""
 
 import logging
 import math
@@ -14,23 +14,25 @@ from fp8cli.errors import Fp8Error
 
 log = logging.getLogger(__name__)
 
-_SECONDS_BETWEEN_LINES = 15
+_LOG_EVERY_SECONDS = 15
 
 
 @dataclass(frozen=True)
 class Corpus:
+    """The samples of one data source, with the layouts and counts of its records."""
+
     source: DataSource
     layouts: tuple[str, ...]
-    tally: RecordCounts
+    counts: RecordCounts
     store: SampleStore
 
     def facts(self) -> dict[str, Any]:
-        """For run.json."""
+        """Return the corpus's entry in run.json."""
         return {
             "layouts": list(self.layouts),
-            "records": self.tally.records,
-            "dropped": self.tally.dropped.total(),
-            "truncated": self.tally.truncated,
+            "records": self.counts.records,
+            "dropped": self.counts.dropped.total(),
+            "truncated": self.counts.truncated,
             "samples": self.store.count,
             "tokens": self.store.tokens,
             "fingerprint": self.store.fingerprint,
@@ -45,12 +47,13 @@ def read_corpus(
     vocabulary: float,
     token_limit: float = math.inf,
 ) -> Corpus:
-    tally, last_line = RecordCounts(), time.monotonic()
-    for sample in encoder.samples(source.examples(layouts), tally):
-        # On a GPU, an unknown token is a device-side assertion that names nothing.
+    """Tokenize `source` into `store`, up to about `token_limit` tokens. Every token id must be below `vocabulary`."""
+    counts, last_log = RecordCounts(), time.monotonic()
+    for sample in encoder.samples(source.examples(layouts), counts):
+        # On a GPU, an unknown token would raise a device-side assertion that names no record.
         arrays = (sample.tokens, sample.labels) if encoder.task == "seq2seq" else (sample.tokens,)
         if not all(array is not None and len(array) for array in arrays):
-            tally.drop(sample.location, "of which the tokenizer keeps nothing")
+            counts.drop(sample.location, "of which the tokenizer keeps nothing")
             continue
         if (largest := max(array.max() for array in arrays if array is not None)) >= vocabulary:
             raise Fp8Error(
@@ -66,12 +69,12 @@ def read_corpus(
             ) from error
         if store.tokens >= token_limit:
             break
-        if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
-            last_line = time.monotonic()
+        if time.monotonic() - last_log >= _LOG_EVERY_SECONDS:
+            last_log = time.monotonic()
             log.info("Reading %s: %s tokens so far.", sample.location, f"{store.tokens:,}")
     if not store.count:
-        reasons = "; ".join(f"{count:,} dropped, {why}" for why, count in tally.dropped.items()) or "it has no records"
+        reasons = "; ".join(f"{count:,} dropped, {why}" for why, count in counts.dropped.items()) or "it has no records"
         remedy = "Raise --seq-len" if "--seq-len" in reasons else "Give data with something to learn"
         raise Fp8Error(f"{source.name} holds no text to train on ({reasons}). {remedy}.")
-    tally.announce(source.name)
-    return Corpus(source, tuple(layouts.found), tally, store)
+    counts.log_warnings(source.name)
+    return Corpus(source, tuple(layouts.found), counts, store)

@@ -1,4 +1,4 @@
-"""What a record means, whatever file and columns it came from, and what it becomes as tokens."""
+"""The types between a file and a batch: a record is read as an `Example`, which is tokenized into `Sample`s."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -25,7 +25,7 @@ class Pair(NamedTuple):
 class Chat(NamedTuple):
     location: str
     messages: list[dict[str, Any]]  # as chat templates take them
-    answers: list[int]  # the messages to learn
+    answers: list[int]  # indices of the messages that the loss covers
     tools: list[Any] | None = None
 
 
@@ -40,18 +40,20 @@ class Empty(NamedTuple):
     """A record with nothing to learn."""
 
     location: str
-    why: str  # completes "records, ..."
+    why: str  # the end of the sentence "dropped 3 records, ..."
 
 
 Example = Document | Pair | Chat | Labelled | Empty
 
 
 class Sample(NamedTuple):
+    """One tokenized sequence of at most `seq_len` tokens."""
+
     location: str
     tokens: np.ndarray
-    # Causal: the tokens, ignored outside the answers, or None to learn all. Seq2seq: the target. Else the class.
+    # Causal: the tokens, IGNORED outside the answers, or None to learn all. Seq2seq: the target. Classifier: the class.
     labels: np.ndarray | None = None
-    segments: np.ndarray | None = None  # which of two texts each token is from
+    segments: np.ndarray | None = None  # token_type_ids, for a pair of texts
 
 
 MOST_CLASSES = 10_000
@@ -60,36 +62,37 @@ _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,18}")
 
 
 class Classes:
-    """Labels get numbers as they are met. Once all are known, `settle` gives them the model's."""
+    """A classifier's labels. They are numbered as they are read, then `settle` maps them to the model's outputs."""
 
     def __init__(self) -> None:
-        self._met: dict[str, int] = {}
+        self._numbers: dict[str, int] = {}
         self.names: list[str] = []  # in the order of the model's outputs
-        self.outputs: list[int] = []  # for each number, the model's output
+        self.outputs: list[int] = []  # the model's output for each label's number
         self.are_the_models = False
 
     def number(self, location: str, label: str) -> int:
-        if label not in self._met:
+        """Return a label's number. Once the classes are fixed, a label that matches none of them is an error."""
+        if label not in self._numbers:
             if self.names:
                 output = self._output(label, self.names, self.are_the_models)
                 if output is None:
                     raise Fp8Error(
-                        f"{location}: the label '{label[:40]}' is not in the training data. Mend or remove it."
+                        f"{location}: the label '{label[:40]}' is not in the training data. Fix or remove it."
                     )
                 self.outputs.append(output)
-            elif len(self._met) == MOST_CLASSES:
+            elif len(self._numbers) == MOST_CLASSES:
                 raise Fp8Error(
                     f"{location}: there are over {MOST_CLASSES:,} labels. Name their column: --column label=NAME."
                 )
-            self._met[label] = len(self._met)
-        return self._met[label]
+            self._numbers[label] = len(self._numbers)
+        return self._numbers[label]
 
-    def settle(self, source: str, models_own: Sequence[str]) -> None:
-        """A trained classifier is kept if every label is one of its classes, by name or by number."""
-        labels = list(self._met)
-        self.are_the_models = all(self._output(label, models_own, True) is not None for label in labels)
+    def settle(self, source: str, model_classes: Sequence[str]) -> None:
+        """Fix the classes: a trained classifier's if every label names or indexes one, or else the sorted labels."""
+        labels = list(self._numbers)
+        self.are_the_models = all(self._output(label, model_classes, True) is not None for label in labels)
         if self.are_the_models:
-            self.names = list(models_own)
+            self.names = list(model_classes)
         elif len(labels) < 2:
             raise Fp8Error(f"Every record of {source} has the label '{labels[0][:40]}'. Give two classes or more.")
         else:
@@ -98,6 +101,7 @@ class Classes:
 
     @staticmethod
     def _output(label: str, names: Sequence[str], loosely: bool) -> int | None:
+        """Return the index of `label` in `names`. `loosely` also ignores case, and takes a number as the index."""
         if label in names:
             return names.index(label)
         folded = [name.casefold() for name in names] if loosely else []

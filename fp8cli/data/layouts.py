@@ -1,6 +1,5 @@
-"""Finds out from a record's columns what it holds: text, a prompt and its completion, a chat, or a labelled text."""
+"""Detects a record's layout from its columns, and reads it as a text, a prompt and completion, a chat or a label."""
 
-import functools
 import itertools
 import logging
 import math
@@ -17,8 +16,10 @@ log = logging.getLogger(__name__)
 
 
 class _Form(NamedTuple):
+    """One set of column names that a layout may have."""
+
     layout: str
-    columns: tuple[str, ...]  # all needed
+    columns: tuple[str, ...]  # the required columns
     optional: tuple[str, ...] = ()
 
     def __str__(self) -> str:
@@ -29,7 +30,7 @@ class _Form(NamedTuple):
 
 
 def _forms(layout: str, *choices: str, optional: str = "") -> list[_Form]:
-    """Each choice lists the names that one column may have."""
+    """Return a form for each combination of names. Each of `choices` lists the names that one column may have."""
     combinations = itertools.product(*(choice.split() for choice in choices))
     return [_Form(layout, columns, tuple(optional.split())) for columns in combinations]
 
@@ -59,11 +60,9 @@ _LAYOUTS_OF_TASK = {
 }
 _NO_ANSWER = "which have no answer"
 
-_cached_column_name = functools.lru_cache(maxsize=256)(column_name)
-
 
 def read_columns(columns: Sequence[str]) -> dict[str, str]:
-    """From `--column ROLE=NAME`: the name of the column that plays each role."""
+    """Parse the `--column ROLE=NAME` flags into a dict from role to column name."""
     names: dict[str, str] = {}
     for column in columns:
         role, _, name = map(column_name, column.partition("="))
@@ -76,10 +75,12 @@ def read_columns(columns: Sequence[str]) -> dict[str, str]:
     return names
 
 
-class Cells(NamedTuple):
+class _Cells(NamedTuple):
+    """A record's fields and the columns of its form. Each public method reads them as one kind of example."""
+
     location: str
     fields: Mapping[str, Any]
-    columns: tuple[str, ...]  # the layout's own, in its order
+    columns: tuple[str, ...]  # the required columns, in the form's order
     optional: tuple[str, ...]
 
     @property
@@ -97,7 +98,7 @@ class Cells(NamedTuple):
         return Labelled(self.location, first, second or None, label)
 
     def chat(self) -> Example:
-        """From one column of messages, or from a prompt and a completion that are messages."""
+        """Read a chat from one column of messages, or from a prompt and a completion that hold messages."""
         values = [self.fields[name] for name in self.columns]
         if len(values) == 1:
             return self._chat([], values[0])
@@ -107,23 +108,23 @@ class Cells(NamedTuple):
         question, answer = map(self._text, self.columns)
         asked = _as_messages("user", _paragraphs(question, self._context()))
         history = _history(self.location, self._optional("history"))
-        return self._lack() or self._chat(history + asked, _as_messages("assistant", answer))
+        return self._if_empty() or self._chat(history + asked, _as_messages("assistant", answer))
 
     def pair(self, headings: bool, needs_prompt: bool) -> Example:
-        """`headings` mark the parts of an instruction, for a model that has no chat template."""
+        """Read a prompt and its completion. `headings` adds Alpaca's headings, for a model with no chat template."""
         (question, answer), context = map(self._text, self.columns), self._context()
         if not is_blank(self._optional("history")):
             raise Fp8Error(f"{self.location}: 'history' needs a causal model with a chat template. Remove it.")
         parts = [question, context]
         if headings:
             parts = [f"### Instruction:\n{question}", context.strip() and f"### Input:\n{context}", "### Response:\n"]
-        return self._lack(needs_prompt) or Pair(self.location, _paragraphs(self._text("system"), *parts), answer)
+        return self._if_empty(needs_prompt) or Pair(self.location, _paragraphs(self._text("system"), *parts), answer)
 
     def _chat(self, prompt: list[Any], rest: Any) -> Example:
         chat = read_chat(self.location, prompt, rest, self._text("system"), self._optional("tools"))
         return chat if chat.answers else Empty(self.location, _NO_ANSWER)
 
-    def _lack(self, needs_prompt: bool = True) -> Empty | None:
+    def _if_empty(self, needs_prompt: bool = True) -> Empty | None:
         question, answer = map(self._text, self.columns)
         if not answer.strip():
             return Empty(self.location, _NO_ANSWER)
@@ -140,12 +141,12 @@ class Cells(NamedTuple):
         if name in self.columns:
             return text_of(self.location, name, self.fields[name])
         value = self._optional(name)
-        is_missing = is_blank(value) or (isinstance(value, float) and math.isnan(value))  # as pandas writes it
+        is_missing = is_blank(value) or (isinstance(value, float) and math.isnan(value))  # pandas writes NaN.
         return "" if is_missing else text_of(self.location, name, value)
 
 
 class LayoutDetector:
-    """The layouts that a task and the flags allow. A file keeps the one that its first record has."""
+    """Matches records to the layouts that the task and flags allow. A file's first record decides its layout."""
 
     def __init__(self, task: str, layout: str = "auto", columns: Sequence[str] = (), has_template: bool = False):
         self.task, self.layout, self.renamed, self.has_template = task, layout, read_columns(columns), has_template
@@ -160,12 +161,14 @@ class LayoutDetector:
         if not self._forms:
             roles = " and ".join(self.renamed)
             raise UsageError(f"No layout for the task {task} has the roles {roles}. Change --column or --layout.")
-        self.found: dict[str, None] = {}  # descriptions of the layouts met, in order
+        self.found: dict[str, None] = {}  # descriptions of the layouts seen, as an ordered set
 
     def may_use(self, name: str) -> bool:
+        """Return whether any allowed layout reads the column `name`."""
         return name in self.renamed.values() or any(name in form.columns + form.optional for form in self._forms)
 
     def recognises(self, names: Iterable[str]) -> bool:
+        """Return whether the columns `names` match an allowed layout."""
         return bool(self._matching(self._fields(dict.fromkeys(names, "")), self._forms))
 
     def accept_plain_text(self, location: str) -> None:
@@ -174,7 +177,7 @@ class LayoutDetector:
         self.found["text"] = None
 
     def examples(self, records: Iterable[Record]) -> Iterator[Example]:
-        """Of one file."""
+        """Yield an example for each record of one file."""
         forms: list[_Form] = []
         for record in records:
             fields = self._fields(record.fields)
@@ -185,11 +188,11 @@ class LayoutDetector:
             if not matching:
                 raise Fp8Error(
                     f"{record.location}: this record has {_listed(record)}, where the file's first one is "
-                    f"{forms[0].layout}, as in {forms[0]}. Mend it, or give each layout a file of its own."
+                    f"{forms[0].layout}, as in {forms[0]}. Fix it, or give each layout a file of its own."
                 )
-            yield self._example(Cells(record.location, fields, *matching[0][1:]), matching[0].layout)
+            yield self._example(_Cells(record.location, fields, *matching[0][1:]), matching[0].layout)
 
-    def _example(self, cells: Cells, layout: str) -> Example:
+    def _example(self, cells: _Cells, layout: str) -> Example:
         if layout == "text":
             return cells.document()
         if layout == "labelled":
@@ -201,14 +204,15 @@ class LayoutDetector:
         is_causal, is_alpaca = self.task == "causal", layout == "alpaca"
         return cells.pair(headings=is_causal and is_alpaca, needs_prompt=is_alpaca or not is_causal)
 
-    def _fields(self, written: Mapping[str, Any]) -> dict[str, Any]:
-        fields = {_cached_column_name(name): value for name, value in written.items()}
-        fields |= {name: value for name, value in written.items() if name in fields}  # the exact spelling wins
+    def _fields(self, raw: Mapping[str, Any]) -> dict[str, Any]:
+        """Normalize a record's column names, and rename those that `--column` gives a role."""
+        fields = {column_name(name): value for name, value in raw.items()}
+        fields |= {name: value for name, value in raw.items() if name in fields}  # The exact spelling wins.
         kept = {name: value for name, value in fields.items() if name not in self.renamed}
         return kept | {role: fields[name] for role, name in self.renamed.items() if name in fields}
 
     def _matching(self, fields: Mapping[str, Any], forms: Sequence[_Form]) -> list[_Form]:
-        """Of those whose columns are there, the ones that are filled: a table has every column in every row."""
+        """Return the forms whose columns exist. Those without a blank cell win, as a table's rows have all columns."""
         if not all(role in fields for role in self.renamed):
             return []
         present = [form for form in forms if all(name in fields for name in form.columns)]
@@ -216,6 +220,7 @@ class LayoutDetector:
         return [form for form in distinct if not any(is_blank(fields[name]) for name in form.columns)] or distinct
 
     def _detect(self, record: Record, fields: Mapping[str, Any]) -> _Form:
+        """Choose the form of a file's first record, and refuse one that matches no form or is ambiguous."""
         matching = self._matching(fields, self._forms)
         if not matching:
             expected = dict.fromkeys(str(next(f for f in self._forms if f.layout == x.layout)) for x in self._forms)
@@ -226,18 +231,18 @@ class LayoutDetector:
                 f"Name your columns with --column ROLE=NAME, as in --column {self._forms[0].columns[0]}=body."
             )
         form = matching[0]
-        rival = next((x for x in matching[1:] if x.layout == form.layout or form.layout != self.layout), None)
-        if rival and form.layout != "text":  # `text` is as a rule a rendering of the other columns
+        other = next((x for x in matching[1:] if x.layout == form.layout or form.layout != self.layout), None)
+        if other and form.layout != "text":  # `text` is usually a rendering of the other columns.
             raise Fp8Error(
-                f"{record.location}: this record has {form} as well as {rival}. "
+                f"{record.location}: this record has {form} as well as {other}. "
                 "Say which to train on with --layout or --column."
             )
         description = form.layout if form.layout == "text" else f"{form.layout} ({form})"
         if description not in self.found:
             self.found[description] = None
-            if rival:
+            if other:
                 hint = "%s: training on all of 'text'. To learn only the answers in %s, add --layout %s."
-                log.warning(hint, record.location, rival, rival.layout)
+                log.warning(hint, record.location, other, other.layout)
             elif form.layout == "text" and "label" in fields:
                 log.warning("%s: 'label' is not used. To learn it, add --task classification.", record.location)
             elif self._is_joined_raw(form, fields):
@@ -266,12 +271,12 @@ def _history(location: str, turns: Any) -> list[Any]:
     if is_blank(turns):
         return []
     if not isinstance(turns, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
-        raise Fp8Error(f"{location}: 'history' must be a list of [question, answer] pairs. Mend or remove it.")
+        raise Fp8Error(f"{location}: 'history' must be a list of [question, answer] pairs. Fix or remove it.")
     return [{"role": role, "content": turn[at]} for turn in turns for at, role in enumerate(("user", "assistant"))]
 
 
 def _label(location: str, value: Any) -> str:
-    """1, 1.0 and "1" are one class, as files of different formats hold them."""
+    """Normalize a label, so that 1, 1.0 and "1" from files of different formats are one class."""
     if value is None or isinstance(value, bool):
         return "" if value is None else str(value).lower()
     if isinstance(value, int | float | str):

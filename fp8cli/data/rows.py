@@ -9,19 +9,19 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from fp8cli.data.examples import Sample
-from fp8cli.data.store import SampleStore, Scratch
+from fp8cli.data.store import SampleStore, ScratchFile
 
 Row = list[Sample]
 
 WINDOW = 2**15  # samples that are packed together
-_ROUNDS = 8
+_FEISTEL_ROUNDS = 8
 
 
 def pack(lengths: Sequence[int], seq_len: int) -> list[list[int]]:
-    """Rows of indices. Best fit, longest first: samples stay whole, and little of a row is left to padding."""
+    """Pack whole samples into rows of `seq_len` tokens by best-fit decreasing. Return each row's sample indices."""
     rows: list[list[int]] = []
     rows_by_space: dict[int, list[list[int]]] = defaultdict(list)
-    spaces: list[int] = []  # the keys above that have rows, sorted
+    spaces: list[int] = []  # the sorted amounts of free space that some row has
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
         at = bisect.bisect_left(spaces, lengths[index])
         if at == len(spaces):
@@ -41,11 +41,11 @@ def pack(lengths: Sequence[int], seq_len: int) -> list[list[int]]:
 
 
 class Rows:
-    """One sample each, or with `packed_to` as many as fit in that many tokens."""
+    """The rows of a store: one sample each or, with `packed_to`, as many as fit in that many tokens."""
 
     def __init__(self, store: SampleStore, packed_to: int | None = None) -> None:
         self._store, self._count = store, store.count
-        self._members, self._starts = Scratch(store.folder), Scratch(store.folder)
+        self._members, self._starts = ScratchFile(store.folder), ScratchFile(store.folder)
         if packed_to:
             self._count = placed = 0
             self._starts.append_numbers(0)
@@ -75,7 +75,7 @@ class Rows:
 
 
 def shuffled(position: int, count: int, key: str) -> int:
-    """The item at `position` in a permutation of `count` items, which is never held in memory.
+    """Return the item at `position` in the permutation of `range(count)` that `key` seeds, without building it.
 
     A Feistel network permutes the next power of four, and is applied again until the result is in range.
     """
@@ -83,7 +83,7 @@ def shuffled(position: int, count: int, key: str) -> int:
     mask = (1 << bits) - 1
     while True:
         left, right = position >> bits, position & mask
-        for round_ in range(_ROUNDS):
+        for round_ in range(_FEISTEL_ROUNDS):
             noise = hashlib.blake2b(f"{key} {round_} {right}".encode(), digest_size=8).digest()
             left, right = right, (left + int.from_bytes(noise, "little")) & mask
         position = left << bits | right

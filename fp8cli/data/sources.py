@@ -1,4 +1,4 @@
-"""What `--data` names: a file, a folder, a glob or a dataset on the Hub."""
+"""Finds and reads what `--data` names: a file, a folder, a glob or a dataset on the Hub."""
 
 import glob
 import logging
@@ -11,7 +11,6 @@ from fp8cli.data.layouts import LayoutDetector
 from fp8cli.data.readers.arrow_tables import read_hub, read_parquet
 from fp8cli.data.readers.csv_files import read_csv
 from fp8cli.data.readers.json_files import read_json
-from fp8cli.data.readers.records import Record
 from fp8cli.data.readers.text_files import stream_document
 from fp8cli.errors import Fp8Error
 
@@ -29,40 +28,38 @@ _FORMATS = {
 }
 _KNOWN = f"{', '.join(_FORMATS)}, or one of these with .gz"
 _HUB_DATASET = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+){0,2}")
-# What stands beside the data in a dataset's folder.
+# These files of a dataset's folder are not data.
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\..*)?", re.IGNORECASE)
 
 
 class DataSource:
+    """The files or Hub dataset that `spec` names. A folder or a glob leaves out the files of `held_out`."""
+
     def __init__(self, spec: Path, held_out: "DataSource | None" = None, is_held_out: bool = False) -> None:
-        """Files of `held_out` are kept out of a folder or a glob."""
         self.name, self.is_held_out = str(spec), is_held_out
         self.files: Sequence[Path] = () if is_on_the_hub(spec) else _find_files(spec)
-        theirs = {path.resolve() for path in held_out.files} if held_out else set()
-        ours = [path for path in self.files if path.resolve() not in theirs]
-        if 0 < len(ours) < len(self.files):
-            log.info("%s: not training on the %d files that --eval-data names.", spec, len(self.files) - len(ours))
-            self.files = ours
+        eval_files = {path.resolve() for path in held_out.files} if held_out else set()
+        kept = [path for path in self.files if path.resolve() not in eval_files]
+        if 0 < len(kept) < len(self.files):
+            log.info("%s: not training on the %d files that --eval-data names.", spec, len(self.files) - len(kept))
+            self.files = kept
 
     def examples(self, layouts: LayoutDetector) -> Iterator[Example]:
         if not self.files:
             yield from layouts.examples(read_hub(self.name, self.is_held_out))
         for path in self.files:
-            if _format_of(path) == "text":
+            if (kind := _format_of(path)) == "text":
                 layouts.accept_plain_text(str(path))
                 yield Document(str(path), stream_document(path))
+            elif kind == "json":
+                yield from layouts.examples(read_json(path))
             else:
-                yield from layouts.examples(_records(path, layouts))
+                yield from layouts.examples((read_csv if kind == "csv" else read_parquet)(path, layouts))
 
 
 def is_on_the_hub(spec: Path) -> bool:
-    """A mistyped path must not fetch a stranger's data, so the name's first part may not be a folder here."""
+    """Return whether `spec` names a Hub dataset. If its first part exists locally, it is taken as a mistyped path."""
     return bool(_HUB_DATASET.fullmatch(str(spec))) and not _format_of(spec) and not Path(spec.parts[0]).exists()
-
-
-def _records(path: Path, layouts: LayoutDetector) -> Iterator[Record]:
-    kind = _format_of(path)
-    return read_json(path) if kind == "json" else (read_csv if kind == "csv" else read_parquet)(path, layouts)
 
 
 def _format_of(path: Path) -> str | None:
@@ -91,4 +88,4 @@ def _files_under(path: Path) -> list[Path]:
 
 
 def _glob(pattern: str) -> list[Path]:
-    return [Path(name) for name in glob.glob(pattern, recursive=True)]  # noqa: PTH207 (this one skips hidden files)
+    return [Path(name) for name in glob.glob(pattern, recursive=True)]  # noqa: PTH207 (skips hidden files)

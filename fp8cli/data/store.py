@@ -1,6 +1,6 @@
-"""Keeps samples on disk. The files have no names, so not even a kill leaves them behind.
+"""Keeps samples on disk. The files are unnamed, so even a killed process leaves none behind.
 
-They are read, not mapped: mapped pages would count as the process's memory.
+They are read and not memory-mapped, since mapped pages would count as the process's memory.
 """
 
 import hashlib
@@ -13,13 +13,13 @@ import numpy as np
 
 from fp8cli.data.examples import Sample
 
-# The bytes of the place; then the length of the tokens, the labels and the segments, 0 for none.
+# A sample starts with four lengths: its location in bytes, then its tokens, labels and segments (0 for None).
 _HEADER = struct.Struct("<4I")
 _TOKEN, _NUMBER = np.dtype("<i4"), np.dtype("<i8")
 
 
-class Scratch:
-    """Bytes that are first appended, and then read."""
+class ScratchFile:
+    """An unnamed temporary file. All appends must come before the first read."""
 
     def __init__(self, folder: Path | None) -> None:
         self._file = tempfile.TemporaryFile(dir=folder, prefix=".fp8-tokens-")  # noqa: SIM115 (see `close`)
@@ -43,15 +43,18 @@ class Scratch:
 
 
 class SampleStore:
+    """An append-only list of samples on disk."""
+
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder
-        self._data, self._index = Scratch(folder), Scratch(folder)  # the index has each sample's start and length
+        self._data = ScratchFile(folder)
+        self._index = ScratchFile(folder)  # each sample's offset in `_data`, and its number of tokens
         self._hash = hashlib.sha256()
         self.count = self.tokens = self.longest = self.longest_labels = 0
 
     @property
     def fingerprint(self) -> str:
-        """Of the tokens and labels in their order, wherever the files are and however they were saved."""
+        """A hash of the tokens and labels in order. The files' paths and formats do not change it."""
         return self._hash.hexdigest()
 
     def append(self, sample: Sample) -> None:
@@ -73,7 +76,7 @@ class SampleStore:
         return Sample(body[:location_size].decode(), tokens, *(array if len(array) else None for array in others))
 
     def lengths(self, window: int) -> Iterator[tuple[int, list[int]]]:
-        """The first index of each window of samples, and their lengths."""
+        """Yield the first index and the token counts of each run of `window` samples."""
         for first in range(0, self.count, window):
             yield first, self._index.read_numbers(2 * first, 2 * window)[1::2]
 

@@ -19,9 +19,9 @@ log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 
-# The tokenizer works through a group on all cores.
+# Texts are tokenized in groups, which the tokenizer spreads over all cores.
 _GROUP_ITEMS, _GROUP_CHARACTERS = 1024, 2**20
-# Text that will be truncated is first cut to this many characters a token, which no language comes near.
+# Text that will be truncated is first cut to this many characters per token. No language comes near that.
 _CHARACTERS_PER_TOKEN = 256
 
 
@@ -32,14 +32,16 @@ class _Piece(NamedTuple):
     is_last: bool
 
 
-class _Answered(NamedTuple):
+class _Rendered(NamedTuple):
     location: str
     text: str
-    spans: list[Span]
-    is_chat: bool  # the template has written the special tokens
+    spans: list[Span]  # the answers in `text`
+    is_chat: bool  # If so, the template has written the special tokens.
 
 
 class RecordCounts:
+    """Counts of the records that were read, dropped and truncated, so that none is lost without a warning."""
+
     def __init__(self) -> None:
         self.records = self.truncated = 0
         self.dropped: Counter[str] = Counter()  # by reason
@@ -53,151 +55,153 @@ class RecordCounts:
         self.truncated += 1
         self._first_location.setdefault(None, location)
 
-    def announce(self, source: str) -> None:
+    def log_warnings(self, source: str) -> None:
         for why, count in self.dropped.items():
             share = f"{count:,} of {self.records:,}"
             log.warning("%s: dropped %s records, %s. The first: %s.", source, share, why, self._first_location[why])
         if self.truncated:
-            share = f"{self.truncated:,} of {self.records:,}"
-            log.warning(
-                "%s: truncated %s records to --seq-len. The first: %s.", source, share, self._first_location[None]
-            )
+            share, first = f"{self.truncated:,} of {self.records:,}", self._first_location[None]
+            log.warning("%s: truncated %s records to --seq-len. The first: %s.", source, share, first)
 
 
 class Encoder:
+    """Tokenizes examples into samples of at most `seq_len` tokens for one task."""
+
     def __init__(self, task: str, tokenizer: PreTrainedTokenizerBase, seq_len: int, now: datetime.datetime) -> None:
         self.task, self.tokenizer, self.seq_len = task, tokenizer, seq_len
         self.template, self.classes = ChatTemplate(tokenizer, now), Classes()
         self._longest_text = seq_len * _CHARACTERS_PER_TOKEN
-        self._opening, self._closing = _special_tokens_around(tokenizer)
+        self._prefix, self._suffix = _special_tokens_around(tokenizer)
         if task != "causal" and seq_len <= tokenizer.num_special_tokens_to_add(pair=task == "classification"):
             raise Fp8Error(f"--seq-len {seq_len} has room for nothing but special tokens. Raise it.")
 
-    def samples(self, examples: Iterable[Example], tally: RecordCounts) -> Iterator[Sample]:
+    def samples(self, examples: Iterable[Example], counts: RecordCounts) -> Iterator[Sample]:
+        """Yield the samples of `examples` in order, and count the records in `counts`."""
+
         def counted() -> Iterator[Example]:
             for example in examples:
-                tally.records += 1
+                counts.records += 1
                 if isinstance(example, Empty):
-                    tally.drop(example.location, example.why)
+                    counts.drop(example.location, example.why)
                 else:
                     yield example
 
-        with_answers = self._seq2seq if self.task == "seq2seq" else self._answered
+        with_answers = self._seq2seq if self.task == "seq2seq" else self._with_answers
         encoders: dict[type, Callable[[Any, RecordCounts], Iterator[Sample]]]
         encoders = {Document: self._documents, Pair: with_answers, Chat: with_answers, Labelled: self._labelled}
-        for kind, alike in itertools.groupby(counted(), type):
-            yield from encoders[kind](alike, tally)
+        for kind, same_kind in itertools.groupby(counted(), type):
+            yield from encoders[kind](same_kind, counts)
 
-    def _ids(self, texts: Sequence[str]) -> list[list[int]]:
-        return self.tokenizer(
-            list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False
-        ).input_ids
+    def _ids(self, texts: list[str]) -> list[list[int]]:
+        return self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False).input_ids
 
-    def _documents(self, documents: Iterable[Document], tally: RecordCounts) -> Iterator[Sample]:
-        """A long one becomes several samples, and nothing of it is lost."""
+    def _documents(self, documents: Iterable[Document], counts: RecordCounts) -> Iterator[Sample]:
+        """Tokenize plain texts. A long text is split into several samples and never truncated."""
         is_causal = self.task == "causal"
-        opening, closing = ([], []) if is_causal else (self._opening, self._closing)
-        size = self.seq_len - len(opening) - len(closing)
-        held: list[int] = []
-        made = 0
-        for group in _grouped(_pieces(documents, tally), lambda piece: len(piece.text)):
+        prefix, suffix = ([], []) if is_causal else (self._prefix, self._suffix)
+        size = self.seq_len - len(prefix) - len(suffix)
+        pending: list[int] = []
+        yielded = 0
+        for group in _grouped(_pieces(documents, counts), lambda piece: len(piece.text)):
             for piece, ids in zip(group, self._ids([piece.text for piece in group]), strict=True):
                 if piece.is_first:
-                    held, made = self._opened(ids) if is_causal else ids, 0
+                    pending, yielded = self._with_prefix(ids) if is_causal else ids, 0
                 else:
-                    held += ids
+                    pending += ids
                 if piece.is_last and is_causal:
-                    held = self._ended(held)
-                # The last token waits for the next piece. In a causal model, it has nothing to predict if left alone.
-                end = len(held) - is_causal if piece.is_last else max(len(held) - 1, 0) // size * size
+                    pending = self._with_eos(pending)
+                # The last token waits for the next piece. Alone in a causal sample, it would have nothing to predict.
+                end = len(pending) - is_causal if piece.is_last else max(len(pending) - 1, 0) // size * size
                 for start in range(0, end, size):
-                    made += 1
-                    yield Sample(piece.location, _array(opening + held[start : start + size] + closing))
-                held = held[end:]
-                if piece.is_last and not made:
-                    tally.drop(piece.location, "which are under two tokens long")
+                    yielded += 1
+                    yield Sample(piece.location, _array(prefix + pending[start : start + size] + suffix))
+                pending = pending[end:]
+                if piece.is_last and not yielded:
+                    counts.drop(piece.location, "which are under two tokens long")
 
-    def _opened(self, ids: list[int]) -> list[int]:
-        return ids if ids[: len(self._opening)] == self._opening else self._opening + ids
+    def _with_prefix(self, ids: list[int]) -> list[int]:
+        return ids if ids[: len(self._prefix)] == self._prefix else self._prefix + ids
 
-    def _ended(self, ids: list[int]) -> list[int]:
+    def _with_eos(self, ids: list[int]) -> list[int]:
         end = self.tokenizer.eos_token_id
-        ids = ids if end is not None and ids[-1:] == [end] else ids + self._closing
+        ids = ids if end is not None and ids[-1:] == [end] else ids + self._suffix
         return ids if end is None or ids[-1:] == [end] else [*ids, end]
 
-    def _answered(self, examples: Iterable[Pair | Chat], tally: RecordCounts) -> Iterator[Sample]:
-        def rendered(example: Pair | Chat) -> _Answered:
+    def _with_answers(self, examples: Iterable[Pair | Chat], counts: RecordCounts) -> Iterator[Sample]:
+        """Tokenize chats and prompt-completion pairs for a causal model, with labels on the answers only."""
+
+        def rendered(example: Pair | Chat) -> _Rendered:
             if isinstance(example, Chat):
-                return _Answered(example.location, *self.template.render(self._within_reach(example)), is_chat=True)
+                return _Rendered(example.location, *self.template.render(self._shortened(example)), is_chat=True)
             text = example.prompt + example.completion
-            return _Answered(example.location, text, [(len(example.prompt), len(text))], is_chat=False)
+            return _Rendered(example.location, text, [(len(example.prompt), len(text))], is_chat=False)
 
         for group in _grouped(map(rendered, examples), lambda item: len(item.text)):
-            for item, (ids, learnt) in zip(group, self._with_masks(group), strict=True):
+            for item, (ids, loss_mask) in zip(group, self._with_masks(group), strict=True):
                 was_cut = len(item.text) > self._longest_text
                 if not item.is_chat:
-                    opened = self._opened(ids)
-                    ended = opened if was_cut else self._ended(opened)
-                    learnt = np.pad(learnt, (len(opened) - len(ids), 0))
-                    ids, learnt = ended, np.pad(learnt, (0, len(ended) - len(opened)), constant_values=True)
-                tokens, kept = _array(ids[: self.seq_len]), learnt[: self.seq_len]
+                    prefixed = self._with_prefix(ids)
+                    loss_mask = np.pad(loss_mask, (len(prefixed) - len(ids), 0))
+                    ids = prefixed if was_cut else self._with_eos(prefixed)
+                    loss_mask = np.pad(loss_mask, (0, len(ids) - len(prefixed)), constant_values=True)
+                tokens, kept = _array(ids[: self.seq_len]), loss_mask[: self.seq_len]
                 if not kept[1:].any():
-                    tally.drop(item.location, "whose answer starts beyond --seq-len")
+                    counts.drop(item.location, "whose answer starts beyond --seq-len")
                     continue
-                if was_cut or learnt[self.seq_len :].any():
-                    tally.truncate(item.location)
+                if was_cut or loss_mask[self.seq_len :].any():
+                    counts.truncate(item.location)
                 yield Sample(item.location, tokens, np.where(kept, tokens, IGNORED))
 
-    def _within_reach(self, chat: Chat) -> Chat:
-        """Up to the first answer that is sure to be cut off. Finding each answer takes a rendering of all before it."""
+    def _shortened(self, chat: Chat) -> Chat:
+        """Cut a chat after the first answer that must lie beyond `seq_len`, since each answer costs a rendering."""
         starts = list(itertools.accumulate((len(message["content"]) for message in chat.messages), initial=0))
         last = next((at for at in chat.answers if at > self.seq_len or starts[at] > self._longest_text), None)
         if last is None:
             return chat
         return chat._replace(messages=chat.messages[: last + 1], answers=[at for at in chat.answers if at <= last])
 
-    def _with_masks(self, group: Sequence[_Answered]) -> Iterator[tuple[list[int], np.ndarray]]:
-        """Each text's tokens, and which of them reach into an answer."""
+    def _with_masks(self, group: Sequence[_Rendered]) -> Iterator[tuple[list[int], np.ndarray]]:
+        """Yield each text's token ids, and a mask of the tokens that overlap an answer."""
         texts = [item.text[: self._longest_text] for item in group]
-        if not self.tokenizer.is_fast:  # it gives no offsets, so each part is taken alone
+        if not self.tokenizer.is_fast:  # A slow tokenizer gives no offsets, so each part is tokenized alone.
             for item, text in zip(group, texts, strict=True):
                 cuts = [0, *itertools.chain.from_iterable(item.spans), len(text)]
                 parts = self._ids([text[start:end] for start, end in itertools.pairwise(cuts)])
-                learnt = np.repeat(np.arange(len(parts)) % 2 == 1, [len(part) for part in parts])
-                yield list(itertools.chain.from_iterable(parts)), learnt
+                loss_mask = np.repeat(np.arange(len(parts)) % 2 == 1, [len(part) for part in parts])
+                yield list(itertools.chain.from_iterable(parts)), loss_mask
             return
         encoded = self.tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         for item, ids, offsets in zip(group, encoded.input_ids, encoded.offset_mapping, strict=True):
             starts, ends = np.array(offsets).reshape(-1, 2).T
             yield ids, np.any([(ends > start) & (starts < end) for start, end in item.spans], axis=0)
 
-    def _seq2seq(self, pairs: Iterable[Pair], tally: RecordCounts) -> Iterator[Sample]:
+    def _seq2seq(self, pairs: Iterable[Pair], counts: RecordCounts) -> Iterator[Sample]:
         for group in _grouped(pairs, lambda pair: len(pair.prompt) + len(pair.completion)):
-            sources = self._limited(text=[pair.prompt for pair in group])
-            targets = self._limited(text_target=[pair.completion for pair in group])
+            sources = self._encode_truncated(text=[pair.prompt for pair in group])
+            targets = self._encode_truncated(text_target=[pair.completion for pair in group])
             for pair, (source, source_cut), (target, target_cut) in zip(group, sources, targets, strict=True):
                 if source_cut or target_cut:
-                    tally.truncate(pair.location)
+                    counts.truncate(pair.location)
                 labels = target["input_ids"]
                 if self.tokenizer.eos_token_id not in (None, *labels) and len(labels) < self.seq_len:
                     labels = [*labels, self.tokenizer.eos_token_id]
                 yield Sample(pair.location, _array(source["input_ids"]), _array(labels))
 
-    def _labelled(self, examples: Iterable[Labelled], tally: RecordCounts) -> Iterator[Sample]:
-        for is_pair, alike in itertools.groupby(examples, lambda example: example.second_text is not None):
-            for group in _grouped(alike, lambda example: len(example.text) + len(example.second_text or "")):
+    def _labelled(self, examples: Iterable[Labelled], counts: RecordCounts) -> Iterator[Sample]:
+        for is_pair, same_kind in itertools.groupby(examples, lambda example: example.second_text is not None):
+            for group in _grouped(same_kind, lambda example: len(example.text) + len(example.second_text or "")):
                 texts = {"text": [example.text for example in group]}
                 if is_pair:
                     texts["text_pair"] = [example.second_text or "" for example in group]
-                for example, (encoded, was_cut) in zip(group, self._limited(**texts), strict=True):
+                for example, (encoded, was_cut) in zip(group, self._encode_truncated(**texts), strict=True):
                     if was_cut:
-                        tally.truncate(example.location)
+                        counts.truncate(example.location)
                     label = _array([self.classes.number(example.location, example.label)])
                     segments = _array(encoded["token_type_ids"]) if is_pair and "token_type_ids" in encoded else None
                     yield Sample(example.location, _array(encoded["input_ids"]), label, segments)
 
-    def _limited(self, **texts: list[str]) -> Iterator[tuple[dict[str, Any], bool]]:
-        """Each text's encoding within `seq_len`, special tokens kept, and whether it was truncated."""
+    def _encode_truncated(self, **texts: list[str]) -> Iterator[tuple[dict[str, Any], bool]]:
+        """Yield each text's encoding, truncated to `seq_len` with its special tokens kept, and whether it was cut."""
         arguments: dict[str, Any] = {name: [x[: self._longest_text] for x in values] for name, values in texts.items()}
         encoded = self.tokenizer(**arguments, verbose=False)
         for index, ids in enumerate(encoded.input_ids):
@@ -207,7 +211,7 @@ class Encoder:
             else:
                 alone = {name: values[index] for name, values in arguments.items()}
                 yield dict(self.tokenizer(**alone, truncation=True, max_length=self.seq_len)), True
-                self._ids([""])  # a tokenizer keeps its last call's truncation, and would be saved with it
+                self._ids([""])  # A tokenizer keeps its last call's truncation, and would be saved with it.
 
 
 def _array(ids: Sequence[int]) -> np.ndarray:
@@ -215,16 +219,17 @@ def _array(ids: Sequence[int]) -> np.ndarray:
 
 
 def _special_tokens_around(tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[int]]:
+    """Return the special tokens that the tokenizer adds before a text, and those that it adds after."""
     bare, whole = (tokenizer("a", add_special_tokens=special).input_ids for special in (False, True))
     start = next((at for at in range(len(whole)) if whole[at : at + len(bare)] == bare), 0)
     return whole[:start], whole[start + len(bare) :]
 
 
-def _pieces(documents: Iterable[Document], tally: RecordCounts) -> Iterator[_Piece]:
+def _pieces(documents: Iterable[Document], counts: RecordCounts) -> Iterator[_Piece]:
     for location, texts in documents:
         for index, (text, following) in enumerate(itertools.pairwise(itertools.chain(texts, [None]))):
             if not index and following is None and not (text or "").strip():
-                tally.drop(location, NO_TEXT)
+                counts.drop(location, NO_TEXT)
             else:
                 yield _Piece(location, text or "", is_first=not index, is_last=following is None)
 

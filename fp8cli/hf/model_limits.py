@@ -1,4 +1,4 @@
-"""Holds a model's files to the limits before transformers reads them, since transformers has none of its own."""
+"""Checks a model's files against the limits before transformers, which has no limits, reads them."""
 
 import contextlib
 import re
@@ -12,7 +12,7 @@ from transformers.utils import cached_file
 from fp8cli import limits
 from fp8cli.limits import LimitError
 
-# Loading the weights, the tokenizer or the processor reads these. Each has its largest size.
+# The largest size of each file that is read when the weights, the tokenizer or the processor load.
 _BESIDE_THE_CONFIG = {
     **dict.fromkeys(("generation_config.json", "adapter_config.json", "processor_config.json"), limits.LARGEST_CONFIG),
     **dict.fromkeys(("preprocessor_config.json", "video_preprocessor_config.json"), limits.LARGEST_CONFIG),
@@ -22,7 +22,7 @@ _BESIDE_THE_CONFIG = {
 }
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "tekken.json", "vocab.txt", "merges.txt", "tokenizer.model")
 
-# Every architecture has its own names for its counts. The first pattern that matches a whole key gives its limit.
+# Architectures name their counts differently. The first pattern that matches a whole key gives its limit.
 _REPEATED = (
     "layers|blocks|stages|depths?|repeats|feature_levels|stacks|codebooks|quantizers|flows|networks|convs|cycles|loops"
 )
@@ -30,10 +30,7 @@ _COUNTS = (
     (limits.MOST_LABELS, r"(.*_)?(num|n)_(.*_)?(labels|classes)"),
     (limits.MOST_EXPERTS, r"(.*_)?(experts|num_expert|expert_num)"),
     (limits.MOST_LAYERS, rf"(.*_)?({_REPEATED})(_per_.*)?|(.*_)?(n|num)_?(layers?|block)|.*(layer|block)_num(ber)?"),
-    (
-        limits.MOST_LAYERS,
-        r"attention_types|block_sizes|first_k_dense_replace|depth_(coefficient|multiplier)",
-    ),
+    (limits.MOST_LAYERS, r"attention_types|block_sizes|first_k_dense_replace|depth_(coefficient|multiplier)"),
     (limits.MOST_LAYERS, r"(.*_)?(hidden_groups|code_groups|group_num|num_inputs|hash_functions|point_embeddings)"),
     (limits.MOST_LAYERS, r"group_detr|n_codes_total|num_image_with_embedding|num_conv_pos_embeddings|merger_times"),
     (limits.MOST_LAYERS, r"num_self_attends_per_block|decoder_n_points|num_multimask_outputs"),
@@ -42,7 +39,7 @@ _COUNTS = (
     (limits.LARGEST_WIDTH, r"(.*_)?(hidden_size|intermediate_size|dim|d_model|d_ff|d_kv|n_embd|n_inner)"),
 )
 _LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "encoder_layers", "decoder_layers")
-# The keys of these are labels or tokens, and not settings.
+# A config's entries with these names map labels or tokens, so their keys are not settings.
 _TABLES = re.compile(r".*(2id|_to_id|_map)")
 
 
@@ -76,18 +73,18 @@ def _fetch(model: str, name: str) -> Path | None:
 
 
 def _check(path: Path | None, largest: int) -> None:
-    """A missing or broken file is left to transformers, which may not need it."""
+    """Refuse a file that is past a limit. A missing or broken one is left to transformers, which may not need it."""
     if path:
         with contextlib.suppress(OSError, ValueError):
             (limits.read_json_text if path.suffix == ".json" else limits.read_bytes)(path, largest)
 
 
 def check_counts(model: str, config: dict[str, Any]) -> None:
-    """Refuse a config, as JSON holds it, whose numbers would make transformers loop or allocate without end."""
+    """Refuse a parsed config.json whose counts would make transformers loop or allocate without end."""
 
     def require(count: float, most: int, what: str) -> None:
         if count > most:
-            raise LimitError(f"The config.json of {model} has {what} above the limit of {most:,}. Mend the file.")
+            raise LimitError(f"The config.json of {model} has {what} above the limit of {most:,}. Fix the file.")
 
     values = list(_values(config))
     require(len(values), limits.MOST_CONFIG_VALUES, "a number of values")
@@ -109,6 +106,7 @@ def check_counts(model: str, config: dict[str, Any]) -> None:
 
 
 def _values(value: Any) -> Iterator[Any]:
+    """Yield `value` and everything nested in it."""
     pending = [value]
     while pending:
         yield (value := pending.pop())
@@ -125,7 +123,7 @@ def _sections(value: Any) -> Iterator[dict[str, Any]]:
 
 
 def _count(key: str, value: Any) -> float:
-    """A list holds a count for each stage, or the indices of layers."""
+    """Return the count that a config's entry stands for. A list holds a count per stage, or indices of layers."""
     if not isinstance(value, list):
         return value if isinstance(value, int | float) else 0
     if key.endswith("layers") and "num" not in key:  # Some configs list the widths of an MLP under such a name.

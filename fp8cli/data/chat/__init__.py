@@ -1,1 +1,1 @@
-"""Renders chats through a template, and finds the answers to learn."""
+"""Renders chats through a template, and finds the answers that the loss covers."""

@@ -11,13 +11,14 @@ from fp8cli.errors import Fp8Error, first_line, require_extra
 from fp8cli.limits import DEEPEST_NESTING, LARGEST_RECORD, MB, MOST_VALUES, TOO_DEEP, TOO_MANY_VALUES, expands_too_far
 
 _ROWS_AT_ONCE = 64
-_LARGEST_AT_ONCE = 4 * MB  # bytes of a row, if many are read at once
-_REPETITIVE = 20  # Ordinary text does not shrink this many times.
+_LARGEST_AT_ONCE = 4 * MB  # bytes that a row may have when many are read at once
+_REPETITIVE_RATIO = 20  # Ordinary text does not compress by this factor.
 _VALUE_BYTES = 8
-_READ_BYTES = 2**20  # without a buffer, a whole row group is read at once, and that may be the whole file
+_READ_BYTES = 2**20  # Without a buffer, Arrow reads a whole row group at once, and that may be the whole file.
 
 
 def read_parquet(path: Path, layouts: LayoutDetector) -> Iterator[Record]:
+    """Yield the rows of a Parquet file. If its columns match a layout, the unused ones are not read."""
     require_extra("pyarrow", "datasets", f"Reading {path}")
     import pyarrow.parquet
 
@@ -33,7 +34,10 @@ def read_parquet(path: Path, layouts: LayoutDetector) -> Iterator[Record]:
 
 
 def _rows_at_once(path: Path, metadata: Any, columns: list[str]) -> int:
-    """Check the sizes in a Parquet file's footer, since Arrow inflates a whole page before a row can be measured."""
+    """Return how many rows to read at a time, and refuse a file whose footer shows that it is past a limit.
+
+    Only the footer can tell in time, since Arrow inflates a whole page before a row can be measured.
+    """
     rows, prefixes = _ROWS_AT_ONCE, tuple(f"{name}." for name in columns)
     used = [at for at in range(metadata.num_columns) if f"{metadata.schema.column(at).path}.".startswith(prefixes)]
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
@@ -46,13 +50,13 @@ def _rows_at_once(path: Path, metadata: Any, columns: list[str]) -> int:
             if expands_too_far(chunk.total_compressed_size, expanded):
                 raise too_compressed(location, "write it with smaller row groups")
             # A dictionary holds a long cell once, however many rows have it.
-            if expanded > max(_LARGEST_AT_ONCE, _REPETITIVE * chunk.total_compressed_size):
+            if expanded > max(_LARGEST_AT_ONCE, _REPETITIVE_RATIO * chunk.total_compressed_size):
                 rows = 1
     return rows
 
 
 def read_hub(spec: str, held_out: bool) -> Iterator[Record]:
-    """`spec` is NAME, NAME:SPLIT or NAME:SUBSET:SPLIT. The rows are streamed."""
+    """Stream the rows of a Hub dataset. `spec` is NAME, NAME:SPLIT or NAME:SUBSET:SPLIT."""
     require_extra("datasets", "datasets", f"{spec} is no file or folder, and reading it from the Hub")
     import datasets
 
@@ -100,7 +104,7 @@ def _check_size(location: str, row: dict[str, Any]) -> None:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives each struct the fields of all the others in its column, as nulls."""
+    """Drop the null fields of structs. Arrow adds one for each field that another struct in the column has."""
     if isinstance(value, dict):
         return {name: _without_nulls(item) for name, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value

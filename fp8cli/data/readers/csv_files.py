@@ -1,4 +1,4 @@
-"""Reads CSV and TSV. The header is the first row that names a layout, and it settles the separator."""
+"""Reads CSV and TSV. The header is the first row whose names match a layout, and it decides the separator."""
 
 import csv
 import itertools
@@ -17,7 +17,7 @@ from fp8cli.limits import LARGEST_RECORD, MOST_VALUES, TOO_MANY_VALUES
 log = logging.getLogger(__name__)
 
 _SEPARATORS = ",\t;|"
-_NO_SEPARATOR = "\ud800"  # for a table of one column; no text that was read holds it
+_NO_SEPARATOR = "\ud800"  # The separator of a one-column table. No decoded text contains it.
 _LINES_SEARCHED = 20
 
 
@@ -25,7 +25,7 @@ class _Header(NamedTuple):
     line: int
     names: list[str]
     separator: str
-    is_spaced: bool  # a space follows each separator
+    is_spaced: bool  # whether a space follows each separator
 
     @property
     def width(self) -> int:
@@ -33,6 +33,7 @@ class _Header(NamedTuple):
 
 
 def read_csv(path: Path, layouts: LayoutDetector) -> Iterator[Record]:
+    """Yield the rows below a table's header, leaving out blank rows and repeats of the header."""
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_RECORD))
     header = _find_header(path, layouts)
     if header is None:
@@ -41,7 +42,7 @@ def read_csv(path: Path, layouts: LayoutDetector) -> Iterator[Record]:
         if count > 1 and layouts.may_use(name):
             raise Fp8Error(f"{path}, line {header.line}: {count} columns are called '{name}'. Rename all but one.")
     # Spreadsheets quote the cells of a TSV file. Many other programs never do, and a quote is then just text.
-    is_raw = header.separator == "\t" and not _reads(path, header, True) and _reads(path, header, False)
+    is_raw = header.separator == "\t" and not _parses(path, header, True) and _parses(path, header, False)
     yield from _records(path, header, quoted=not is_raw)
 
 
@@ -56,9 +57,9 @@ def _find_header(path: Path, layouts: LayoutDetector) -> _Header | None:
     ]
     known = [row for row in rows if layouts.recognises(row.names)]
     if not known:
-        # The widest row is the likeliest header, and its records will get the error that names its columns.
+        # The widest row is the likeliest header. Its first record then raises the error that lists the columns.
         return max(rows, key=lambda row: row.width, default=None)
-    # A lone "Text" may be a title.
+    # A row of one cell, such as "Text", may be a title, so a wider match is preferred.
     header = next((row for row in known if row.width > 1), known[0]) if known[0].width == 1 else known[0]
     if above := sum(bool(line.strip()) for line in lines[: header.line - 1]):
         log.info("%s: the header is on line %d; %d lines of text above it are not read.", path, header.line, above)
@@ -71,7 +72,7 @@ def _as_header(number: int, line: str, separator: str) -> _Header:
     return _Header(number, [cell.strip() for cell in cells], separator if cells[1:] else _NO_SEPARATOR, is_spaced)
 
 
-def _reads(path: Path, header: _Header, quoted: bool) -> bool:
+def _parses(path: Path, header: _Header, quoted: bool) -> bool:
     try:
         deque(_records(path, header, quoted), maxlen=0)
     except Fp8Error:
@@ -84,7 +85,7 @@ def _records(path: Path, header: _Header, quoted: bool) -> Iterator[Record]:
     needed = max((index + 1 for index, name in enumerate(names) if name), default=0)
     for location, cells in _rows(path, header, quoted):
         stripped = [cell.strip("\ufeff").strip() for cell in cells]
-        if not any(stripped) or (stripped == names and header.width > 1):  # files that were joined repeat it
+        if not any(stripped) or (stripped == names and header.width > 1):  # Joined files repeat the header.
             continue
         if len(cells) < needed or any(stripped[len(names) :]):
             raise Fp8Error(
@@ -95,6 +96,7 @@ def _records(path: Path, header: _Header, quoted: bool) -> Iterator[Record]:
 
 
 def _rows(path: Path, header: _Header, quoted: bool) -> Iterator[tuple[str, list[str]]]:
+    """Yield each row's location and cells. A row can span lines, so its limits are checked as they are read."""
     location, size, separators = "", 0, 0
 
     def counted(lines: Iterator[str]) -> Iterator[str]:

@@ -1,5 +1,6 @@
-"""What every reader gives."""
+"""The record that every reader yields, and the errors and helpers that the readers share."""
 
+import functools
 from typing import Any, NamedTuple
 
 from fp8cli.errors import Fp8Error
@@ -7,6 +8,8 @@ from fp8cli.limits import EXPANSION_ALWAYS_ALLOWED, LARGEST_EXPANSION, LARGEST_R
 
 
 class Record(NamedTuple):
+    """One JSON object or table row, with its location in the file for messages."""
+
     location: str  # as in "train.jsonl, line 3"
     fields: dict[str, Any]
 
@@ -19,7 +22,7 @@ def too_large(location: str) -> Fp8Error:
 
 
 def past_limit(location: str, excess: str) -> Fp8Error:
-    return LimitError(f"{location}: cannot be read, as this record {excess}. Mend or remove it.")
+    return LimitError(f"{location}: cannot be read, as this record {excess}. Fix or remove it.")
 
 
 def too_compressed(location: object, remedy: str) -> Fp8Error:
@@ -29,8 +32,9 @@ def too_compressed(location: object, remedy: str) -> Fp8Error:
     )
 
 
+@functools.lru_cache(maxsize=256)
 def column_name(name: str) -> str:
-    """Names that differ in case, spaces or dashes are one name."""
+    """Normalize a column's name, so that case, spaces and dashes make no difference."""
     return name.strip("\ufeff").strip().lower().replace(" ", "_").replace("-", "_")
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from fp8cli.data.readers.records import too_compressed, too_large
 from fp8cli.errors import Fp8Error, first_line
-from fp8cli.limits import LARGEST_RECORD, LONGEST_BLANK_RUN, LONGEST_TEMPLATE, MB, LimitError, expands_too_far
+from fp8cli.limits import LARGEST_RECORD, LONGEST_BLANK_RUN, LONGEST_TEMPLATE, MB, expands_too_far, file_past_limit
 
 PIECE = 2**16  # characters read at a time
 
@@ -32,10 +32,11 @@ class TextFile:
         return self._checked(self._stream.read(size))
 
     def lines(self) -> Iterator[str]:
-        while line := self._stream.readline(LARGEST_RECORD + 1):
+        while line := self._checked(self._stream.readline(LARGEST_RECORD + 1)):
             if len(line) > LARGEST_RECORD:
-                raise too_large(f"{self._path}, line {self._line}")
-            yield self._checked(line)
+                number = self._line - line.endswith("\n")
+                raise too_large(f"{self._path}, line {number}")
+            yield line
 
     def _checked(self, text: str) -> str:
         if bad := _NOT_TEXT.search(text):
@@ -74,10 +75,8 @@ def _check_expansion(path: Path, file: io.BufferedReader) -> None:
             expanded += len(piece)
             blank = 0 if piece.lstrip(_BLANK) else blank + len(piece)
             if blank > LONGEST_BLANK_RUN:
-                raise LimitError(
-                    f"{path} expands to a run of spaces or blank lines past the limit of {LONGEST_BLANK_RUN // MB} MB. "
-                    "Check that it is the right file."
-                )
+                limit = f"{LONGEST_BLANK_RUN // MB} MB"
+                raise file_past_limit(path, f"expands to a run of spaces or blank lines past the limit of {limit}")
             if expands_too_far(file.tell(), expanded):
                 raise too_compressed(path, "unpack it first")
     file.seek(0)
@@ -89,15 +88,13 @@ def stream_document(path: Path) -> Iterator[str]:
         yield from _cut_between_words(iter(file.read, ""))
 
 
-def read_document(path: Path) -> Iterator[str]:
-    """Yield the pieces of a chat template's file, and refuse one that is past the limit."""
-    size = 0
-    for piece in stream_document(path):
-        if (size := size + len(piece)) > LONGEST_TEMPLATE:
-            raise LimitError(
-                f"{path} is longer than the limit of {LONGEST_TEMPLATE:,} characters. Check that it is the right file."
-            )
-        yield piece
+def read_document(path: Path) -> str:
+    """Read a chat template's file whole, and refuse one that is past the limit."""
+    with open_text(path) as file:
+        text = file.read(LONGEST_TEMPLATE + 1)
+    if len(text) > LONGEST_TEMPLATE:
+        raise file_past_limit(path, f"is longer than the limit of {LONGEST_TEMPLATE:,} characters")
+    return text
 
 
 def in_pieces(text: str) -> Iterable[str]:

@@ -10,7 +10,7 @@ from tests.support import small_model
 
 
 def aliases(first, around, width=10, levels=9):
-    """Each line holds `width` aliases of the line before."""
+    """Return YAML in which each line holds `width` aliases of the line before."""
     lines = [f"a{at + 1}: &a{at + 1} " + around % ", ".join([f"*a{at}"] * width) for at in range(levels)]
     return "\n".join([f"a0: &a0 {first}", *lines])
 

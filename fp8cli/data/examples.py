@@ -71,7 +71,7 @@ class Classes:
         self.are_the_models = False
 
     def number(self, location: str, label: str) -> int:
-        """Return a label's number. Once the classes are fixed, a label that matches none of them is an error."""
+        """Return a label's number. Once the classes are chosen, a label that matches none of them is an error."""
         if label not in self._numbers:
             if self.names:
                 output = self._output(label, self.names, self.are_the_models)
@@ -88,7 +88,7 @@ class Classes:
         return self._numbers[label]
 
     def settle(self, source: str, model_classes: Sequence[str]) -> None:
-        """Fix the classes: a trained classifier's if every label names or indexes one, or else the sorted labels."""
+        """Choose the classes: the model's if every label names or indexes one of them, or else the sorted labels."""
         labels = list(self._numbers)
         self.are_the_models = all(self._output(label, model_classes, True) is not None for label in labels)
         if self.are_the_models:

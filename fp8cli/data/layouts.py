@@ -1,4 +1,4 @@
-"""Detects a record's layout from its columns, and reads it as a text, a prompt and completion, a chat or a label."""
+"""Detects a record's layout from its columns, and reads the record as an example of that layout."""
 
 import itertools
 import logging
@@ -153,7 +153,7 @@ class LayoutDetector:
         allowed = _LAYOUTS_OF_TASK[task]
         if layout not in ("auto", *allowed):
             raise UsageError(f"--layout {layout} does not suit the task {task}, which takes {', '.join(allowed)}.")
-        # Any question and answer can be a chat.
+        # `--layout chat` allows every layout but text, since any question and answer can be a chat.
         wanted = allowed if layout == "auto" else allowed[1:] if layout == "chat" else (layout,)
         self._forms = [
             form for form in _FORMS if form.layout in wanted and set(self.renamed) <= {*form.columns, *form.optional}
@@ -172,6 +172,7 @@ class LayoutDetector:
         return bool(self._matching(self._fields(dict.fromkeys(names, "")), self._forms))
 
     def accept_plain_text(self, location: str) -> None:
+        """Note that a plain text file is read, or refuse it if the task needs columns."""
         if self._forms[0].layout != "text":
             raise Fp8Error(f"{location} is plain text, and this run needs the columns {self._forms[0]}. Give a table.")
         self.found["text"] = None

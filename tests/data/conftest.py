@@ -14,7 +14,7 @@ from tests.support import TEMPLATE, byte_tokenizer
 
 @pytest.fixture
 def read(request):
-    """A corpus, by the byte tokenizer unless another is given."""
+    """Return a function that reads a corpus, with the byte tokenizer unless another is given."""
 
     def run(path, task="causal", seq_len=512, template=TEMPLATE, tokenizer=None, day=1, **flags):
         tokenizer = tokenizer or byte_tokenizer(chat_template=template)
@@ -28,7 +28,7 @@ def read(request):
 
 @pytest.fixture
 def texts(read):
-    """Each sample as text. Where only the answers are learnt, they stand in «»."""
+    """Return a function that decodes each sample of a corpus. If the loss covers only answers, they are put in «»."""
 
     def run(path, **settings):
         store, tokenizer, found = read(path, **settings).store, settings.get("tokenizer") or byte_tokenizer(), []

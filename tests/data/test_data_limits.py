@@ -13,7 +13,7 @@ DEEP = "[" * 5000 + "]" * 5000
 
 
 def gigabytes(path, start, unit):
-    """A gzip file may be many joined ones, so a megabyte is compressed only once."""
+    """Write a gzip file that inflates to 2 GB. It repeats one gzip member, so only a megabyte is compressed."""
     path.write_bytes(gzip.compress(start) + gzip.compress(unit * (10**6 // len(unit))) * 2000)
     return path
 

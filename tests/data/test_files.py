@@ -36,6 +36,9 @@ FILES = {
     "array.jsonl": json.dumps(RECORDS, indent=2),
     "objects.json": "".join(json.dumps(record, indent=1) for record in RECORDS),
     "case.jsonl": LINES.replace('"prompt"', '"Prompt"'),
+    "nan.json": json.dumps([{**record, "score": float("nan"), "id": 10**30, "x": "\ud800"} for record in RECORDS]),
+    "trailing-comma.json": json.dumps(RECORDS)[:-1] + ",]",
+    "joined.json": f"[]{json.dumps(RECORDS[:1])}\n{json.dumps(RECORDS[1:])}",
     "joined.jsonl": LINES.replace("\n{", "\n\ufeff{"),
     "clean.csv": table(),
     "clean.tsv": table(delimiter="\t"),
@@ -60,6 +63,12 @@ def test_files_as_people_save_them_give_the_same_samples(texts, tmp_path, name):
         assert texts(tmp_path / name) == EXPECTED
         (tmp_path / f"{name}.gz").write_bytes(gzip.compress((tmp_path / name).read_bytes()))
         assert texts(tmp_path / f"{name}.gz") == EXPECTED
+
+
+def test_gzip_is_recognised_by_content_and_not_by_name(texts, tmp_path):
+    (tmp_path / "packed.jsonl").write_bytes(gzip.compress(LINES.encode()))
+    (tmp_path / "unpacked.jsonl.gz").write_bytes(LINES.encode())
+    assert texts(tmp_path / "packed.jsonl") == texts(tmp_path / "unpacked.jsonl.gz") == EXPECTED
 
 
 @pytest.mark.parametrize(
@@ -108,6 +117,8 @@ def test_parquet_with_nulls_and_structs_of_different_fields(texts, read, tmp_pat
         ("a.jsonl", b'{"text": null}\n', "line 1: .*must be a string"),
         ("a.jsonl", b'{"text": "\\ud800"}\n', "line 1: .*valid Unicode"),
         ("a.txt", b"fine\ncaf\xe9\n", "line 2: this is not UTF-8"),
+        ("a.txt", "fine".encode("utf-16-le"), "line 1: this is not UTF-8"),
+        ("a.txt", "fine".encode("utf-16")[:-1], "starts as UTF-16 but is not"),
         ("a.csv", b"text\nfine\ncaf\xe9\n", "line 3: this is not UTF-8"),
         ("a.csv", b'prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: this row has 3 cells"),
         ("a.csv", b"prompt,completion\na,b\nTotal: 1\n", "line 3: this row has 1 cells"),
@@ -120,7 +131,7 @@ def test_parquet_with_nulls_and_structs_of_different_fields(texts, read, tmp_pat
     ],
     ids=lambda value: "" if isinstance(value, bytes) else value,
 )
-def test_bad_files_name_the_place(read, tmp_path, name, content, message):
+def test_bad_files_name_the_location(read, tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(Fp8Error, match=f"{name}.*{message}"):
         read(tmp_path / name)
@@ -134,7 +145,7 @@ def test_bad_files_name_the_place(read, tmp_path, name, content, message):
 def test_a_huge_record_is_refused_before_it_is_read_to_its_end(read, tmp_path, name, start, filler):
     with (tmp_path / name).open("wb") as file:
         file.write((start + filler * (LARGEST_RECORD // len(filler) + 2000)).encode())
-        file.write(b"\xff")  # another error, for a reader that got this far
+        file.write(b"\xff")  # A reader that got this far would raise another error.
     with pytest.raises(Fp8Error, match=f"{name}, line 2: this record is longer than 64,000,000 characters"):
         read(tmp_path / name)
 

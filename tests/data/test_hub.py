@@ -1,4 +1,4 @@
-"""Hub datasets, through the real `datasets` package and a stand-in Hub on this machine."""
+"""Tests of Hub datasets, with the real `datasets` package and a local mock of the Hub."""
 
 import json
 import sys
@@ -21,7 +21,7 @@ FILES = {
 DRY_RUNS = """
 import sys, datasets.config
 from fp8cli.cli import app
-datasets.config.USE_PARQUET_EXPORT = False  # it asks another host than the Hub
+datasets.config.USE_PARQUET_EXPORT = False  # It would contact another host than the Hub.
 for data in ("owner/chats --eval-data owner/chats", "owner/chats:default:dev", "owner/absent"):
     app(["train", sys.argv[1], "--dry-run", "--data", *data.split()], standalone_mode=False)
 """
@@ -52,12 +52,13 @@ class DatasetHub(BaseHTTPRequestHandler):
     do_HEAD = do_POST = do_GET
 
 
+@pytest.mark.slow
 def test_a_dataset_gives_its_splits_and_one_that_is_missing_is_named(chat_folder, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), DatasetHub) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
         hub = {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "0"}
-        hub |= {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}  # they go to other hosts
+        hub |= {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}  # These go to other hosts.
         result = launch(tmp_path, sys.executable, "-c", DRY_RUNS, chat_folder, variables=hub)
         server.shutdown()
     assert all(part in result.stdout for part in ("5 records", "2 records", "owner/chats (train), row 1"))

@@ -105,22 +105,22 @@ def test_tool_calls_are_learnt_and_their_results_are_not(rendered):
 @pytest.mark.parametrize(
     ("template", "expected"),
     [
-        (  # only the last answer gets a place for reasoning
+        (  # Only the last answer gets a reasoning block.
             TEMPLATE.replace(
                 "{{ m.content }}", "{% if loop.last and m.role == 'assistant' %}(){% endif %}{{ m.content }}"
             ),
             "[user]A<eos>\n[assistant]«A<eos>»\n[user]Q<eos>\n[assistant]«()B<eos>»\n",
         ),
-        (  # the prompt opens what an answer does not have
+        (  # The generation prompt opens a block that a finished answer lacks.
             TEMPLATE.replace("%}[assistant]{%", "%}[assistant]<think>{%"),
             "[user]A<eos>\n[assistant]«A<eos>»\n[user]Q<eos>\n[assistant]«B<eos>»\n",
         ),
-        (  # something moves to the last question
+        (  # A prefix moves to the last question.
             "{% for m in messages %}{% if m.role == 'user' %}{% if loop.revindex < 3 %}S:{% endif %}[{{ m.content }}]"
             "{% else %}{{ m.content }}<eos>{% endif %}{% endfor %}",
             "[A]«A<eos>»S:[Q]«B<eos>»",
         ),
-        (  # nothing ends a turn
+        (  # No token ends a turn.
             "{% for m in messages %}|{{ m.role }}:{{ m.content }}{% endfor %}"
             "{% if add_generation_prompt %}|assistant:{% endif %}",
             "|user:A|assistant:«A»|user:Q|assistant:«B<eos>»",
@@ -142,7 +142,7 @@ def test_answers_are_found_in_awkward_templates(rendered, template, expected):
     ],
 )
 def test_real_models_templates(rendered, family, has_tools):
-    """As TRL collects them."""
+    """The templates come from TRL's collection."""
     trl = importlib.util.find_spec("trl") or pytest.skip("needs TRL")
     template = (Path(trl.origin).parent / "chat_templates" / f"{family}.jinja").read_text()
     tokenizer = byte_tokenizer(chat_template=template, bos_token="<s>")
@@ -156,7 +156,7 @@ def test_real_models_templates(rendered, family, has_tools):
     assert all(part in re.sub("«.*?»", "", text, flags=re.DOTALL) for part in ["Q1", "Q2", *["wet"] * has_tools])
 
 
-def test_a_templates_date_is_the_runs_own(rendered):
+def test_a_template_gets_the_date_on_which_the_run_began(rendered):
     template = "{% if strftime_now is defined %}{{ strftime_now('%d %b') }}{% endif %}" + TEMPLATE
     assert rendered({"messages": chat("Q", "A")}, template=template, day=7) == [f"07 Mar{RENDERED}"]
 
@@ -271,7 +271,7 @@ def test_labels_are_the_same_classes_in_any_format(read, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("labels", "models_own", "names", "outputs"),
+    ("labels", "model_classes", "names", "outputs"),
     [
         (["spam", "ham"], [], ["ham", "spam"], [1, 0]),
         (["10", "9", "-1"], [], ["-1", "9", "10"], [2, 1, 0]),
@@ -280,11 +280,11 @@ def test_labels_are_the_same_classes_in_any_format(read, tmp_path):
         (["0", "1"], ["1", "2"], ["0", "1"], [0, 1]),
     ],
 )
-def test_a_trained_classifier_keeps_its_classes(labels, models_own, names, outputs):
+def test_a_trained_classifier_keeps_its_classes(labels, model_classes, names, outputs):
     classes = Classes()
     for label in labels:
         classes.number("a.csv", label)
-    classes.settle("a.csv", models_own)
+    classes.settle("a.csv", model_classes)
     assert (classes.names, classes.outputs) == (names, outputs)
     with pytest.raises(Fp8Error, match="line 3: the label 'eggs' is not in the training data"):
         classes.number("eval.csv, line 3", "eggs")

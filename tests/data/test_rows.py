@@ -44,7 +44,7 @@ def test_each_epoch_has_every_sample_once_however_a_step_is_split(lengths, batch
             store.append(Sample(str(line), np.full(length, line)))
         packed = Rows(store, 32)
         sizes = [sum(len(sample.tokens) for sample in packed[index]) for index in range(len(packed))]
-        assert sum(size <= 16 for size in sizes) <= 1  # two such would be merged
+        assert sum(size <= 16 for size in sizes) <= 1  # Two half-empty rows would be merged.
 
         def steps(size, count, start):
             collate = functools.partial(make_batch, packed=True, shape=(size, 32))
@@ -75,11 +75,11 @@ def test_memory_does_not_grow_with_the_corpus(read, tmp_path, monkeypatch):
     monkeypatch.setattr(rows, "WINDOW", 64)
     monkeypatch.setattr(tokenizing, "_GROUP_ITEMS", 64)
     peaks = []
-    for count in (500, 6_000, 16_000):  # the first run fills caches, and the second the read buffers
+    for count in (500, 6_000, 16_000):  # The first run fills caches, and the second the read buffers.
         path = write_jsonl(tmp_path / "a.jsonl", (f"{'word ' * (index % 9)}{index}" for index in range(count)))
         tracemalloc.start()
         with contextlib.closing(Rows(read(path).store, 512)) as packed:
             assert sum(len(packed[index]) for index in range(len(packed))) == count
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[2] < peaks[1] + 8 * 10_000  # less than one number for each further sample
+    assert peaks[2] < peaks[1] + 8 * 10_000  # Each further sample costs less than one int64.

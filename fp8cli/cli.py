@@ -12,10 +12,11 @@ import typer
 
 from fp8cli import __version__
 from fp8cli.commands import bench, check, convert, doctor, export, inspect, plugins, run, train
-from fp8cli.commands.options import Command, PathCheckingCommand, option, with_flags
+from fp8cli.commands.options import Command, PathCheckingCommand, with_flags
 from fp8cli.commands.output import LogHandler, show, tell
 from fp8cli.errors import UsageError, exit_code, explanation
 from fp8cli.patching.shared_folder import SharedFolder
+from fp8cli.settings import Option
 
 _DEBUG_HELP = "Show tracebacks, and what libraries log."
 
@@ -65,7 +66,7 @@ def _set_up_libraries(debug: bool, trust_remote_code: bool) -> None:
 
 
 def _with_error_boundary(command: Command) -> Command:
-    @with_flags({"debug": option(bool, _DEBUG_HELP, "--debug")})
+    @with_flags({"debug": Option(_DEBUG_HELP, name="debug", type=bool, negatable=False)})
     @functools.wraps(command)
     def guarded(debug: bool | None, **arguments: Any) -> None:
         debug = debug or _global_flags["debug"]

@@ -1,20 +1,185 @@
-"""Reads settings from flags, YAML or Python keywords into a dataclass, by the types of its fields."""
+"""Declares options as dataclass fields, and validates their values.
 
-import dataclasses
-import math
+A field such as `steps: int | None = option(None, "Optimizer steps.", ge=1)` is the whole declaration. The flag, the
+YAML key, the Python keyword, the entry in run.json and the rule for `--resume` are all derived from it.
+"""
+
+import contextlib
+import functools
 import os
 import reprlib
 import types
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import MISSING, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from fp8cli.errors import UsageError, suggest
-from fp8cli.limits import LARGEST_INTEGER, LARGEST_SETTING
+from fp8cli.limits import LARGEST_INTEGER
+
+Panel = Literal[None, "Data", "LoRA", "Checkpoints", "Step", "Planning", "Memory", "Scale"]  # In --help's order.
+Resume = Literal[
+    "fixed",  # It must keep the run's value.
+    "may_change",
+    "may_change_after_divergence",
+    "not_inherited",  # The run's value is ignored: each command gives it again.
+    "input",  # A path that may move, provided that its contents stay the same.
+    "batch",  # It may change, provided that the global batch size stays the same.
+]
+
+_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", Path: "a path", str: "text"}
+_BOUND_NAMES = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
+
+
+@dataclass(frozen=True)
+class Option:
+    """The properties of one option."""
+
+    help: str  # It may use {choices} and {default}. The default is appended unless the text names one.
+    # Bounds on a number, or on each number of a tuple.
+    ge: int | None = None
+    gt: int | None = None
+    le: int | None = None
+    lt: int | None = None
+    hint: str = ""  # A sentence added to the error for a value out of bounds.
+    # The flag.
+    panel: Panel = None
+    metavar: str | None = None
+    alias: str | None = None
+    negatable: bool = True  # A bool also gets --no-NAME.
+    bench: bool = False  # `fp8 bench` takes this training option too.
+    check: bool = False  # `fp8 check` takes this training option too.
+    # The records, and --resume.
+    in_run_record: bool = True
+    in_bench_report: bool = True
+    resume: Resume = "fixed"
+    # Saved plans.
+    keeps_plan: bool = False  # A saved plan still applies when this option differs from it.
+    reset_on_replan: bool = False  # When a saved plan is set aside, its value for this option is dropped too.
+    # Several processes.
+    per_machine: bool = False  # Ranks need not agree on it.
+    launcher_only: bool = False  # The launcher consumes the flag, and does not pass it to the ranks.
+    # `options_of` fills these in from the field.
+    name: str = ""
+    type: Any = None  # Without `| None`.
+    default: Any = None
+
+    @property
+    def item_type(self) -> Any:
+        """The option's type, or that of its items if it is a tuple."""
+        return get_args(self.type)[0] if get_origin(self.type) is tuple else self.type
+
+    def read(self, value: Any) -> Any:
+        """Convert a value from a flag, YAML or Python to the option's type, or raise a UsageError."""
+        if get_origin(self.type) is not tuple:
+            return self._read_item(value)
+        items, item_types = value if isinstance(value, list | tuple) else [value], get_args(self.type)
+        if Ellipsis not in item_types:
+            items = value.replace(",", " ").split() if isinstance(value, str) else items
+            if len(items) != len(item_types):
+                raise UsageError(f"{flag(self.name)} takes {len(item_types)} values, not {brief(value)}.")
+        return tuple(map(self._read_item, items))
+
+    def _read_item(self, value: Any) -> Any:
+        from pydantic import ValidationError  # Imported late, to keep --help quick.
+
+        name, kind = flag(self.name), self.item_type
+        if kind is Path:
+            require_path(name, value)
+        bounds = {key: getattr(self, key) for key in _BOUND_NAMES if getattr(self, key) is not None}
+        if kind is int:
+            bounds.setdefault("le", LARGEST_INTEGER)
+        try:
+            return _validator(kind, **bounds).validate_python(_normalized(value, kind))
+        except ValidationError as error:
+            broken = bounds.keys() & error.errors()[0].get("ctx", {})
+        if broken:
+            key = broken.pop()
+            raise UsageError(
+                f"{name} must be {_BOUND_NAMES[key]} {bounds[key]:,}, not {brief(value)}. {self.hint}".strip()
+            )
+        if choices := get_args(kind):
+            raise UsageError(f"{name} cannot be {brief(value)}. Choose from: {', '.join(choices)}.")
+        raise UsageError(f"{name} must be {_TYPE_NAMES[kind]}, not {brief(value)}.")
+
+
+@functools.cache
+def _validator(kind: Any, **bounds: Any) -> Any:
+    from pydantic import Field, TypeAdapter
+
+    return TypeAdapter(Annotated[kind, Field(**bounds)], config={"strict": True, "allow_inf_nan": False})
+
+
+def _normalized(value: Any, kind: Any) -> Any:
+    """Apply the only conversions that we allow. pydantic's lax mode would take `true` for 1, and refuse `1e3`."""
+    if kind in (str, Path) and isinstance(value, str | os.PathLike):
+        return os.fspath(value) if kind is str else Path(value).expanduser()
+    if kind in (int, float) and type(value) not in (kind, bool):
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            number = float(value)  # YAML 1.1 reads 2e-5 as text.
+            return int(number) if kind is int and number.is_integer() else number
+    return value
+
+
+def option(default: Any, help: str, **properties: Any) -> Any:
+    """Declare a dataclass field as an option, with any of `Option`'s properties. MISSING makes it required."""
+    return field(default=default, metadata={"option": Option(help, **properties)})
+
+
+def same_option(schema: type, name: str, default: Any, **changes: Any) -> Any:
+    """Declare a field as an option of another dataclass, with its own default and any changed properties."""
+    return field(default=default, metadata={"option": replace(options_of(schema)[name], **changes)})
+
+
+def options_of(schema: type, **wanted: Any) -> dict[str, Option]:
+    """Return a dataclass's options by name, or those with the given properties, as in `resume="input"`."""
+    options = {}
+    for each in fields(schema):
+        if all(getattr(each.metadata["option"], key) == value for key, value in wanted.items()):
+            kind = get_args(each.type)[0] if types.NoneType in get_args(each.type) else each.type
+            default = None if each.default is MISSING else each.default
+            options[each.name] = replace(each.metadata["option"], name=each.name, type=kind, default=default)
+    return options
+
+
+def read_settings(schema: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Validate and convert values for a dataclass's options. A value of None counts as not given, and is dropped."""
+    options = options_of(schema)
+    for name in values:
+        if name not in options:
+            raise UsageError(f"Unknown option '{name}'. {suggest(name, options)}")
+    return {name: options[name].read(value) for name, value in values.items() if value is not None}
+
+
+def subset(values: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """Return the items of `values` that have these names, in the order of the names."""
+    return {name: values[name] for name in names if name in values}
+
+
+def without(values: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name not in names}
+
+
+def to_plain(settings: Any) -> dict[str, Any]:
+    """Return a dataclass's fields as JSON values."""
+    return {each.name: plain(getattr(settings, each.name)) for each in fields(settings)}
+
+
+def plain(value: Any) -> Any:
+    """Turn tuples into lists and paths into text, for JSON."""
+    if isinstance(value, tuple):
+        return [plain(item) for item in value]
+    return str(value) if isinstance(value, Path) else value
+
+
+def require_path(name: str, value: Any) -> None:
+    """Refuse an empty path, which `Path` would take for the working folder. `name` is the flag or argument."""
+    if isinstance(value, str) and not value.strip():
+        raise UsageError(f"{name} is empty, as when a shell variable is unset. Give a path; . is the working folder.")
 
 
 def brief(value: Any) -> str:
-    """A value's repr, cut to fit a message."""
+    """Return a value's repr, cut to fit a message."""
     try:
         return reprlib.repr(value)[:200]
     except ValueError:  # Python does not write out an integer of thousands of digits.
@@ -23,82 +188,3 @@ def brief(value: Any) -> str:
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def field_names(schema: type) -> list[str]:
-    return [field.name for field in dataclasses.fields(schema)]
-
-
-def read_settings(schema: type, values: Mapping[str, Any]) -> dict[str, Any]:
-    """The values that were given (None was not), each as its field's type."""
-    hints = get_type_hints(schema)
-    for name in values:
-        if name not in hints:
-            raise UsageError(f"Unknown option '{name}'. {suggest(name, hints)}")
-    return {name: _read(name, value, hints[name]) for name, value in values.items() if value is not None}
-
-
-def to_plain(settings: Any) -> dict[str, Any]:
-    """A settings dataclass in JSON's types."""
-    return {name: plain(getattr(settings, name)) for name in field_names(type(settings))}
-
-
-def plain(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return [plain(item) for item in value]
-    return str(value) if isinstance(value, Path) else value
-
-
-def require_at_least(settings: Any, least: float, *names: str) -> None:
-    for name in names:
-        value = getattr(settings, name)
-        if value is not None and value < least:
-            raise UsageError(f"{flag(name)} must be at least {least}, not {value}.")
-
-
-def require_path(name: str, value: Any) -> None:
-    """`Path("")` is the working folder, so an unset shell variable would name it. `name` is as the user writes it."""
-    if isinstance(value, str) and not value.strip():
-        raise UsageError(f"{name} is empty, as when a shell variable is unset. Give a path; . is the working folder.")
-
-
-def _read(name: str, value: Any, kind: Any) -> Any:
-    origin, arguments = get_origin(kind), get_args(kind)
-    if origin is types.UnionType:  # X | None
-        return _read(name, value, arguments[0])
-    if origin is Literal:
-        if value not in arguments:
-            raise UsageError(f"{flag(name)} cannot be {brief(value)}. Choose from: {', '.join(arguments)}.")
-        return value
-    if origin is tuple:
-        items = value if isinstance(value, list | tuple) else [value]
-        if arguments[-1] is not Ellipsis:
-            items = value.replace(",", " ").split() if isinstance(value, str) else items
-            if len(items) != len(arguments):
-                raise UsageError(f"{flag(name)} takes {len(arguments)} values, not {brief(value)}.")
-        return tuple(_read(name, item, arguments[0]) for item in items)
-    if kind is bool and isinstance(value, bool):
-        return value
-    if kind in (str, Path) and isinstance(value, str | os.PathLike):
-        if kind is str:
-            return os.fspath(value)
-        require_path(flag(name), value)
-        return Path(value).expanduser()
-    if kind is int and type(value) is int:
-        return _within_limit(name, value, LARGEST_INTEGER)
-    if kind in (int, float) and not isinstance(value, bool):
-        try:
-            number = float(value)  # YAML 1.1 reads 2e-5 as text
-        except (TypeError, ValueError, OverflowError):
-            number = math.nan
-        if math.isfinite(number) and (kind is float or number.is_integer()):
-            return kind(_within_limit(name, number, LARGEST_INTEGER if kind is int else math.inf))
-    wanted = {bool: "true or false", int: "a whole number", float: "a number", Path: "a path", str: "text"}[kind]
-    raise UsageError(f"{flag(name)} must be {wanted}, not {brief(value)}.")
-
-
-def _within_limit(name: str, number: float, default: float) -> float:
-    largest = LARGEST_SETTING.get(name, default)
-    if number > largest:
-        raise UsageError(f"{flag(name)} must be at most {largest:,}, not {brief(number)}.")
-    return number

@@ -16,7 +16,7 @@ from fp8cli.errors import Fp8Error, UsageError, first_line, suggest
 from fp8cli.hf.tasks import own_task
 from fp8cli.limits import MOST_BENCH_TOKENS
 from fp8cli.planner.planner import PlanRequest, resolve_request
-from fp8cli.settings import read_settings
+from fp8cli.settings import options_of, read_settings, subset, to_plain, without
 from fp8cli.training.config import StepConfig
 from fp8cli.training.lora import require_peft
 from fp8cli.training.output.record import versions
@@ -73,6 +73,7 @@ def compare(
                 result = {"error": first_line(error)}
             results.append({"name": name, **result})
             worker.shutdown()
+    recorded = subset(to_plain(config), options_of(StepConfig, bench=True, in_bench_report=True))
     return {
         "schema": SCHEMA,
         "model": model,
@@ -85,11 +86,7 @@ def compare(
         "seq_len": sequence_length(meta_model, config),
         "grad_accum": config.micro_batches,
         "lora": config.lora,
-        "clip": config.clip,
-        "activation_checkpointing": config.activation_checkpointing,
-        "recompute_mlp": config.recompute_mlp,
-        "optimizer": config.optimizer,
-        "lora_base": config.lora_base,
+        **without(recorded, "batch_size", "seq_len", "grad_accum"),
         "steps": steps,
         "predicted_speedup": plan.predicted_speedup,
         "predicted_memory_gib": plan.prediction.memory_gib,

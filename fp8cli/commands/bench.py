@@ -1,14 +1,18 @@
+"""`fp8 bench`: times training steps and prints the comparison."""
+
 from typing import Annotated, Any
 
 import typer
 
 from fp8cli.bench.workloads import CONTENDERS, PRESETS
-from fp8cli.commands.options import BATCH, EXECUTION, LORA, PLANNING, STORAGE, TRUST, Json, given, with_flags
+from fp8cli.commands.options import Json, given, with_flags
 from fp8cli.commands.output import show, show_json, show_table
 from fp8cli.errors import Fp8Error
+from fp8cli.settings import options_of, subset, without
+from fp8cli.training.config import PLANNING_OPTIONS, StepConfig
 
 
-@with_flags(TRUST, BATCH, LORA, PLANNING, EXECUTION, STORAGE)
+@with_flags(PLANNING_OPTIONS, options_of(StepConfig, bench=True))
 def bench(
     model: Annotated[
         str, typer.Argument(help=f"A Hub id, a folder, or a shape: {', '.join(PRESETS)}.", metavar="MODEL")
@@ -24,8 +28,7 @@ def bench(
     from fp8cli.bench.compare import compare
 
     flags = given(flags)
-    planning = {name: flags.pop(name) for name in PLANNING if name in flags}
-    report = compare(model, flags, planning, steps, only or ())
+    report = compare(model, without(flags, *PLANNING_OPTIONS), subset(flags, PLANNING_OPTIONS), steps, only or ())
     if as_json:
         show_json(report)
     else:

@@ -1,14 +1,18 @@
+"""`fp8 doctor`: prints the machine, its packages and any known problems."""
+
 import contextlib
 import sys
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from fp8cli.commands.options import PLANNING, Json, with_flags
+from fp8cli.commands.options import Json, with_flags
 from fp8cli.commands.output import show, show_json
+from fp8cli.settings import subset
+from fp8cli.training.config import PLANNING_OPTIONS
 
 
-@with_flags({name: PLANNING[name] for name in ("arch", "emulate")})
+@with_flags(subset(PLANNING_OPTIONS, ["arch", "emulate"]))
 def doctor(as_json: Json = False, **flags: Any) -> None:
     """Show this machine and its packages, try each recipe on it, and list known problems. For bug reports too."""
     from fp8cli.doctor.examine import examine

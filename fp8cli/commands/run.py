@@ -1,18 +1,20 @@
+"""`fp8 run`: runs another training command with the plugins active."""
+
 import os
 from typing import Annotated, Any
 
 import typer
 
-from fp8cli.commands.options import PLANNING, WORKLOAD, given, option, with_flags
+from fp8cli.commands.options import PLANNING_AND_WORKLOAD, given, with_flags
 from fp8cli.commands.output import is_debugging, tell
 from fp8cli.errors import Fp8Error, UsageError
 
 Words = Annotated[list[str] | None, typer.Argument(help="The command, after --.", metavar="-- COMMAND...")]
-_PLUGIN = {"plugin": option(list[str], "Use only this plugin. Repeatable.", metavar="NAME")}
+Plugins = Annotated[list[str] | None, typer.Option(help="Use only this plugin. Repeatable.", metavar="NAME")]
 
 
-@with_flags(_PLUGIN, PLANNING, WORKLOAD)
-def run(command: Words = None, **flags: Any) -> None:
+@with_flags(PLANNING_AND_WORKLOAD)
+def run(command: Words = None, plugin: Plugins = None, **flags: Any) -> None:
     """Run someone else's training command with float8 turned on, and report what ran."""
     from fp8cli.patching.activation import checked_options, open_run
     from fp8cli.patching.discovery import chosen_plugins
@@ -24,7 +26,7 @@ def run(command: Words = None, **flags: Any) -> None:
         raise UsageError("Give the command to run, as in: fp8 run -- python train.py")
     if os.name != "posix":
         raise Fp8Error("fp8 run needs POSIX signals. Use WSL, or call fp8cli.patch() at the top of the script.")
-    names = flags.pop("plugin") or []
+    names = plugin or []
     folder = open_run(Settings(checked_options(given(flags)), names, is_debugging()), chosen_plugins(names))
     try:
         environment = dict(os.environ)

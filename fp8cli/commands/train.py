@@ -1,3 +1,5 @@
+"""`fp8 train`: resolves the options, then trains in this process, joins a launcher's ranks, or launches them."""
+
 import functools
 import shlex
 from pathlib import Path
@@ -5,28 +7,20 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
-from fp8cli.commands.options import (
-    BATCH,
-    DATA,
-    EXECUTION,
-    LORA,
-    PLANNING,
-    SPREAD,
-    STORAGE,
-    TASK,
-    TRUST,
-    as_argument,
-    as_words,
-    given,
-    option,
-    with_flags,
-)
+from fp8cli.commands.options import MODEL_ARGUMENT, as_argument, as_words, given, with_flags
 from fp8cli.commands.output import is_debugging, show, tell
 from fp8cli.commands.rank import as_rank
 from fp8cli.commands.views.progress import no_progress, training_progress
 from fp8cli.distributed.rank_info import RankInfo, current_rank_info, with_launcher_settings
-from fp8cli.settings import read_settings
-from fp8cli.training.config import TrainConfig, merge_settings, overlay, read_config_file
+from fp8cli.settings import options_of, read_settings, subset, without
+from fp8cli.training.config import (
+    PLANNING_OPTIONS,
+    TRAIN_OPTIONS,
+    TrainConfig,
+    merge_settings,
+    overlay,
+    read_config_file,
+)
 from fp8cli.training.quickstart import quick_start_defaults
 from fp8cli.training.stopping import Stopped
 
@@ -34,62 +28,24 @@ if TYPE_CHECKING:
     from fp8cli.distributed.ranks import Ranks
     from fp8cli.training.output.run_folder import RunFolder
 
-RUN = {
-    "output": option(Path, "The run's folder. Default: a fresh runs/NAME-N.", "--output", "-o", metavar="DIR"),
-    "overwrite": option(bool, "Replace the run in that folder, once this one has finished.", "--overwrite"),
-    "steps": option(int, "Optimizer steps, in place of --epochs."),
-    "epochs": option(float, "Passes over the data. Default: 1."),
-    "dry_run": option(
-        bool, "Show the plan, the data, a sample's loss mask and any launch command, and stop.", "--dry-run"
-    ),
-    "tracker": option(list[str], "Also log to tensorboard or wandb. Repeatable.", metavar="NAME"),
-}
-HELD_OUT = {
-    "eval_data": option(Path, "Held-out data, evaluated before and after.", panel="Data", metavar="FILE"),
-}
-CHECKPOINTS = {
-    "save_every": option(int, "Steps between checkpoints. Default: every 30 minutes.", panel="Checkpoints"),
-    "keep_checkpoints": option(int, "How many to keep. Default: 2.", panel="Checkpoints"),
-    "resume": option(bool, "Go on with the run in -o, or the latest one.", "--resume", panel="Checkpoints"),
-}
-MACHINES = {
-    "machine_rank": option(int, "This machine's number, from 0.", "--machine-rank", "--node-rank", panel="Scale"),
-    "main_process_ip": option(str, "Machine 0's address.", "--main-process-ip", "--master-addr", panel="Scale"),
-    "main_process_port": option(int, "Default: 29500.", "--main-process-port", "--master-port", panel="Scale"),
-    "accelerate_config": option(Path, "Take the machines and the strategy from it.", panel="Scale", metavar="FILE"),
-}
-_LAUNCHERS = ("num_machines", "machine_rank", "main_process_ip", "main_process_port")
-ALPHA = {"lora_alpha": option(float, "The adapters' scale times their rank. Default: twice the rank.", panel="LoRA")}
-OPTIMIZER = {
-    "global_batch_size": option(int, "Rows a step in all processes together, in place of --grad-accum.", panel="Step"),
-    "lr": option(float, "Peak learning rate. Default: 2e-5, or 2e-4 with --lora.", panel="Step"),
-    "warmup": option(float, "Share of the steps in which the rate rises. Default: 0.03.", panel="Step"),
-    "schedule": option(str, "cosine (default) or linear, both to a tenth; or constant.", panel="Step"),
-    "betas": option(tuple[float, float], "AdamW's betas. Default: 0.9 0.95.", panel="Step", metavar="B1 B2"),
-    "weight_decay": option(float, "For matrices, not norms or biases. Default: 0.", panel="Step"),
-}
 
-
-@with_flags(
-    *(RUN, TASK, TRUST, DATA, HELD_OUT, LORA, ALPHA, CHECKPOINTS, BATCH, OPTIMIZER),
-    *(PLANNING, EXECUTION, STORAGE, SPREAD, MACHINES),
-)
+@with_flags(PLANNING_OPTIONS, TRAIN_OPTIONS)
 def train(
-    model: Annotated[str | None, typer.Argument(help="A Hub id or a local folder.", metavar="MODEL")] = None,
+    model: Annotated[str | None, MODEL_ARGUMENT] = None,
     config: Annotated[Path | None, typer.Option(help="YAML with the flags as keys; flags win.", metavar="FILE")] = None,
     **flags: Any,
 ) -> None:
     """Convert a model and train it. With no model and no config, run a quick start."""
     values = overlay(read_config_file(config) if config else {}, given({**flags, "model": model}))
-    values |= read_settings(TrainConfig, {name: values.get(name) for name in ("resume", *SPREAD, *MACHINES)})
+    values |= read_settings(TrainConfig, subset(values, ["resume", *options_of(TrainConfig, panel="Scale")]))
     rank_info = current_rank_info(values)
     values = with_launcher_settings(values, values.get("accelerate_config"), rank_info)
     is_unnamed = model is None and config is None
     if rank_info:
         with as_rank(rank_info) as ranks:
-            run = _settle(values, is_unnamed, ranks)
+            run = _resolve_run(values, is_unnamed, ranks)
             code = _train(run, ranks) if run else 0
-    elif (run := _settle(values, is_unnamed, None)) is None:
+    elif (run := _resolve_run(values, is_unnamed, None)) is None:
         code = 0
     elif run.settings.processes > 1:
         code = _launch(run, model, given({"config": config, **flags}))
@@ -104,11 +60,11 @@ def train(
 class _Run(NamedTuple):
     settings: TrainConfig
     planning: dict[str, Any]
-    earlier: "RunFolder | None"
+    earlier: "RunFolder | None"  # The run to resume.
 
 
-def _settle(values: dict[str, Any], is_unnamed: bool, ranks: "Ranks | None") -> _Run | None:
-    """None if the run has finished already."""
+def _resolve_run(values: dict[str, Any], is_unnamed: bool, ranks: "Ranks | None") -> _Run | None:
+    """Merge the options with a resumed run's or the quick start's. Return None if the run has already finished."""
     from fp8cli.distributed.launch import default_processes
 
     earlier, machines = None, values.get("num_machines", 1)
@@ -135,16 +91,19 @@ def _settle(values: dict[str, Any], is_unnamed: bool, ranks: "Ranks | None") -> 
 
 
 def _launch(run: _Run, model: str | None, flags: dict[str, Any]) -> int:
+    """Start the ranks through accelerate and return the exit code. A dry run only prints the command."""
     from fp8cli.distributed import launch
 
-    settings = run.settings
-    machines = launch.Launch(*(getattr(settings, name) for name in ("processes", "num_machines", *MACHINES)))
-    machines.check(is_trial=settings.dry_run)
-    # The launcher's own flags stay behind.
-    flags = {name: value for name, value in flags.items() if name not in ("dry_run", "processes", *_LAUNCHERS)}
+    config = run.settings
+    address = config.main_process_ip, config.main_process_port
+    machines = launch.Launch(
+        config.processes, config.num_machines, config.machine_rank, *address, config.accelerate_config
+    )
+    machines.check(config.dry_run)
+    flags = without(flags, "dry_run", *options_of(TrainConfig, launcher_only=True))
     named = [as_argument(model)] if model else []
     command = machines.command(["train", *named, *as_words(flags), *["--debug"] * is_debugging()])
-    if not settings.dry_run:
+    if not config.dry_run:
         return launch.run(command, is_debugging())
     _train(run, None)
     show(f"\nLaunch    {shlex.join(command)}")

@@ -17,8 +17,6 @@ from fp8cli.patching.hooks import Hooks
 from fp8cli.patching.plugin import PluginContext
 from fp8cli.patching.report import Report, read_report
 from fp8cli.patching.shared_folder import FLOAT8_MODULE, Settings, SharedFolder
-from fp8cli.plans.options import PlanOptions
-from fp8cli.settings import read_settings
 
 if TYPE_CHECKING:
     from fp8cli.patching.conversion import Converter
@@ -111,6 +109,9 @@ def patch(*, plugins: str | Sequence[str] = (), **options: Any) -> Patches:
 
 def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options that were named. A mistake shows now, before any model is loaded."""
+    from fp8cli.plans.options import PlanOptions
+    from fp8cli.settings import read_settings
+
     given = dict(options)
     plan, emulate = given.pop("plan", None), given.pop("emulate", None)
     named = read_settings(PlanOptions, given)

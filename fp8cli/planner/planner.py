@@ -16,10 +16,10 @@ from fp8cli.planner.cost import CostModel
 from fp8cli.planner.runnable import failure, require_runnable, resolve_recipe
 from fp8cli.planner.saved import SavedPlan, fit_to_model, read_plan
 from fp8cli.planner.workload import Batching
-from fp8cli.plans.options import MEMORY_OPTIONS, PlanOptions
+from fp8cli.plans.options import PlanOptions
 from fp8cli.plans.plan import PLAN_FILE, Plan
 from fp8cli.plans.recipes import FUSED_RECIPES, Recipe, make_recipe
-from fp8cli.settings import flag, read_settings
+from fp8cli.settings import flag, options_of, read_settings
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,8 @@ def resolve_request(
     if saved and (reason := _why_plan_afresh(saved, named, target, is_resumed)):
         log.warning("Planning afresh, without any edits to %s: %s.", saved.source, reason)
         saved = None
-        options = replace(options, **{x: getattr(PlanOptions, x) for x in MEMORY_OPTIONS if x not in named})
+        defaults = {name: each.default for name, each in options_of(PlanOptions, reset_on_replan=True).items()}
+        options = replace(options, **(defaults | named))
     elif saved and not isinstance(source, Plan):
         log.info("Using the plan in %s.", saved.source)
     if saved:
@@ -155,7 +156,7 @@ def _why_plan_afresh(saved: SavedPlan, named: Mapping[str, Any], target: Target,
             agrees = target.arch.name == saved.arch
         else:
             agrees = value == getattr(saved.options, name) or (name, value) == ("recipe", saved.recipe)
-        if not agrees and name not in ("fuse", *MEMORY_OPTIONS):  # any layers can run with or without these
+        if not agrees and name not in options_of(PlanOptions, keeps_plan=True):
             return f"{flag(name)} conflicts with it"
     if saved.options.arch == "auto" and (saved.arch, saved.emulated) != (target.arch.name, target.emulated):
         return f"it was made with --arch auto for {'an emulated ' if saved.emulated else ''}{saved.arch}"

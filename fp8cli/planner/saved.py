@@ -14,7 +14,7 @@ from fp8cli.planner.choose import converted, layer_plan, skipped
 from fp8cli.plans.options import PlanOptions
 from fp8cli.plans.plan import SCHEMA, LayerPlan, Plan
 from fp8cli.plans.recipes import RECIPES, GemmConfig, LinearGemms, make_gemm, make_recipe, recipes_of
-from fp8cli.settings import brief, field_names, read_settings
+from fp8cli.settings import brief, options_of, read_settings
 from fp8cli.yaml_files import read_mapping
 
 _REQUIRED = ("schema", "arch", "recipe", "options", "layers")
@@ -41,7 +41,7 @@ def read_plan(plan: Plan | Path) -> SavedPlan:
                 f"its schema is {brief(content['schema'])}, and this release reads {SCHEMA}. Upgrade fp8cli."
             )
         _check_keys(content, _REQUIRED, _RECORDED, "the plan")
-        _check_keys(content["options"], (), field_names(PlanOptions), "'options'")
+        _check_keys(content["options"], (), list(options_of(PlanOptions)), "'options'")
         recipe, arch = content["recipe"], arch_named(str(content["arch"]))
         if recipe not in (*RECIPES, "bf16"):
             raise UsageError(f"the recipe cannot be {brief(recipe)}. {suggest(recipe, [*RECIPES, 'bf16'])}")
@@ -51,7 +51,7 @@ def read_plan(plan: Plan | Path) -> SavedPlan:
             raise UsageError("'layers' must be a list.")
         entries: dict[str, dict[str, Any]] = {}
         for number, entry in enumerate(content["layers"], start=1):
-            _check_keys(entry, ("name", "action"), field_names(LayerPlan), f"layer {number}")
+            _check_keys(entry, ("name", "action"), list(LayerPlan.__annotations__), f"layer {number}")
             if entries.setdefault(str(entry["name"]), entry) is not entry:
                 raise UsageError(f"{entry['name']} is listed twice. Remove one.")
         options = PlanOptions(**read_settings(PlanOptions, content["options"]))

@@ -1,8 +1,6 @@
 """How a run lies over its GPUs. Imports no torch."""
 
-from typing import Any, Literal, NamedTuple
-
-Strategy = Literal["auto", "ddp", "fsdp", "hsdp"]
+from typing import Any, NamedTuple
 
 
 class ParallelConfig(NamedTuple):

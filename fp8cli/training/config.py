@@ -1,39 +1,49 @@
-"""The settings of a run, from flags and a YAML file. Imports no torch."""
+"""The options of a training run, and how flags and a YAML file combine into them. Imports no torch."""
+
+# ruff: noqa: RUF009 - `option` returns a dataclass field.
 
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from fp8cli.errors import UsageError, suggest
 from fp8cli.limits import MOST_MICRO_BATCH_TOKENS, MOST_PROCESSES_A_MACHINE
-from fp8cli.plans.options import WORKLOAD, LoraBase, Optimizer, PlanOptions
-from fp8cli.plans.parallel import ParallelConfig, Strategy
-from fp8cli.settings import brief, field_names, flag, read_settings, require_at_least, require_path
+from fp8cli.plans.options import ExecutionOptions, RequestOptions, WorkloadOptions
+from fp8cli.plans.parallel import ParallelConfig
+from fp8cli.settings import brief, flag, option, options_of, read_settings, require_path, same_option, subset, without
 from fp8cli.yaml_files import read_mapping
 
 FINAL_LR_SHARE = 0.1
 LORA_LR = 2e-4
-
-# The planning options that a run takes. It supplies the workload itself.
-PLANNING_KEYS = (*(name for name in field_names(PlanOptions) if name not in WORKLOAD), "plan", "emulate")
 _ALTERNATIVES = (("steps", "epochs"), ("grad_accum", "global_batch_size"))
+
+_launcher = partial(option, panel="Scale", resume="not_inherited", launcher_only=True)
+_sharding = partial(option, panel="Scale", resume="may_change")
+_step = partial(option, panel="Step")
+_batch = partial(option, panel="Step", resume="batch", ge=1)
+_data = partial(option, panel="Data", check=True)
+_input = partial(option, panel="Data", resume="input", per_machine=True)
+_checkpoints = partial(option, panel="Checkpoints", resume="may_change")
+_switch = partial(option, False, negatable=False, resume="not_inherited")
 
 
 @dataclass(frozen=True)
 class ParallelOptions:
-    """How many processes there are, and what each holds; `fp8 inspect` takes these too."""
+    """How many processes there are, and how the model is sharded over them. `fp8 inspect` takes these too."""
 
-    processes: int = 1  # on all machines together
-    num_machines: int = 1
-    strategy: Strategy = "auto"
-    cpu_offload: bool = False
-    float8_all_gather: bool = True
+    processes: int = _launcher(1, "One per GPU, on all machines together. Default: every visible GPU.", ge=1, le=2**20)
+    num_machines: int = _launcher(1, "Default: {default}, or SLURM's.", ge=1, le=2**20, alias="--nnodes")
+    strategy: Literal["auto", "ddp", "fsdp", "hsdp"] = _sharding(
+        "auto", "auto is ddp if the model fits, else fsdp. hsdp shards within each machine."
+    )
+    cpu_offload: bool = _sharding(False, "Keep sharded weights and moments in pinned host memory.")
+    float8_all_gather: bool = _sharding(True, "Gather sharded weights in float8. Default: on.")
 
     def __post_init__(self) -> None:
-        require_at_least(self, 1, "processes", "num_machines")
         if self.processes % self.num_machines:
             raise UsageError(
                 f"--processes counts those of all machines, so {self.processes} must be a multiple of "
@@ -50,42 +60,55 @@ class ParallelOptions:
 
 
 @dataclass(frozen=True)
-class StepConfig(ParallelOptions):
-    """What shapes one optimizer step; `fp8 bench` takes these too."""
+class UpdateOptions(ParallelOptions):
+    """The batch of an optimizer step, the optimizer's hyperparameters, and LoRA."""
 
-    seq_len: int | None = None  # 2048, or the model's limit
-    batch_size: int = 4
-    grad_accum: int | None = None
-    global_batch_size: int | None = None
-    lr: float = 2e-5
-    betas: tuple[float, float] = (0.9, 0.95)
-    weight_decay: float = 0.0
-    clip: float = 1.0  # 0 turns clipping off
-    lora: int | None = None
-    lora_alpha: float | None = None  # twice the rank
-    compile: bool | None = None  # on a GPU
-    activation_checkpointing: bool = False
-    fuse: bool | None = None  # where float8 is not emulated
-    recompute_mlp: bool = False
-    optimizer: Optimizer = "adamw"
-    lora_base: LoraBase = "bf16"
-    seed: int = 0
-    trust_remote_code: bool = False
+    seq_len: int | None = _step(
+        None, "Tokens per row. Default: 2048, or the model's limit.", ge=2, le=2**24, bench=True
+    )
+    batch_size: int = _batch(4, "Rows per micro-batch, in each process.", le=2**16, bench=True)
+    grad_accum: int | None = _batch(None, "Micro-batches per step. Default: 1.", le=2**20, bench=True)
+    global_batch_size: int | None = _batch(None, "Rows per step in all processes, in place of --grad-accum.", le=2**30)
+    lr: float = _step(
+        2e-5, "Peak learning rate. Default: {default}, or 2e-4 with --lora.", ge=0, resume="may_change_after_divergence"
+    )
+    betas: tuple[float, float] = _step((0.9, 0.95), "AdamW's betas.", ge=0, lt=1, metavar="B1 B2")
+    weight_decay: float = _step(0.0, "For matrices, not norms or biases.", ge=0)
+    clip: float = _step(
+        1.0, "Largest gradient norm; 0 for no limit.", ge=0, bench=True, resume="may_change_after_divergence"
+    )
+    lora: int | None = same_option(
+        WorkloadOptions,
+        "lora",
+        None,
+        help="Train LoRA adapters of this rank on a frozen base.",
+        panel="LoRA",
+        bench=True,
+    )
+    lora_alpha: float | None = option(
+        None, "The adapters' scale times their rank. Default: twice the rank.", gt=0, le=10**6, panel="LoRA"
+    )
+
+
+@dataclass(frozen=True)
+class StepConfig(ExecutionOptions, UpdateOptions):
+    """Everything that shapes one optimizer step. The last base's fields come first, in run.json too."""
+
+    seed: int = _step(0, "The random seed.", ge=0, le=2**64 - 1, bench=True, in_bench_report=False)  # torch's limit.
+    # This must never be inherited, or someone else's run folder could turn it on.
+    trust_remote_code: bool = _switch(
+        "Run Python code that comes with the model.", bench=True, check=True, in_bench_report=False
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_at_least(self, 0, "lr", "weight_decay", "clip", "seed")
-        require_at_least(self, 1, "batch_size", "grad_accum", "global_batch_size", "lora")
-        require_at_least(self, 2, "seq_len")
         if self.batch_size * (self.seq_len or 1) > MOST_MICRO_BATCH_TOKENS:
             raise UsageError(
                 f"--batch-size {self.batch_size} times --seq-len {self.seq_len} is above the limit of "
                 f"{MOST_MICRO_BATCH_TOKENS:,} tokens a micro-batch. Lower one, and raise --grad-accum to match."
             )
-        if self.lora_alpha is not None and (not self.lora or self.lora_alpha <= 0):
-            raise UsageError("--lora-alpha must be above 0, and needs --lora RANK.")
-        if not all(0 <= beta < 1 for beta in self.betas):
-            raise UsageError(f"--betas must be at least 0 and below 1, not {self.betas[0]} and {self.betas[1]}.")
+        if self.lora_alpha is not None and not self.lora:
+            raise UsageError("--lora-alpha needs --lora RANK.")
         if self.global_batch_size and self.global_batch_size % self.batch_size:
             raise UsageError(
                 f"--global-batch-size {self.global_batch_size} must be a multiple of --batch-size {self.batch_size}."
@@ -101,59 +124,77 @@ class StepConfig(ParallelOptions):
 
     @property
     def micro_batches(self) -> int:
-        """Of each process."""
+        """The number of micro-batches that each process runs in a step."""
         return -(-self.all_micro_batches // self.processes)
 
     @property
     def alpha(self) -> float | None:
+        """LoRA's alpha, as an int where it is whole."""
         alpha = self.lora and (self.lora_alpha or 2 * self.lora)
         return int(alpha) if alpha and alpha == int(alpha) else alpha
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(StepConfig):
-    model: str
-    data: Path
-    eval_data: Path | None = None
-    task: Literal["auto", "causal", "seq2seq", "mlm", "classification"] = "auto"
-    layout: Literal["auto", "text", "prompt-completion", "alpaca", "chat", "labelled"] = "auto"
-    column: tuple[str, ...] = ()
-    chat_template: Path | None = None
-    output: Path | None = None
-    overwrite: bool = False
-    resume: bool = False
-    dry_run: bool = False
-    save_every: int | None = None  # steps; by the clock when not given, and 0 for only when stopped
-    keep_checkpoints: int = 2
-    tracker: tuple[Literal["tensorboard", "wandb"], ...] = ()
-    steps: int | None = None
-    epochs: float | None = None  # one, when neither is given
-    warmup: float = 0.03
-    schedule: Literal["cosine", "linear", "constant"] = "cosine"
-    machine_rank: int | None = None
-    main_process_ip: str | None = None
-    main_process_port: int | None = None
-    accelerate_config: Path | None = None
+    """The options of `fp8 train`, apart from the planning options in `RequestOptions`."""
+
+    model: str = _input(MISSING, "A Hub id or a local folder.")
+    data: Path = _input(MISSING, "A file, a folder, a quoted glob, or a Hub dataset.", check=True)
+    eval_data: Path | None = _input(None, "Held-out data, evaluated before and after training.")
+    task: Literal["auto", "causal", "seq2seq", "mlm", "classification"] = option("auto", "{choices}.", check=True)
+    layout: Literal["auto", "text", "prompt-completion", "alpaca", "chat", "labelled"] = _data("auto", "{choices}.")
+    column: tuple[str, ...] = _data((), "A column's role, as in text=body. Repeatable.", metavar="ROLE=NAME")
+    chat_template: Path | None = _input(None, "A Jinja template, in place of the model's.", check=True)
+    output: Path | None = option(
+        None,
+        "The run's folder. Default: runs/NAME-N.",
+        alias="-o",
+        metavar="DIR",
+        resume="not_inherited",
+        per_machine=True,
+    )
+    overwrite: bool = _switch("Replace the run in that folder, once this one has finished.")
+    resume: bool = _switch("Continue the run in -o, or the latest one.", panel="Checkpoints", in_run_record=False)
+    dry_run: bool = _switch(
+        "Show the plan, the data, a sample's loss mask and any launch command, and stop.", in_run_record=False
+    )
+    # With 0, a run saves only when it is stopped.
+    save_every: int | None = _checkpoints(None, "Steps between checkpoints. Default: every 30 minutes.", ge=0)
+    keep_checkpoints: int = _checkpoints(2, "How many checkpoints to keep.", ge=1)
+    tracker: tuple[Literal["tensorboard", "wandb"], ...] = option(
+        (), "Also log to {choices}. Repeatable.", metavar="NAME", resume="may_change"
+    )
+    steps: int | None = option(None, "Optimizer steps, in place of --epochs.", ge=1, le=10**12)
+    epochs: float | None = option(None, "Passes over the data. Default: 1.", gt=0, le=10**6)
+    warmup: float = _step(
+        0.03,
+        "Share of the steps in which the learning rate rises.",
+        ge=0,
+        le=1,
+        hint="It is a share of the steps.",
+        resume="may_change_after_divergence",
+    )
+    schedule: Literal["cosine", "linear", "constant"] = _step("cosine", "cosine or linear, to a tenth; or constant.")
+    machine_rank: int | None = _launcher(
+        None, "This machine's number, from 0.", ge=0, alias="--node-rank", per_machine=True
+    )
+    main_process_ip: str | None = _launcher(None, "Machine 0's address.", alias="--master-addr", per_machine=True)
+    main_process_port: int | None = _launcher(None, "Default: 29500.", ge=1, le=65535, alias="--master-port")
+    accelerate_config: Path | None = option(
+        None, "Take the machines and the strategy from it.", panel="Scale", resume="not_inherited", per_machine=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_at_least(self, 1, "steps", "keep_checkpoints")
-        require_at_least(self, 0, "save_every", "machine_rank")
         starts_processes = not self.dry_run and "LOCAL_RANK" not in os.environ
         if starts_processes and self.processes > MOST_PROCESSES_A_MACHINE * self.num_machines:
             raise UsageError(
                 f"--processes {self.processes} is above the limit of {MOST_PROCESSES_A_MACHINE} on each machine. "
                 "Lower it, or give --num-machines."
             )
-        if self.main_process_port is not None and not 0 < self.main_process_port < 2**16:
-            raise UsageError(f"--main-process-port must be from 1 to 65535, not {self.main_process_port}.")
-        if self.epochs is not None and self.epochs <= 0:
-            raise UsageError(f"--epochs must be above 0, not {self.epochs}.")
-        if not 0 <= self.warmup <= 1:
-            raise UsageError(f"--warmup is a share of the steps, from 0 to 1, not {self.warmup:g}.")
 
     def lr_at(self, step: int, steps: int) -> float:
-        """`step` counts from 1. A linear rise to `lr`, then a decay that ends at a tenth of it."""
+        """Return the learning rate at `step` (from 1): a linear rise to `lr`, then a decay to a tenth of it."""
         warmup_steps = math.ceil(round(self.warmup * steps, 6))
         if step <= warmup_steps:
             return self.lr * step / warmup_steps
@@ -163,14 +204,17 @@ class TrainConfig(StepConfig):
         return self.lr * (FINAL_LR_SHARE + (1 - FINAL_LR_SHARE) * left)
 
 
+PLANNING_OPTIONS = options_of(RequestOptions)
+TRAIN_OPTIONS = options_of(TrainConfig) | PLANNING_OPTIONS
+
+
 def read_config_file(path: Path) -> dict[str, Any]:
-    """Keys are the flags, with dashes or underscores."""
-    known = [*field_names(TrainConfig), *PLANNING_KEYS]
+    """Read a --config file. Its keys are the flags' names, with dashes or underscores."""
     values = {}
     for key, value in read_mapping(path).items():
         name = str(key).lstrip("-").replace("-", "_")
-        if name not in known:
-            spelled = [choice.replace("_", "-") if "-" in str(key) else choice for choice in known]
+        if name not in TRAIN_OPTIONS:
+            spelled = [choice.replace("_", "-") if "-" in str(key) else choice for choice in TRAIN_OPTIONS]
             raise UsageError(f"{path} has the unknown key '{key}'. {suggest(key, spelled)}")
         if name in values:
             raise UsageError(f"{path} gives '{key}' twice. Remove one.")
@@ -179,14 +223,14 @@ def read_config_file(path: Path) -> dict[str, Any]:
 
 
 def overlay(defaults: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Flags win, also over their alternative: --steps over `epochs`."""
+    """Lay flags over defaults. A flag also displaces its alternative, as --steps does `epochs`."""
     given = {name: value for name, value in flags.items() if value is not None}
     values = {name: value for name, value in defaults.items() if value is not None}
     for pair in _ALTERNATIVES:
         if any(name in given for name in pair):
-            values = {name: value for name, value in values.items() if name not in pair}
+            values = without(values, *pair)
     values |= given
-    # `read_settings` checks the other paths. A model may be a Hub id, and the plan is no field of a config.
+    # `read_settings` checks the other paths. A model may be a Hub id, and TrainConfig does not hold the plan.
     require_path("MODEL", values.get("model"))
     require_path("--plan", values.get("plan"))
     if not isinstance(values.get("plan", ""), str | os.PathLike):
@@ -198,7 +242,7 @@ def overlay(defaults: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, 
 
 
 def merge_settings(defaults: Mapping[str, Any], flags: Mapping[str, Any]) -> tuple[TrainConfig, dict[str, Any]]:
-    """The run's config and its planning options."""
+    """Lay flags over defaults, and return the validated config and the planning options that were given."""
     values = overlay(defaults, flags)
     if "model" not in values:
         raise UsageError("No model is given. Name one after 'fp8 train', or under 'model' in the config.")
@@ -206,5 +250,5 @@ def merge_settings(defaults: Mapping[str, Any], flags: Mapping[str, Any]) -> tup
         raise UsageError("No training data is given. Add --data with a file, a folder or a Hub dataset.")
     if "lora" in values:
         values.setdefault("lr", LORA_LR)
-    planning = {name: values.pop(name) for name in PLANNING_KEYS if name in values}
-    return TrainConfig(**read_settings(TrainConfig, values)), planning
+    config = TrainConfig(**read_settings(TrainConfig, without(values, *PLANNING_OPTIONS)))
+    return config, subset(values, PLANNING_OPTIONS)

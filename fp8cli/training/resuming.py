@@ -4,6 +4,7 @@ import glob
 import logging
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,35 +15,14 @@ from fp8cli.errors import UsageError
 from fp8cli.hf.folder.run_record import RECORD, REPLACEMENT
 from fp8cli.model.layers import find_layers
 from fp8cli.planner.saved import fit_to_model, read_plan
-from fp8cli.plans.options import WORKLOAD, PlanOptions
 from fp8cli.plans.plan import Plan
-from fp8cli.settings import field_names, flag, plain, read_settings
-from fp8cli.training.config import PLANNING_KEYS, TrainConfig
+from fp8cli.settings import flag, options_of, plain, read_settings, subset, without
+from fp8cli.training.config import TRAIN_OPTIONS, TrainConfig
 from fp8cli.training.output.run_folder import DEFAULT_PARENT, RunFolder, complete_finish, folder_stem, read_record
 
 log = logging.getLogger(__name__)
 
-# These may move. It is their contents that must stay.
-INPUTS = ("model", "data", "eval_data", "chat_template")
-# Said anew each time. Above all, a folder from someone else must not be able to ask for remote code.
-_MACHINES = ("processes", "num_machines", "machine_rank", "main_process_ip", "main_process_port", "accelerate_config")
-_NEVER_INHERITED = ("output", "overwrite", "resume", "dry_run", "trust_remote_code", "plan", *_MACHINES)
-_BATCH = ("batch_size", "grad_accum", "global_batch_size")
-_MAY_CHANGE = (
-    "save_every",
-    "keep_checkpoints",
-    "tracker",
-    "compile",
-    "activation_checkpointing",
-    "emulate",
-    "fuse",
-    "recompute_mlp",
-    "strategy",
-    "cpu_offload",
-    "float8_all_gather",
-)
-# A run that diverged would do so again as it was.
-_MAY_CHANGE_AFTER_DIVERGING = ("lr", "clip", "warmup")
+INPUTS = tuple(options_of(TrainConfig, resume="input"))
 
 
 def absolute(name: str | Path) -> str:
@@ -53,7 +33,7 @@ def absolute(name: str | Path) -> str:
 
 def find_run(given: Mapping[str, Any], ranks: Ranks | None) -> RunFolder | None:
     """The run in -o, or else the one under runs/ that was written to last."""
-    settings = read_settings(TrainConfig, {name: given.get(name) for name in ("output", "model")})
+    settings = read_settings(TrainConfig, subset(given, ["output", "model"]))
     path = settings.get("output")
     if path is None:
         stem = re.escape(folder_stem(settings["model"])) if "model" in settings else ".+"
@@ -78,12 +58,12 @@ def resumed_settings(run: RunFolder, given: Mapping[str, Any]) -> dict[str, Any]
     """The run's own settings, with those changes that leave its course as it was."""
     if conflicts := _conflicts(run, given):
         raise conflict(run, *conflicts)
-    known, saved = (*field_names(TrainConfig), *PLANNING_KEYS), run.record["config"]
-    settings = {name: value for name, value in saved.items() if name in known and name not in _NEVER_INHERITED}
+    saved = run.record["config"]
+    settings = without(subset(saved, TRAIN_OPTIONS), *_options_with_rule("not_inherited"))
     # From another working directory, the full paths hold. In a project that has moved whole, those as written do.
     moved = {name: path for name, path in run.record.get("paths", {}).items() if absolute(saved[name]) != path}
     settings |= {name: path for name, path in moved.items() if _is_there(path)}
-    settings |= {name: given[name] for name in (*INPUTS, *_NEVER_INHERITED, *_may_change(run)) if name in given}
+    settings |= subset(given, [*INPUTS, *_may_change(run)])
     batch = {"batch_size": _batch_size(run, _plain(given)), "grad_accum": None, "global_batch_size": _rows(run)}
     return settings | batch | {"epochs": None, "output": run.path}
 
@@ -113,8 +93,14 @@ def require_same_plan(run: RunFolder, model: nn.Module, plan: Plan, given: Path)
             raise conflict(run, f"--plan {given} runs {now.name} otherwise than the run did")
 
 
-def _may_change(run: RunFolder) -> tuple[str, ...]:
-    return (*_MAY_CHANGE, *(_MAY_CHANGE_AFTER_DIVERGING if "diverged_at" in run.record else ()))
+def _options_with_rule(*rules: str) -> list[str]:
+    return [name for name, option in TRAIN_OPTIONS.items() if option.resume in rules]
+
+
+def _may_change(run: RunFolder) -> list[str]:
+    """Return the options that the new command may set freely. Unchanged, a diverged run would diverge again."""
+    after_divergence = ["may_change_after_divergence"] if "diverged_at" in run.record else []
+    return _options_with_rule("may_change", "not_inherited", *after_divergence)
 
 
 def _is_there(path: str) -> bool:
@@ -122,10 +108,9 @@ def _is_there(path: str) -> bool:
 
 
 def _plain(given: Mapping[str, Any]) -> dict[str, Any]:
-    """As run.json would hold them."""
-    values = read_settings(TrainConfig, {name: given.get(name) for name in field_names(TrainConfig)})
-    options = {name: given.get(name) for name in field_names(PlanOptions) if name not in WORKLOAD}
-    return {name: plain(value) for name, value in (values | read_settings(PlanOptions, options)).items()}
+    """Return the given options as run.json would hold them. Lower bounds are checked once the settings are merged."""
+    options = without(TRAIN_OPTIONS, "plan", "emulate")
+    return {name: plain(replace(options[name], ge=None).read(value)) for name, value in subset(given, options).items()}
 
 
 def world_size(run: RunFolder) -> int:
@@ -151,13 +136,13 @@ def _conflicts(run: RunFolder, given: Mapping[str, Any]) -> list[str]:
     saved, values = run.record["config"], _plain(given)
     differences = []
     for name, value in values.items():
-        was = saved.get(name, plain(getattr(TrainConfig, name, None)))
+        was = saved.get(name, plain(TRAIN_OPTIONS[name].default))
         if name in INPUTS:
             # Nothing is read for a finished run, so there the names must do.
             was, value = run.record.get("paths", {}).get(name, was and absolute(was)), absolute(value)
             agrees = value == was or run.record.get("status") != "finished"
         else:
-            agrees = value == was or name in (*_NEVER_INHERITED, *_BATCH, *_may_change(run))
+            agrees = value == was or name in (*_options_with_rule("batch"), *_may_change(run))
             agrees = agrees or (name, value) in (("task", "auto"), ("recipe", run.record.get("recipe")))
         if not agrees:
             differences.append(

@@ -23,7 +23,7 @@ from fp8cli.hf.weights.fingerprints import model_fingerprint
 from fp8cli.hf.weights.reader import Weights
 from fp8cli.planner.planner import resolve_request
 from fp8cli.plans.plan import PLAN_FILE
-from fp8cli.settings import flag, to_plain
+from fp8cli.settings import flag, options_of, subset, to_plain
 from fp8cli.training.batching.batches import Position
 from fp8cli.training.batching.packing import Packing
 from fp8cli.training.checkpoint.folder import Checkpoint
@@ -39,14 +39,12 @@ from fp8cli.training.output.record import describe_run
 from fp8cli.training.output.result import AdapterOutput, ModelOutput, Output
 from fp8cli.training.output.run_folder import FollowedFolder, RunFolder, check_output, fresh_folder, logs_in
 from fp8cli.training.output.trackers import Trackers
-from fp8cli.training.resuming import INPUTS, absolute, conflict, require_same_data, require_same_plan
+from fp8cli.training.resuming import absolute, conflict, require_same_data, require_same_plan
 from fp8cli.training.step.planning import training_dtype
 from fp8cli.training.step.stepper import Stepper
 from fp8cli.training.stopping import Stopped, deferring_signals
 
 log = logging.getLogger(__name__)
-
-_OWN_TO_A_MACHINE = (*INPUTS, "output", "machine_rank", "main_process_ip", "accelerate_config")
 
 
 @contextlib.contextmanager
@@ -74,10 +72,10 @@ def prepared(
             require_same_data(earlier, "eval_data", job.held_out.facts() if job.held_out else None)
             if latest and planning.get("plan"):
                 require_same_plan(earlier, job.meta_model, job.plan, Path(planning["plan"]))
-        course = {name: value for name, value in to_plain(job.config).items() if name not in _OWN_TO_A_MACHINE}
+        shared = subset(to_plain(job.config), options_of(TrainConfig, per_machine=False))
         data = [corpus and corpus.facts()["fingerprint"] for corpus in (job.corpus, job.held_out)]
         plan = job.plan.layers, job.plan.prediction.footprint.parallel_config
-        _require_agreement(ranks, {flag(name): value for name, value in course.items()} | {"data": data, "plan": plan})
+        _require_agreement(ranks, {flag(name): value for name, value in shared.items()} | {"data": data, "plan": plan})
         yield job, latest
 
 

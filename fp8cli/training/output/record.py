@@ -11,8 +11,9 @@ import torch
 
 from fp8cli import __version__
 from fp8cli.hardware.archs import dtype_name
-from fp8cli.plans.options import WORKLOAD
-from fp8cli.settings import to_plain
+from fp8cli.plans.options import LayerOptions
+from fp8cli.settings import options_of, subset, to_plain
+from fp8cli.training.config import TrainConfig
 from fp8cli.training.job import Job
 from fp8cli.training.resuming import INPUTS, absolute
 from fp8cli.training.step.stepper import Stepper
@@ -28,8 +29,8 @@ def versions(*others: str) -> dict[str, str]:
 
 def describe_run(job: Job, stepper: Stepper, steps: int, rows: int, output: Path) -> dict[str, Any]:
     config, plan, target = job.config, job.plan, job.request.target
-    settings = {name: value for name, value in to_plain(config).items() if name not in ("resume", "dry_run")}
-    options = {name: value for name, value in to_plain(plan.options).items() if name not in WORKLOAD}
+    settings = subset(to_plain(config), options_of(TrainConfig, in_run_record=True))
+    options = subset(to_plain(plan.options), options_of(LayerOptions))
     resolved = {"steps": steps, "grad_accum": config.micro_batches, "lora_alpha": config.alpha, "output": str(output)}
     resolved |= {"epochs": config.epochs or (None if config.steps else 1.0)}
     resolved |= {"emulate": target.emulated and target.gpu is not None}

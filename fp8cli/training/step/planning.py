@@ -8,8 +8,9 @@ from fp8cli.hardware.target import Target
 from fp8cli.model.dimensions import context_limit, default_sequence
 from fp8cli.planner.planner import PlanRequest, make_plan
 from fp8cli.planner.workload import Batching
-from fp8cli.plans.options import WORKLOAD
+from fp8cli.plans.options import PlanOptions
 from fp8cli.plans.plan import Plan
+from fp8cli.settings import options_of, subset
 from fp8cli.training.config import StepConfig
 
 
@@ -37,7 +38,7 @@ def plan_for_training(
 ) -> Plan:
     """`model` has no adapters yet. `width` is that of rows which are not packed."""
     is_packed, width = width is None, width or sequence_length(model, config)
-    workload = {name: getattr(config, name, None) for name in WORKLOAD}
+    workload = subset(vars(config), options_of(PlanOptions))
     workload |= {"tokens": config.batch_size * width, "compile": is_compiled(config, request.target)}
     batching = Batching(width, config.micro_batches, can_capture=is_packed, parallel_config=config.parallel_config)
     return make_plan(model, request, batching=batching, **workload)

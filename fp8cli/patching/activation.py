@@ -117,8 +117,8 @@ def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
     named = read_settings(PlanOptions, given)
     PlanOptions(**named)
     if plan is not None:
-        from fp8cli.planner.saved import read_plan
         from fp8cli.plans.plan import Plan
+        from fp8cli.plans.saved import read_plan
 
         named["plan"] = plan if isinstance(plan, Plan) else Path(plan).absolute()
         read_plan(named["plan"])

@@ -14,11 +14,12 @@ from fp8cli.model.layers import BLOCK_KINDS, Hints, find_layers
 from fp8cli.planner.choose import choose, with_grouping
 from fp8cli.planner.cost import CostModel
 from fp8cli.planner.runnable import failure, require_runnable, resolve_recipe
-from fp8cli.planner.saved import SavedPlan, fit_to_model, read_plan
+from fp8cli.planner.saved import fit_to_model
 from fp8cli.planner.workload import Batching
 from fp8cli.plans.options import PlanOptions
 from fp8cli.plans.plan import PLAN_FILE, Plan
 from fp8cli.plans.recipes import FUSED_RECIPES, Recipe, make_recipe
+from fp8cli.plans.saved import SavedPlan, read_plan
 from fp8cli.settings import flag, options_of, read_settings
 
 log = logging.getLogger(__name__)

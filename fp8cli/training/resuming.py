@@ -14,8 +14,9 @@ from fp8cli.distributed.ranks import Ranks
 from fp8cli.errors import UsageError
 from fp8cli.hf.folder.run_record import RECORD, REPLACEMENT
 from fp8cli.model.layers import find_layers
-from fp8cli.planner.saved import fit_to_model, read_plan
+from fp8cli.planner.saved import fit_to_model
 from fp8cli.plans.plan import Plan
+from fp8cli.plans.saved import read_plan
 from fp8cli.settings import flag, options_of, plain, read_settings, subset, without
 from fp8cli.training.config import TRAIN_OPTIONS, TrainConfig
 from fp8cli.training.output.run_folder import DEFAULT_PARENT, RunFolder, complete_finish, folder_stem, read_record

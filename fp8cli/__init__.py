@@ -25,8 +25,8 @@ __all__ = [
     "revert",
 ]
 
-# The rest are in `api`. These import no torch.
-_HOMES = {
+# The modules of the public names that need no torch. The other names are in `api`.
+_MODULES = {
     "Patches": "patching.activation",
     "patch": "patching.activation",
     "Plugin": "patching.plugin",
@@ -35,9 +35,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    # On first use, so that importing the package does not import torch.
+    # Names are imported on first use, so that importing the package does not import torch.
     if name in __all__:
-        return getattr(importlib.import_module(f"fp8cli.{_HOMES.get(name, 'api')}"), name)
+        return getattr(importlib.import_module(f"fp8cli.{_MODULES.get(name, 'api')}"), name)
     raise AttributeError(f"module 'fp8cli' has no attribute {name!r}")
 
 

@@ -21,12 +21,12 @@ __all__ = ["Float8Layer", "Plan", "convert", "load", "plan", "revert"]
 
 
 def plan(model: nn.Module, **options: Any) -> Plan:
-    """What `convert` would do to the model. Changes nothing, and the model may be on the meta device."""
+    """Return what `convert` would do to the model, without changing it. The model may be on the meta device."""
     return make_plan(_checked(model), _request(options, "inspect"))
 
 
 def convert(model: nn.Module, plan: Plan | str | os.PathLike[str] | None = None, **options: Any) -> Plan:
-    """Converts the model in place, by `plan` (a Plan or a saved one) or by `options`; returns the plan applied.
+    """Convert the model in place, by `plan` (a Plan or its file) or by `options`, and return the plan applied.
 
     Parameters, state-dict keys, ties and hooks all stay, so an optimizer made earlier still works.
     """
@@ -42,7 +42,7 @@ def load(
     trust_remote_code: bool = False,
     **options: Any,
 ) -> PreTrainedModel:
-    """The model in a folder written by `fp8 convert` or `fp8 train`, on the CPU, converted by the folder's plan."""
+    """Load a folder written by `fp8 convert` or `fp8 train` onto the CPU, and convert it by the folder's plan."""
     path = os.fspath(folder)
     if options.get("plan") is None and not Path(path, PLAN_FILE).is_file():
         raise Fp8Error(f"{path} has no {PLAN_FILE}. Make such a folder with fp8 convert, or call fp8cli.convert.")

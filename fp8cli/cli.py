@@ -53,7 +53,7 @@ def _set_up_logging(debug: bool) -> None:
 
 def _set_up_libraries(debug: bool, trust_remote_code: bool) -> None:
     if not trust_remote_code:
-        os.environ.setdefault("USE_HUB_KERNELS", "NO")  # some models fetch and run them unasked
+        os.environ.setdefault("USE_HUB_KERNELS", "NO")  # Some models download and run kernels unasked.
     if not debug:
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         os.environ.setdefault("HF_HUB_VERBOSITY", "error")
@@ -66,19 +66,21 @@ def _set_up_libraries(debug: bool, trust_remote_code: bool) -> None:
 
 
 def _with_error_boundary(command: Command) -> Command:
+    """Wrap a command so that it takes --debug, sets up logging, and turns errors into messages and exit codes."""
+
     @with_flags({"debug": Option(_DEBUG_HELP, name="debug", type=bool, negatable=False)})
     @functools.wraps(command)
     def guarded(debug: bool | None, **arguments: Any) -> None:
         debug = debug or _global_flags["debug"]
         _set_up_logging(debug)
-        if command is not run.run:  # its command gets the user's environment, not ours
+        if command is not run.run:  # The user's command must get an unchanged environment.
             _set_up_libraries(debug, bool(arguments.get("trust_remote_code")))
         try:
             if command in (train.train, bench.bench, check.check) and SharedFolder.inherited():
                 raise UsageError("This command applies its own plan. Start it outside fp8 run and fp8cli.patch.")
             command(**arguments)
         except (BrokenPipeError, typer.Exit):
-            raise  # after a broken pipe, as into `head`, typer ends quietly
+            raise  # typer exits quietly after a broken pipe, as into `head`.
         except Exception as error:
             if debug:
                 raise
@@ -99,12 +101,12 @@ for _command in (
     plugins.plugins,
 ):
     app.command(cls=PathCheckingCommand)(_with_error_boundary(_command))
-# Flags after the command's first word are the command's own, even without the --.
+# In `fp8 run`, flags after the first word of the user's command belong to that command, even without the --.
 app.command(cls=PathCheckingCommand, context_settings={"allow_interspersed_args": False})(_with_error_boundary(run.run))
 
 
 def main() -> None:
-    atexit.register(gc.freeze)  # Python's last collection would spend a second on torch and transformers
-    if sys.stdout:  # It is None when closed. stderr escapes what it cannot encode already.
+    atexit.register(gc.freeze)  # The final garbage collection would spend a second on torch and transformers.
+    if sys.stdout:  # It is None when closed. stderr already escapes what it cannot encode.
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     app(prog_name="fp8")

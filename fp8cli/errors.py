@@ -14,20 +14,20 @@ _OUT_OF_MEMORY = (
 
 
 class Fp8Error(Exception):
-    """Something the user can mend; the command line exits with 1."""
+    """A failure that the user can fix. The command line exits with 1."""
 
 
 class UsageError(Fp8Error, ValueError):
-    """A wrong option or value; the command line exits with 2."""
+    """A wrong option or value. The command line exits with 2."""
 
 
 def printable(text: object) -> str:
-    """Control characters are shown, not obeyed."""
+    """Escape control characters, so that a terminal shows them and does not obey them."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error, cut to fit inside one of our messages."""
+    """Return another library's error, cut to fit inside one of our messages."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     # Some errors open with a heading and give the cause beneath it.
     text = " ".join(lines[:2]) if lines and lines[0].endswith(":") else next(iter(lines), type(error).__name__)
@@ -35,7 +35,7 @@ def first_line(error: BaseException) -> str:
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
-    """The closest choice, or all of them when none is close and they fit a message."""
+    """Return a sentence that suggests the closest choice, or lists the choices if none is close and they are few."""
     choices = list(choices)
     close = difflib.get_close_matches(str(word), choices, n=1)
     if close:
@@ -53,14 +53,14 @@ def require_schema(path: object, found: object, known: int) -> None:
 
 
 def caused_by(error: BaseException | None, kind: type[BaseException]) -> bool:
-    """Whether `error` is of this kind, or was raised from or while handling one that is."""
+    """Return whether `error` is of this kind, or was raised from or while handling one that is."""
     while error is not None and not isinstance(error, kind):
         error = error.__cause__ or error.__context__
     return error is not None
 
 
 def explanation(error: BaseException) -> str:
-    """Any error, as the line or two that the command line shows."""
+    """Return the line or two that the command line shows for any error."""
     torch = sys.modules.get("torch")
     if torch and caused_by(error, torch.OutOfMemoryError):
         return _OUT_OF_MEMORY
@@ -78,5 +78,6 @@ def exit_code(error: BaseException) -> int:
 
 
 def require_extra(package: str, extra: str, purpose: str) -> None:
+    """Raise an error that says what to install, unless an optional package is there."""
     if importlib.util.find_spec(package) is None:
         raise Fp8Error(f"{purpose} needs the extra fp8cli[{extra}]. Run: pip install {package}")

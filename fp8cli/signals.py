@@ -10,7 +10,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 @contextlib.contextmanager
 def handling_stop_signals(handle: Callable[[int, object], None]) -> Iterator[None]:
-    """Does nothing outside the main thread, where Python allows no handler."""
+    """Handle SIGINT and SIGTERM within the block. Outside the main thread, Python allows no handler, so do nothing."""
     numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
     earlier = {number: signal.signal(number, handle) for number in numbers}
     try:

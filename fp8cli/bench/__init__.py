@@ -1,1 +1,1 @@
-"""Whole training steps, timed beside their peers."""
+"""Times whole training steps against stock bf16 and torchao."""

@@ -35,6 +35,7 @@ def make_job(model: str, step_flags: Mapping[str, Any], planning: Mapping[str, A
 def compare(
     model: str, step_flags: Mapping[str, Any], planning: Mapping[str, Any], steps: int, only: Sequence[str]
 ) -> dict[str, Any]:
+    """Time each contender in a fresh process, and return the report that `fp8 bench --json` prints."""
     job = make_job(model, step_flags, planning, steps)
     config = job.config
     request = resolve_request(planning, "train", model)
@@ -58,17 +59,17 @@ def compare(
     with contextlib.ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         workers = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in names]
-        # All of them import at once, and are idle before anything is timed.
+        # All workers do their imports at once, and are idle before anything is timed.
         for loading in [worker.submit(load_libraries) for worker in workers]:
             loading.result()
         for name, worker in zip(names, workers, strict=True):
             log.info("Timing %s: %s.", name, CONTENDERS[name])
             try:
                 result = worker.submit(measure, job, name).result()
-                if "step_ms" in result:  # at once, so that a run which is stopped keeps what it has
+                if "step_ms" in result:  # Log it at once, in case the benchmark is stopped.
                     memory = f", {result['peak_memory_gib']} GiB" if result["peak_memory_gib"] else ""
                     log.info("%s: %.1f ms a step%s.", name, result["step_ms"], memory)
-            except Exception as error:  # one contender's failure must not cost the others' figures
+            except Exception as error:  # One contender's failure must not lose the others' results.
                 log.debug("%s failed", name, exc_info=True)
                 result = {"error": first_line(error)}
             results.append({"name": name, **result})
@@ -98,7 +99,7 @@ def _contenders(only: Sequence[str], compiled: bool, request: PlanRequest) -> li
     has_torchao = importlib.util.find_spec("torchao") is not None
     for name in only:
         if name not in CONTENDERS:
-            raise UsageError(f"--only '{name}' is no contender. {suggest(name, CONTENDERS)}")
+            raise UsageError(f"--only '{name}' is not a contender. {suggest(name, CONTENDERS)}")
         if name.startswith("torchao") and not has_torchao:
             raise Fp8Error(f"--only {name} needs torchao. Run: pip install torchao")
     wanted = set(only) or {"bf16-eager", "fp8-bf16", "fp8"}

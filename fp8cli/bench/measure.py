@@ -1,4 +1,4 @@
-"""Times one contender. Runs in a process of its own, so that memory and compile caches start empty."""
+"""Times one contender. It runs in a fresh process, so that memory and compile caches start empty."""
 
 import functools
 import logging
@@ -51,6 +51,8 @@ _PLANNING_CHANGES: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class BenchJob:
+    """The model and the options that all contenders share."""
+
     model: str
     config: StepConfig
     planning: dict[str, Any]
@@ -68,10 +70,10 @@ def is_preset(model: str) -> bool:
 
 
 def load_libraries() -> None:
-    """Importing this module is the work; the parent has said all that planning would say again."""
+    """Make a worker import this module, and silence it: the parent has already logged planning's warnings."""
     logging.getLogger("fp8cli").setLevel(logging.ERROR)
     transformers.logging.set_verbosity_error()
-    os.dup2(2, 1)  # the parent's stdout is for results
+    os.dup2(2, 1)  # The parent's stdout is for results.
 
 
 def measure(job: BenchJob, contender: str) -> dict[str, Any]:
@@ -84,11 +86,13 @@ def measure(job: BenchJob, contender: str) -> dict[str, Any]:
 
 
 class Contender(NamedTuple):
+    """A training step that is ready to be timed."""
+
     step: Callable[[Sequence[Batch]], object]
-    steps: list[list[Batch]]  # those to warm up with, then those to time
+    steps: list[list[Batch]]  # Each step's micro-batches, warm-up steps first.
     device: torch.device
     stepper: Stepper | None
-    peer_layers: int  # in float8
+    peer_layers: int  # The number of layers that torchao converted.
 
 
 def set_up(job: BenchJob, contender: str) -> Contender:
@@ -134,7 +138,7 @@ def time_contender(contender: Contender) -> dict[str, Any]:
         torch.accelerator.synchronize()
     first_step = time.perf_counter() - started
     for batches in steps[1:WARMUP_STEPS]:
-        if is_gpu:  # before the last, as that is when a recorded step takes its memory
+        if is_gpu:  # Reset before the last warm-up step, in which a CUDA graph allocates its memory.
             torch.accelerator.reset_peak_memory_stats()
         step(batches)
     seconds = _time_steps(step, steps[WARMUP_STEPS:], device)
@@ -166,7 +170,7 @@ def random_batches(model: PreTrainedModel, config: StepConfig, steps: int, packe
 def _time_steps(
     step: Callable[[Sequence[Batch]], object], steps: list[list[Batch]], device: torch.device
 ) -> list[float]:
-    """By the device's own clock: no waits are added, and gaps in which it idles are counted."""
+    """Return each step's seconds by the device's clock, which adds no synchronization and counts idle gaps."""
     marks = [Timestamp(device)]
     for batches in steps:
         step(batches)

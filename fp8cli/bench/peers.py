@@ -1,4 +1,4 @@
-"""The peers' training step, at its best: stock transformers in bf16, with or without torchao's float8."""
+"""The training step that we compare with: well-tuned stock transformers in bf16, with or without torchao's float8."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -18,7 +18,7 @@ from fp8cli.training.step.planning import sequence_length
 
 
 def convert_with_torchao(model: PreTrainedModel, with_head: bool, emulated: bool, recipe: str = "tensorwise") -> int:
-    """Returns how many layers it converted."""
+    """Convert the linears that torchao can take, and return their number."""
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
     from torchao.float8.float8_linear import Float8Linear
 
@@ -34,7 +34,7 @@ def convert_with_torchao(model: PreTrainedModel, with_head: bool, emulated: bool
 
 
 def peer_step(model: PreTrainedModel, config: StepConfig, compiled: bool) -> Callable[[Sequence[Batch]], object]:
-    """The step never waits for the GPU: it does not even read its loss."""
+    """Return a stock training step. It never synchronizes with the GPU, not even to read its loss."""
     model.train()
     head = model.get_output_embeddings()
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -62,5 +62,5 @@ def peer_step(model: PreTrainedModel, config: StepConfig, compiled: bool) -> Cal
 
 
 def share_our_attention(model: PreTrainedModel, config: StepConfig) -> None:
-    """The same kernel as stock on unpacked rows, less stock's wait for the GPU when it looks for packed ones."""
+    """Give a peer our attention: stock's kernel on unpacked rows, without stock's GPU sync to detect packing."""
     set_up_packing(model, sequence_length(model, config))

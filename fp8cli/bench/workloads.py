@@ -6,8 +6,8 @@ from fp8cli.plans.recipes import RECIPES
 
 
 class Preset(NamedTuple):
-    config: dict[str, Any]
-    step: dict[str, int]
+    config: dict[str, Any]  # For transformers' AutoConfig.
+    step: dict[str, int]  # Defaults for StepConfig.
 
 
 _LLAMA = {
@@ -58,7 +58,7 @@ PRESETS = {
     ),
 }
 
-# What `fp8 bench` can time, in the order in which it does.
+# What `fp8 bench` can time, in running order.
 CONTENDERS = {
     "bf16-eager": "stock transformers with fused AdamW",
     "bf16-compiled": "the same, with each block compiled, and the head compiled with its loss",

@@ -1,1 +1,1 @@
-"""One thin file per command: options in, library call, rendering out."""
+"""One thin file per command: each reads its flags, calls the library and prints the result."""

@@ -33,7 +33,7 @@ def bench(
         show_json(report)
     else:
         _show_report(report)
-    # A peer that fails is a result. Our own step failing, or nothing being timed, is not.
+    # A peer's failure is only reported. The command fails if the default fp8 step does, or if nothing was timed.
     failed = [row for row in report["results"] if "error" in row]
     if failed and (failed[-1]["name"] == "fp8" or len(failed) == len(report["results"])):
         is_memory = "out of GPU memory" in failed[-1]["error"]

@@ -17,7 +17,7 @@ def doctor(as_json: Json = False, **flags: Any) -> None:
     """Show this machine and its packages, try each recipe on it, and list known problems. For bug reports too."""
     from fp8cli.doctor.examine import examine
 
-    with contextlib.redirect_stdout(sys.stderr):  # some packages print as they are imported
+    with contextlib.redirect_stdout(sys.stderr):  # Some packages print when imported.
         report = examine(flags["arch"] or "auto", bool(flags["emulate"]))
     show_json(report) if as_json else _show_report(report)
 
@@ -34,7 +34,7 @@ def _show_report(report: Mapping[str, Any]) -> None:
     for recipe in report["recipes"]:
         show("          {recipe:<18}{status}: {detail}".format(**recipe), "red" if recipe["status"] == "fails" else "")
     if report["grouped"]:
-        show("Experts   grouped product   {status}: {detail}".format(**report["grouped"]))
+        show("Experts   grouped matmul    {status}: {detail}".format(**report["grouped"]))
     for problem in report["problems"]:
         show(f"Problem   {problem['problem']}", "yellow")
         show(f"    Fix   {problem['fix']}")

@@ -1,3 +1,5 @@
+"""`fp8 export`: writes a checkpoint for serving, and prints how closely it reads back."""
+
 from typing import Annotated, Any
 
 import typer
@@ -6,8 +8,7 @@ from fp8cli.commands.options import TRUST, Output, Overwrite, with_flags
 from fp8cli.commands.output import show, tell
 from fp8cli.signals import exiting_on_sigterm
 
-# Below this, rounding has undone a noticeable part of the training.
-_ADAPTER_KEPT = 0.9
+_LEAST_KEPT = 0.9  # If less of an adapter's change survives rounding, a noticeable part of the training is lost.
 
 
 @with_flags(TRUST)
@@ -25,24 +26,15 @@ def export(
     """Write a checkpoint for serving, with any LoRA adapter merged, and read it back."""
     from fp8cli.export import exporting
 
-    trusted = bool(flags["trust_remote_code"])
+    flags = {"trust_remote_code": bool(flags["trust_remote_code"]), "allow_different_base": allow_different_base}
     with exiting_on_sigterm():
-        done = exporting.export(
-            folder,
-            output,
-            format,
-            base=base,
-            allow_different_base=allow_different_base,
-            overwrite=overwrite,
-            trust_remote_code=trusted,
-        )
+        done = exporting.export(folder, output, format, base=base, overwrite=overwrite, **flags)
     readback, (worst, worst_key) = done.readback, done.readback.worst
     if done.base:
         kept = readback.change_kept / readback.change if readback.change else 1.0
-        remark = ": the rest is too small for this format. Serve the adapter unmerged" if kept < _ADAPTER_KEPT else ""
-        show(
-            f"Merged     into {done.base}; {kept:.0%} of the adapter's change is kept{remark}", "yellow" * bool(remark)
-        )
+        remark = ": the rest is too small for this format. Serve the adapter unmerged" if kept < _LEAST_KEPT else ""
+        style = "yellow" if remark else ""
+        show(f"Merged     into {done.base}; {kept:.0%} of the adapter's change is kept{remark}", style)
     if done.float8_layers:
         show(f"Float8     {done.float8_layers} layers, {done.float8_share:.0%} of the weights; the rest is bf16")
     at_most = f", at most {worst:.2%} in {worst_key}" if worst else ""
@@ -52,7 +44,5 @@ def export(
     if format == "fp8-dynamic":
         show("To load it in transformers: pip install compressed-tensors")
     if format == "fp8-block":
-        tell(
-            "SGLang's loader for Llama and Phi-3 drops fp8-block's scales without an error. Use fp8-dynamic there.",
-            "yellow",
-        )
+        warning = "SGLang's loader for Llama and Phi-3 drops fp8-block's scales without an error."
+        tell(f"{warning} Use fp8-dynamic there.", "yellow")

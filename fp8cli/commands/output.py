@@ -1,4 +1,4 @@
-"""The one way to the terminal: data on stdout, everything else on stderr, and users' text never as markup."""
+"""All terminal output: data goes to stdout, everything else to stderr, and no text is read as markup."""
 
 import json
 import logging
@@ -20,16 +20,18 @@ stdout = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 stderr = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
 
 
-def literal(text: object, style: str = "") -> Text:
+def _literal(text: object, style: str = "") -> Text:
     return Text(printable(text), style=style)
 
 
 def show(text: str = "", style: str = "") -> None:
-    stdout.print(literal(text, style))
+    """Print a result on stdout."""
+    stdout.print(_literal(text, style))
 
 
 def tell(text: str, style: str = "") -> None:
-    stderr.print(literal(text, style))
+    """Print progress, a warning or an error on stderr."""
+    stderr.print(_literal(text, style))
 
 
 def show_json(data: Any) -> None:
@@ -38,7 +40,7 @@ def show_json(data: Any) -> None:
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], numeric: Sequence[str] = ()) -> None:
     table = Table(box=None, pad_edge=False, header_style="bold")
-    cells = [[literal(cell) for cell in row] for row in rows]
+    cells = [[_literal(cell) for cell in row] for row in rows]
     # Names stay on one line, unless that would leave the other columns no room.
     names_fit = all(row[0].cell_len <= stdout.width - _WIDTH_BESIDE_NAMES for row in cells)
     for index, heading in enumerate(headings):
@@ -46,7 +48,7 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], numeri
         table.add_column(heading, justify=justify, overflow="fold", no_wrap=index == 0 and names_fit)
     for row in cells:
         table.add_row(*row)
-    # A pipe has no width, and a name that is folded cannot be searched for.
+    # A pipe has no width, and a wrapped name cannot be searched for.
     options = stdout.options if stdout.is_terminal else stdout.options.update(width=_PIPE_WIDTH)
     for line in stdout.render_lines(table, options, pad=False):
         text = Text.assemble(*((segment.text, segment.style or "") for segment in line))

@@ -1,3 +1,5 @@
+"""`fp8 plugins`: lists the installed plugins and the state of their patch points."""
+
 import contextlib
 import sys
 from typing import Any
@@ -11,9 +13,9 @@ def plugins(as_json: Json = False) -> None:
     """List each plugin, its targets' versions, and whether its patch points are still there."""
     from fp8cli.patching.discovery import installed_plugins
 
-    with contextlib.redirect_stdout(sys.stderr):  # some packages print as they are imported
+    with contextlib.redirect_stdout(sys.stderr):  # Some packages print when imported.
         found = installed_plugins()
-        listed = [_examined(plugin) for plugin in found]
+        listed = [_describe_plugin(plugin) for plugin in found]
     if as_json:
         show_json({"schema": 1, "plugins": listed})
     else:
@@ -34,7 +36,7 @@ def plugins(as_json: Json = False) -> None:
         raise Fp8Error(moved[0])
 
 
-def _examined(plugin: Any) -> dict[str, Any]:
+def _describe_plugin(plugin: Any) -> dict[str, Any]:
     from fp8cli.patching.discovery import version_of
     from fp8cli.patching.points import examine
 

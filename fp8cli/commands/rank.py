@@ -1,4 +1,4 @@
-"""A command as one rank among several: only the first speaks, and an error ends them all."""
+"""Runs a command as one rank among several. Only rank 0 logs, and an error on any rank ends them all."""
 
 import contextlib
 import logging
@@ -19,13 +19,14 @@ if TYPE_CHECKING:
 
 @contextlib.contextmanager
 def as_rank(rank_info: RankInfo) -> Iterator["Ranks"]:
-    follow_launcher()  # before the imports, which take seconds
+    """Join the process group for the length of the block."""
+    follow_launcher()  # This comes before the imports, which take seconds.
     if rank_info.rank and not is_debugging():
         logging.getLogger("fp8cli").setLevel(logging.ERROR)
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     from fp8cli.distributed.ranks import joined
 
-    with joined(rank_info, _failure, _say) as ranks:
+    with joined(rank_info, _failure, _print_error) as ranks:
         yield ranks
 
 
@@ -37,6 +38,6 @@ def _failure(error: BaseException) -> Failure:
     return Failure(explanation(error), exit_code(error))
 
 
-def _say(message: str) -> None:
-    stderr.show_cursor()  # the progress bar will not get to it
+def _print_error(message: str) -> None:
+    stderr.show_cursor()  # The process exits before the progress bar can restore it.
     tell(f"Error: {message}", "red")

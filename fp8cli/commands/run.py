@@ -38,10 +38,10 @@ def run(command: Words = None, plugin: Plugins = None, **flags: Any) -> None:
     for line in report.lines:
         tell(line if line.startswith(" ") else f"fp8: {line}")
     if code:
-        if report.error:  # again, as a launcher buries it under its own tracebacks
+        if report.error:  # Repeat it, since a launcher buries it under tracebacks.
             tell(f"Error: {report.error}", "red")
         raise typer.Exit(code)
     if report.fault:
         raise Fp8Error(report.fault)
     if report.error:
-        tell(f"fp8: The command went on after this error. {report.error}", "yellow")
+        tell(f"fp8: The command continued after this error. {report.error}", "yellow")

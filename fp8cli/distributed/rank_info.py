@@ -1,4 +1,4 @@
-"""Where this process stands: one rank that a launcher has started, or the command that is to start them. No torch."""
+"""Finds out whether a launcher started this process as a rank, and with what settings. Imports no torch."""
 
 import logging
 import os
@@ -16,6 +16,8 @@ _NUMBERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
 class RankInfo(NamedTuple):
+    """A process's rank and the world size, over all machines and on its own."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0
@@ -31,7 +33,7 @@ class RankInfo(NamedTuple):
 
 
 def current_rank_info(given: Mapping[str, Any]) -> RankInfo | None:
-    """None unless this process is a rank already."""
+    """Return this process's rank, or None if no launcher started it as one."""
     if "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ:
         variables = dict(os.environ)
     else:
@@ -41,7 +43,7 @@ def current_rank_info(given: Mapping[str, Any]) -> RankInfo | None:
     variables = {"LOCAL_WORLD_SIZE": variables["WORLD_SIZE"], **variables}
     needed = (*_NUMBERS, *("MASTER_PORT",) * (variables["WORLD_SIZE"] != "1"))
     if wrong := [name for name in needed if not variables.get(name, "").isdecimal()]:
-        raise UsageError(f"This process was started as a rank, but {wrong[0]} is no number. Start it with torchrun.")
+        raise UsageError(f"This process was started as a rank, but {wrong[0]} is not a number. Start it with torchrun.")
     rank, size, local_rank, local_size = (int(variables[name]) for name in _NUMBERS)
     return RankInfo(rank, size, local_rank, local_size, variables.get("MASTER_ADDR"), variables.get("MASTER_PORT"))
 
@@ -49,16 +51,16 @@ def current_rank_info(given: Mapping[str, Any]) -> RankInfo | None:
 def with_launcher_settings(
     given: Mapping[str, Any], config_file: Path | None, rank_info: RankInfo | None
 ) -> dict[str, Any]:
-    """The user's settings, over those of the launcher or SLURM, over those of an accelerate config."""
+    """Merge the user's settings over the launcher's or SLURM's, and those over an accelerate config's."""
     if rank_info:
         started = {"processes": rank_info.size, "num_machines": max(rank_info.size // rank_info.local_size, 1)}
         for name, count in started.items():
             if given.get(name, count) != count:
                 raise UsageError(f"{flag(name)} is {given[name]}, but the launcher has started {count}. Leave it out.")
-        surroundings = accelerate_config.from_variables(os.environ) | started
+        environment = accelerate_config.from_variables(os.environ) | started
     else:
-        surroundings = _allocation(given)
-    layers = (accelerate_config.from_file(config_file) if config_file else {}, surroundings, given)
+        environment = _slurm_machines(given)
+    layers = (accelerate_config.from_file(config_file) if config_file else {}, environment, given)
     settings = {name: value for layer in layers for name, value in layer.items() if value is not None}
     if not rank_info and os.environ.get("WORLD_SIZE", "1") != "1" and "num_machines" not in settings:
         raise UsageError(
@@ -68,7 +70,8 @@ def with_launcher_settings(
     return settings
 
 
-def _allocation(given: Mapping[str, Any]) -> dict[str, Any]:
+def _slurm_machines(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the machines of the SLURM job, if this command runs on each of them."""
     if 1 in (given.get("processes"), given.get("num_machines")):
         return {}
     # These flags say that the user starts the command on each machine.

@@ -29,27 +29,27 @@ _patches: "Patches | None" = None
 
 
 class Patches:
-    """What `patch` returns. As a context manager, it undoes itself."""
+    """The active patches, which `patch` returns. As a context manager, it undoes them on exit."""
 
     def __init__(self, folder: SharedFolder, hooks: Hooks, is_inherited: bool) -> None:
         self._folder, self._hooks, self._pid = folder, hooks, os.getpid()
         self._last_report: Report | None = None
-        self._is_inherited = is_inherited  # the run, and its verdict, are a parent process's
+        self._is_inherited = is_inherited  # A parent process owns the run, and checks it.
         if not is_inherited:
             folder.add_to(os.environ)
         atexit.register(self._finish)
 
     def report(self) -> str:
-        """What has been converted, padded and skipped so far, and what has run, as `fp8 run` prints it."""
+        """Return what has been converted, padded, skipped and run so far, as `fp8 run` prints it."""
         return "\n".join(map(printable, self._report().lines))
 
     def check(self) -> None:
-        """Raises an Fp8Error, with the likely cause, unless float8 products have run on every rank."""
-        if fault := self._report().fault:
-            raise Fp8Error(fault)
+        """Raise an Fp8Error, with the likely cause, unless float8 GEMMs have run on every rank."""
+        if failure := self._report().fault:
+            raise Fp8Error(failure)
 
     def undo(self) -> None:
-        """Takes the patches off. Models stay converted; `revert` is for those."""
+        """Remove the patches. Models stay converted until `revert`."""
         if self._last_report:
             return
         self._last_report = self._report()
@@ -78,12 +78,12 @@ class Patches:
 
     def _finish(self) -> None:
         self.undo()
-        if self._owns_the_run and (fault := self._report().fault):
-            log.warning("%s", printable(fault))
+        if self._owns_the_run and (failure := self._report().fault):
+            log.warning("%s", printable(failure))
 
 
 def patch(*, plugins: str | Sequence[str] = (), **options: Any) -> Patches:
-    """Activates the plugins, or those named, in this process and in every Python that it starts.
+    """Activate the plugins, or those named, in this process and in every Python that it starts.
 
     `options` are the planning options. Calling it again replaces the earlier call.
     """
@@ -108,7 +108,7 @@ def patch(*, plugins: str | Sequence[str] = (), **options: Any) -> Patches:
 
 
 def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that were named. A mistake shows now, before any model is loaded."""
+    """Validate and return the planning options that were given, so that a mistake shows before a model is loaded."""
     from fp8cli.plans.options import PlanOptions
     from fp8cli.settings import read_settings
 
@@ -126,6 +126,7 @@ def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def open_run(settings: Settings, plugins: Sequence[InstalledPlugin]) -> SharedFolder:
+    """Create the folder that a run's processes share, and save the settings and any plan in it."""
     for plugin in plugins:
         if plugin.error:
             log.warning("%s", printable(plugin.complaint))
@@ -141,7 +142,7 @@ def open_run(settings: Settings, plugins: Sequence[InstalledPlugin]) -> SharedFo
 
 
 def start_worker() -> bool:
-    """Called by startup.py, in a process that the run started. False if this release cannot take part."""
+    """Activate the plugins in a process of the run, for startup.py. Return False if its settings cannot be read."""
     folder = SharedFolder.inherited()
     if folder is None or _hooks is not None:
         return True
@@ -149,7 +150,7 @@ def start_worker() -> bool:
         settings = folder.settings()
     except Fp8Error:
         return False
-    _speak_on_stderr(settings.debug)
+    _log_to_stderr(settings.debug)
     _activate(folder, installed_plugins(settings.plugins), settings.options)
     return True
 
@@ -161,7 +162,7 @@ def _activate(folder: SharedFolder, plugins: Sequence[InstalledPlugin], options:
     hooks = _hooks = Hooks(folder)
 
     @functools.cache
-    def witness() -> "GemmRecorder":
+    def recorder() -> "GemmRecorder":
         from fp8cli.patching.gemm_recorder import GemmRecorder
 
         return hooks.on_undo.enter_context(GemmRecorder(folder))
@@ -170,10 +171,10 @@ def _activate(folder: SharedFolder, plugins: Sequence[InstalledPlugin], options:
     def converter() -> "Converter":
         from fp8cli.patching.conversion import Converter
 
-        return Converter(options, folder, witness())
+        return Converter(options, folder, recorder())
 
     try:
-        hooks.when_imported(FLOAT8_MODULE, lambda _: witness())  # a script may also call convert itself
+        hooks.when_imported(FLOAT8_MODULE, lambda _: recorder())  # A script may also call `convert` itself.
         for plugin in plugins:
             if plugin.error:
                 folder.record("broken", text=plugin.complaint)
@@ -191,7 +192,8 @@ class _Prefixed(logging.Formatter):
         return f"fp8: {printable(record.getMessage())}"
 
 
-def _speak_on_stderr(debug: bool) -> None:
+def _log_to_stderr(debug: bool) -> None:
+    """Print our log, and an uncaught Fp8Error, as lines that start with `fp8:`."""
     handler, logger = logging.StreamHandler(), logging.getLogger("fp8cli")
     handler.setFormatter(_Prefixed())
     logger.handlers, logger.propagate = [handler], False

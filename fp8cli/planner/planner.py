@@ -1,4 +1,4 @@
-"""From a model, options and perhaps a saved plan, to the plan that holds on this machine."""
+"""Makes the plan for this machine from a model, options, and perhaps a saved plan."""
 
 import logging
 from collections.abc import Mapping
@@ -29,22 +29,22 @@ Purpose = Literal["inspect", "convert", "train", "run", "check"]
 
 @dataclass(frozen=True)
 class PlanRequest:
-    """The options once settled. It needs no model, so that mistakes show before anything is loaded."""
+    """The resolved options, target and recipe. It needs no model, so that mistakes show before anything is loaded."""
 
     options: PlanOptions
     target: Target
     purpose: Purpose
     recipe: Recipe
-    saved: SavedPlan | None  # applied as it is, in place of choosing afresh
-    is_own_loop: bool = False  # the caller's, through the Python API
+    saved: SavedPlan | None  # If set, it is applied as it is, and no layers are chosen.
+    is_own_loop: bool = False  # The caller runs the training loop, through the Python API.
 
 
 def resolve_request(
     given: Mapping[str, Any], purpose: Purpose, folder: str | None = None, is_resumed: bool = False
 ) -> PlanRequest:
-    """`given` holds the planning options that the user named, `plan` and `emulate` among them.
+    """Resolve the `RequestOptions` and `PlanOptions` that the user gave, over any saved plan, such as `folder`'s.
 
-    A run that is resumed keeps its recipe, even one that `auto` chose and that fails here.
+    A resumed run keeps its recipe, even one that `auto` chose and that fails here.
     """
     named = dict(given)
     source, emulate = named.pop("plan", None), bool(named.pop("emulate", False))
@@ -77,7 +77,7 @@ def make_plan(
     batching: Batching | None = None,
     **workload: Any,
 ) -> Plan:
-    """`workload` overrides the options' own, for a caller that knows what it is about to run."""
+    """Plan a model. `workload` overrides options, for a caller that knows what it is about to run."""
     options, target = replace(request.options, **workload), request.target
     layers = find_layers(model, hints)
     timed = not target.emulated or (options.arch != "auto" and request.purpose in ("inspect", "convert"))
@@ -106,12 +106,12 @@ def make_plan(
 
 
 def is_declined_for_speed(plan: Plan) -> bool:
-    """For a plan that converts nothing: whether `--layers all` would change that."""
+    """Return whether a layer was skipped as too slow, so that `--layers all` would convert it."""
     return any("predicted" in layer.reason for layer in plan.layers)
 
 
 def why_no_float8(plan: Plan) -> str:
-    """For a plan that converts nothing: the cause, and the remedy where there is one."""
+    """Return why a plan converts nothing, with the remedy if there is one."""
     if is_declined_for_speed(plan):
         return (
             f"Float8 will not pay for this model on {plan.card} at {plan.options.tokens} tokens a batch. "
@@ -122,7 +122,7 @@ def why_no_float8(plan: Plan) -> str:
 
 
 def _require_memory_options(plan: Plan) -> None:
-    """One that did nothing would show only as a lack of memory, later."""
+    """Refuse a memory option that would have no effect. Otherwise the run would just run out of memory later."""
     options = plan.options
     if options.recompute_mlp and not plan.prediction.fused_blocks:
         raise UsageError(
@@ -133,13 +133,13 @@ def _require_memory_options(plan: Plan) -> None:
         if not options.lora:
             raise UsageError("--lora-base fp8 is for a frozen base. Add --lora RANK.")
         stored = [x.products for x in plan.float8_layers if x.kind in BLOCK_KINDS and x.products.forward]
-        ways = {(x.scaling, x.dtypes[1]) for gemms in stored for x in gemms[:2] if x}
-        if len({dtype for _, dtype in ways}) != 1 or {scaling for scaling, _ in ways} - {"tensorwise", "rowwise"}:
+        casts = {(x.scaling, x.dtypes[1]) for gemms in stored for x in gemms[:2] if x}
+        if len({dtype for _, dtype in casts}) != 1 or {scaling for scaling, _ in casts} - {"tensorwise", "rowwise"}:
             raise UsageError("--lora-base fp8 needs layers that are scaled tensorwise or rowwise. Use --recipe auto.")
 
 
 def _announce(plan: Plan, target: Target) -> None:
-    """Nobody may take a plan for float8 on a GPU when it is neither."""
+    """Warn if the plan converts nothing or is emulated. Converting nothing is an error if float8 was asked for."""
     if plan.recipe == "bf16":
         return
     if not plan.float8_layers:
@@ -152,6 +152,7 @@ def _announce(plan: Plan, target: Target) -> None:
 
 
 def _why_plan_afresh(saved: SavedPlan, named: Mapping[str, Any], target: Target, is_resumed: bool) -> str | None:
+    """Return why the saved plan cannot be applied, or None if it can."""
     for name, value in named.items():
         if name == "arch":
             agrees = target.arch.name == saved.arch

@@ -18,6 +18,7 @@ _ACTIONS = ("convert", "pad", "skip")
 
 
 def fit_to_model(saved: SavedPlan, layers: Sequence[Layer]) -> list[LayerPlan]:
+    """Return each layer's plan from its saved entry. The entries must match the model's layers exactly."""
     names = {layer.name for layer in layers}
     another_model = "If the plan is for another model, make a new one with fp8 convert"
     for name in saved.entries:
@@ -51,10 +52,10 @@ def _fit_entry(entry: dict[str, Any], layer: Layer, saved: SavedPlan) -> LayerPl
         raise UsageError(f"cannot be converted ({layer.obstacle}). Set its action to skip.")
     if saved.recipe == "bf16" or arch.dtypes is None:
         raise UsageError("is converted, but the plan's recipe is bf16. Plan afresh with --recipe tensorwise.")
-    ways, allowed = {x for x in gemms if x}, [make_gemm(arch, name) for name in expert_scalings(arch)]
-    if layer.stack and (len(ways) > 1 or not ways.issubset(allowed)):
+    configs, allowed = {x for x in gemms if x}, [make_gemm(arch, name) for name in expert_scalings(arch)]
+    if layer.stack and (len(configs) > 1 or not configs.issubset(allowed)):
         raise UsageError(
-            f"is stacked experts, whose float8 products must be alike: {' or '.join(expert_scalings(arch))}, "
+            f"is stacked experts, whose float8 matmuls must be alike: {' or '.join(expert_scalings(arch))}, "
             f"with both dtypes {arch.dtypes[0]}. Change them, or set them to null."
         )
     if any(gemms):

@@ -1,18 +1,20 @@
-"""How a run lies over its GPUs. Imports no torch."""
+"""Describes how a run is distributed over its GPUs. Imports no torch."""
 
 from typing import Any, NamedTuple
 
 
 class ParallelConfig(NamedTuple):
+    """The number of processes, and how the model is replicated or sharded over them."""
+
     processes: int = 1
-    strategy: str = "auto"  # once settled: single, ddp, fsdp or hsdp
+    strategy: str = "auto"  # The planner resolves it to single, ddp, fsdp or hsdp.
     machines: int = 1
     cpu_offload: bool = False
     float8_all_gather: bool = True
 
     @property
     def is_single(self) -> bool:
-        """One process, with no process group."""
+        """Whether the run is one process, with no process group."""
         return self.strategy == "single" or (self.processes, self.strategy, self.cpu_offload) == (1, "auto", False)
 
     @property
@@ -29,13 +31,13 @@ class ParallelConfig(NamedTuple):
 
 
 class Footprint(NamedTuple):
-    """A settled spread, and what it costs each GPU."""
+    """A resolved parallel config, the reason for it, and what it costs each GPU."""
 
     parallel_config: ParallelConfig = ParallelConfig(strategy="single")
     reason: str = ""
-    host_gib: float = 0.0  # offloaded
-    traffic_gib: float = 0.0  # sent in a step
-    fewest_gpus: int | None = 1  # None if no number is enough
+    host_gib: float = 0.0  # Offloaded to pinned host memory.
+    traffic_gib: float = 0.0  # Sent in one step.
+    fewest_gpus: int | None = 1  # None if no number is enough.
 
     def to_dict(self) -> dict[str, Any]:
         facts = {name: getattr(self.parallel_config, name) for name in ("processes", "strategy", "shards")}
@@ -43,10 +45,8 @@ class Footprint(NamedTuple):
         return facts | {"strategy_reason": self.reason} | costs
 
     def __str__(self) -> str:
-        parallel_config = self.parallel_config
-        how = {"single": "No strategy", "ddp": "DDP"}.get(parallel_config.strategy, "FSDP2")
-        how += f" on {parallel_config.processes} process{'es' * (parallel_config.processes > 1)}"
-        how += f", as {parallel_config.replicas} replicas of {parallel_config.shards} shards" * (
-            parallel_config.strategy == "hsdp"
-        )
-        return f"{how}{', offloaded to the CPU' * parallel_config.cpu_offload}: {self.reason}"
+        config = self.parallel_config
+        text = {"single": "No strategy", "ddp": "DDP"}.get(config.strategy, "FSDP2")
+        text += f" on {config.processes} process{'es' * (config.processes > 1)}"
+        text += f", as {config.replicas} replicas of {config.shards} shards" * (config.strategy == "hsdp")
+        return f"{text}{', offloaded to the CPU' * config.cpu_offload}: {self.reason}"

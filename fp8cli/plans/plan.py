@@ -1,4 +1,4 @@
-"""The plan: what happens to each matrix product of a model on one kind of GPU, and why."""
+"""The plan: what happens to each GEMM of a model on one kind of GPU, and why."""
 
 import os
 from dataclasses import dataclass, field
@@ -27,11 +27,13 @@ _FILE_HEADER = """\
 
 @dataclass(frozen=True)
 class LayerPlan:
+    """What happens to one layer, and why."""
+
     name: str
     kind: str  # linear, conv1d, experts or head
     in_features: int
     out_features: int
-    fits: bool
+    fits: bool  # Its sizes need no padding.
     action: str  # convert, pad or skip
     reason: str
     products: LinearGemms  # The field and its key in a saved plan are public, and keep this name.
@@ -49,23 +51,25 @@ class Prediction:
     """The cost model's estimates for one training step."""
 
     coverage: float
-    speedup: float  # over compiled bf16
-    float8_gain: float  # over bf16 with the same --compile setting
-    memory_gib: float  # of each GPU
+    speedup: float  # Over compiled bf16.
+    float8_gain: float  # Over bf16 with the same --compile setting.
+    memory_gib: float  # Per GPU.
     bf16_memory_gib: float
     fused_blocks: int = 0
-    # What `fp8 train` spends spare memory on.
+    # `fp8 train` spends spare memory on these two.
     caches_casts: bool = False
     uses_cuda_graph: bool = False
-    waits_for_host: bool = False  # unless it is replayed
+    waits_for_host: bool = False  # Without a CUDA graph, the GPU would wait for kernel launches.
     footprint: Footprint = field(default_factory=Footprint)
 
 
 @dataclass(frozen=True)
 class Plan:
+    """Which GEMMs of a model run in float8 on one arch, with the options behind that and the predicted gain."""
+
     arch: str
     card: str
-    emulated: bool  # on this machine, the arch's numerics are only emulated
+    emulated: bool  # This machine only emulates the arch's numerics.
     recipe: str
     options: PlanOptions
     layers: tuple[LayerPlan, ...]
@@ -78,12 +82,12 @@ class Plan:
 
     @property
     def predicted_speedup(self) -> float:
-        """Of a whole step, over compiled bf16."""
+        """The predicted speedup of a whole step over compiled bf16."""
         return self.prediction.speedup
 
     @property
     def fuses(self) -> bool:
-        """Emulated, only when asked to: it gains nothing there."""
+        """Whether blocks are fused. Under emulation fusing gains nothing, so it is done only on request."""
         is_wanted = self.options.fuse or self.options.recompute_mlp or not self.emulated
         return is_wanted and self.prediction.fused_blocks > 0
 
@@ -118,7 +122,7 @@ class Plan:
         return _FILE_HEADER + text
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the plan as editable YAML."""
+        """Write the plan as editable YAML."""
         Path(path).write_text(self.to_yaml(), encoding="utf-8")
 
     def __repr__(self) -> str:

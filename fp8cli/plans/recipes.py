@@ -1,4 +1,4 @@
-"""The recipes. Each is only a preset for how the three products of a layer run. Imports no torch."""
+"""The recipes. Each is only a preset for how the three GEMMs of a layer run. Imports no torch."""
 
 from typing import NamedTuple
 
@@ -19,19 +19,21 @@ FUSED_RECIPES = ("tensorwise", "rowwise-forward")
 
 
 class GemmConfig(NamedTuple):
+    """How one float8 GEMM scales and casts its operands."""
+
     scaling: str
-    dtypes: tuple[str, str]  # of the first operand (input, or output gradient) and the second
+    dtypes: tuple[str, str]  # Of the first operand (the input or the output gradient), then of the second.
 
 
 class LinearGemms(NamedTuple):
-    """How the three products of a linear run. None is bf16."""
+    """How the three GEMMs of a linear run. None means bf16."""
 
     forward: GemmConfig | None = None  # input x weight
     grad_input: GemmConfig | None = None  # output gradient x weight
     grad_weight: GemmConfig | None = None  # output gradient x input
 
     def multiple(self, arch: Arch) -> int:
-        """What the layer's sizes are padded to."""
+        """Return the multiple that the layer's sizes are padded to."""
         return max((multiple_of(arch, gemm.scaling) for gemm in self if gemm), default=MULTIPLE)
 
     def can_be_grouped(self, arch: Arch) -> bool:
@@ -39,13 +41,15 @@ class LinearGemms(NamedTuple):
 
 
 class Recipe(NamedTuple):
+    """A recipe's GEMMs on one arch, for each kind of layer."""
+
     name: str
     layer: LinearGemms
     head: LinearGemms
     experts: LinearGemms
 
     def gemms(self, kind: str, head_option: str) -> LinearGemms:
-        """Nearly all of float8's error arises in the forward pass, and the head is where it costs most."""
+        """Return a kind of layer's GEMMs. Float8 errs most in the head's forward GEMM, so that needs --head fp8."""
         if kind != "head":
             return self.experts if kind == "experts" else self.layer
         return self.head if head_option == "fp8" else self.head._replace(forward=None)
@@ -59,27 +63,27 @@ def recipes_of(arch: Arch) -> list[str]:
 
 
 def auto_order(arch: Arch) -> list[str]:
-    """`auto` takes the first that passes its probe. docs/recipes.md has the reasons."""
+    """Return the recipes in the order that `auto` probes them. docs/recipes.md has the reasons."""
     measured = ["rowwise-forward"] if arch.name == "sm90" else []
     return [name for name in (*measured, "tensorwise", "rowwise", "mxfp8", "blockwise") if name in recipes_of(arch)]
 
 
 def make_gemm(arch: Arch, scaling: str, is_backward: bool = False) -> GemmConfig:
-    """Under one scale, a gradient needs e5m2's range. Finer scales leave room for e4m3's extra bit."""
+    """Choose a GEMM's dtypes. Under one scale a gradient needs e5m2's range; finer scales allow e4m3's extra bit."""
     assert arch.dtypes
     e4m3, e5m2 = arch.dtypes
     return GemmConfig(scaling, (e5m2 if is_backward and scaling in ("tensorwise", "delayed") else e4m3, e4m3))
 
 
 def fused_gemms(arch: Arch) -> set[LinearGemms]:
-    """A block is fused if all its layers have the same one of these. The kernels do not run on Intel's cards."""
+    """Return the GEMM configs that can be fused. All of a block's layers must share one. Intel's cards have none."""
     if arch.name == "xpu":
         return set()
     return {make_recipe(name, arch).layer for name in FUSED_RECIPES if name in recipes_of(arch)}
 
 
 def make_recipe(name: str, arch: Arch) -> Recipe:
-    """The head's gradients are tensorwise in each: e4m3 would flush the small probabilities of a large vocabulary."""
+    """Build the named recipe for an arch."""
     if name == "bf16" or arch.dtypes is None:
         return BF16
     forward, grad_input, grad_weight = RECIPES[name]
@@ -88,18 +92,19 @@ def make_recipe(name: str, arch: Arch) -> Recipe:
         make_gemm(arch, grad_input, is_backward=True),
         make_gemm(arch, grad_weight, is_backward=True) if grad_weight else None,
     )
-    wide = make_gemm(arch, "tensorwise", is_backward=True)
+    # The head's gradients are always tensorwise: e4m3 would flush the small probabilities of a large vocabulary.
+    head_backward = make_gemm(arch, "tensorwise", is_backward=True)
     # Rowwise scales ruin some heads, such as GPT-2's, and this recipe is what `auto` takes.
     head_forward = make_gemm(arch, "tensorwise") if name == "rowwise-forward" else layer.forward
-    # A grouped product takes one kind of scales, whatever the recipe.
+    # A grouped GEMM takes one kind of scaling, whatever the recipe.
     grouped = make_gemm(arch, expert_scalings(arch)[0])
-    head, experts = LinearGemms(head_forward, wide, wide), LinearGemms(grouped, grouped, grouped)
+    head, experts = LinearGemms(head_forward, head_backward, head_backward), LinearGemms(grouped, grouped, grouped)
     return Recipe(name, layer, *(x if grad_weight else x._replace(grad_weight=None) for x in (head, experts)))
 
 
 def why_gathered_plain(gemms: LinearGemms) -> str | None:
-    """None if a weight's float8 copies are all that its products read, under scales that are known before the step."""
+    """Return why FSDP must gather a weight in high precision, or None if it can gather the float8 copies."""
     if not (gemms.forward and gemms.grad_input):
-        return "a product reads the weight in high precision"
+        return "a matmul reads the weight in high precision"
     others = sorted({gemms.forward.scaling, gemms.grad_input.scaling} - {"tensorwise", "rowwise"})
     return f"{others[0]} scales are made from the gathered weight" if others else None

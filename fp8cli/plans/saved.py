@@ -21,15 +21,18 @@ _RECORDED = ("card", "emulated", "dtypes", "coverage", "predicted_speedup", "pre
 
 @dataclass(frozen=True)
 class SavedPlan:
-    source: str  # for messages
+    """A plan as read, before it is fitted to a model."""
+
+    source: str  # Its path, for messages.
     arch: str
     emulated: bool
     recipe: str
     options: PlanOptions
-    entries: dict[str, dict[str, Any]]  # by layer name, as written
+    entries: dict[str, dict[str, Any]]  # The layers' entries as written, by name.
 
 
 def read_plan(plan: Plan | Path) -> SavedPlan:
+    """Read a plan from its file or from a Plan. Raise a UsageError that names the source if it is malformed."""
     source = "the given plan" if isinstance(plan, Plan) else str(plan)
     content = plan.to_dict() if isinstance(plan, Plan) else read_mapping(plan, LARGEST_PLAN)
     try:
@@ -58,6 +61,7 @@ def read_plan(plan: Plan | Path) -> SavedPlan:
 
 
 def read_gemms(written: Any, arch: Arch) -> LinearGemms:
+    """Read a layer's `products`, and check that the arch can run them."""
     _check_keys(written, (), LinearGemms._fields, "'products'")
     gemms = {}
     for name, gemm in written.items():
@@ -69,8 +73,8 @@ def read_gemms(written: Any, arch: Arch) -> LinearGemms:
             raise UsageError(f"has {name} scaled {brief(scaling)}. {suggest(scaling, SCALINGS)}")
         if not isinstance(dtypes, list) or len(dtypes) != 2:
             raise UsageError(f"needs a list of two dtypes for {name}.")
-        if fault := gemm_error(arch, scaling, *dtypes):
-            raise UsageError(f"cannot run {name}: {fault}. Change it, or plan afresh with --arch.")
+        if problem := gemm_error(arch, scaling, *dtypes):
+            raise UsageError(f"cannot run {name}: {problem}. Change it, or plan afresh with --arch.")
         gemms[name] = GemmConfig(scaling, (dtypes[0], dtypes[1]))
     return LinearGemms(**gemms)
 

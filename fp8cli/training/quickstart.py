@@ -1,4 +1,4 @@
-"""What `fp8 train` runs when it is given no model and no config."""
+"""The quick start, which `fp8 train` runs when it is given no model and no config."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,12 +9,8 @@ _SAMPLE = Path(__file__).parent / "sample"
 
 
 def quick_start_defaults(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Sized for two CPU cores. Compiling would take longer than the run."""
+    """Return the quick start's options, sized for two CPU cores. Compiling would take longer than the run."""
     defaults = {"model": MODEL, "layers": "all", "steps": 10, "seq_len": 128, "batch_size": 2, "lr": 1e-4}
+    defaults |= {"compile": False, "processes": flags.get("num_machines", 1)}
     sample = {"data": _SAMPLE / "train.jsonl", "eval_data": _SAMPLE / "eval.jsonl"}
-    return {
-        **defaults,
-        "compile": False,
-        "processes": flags.get("num_machines", 1),
-        **({} if flags.get("data") else sample),
-    }
+    return defaults if flags.get("data") else defaults | sample

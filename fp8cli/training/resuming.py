@@ -1,4 +1,4 @@
-"""Finds the run that `--resume` means, and holds the new command to what that run was."""
+"""Finds the run that `--resume` means, and checks that the new command agrees with it."""
 
 import glob
 import logging
@@ -27,13 +27,13 @@ INPUTS = tuple(options_of(TrainConfig, resume="input"))
 
 
 def absolute(name: str | Path) -> str:
-    """A Hub id stays as it is."""
+    """Return the absolute path of a file, folder or glob. A Hub id is returned unchanged."""
     path = Path(name).expanduser()
     return str(path.resolve()) if path.exists() or glob.has_magic(str(name)) else str(name)
 
 
 def find_run(given: Mapping[str, Any], ranks: Ranks | None) -> RunFolder | None:
-    """The run in -o, or else the one under runs/ that was written to last."""
+    """Return the run in -o, or else the last one written under runs/. Return None if a new run is to start."""
     settings = read_settings(TrainConfig, subset(given, ["output", "model"]))
     path = settings.get("output")
     if path is None:
@@ -56,14 +56,14 @@ def find_run(given: Mapping[str, Any], ranks: Ranks | None) -> RunFolder | None:
 
 
 def resumed_settings(run: RunFolder, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The run's own settings, with those changes that leave its course as it was."""
+    """Return the run's saved settings with the changes that a resume allows. Raise an error for any other change."""
     if conflicts := _conflicts(run, given):
         raise conflict(run, *conflicts)
     saved = run.record["config"]
     settings = without(subset(saved, TRAIN_OPTIONS), *_options_with_rule("not_inherited"))
-    # From another working directory, the full paths hold. In a project that has moved whole, those as written do.
+    # Absolute paths work from another working directory. If the whole project has moved, the paths as written do.
     moved = {name: path for name, path in run.record.get("paths", {}).items() if absolute(saved[name]) != path}
-    settings |= {name: path for name, path in moved.items() if _is_there(path)}
+    settings |= {name: path for name, path in moved.items() if _exists(path)}
     settings |= subset(given, [*INPUTS, *_may_change(run)])
     batch = {"batch_size": _batch_size(run, _plain(given)), "grad_accum": None, "global_batch_size": _rows(run)}
     return settings | batch | {"epochs": None, "output": run.path}
@@ -76,7 +76,7 @@ def conflict(run: RunFolder, *differences: str) -> UsageError:
 
 
 def require_same_data(run: RunFolder, name: str, now: Mapping[str, Any] | None) -> None:
-    """`now` has the facts of `data` or `eval_data`, as just read."""
+    """Refuse to resume if the tokens of `name` (data or eval_data) have changed. `now` describes them as just read."""
     was = run.record.get(name)
     if "data" not in run.record or (was and was["fingerprint"]) == (now and now["fingerprint"]):
         return
@@ -84,14 +84,14 @@ def require_same_data(run: RunFolder, name: str, now: Mapping[str, Any] | None) 
     def size(facts: Mapping[str, Any] | None) -> str:
         return f"{facts['records']:,} records of {facts['tokens']:,} tokens" if facts else "not given"
 
-    how = f"was {size(was)}, and is now {size(now)}" if size(was) != size(now) else "now gives other tokens"
-    raise conflict(run, f"{flag(name)} {how} (the files, the tokenizer or the chat template changed)")
+    change = f"was {size(was)}, and is now {size(now)}" if size(was) != size(now) else "now gives other tokens"
+    raise conflict(run, f"{flag(name)} {change} (the files, the tokenizer or the chat template changed)")
 
 
 def require_same_plan(run: RunFolder, model: nn.Module, plan: Plan, given: Path) -> None:
     for was, now in zip(plan.layers, fit_to_model(read_plan(given), find_layers(model)), strict=True):
         if was.products != now.products:
-            raise conflict(run, f"--plan {given} runs {now.name} otherwise than the run did")
+            raise conflict(run, f"--plan {given} runs {now.name} differently from the run")
 
 
 def _options_with_rule(*rules: str) -> list[str]:
@@ -104,7 +104,7 @@ def _may_change(run: RunFolder) -> list[str]:
     return _options_with_rule("may_change", "not_inherited", *after_divergence)
 
 
-def _is_there(path: str) -> bool:
+def _exists(path: str) -> bool:
     return Path(path).exists() or any(glob.iglob(path, recursive=True))  # noqa: PTH207
 
 
@@ -119,36 +119,37 @@ def world_size(run: RunFolder) -> int:
 
 
 def _rows(run: RunFolder) -> int:
-    """In each step. Runs from before there were ranks do not record it."""
+    """Return the run's global batch size. Old single-process runs did not record it."""
     saved = run.record["config"]
     return run.record.get("global_batch_size") or saved["batch_size"] * saved["grad_accum"]
 
 
 def _batch_size(run: RunFolder, given: Mapping[str, Any]) -> int:
+    """Return the micro-batch size to resume with: the given one, or one that keeps the global batch size."""
     rows, size, processes = _rows(run), run.record["config"]["batch_size"], given.get("processes", world_size(run))
     if given.get("grad_accum", 0) > 0:
         size = rows // max(given["grad_accum"] * processes, 1)
-    elif processes != world_size(run):  # the largest that leaves no rank idle, if there is one
+    elif processes != world_size(run):  # Take the largest size that leaves no rank idle, if there is one.
         size = next((each for each in range(size, 0, -1) if rows % max(each * processes, 1) == 0), size)
     return max(given.get("batch_size", size), 1)
 
 
 def _conflicts(run: RunFolder, given: Mapping[str, Any]) -> list[str]:
+    """Describe each given option that differs from the run's and may not."""
     saved, values = run.record["config"], _plain(given)
     differences = []
     for name, value in values.items():
         was = saved.get(name, plain(TRAIN_OPTIONS[name].default))
         if name in INPUTS:
-            # Nothing is read for a finished run, so there the names must do.
+            # Inputs are compared by content later. A finished run reads nothing, so its paths are compared.
             was, value = run.record.get("paths", {}).get(name, was and absolute(was)), absolute(value)
             agrees = value == was or run.record.get("status") != "finished"
         else:
             agrees = value == was or name in (*_options_with_rule("batch"), *_may_change(run))
             agrees = agrees or (name, value) in (("task", "auto"), ("recipe", run.record.get("recipe")))
         if not agrees:
-            differences.append(
-                f"{'the model' if name == 'model' else flag(name)} was {_shown(was)}, not {_shown(value)}"
-            )
+            label = "the model" if name == "model" else flag(name)
+            differences.append(f"{label} was {_shown(was)}, not {_shown(value)}")
     rows, size, processes = _rows(run), _batch_size(run, values), values.get("processes", world_size(run))
     now = size * values["grad_accum"] * processes if "grad_accum" in values else size * max(rows // size, 1)
     if (now := values.get("global_batch_size") or now) != rows:

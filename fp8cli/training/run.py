@@ -1,4 +1,4 @@
-"""A whole run of `fp8 train`: from settings to a finished folder."""
+"""Runs `fp8 train` from its settings to a finished folder."""
 
 import contextlib
 import datetime
@@ -51,7 +51,7 @@ log = logging.getLogger(__name__)
 def prepared(
     config: TrainConfig, planning: Mapping[str, Any], earlier: RunFolder | None, ranks: Ranks
 ) -> Iterator[tuple[Job, Checkpoint | None]]:
-    """Whatever can fail without the weights, before they are downloaded. `earlier` is the run to resume."""
+    """Yield the job and any checkpoint of `earlier`, the run to resume. This fails before weights are downloaded."""
     if config.lora and config.output and absolute(config.output) == absolute(config.model):
         raise UsageError("An adapter would replace the model that it needs. Choose another -o.")
     with contextlib.ExitStack() as resources:
@@ -63,10 +63,12 @@ def prepared(
         if earlier:
             started = datetime.datetime.fromisoformat(earlier.record.get("started", started.isoformat()))
             latest = earlier.checkpoints.latest(earlier.record.get("id"), ranks)
-        own = {"plan": earlier and earlier.record.get("plan_file"), **planning}
-        if latest:  # its plan holds, whatever `auto` would choose today
-            own = {"plan": latest.path / PLAN_FILE, "emulate": planning.get("emulate")}
-        job = prepare(config, resolve_request(own, "train", config.model, is_resumed=bool(latest)), started, resources)
+        options = {"plan": earlier and earlier.record.get("plan_file"), **planning}
+        if latest:  # The checkpoint's plan applies, whatever `auto` would choose here.
+            options = {"plan": latest.path / PLAN_FILE, "emulate": planning.get("emulate")}
+        job = prepare(
+            config, resolve_request(options, "train", config.model, is_resumed=bool(latest)), started, resources
+        )
         if earlier:
             require_same_data(earlier, "data", job.corpus.facts())
             require_same_data(earlier, "eval_data", job.held_out.facts() if job.held_out else None)
@@ -82,9 +84,10 @@ def prepared(
 def train(
     job: Job, earlier: RunFolder | None, latest: Checkpoint | None, progress: Progress, ranks: Ranks
 ) -> RunFolder:
+    """Load the model, restore any checkpoint, train, and save the result. Return the run's folder."""
     config, target = job.config, job.request.target
     _log_parallelism(job)
-    torch.manual_seed(config.seed)  # for a new head, and adapters
+    torch.manual_seed(config.seed)  # This seeds a new head and the adapters.
     model, new = _load(job, ranks)
     if new:
         log.info("%d tensors of the head start from random values, such as %s.", len(new), new[0])
@@ -107,7 +110,7 @@ def train(
     if earlier and latest:
         if latest.state["rows"] != rows:
             raise conflict(earlier, f"the data was packed into {latest.state['rows']:,} rows, and now into {rows:,}")
-        monitor.begin(sample_loss(stepper, batcher, config, steps))  # while the model is still untrained
+        monitor.begin(sample_loss(stepper, batcher, config, steps))  # The model is still untrained here.
         position = restore(latest, stepper)
 
     _require_agreement(ranks, {"way to pack samples": stepper.loss.packing})
@@ -115,7 +118,7 @@ def train(
     with deferring_signals() as stop, _noting_failure(folder, ranks):
         if ranks.is_main:
             facts = describe_run(job, stepper, steps, rows, folder.path) | {"model_fingerprint": fingerprint}
-            _open(folder, facts, stepper.steps_taken, is_resumed=earlier is not None)
+            _write_record(folder, facts, stepper.steps_taken, is_resumed=earlier is not None)
             _announce(folder, job, stepper)
         folder.path, folder.live, folder.record = ranks.of_main((folder.path, folder.live, folder.record))
         if isinstance(folder, FollowedFolder) and stepper.parallel.config.shards > 1:
@@ -147,21 +150,21 @@ def _output(job: Job, model: PreTrainedModel, new: list[str], latest: Checkpoint
     if config.lora:
         return AdapterOutput(job, model, weights, ranks.is_main, add_adapters(model, config, config.task, new))
     output = ModelOutput(job, model, weights, ranks.is_main, new)
-    trained_so_far = latest.state["optimizer_steps"] if latest else ()  # A resumed run keeps its course.
+    trained_so_far = latest.state["optimizer_steps"] if latest else ()  # A resumed run trains the same parameters.
     output.writer.freeze_unsaved(but=trained_so_far)
     return output
 
 
 def _load(job: Job, ranks: Ranks) -> tuple[PreTrainedModel, list[str]]:
-    config, target, parallel_config = job.config, job.request.target, job.plan.prediction.footprint.parallel_config
-    dtype, device = training_dtype(target), torch.device("cpu") if parallel_config.cpu_offload else target.device
-    shard = loading_shard(ranks.rank % parallel_config.shards, parallel_config.shards, dtype, device)
-    with shard if parallel_config.is_sharded else contextlib.nullcontext():
+    config, target, parallel = job.config, job.request.target, job.plan.prediction.footprint.parallel_config
+    dtype, device = training_dtype(target), torch.device("cpu") if parallel.cpu_offload else target.device
+    shard = loading_shard(ranks.rank % parallel.shards, parallel.shards, dtype, device)
+    with shard if parallel.is_sharded else contextlib.nullcontext():
         return load_with_head(config.model, job.model_config, dtype, config.trust_remote_code, job.auto_class)
 
 
 def _require_agreement(ranks: Ranks, facts: Mapping[str, Any]) -> None:
-    """Ranks that differ would wait for each other in different places, or train different models as one."""
+    """Check that these values equal rank 0's. Ranks that differ would deadlock, or train different models as one."""
     for name, first in ranks.of_main(facts).items():
         if facts[name] != first:
             raise Fp8Error(
@@ -198,7 +201,8 @@ def _new_folder(job: Job) -> RunFolder:
     return RunFolder.fresh(path)
 
 
-def _open(folder: RunFolder, facts: dict[str, Any], done: int, is_resumed: bool) -> None:
+def _write_record(folder: RunFolder, facts: dict[str, Any], done: int, is_resumed: bool) -> None:
+    """Write run.json, keeping a resumed run's identity, and drop any metrics after step `done`."""
     if is_resumed:
         record = folder.record
         facts["config"] |= {name: record["config"].get(name) for name in ("epochs", "global_batch_size")}
@@ -211,6 +215,7 @@ def _open(folder: RunFolder, facts: dict[str, Any], done: int, is_resumed: bool)
 
 @contextlib.contextmanager
 def _noting_failure(folder: RunFolder, ranks: Ranks) -> Iterator[None]:
+    """Mark the run as failed or interrupted if the block raises. After a stop or a full disk, say how to resume."""
     ranks.before_abort.append(lambda: folder.note_stop("failed"))
     try:
         yield

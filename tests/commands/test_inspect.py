@@ -77,13 +77,13 @@ def test_a_real_process_keeps_data_and_messages_apart(llama_folder):
     assert "Traceback" in run("./nowhere", "--debug").stderr
 
 
-def test_a_small_model_pays_only_where_its_steps_are_replayed(fp8, tmp_path):
+def test_a_small_model_pays_only_with_cuda_graphs(fp8, tmp_path):
     sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9}
     model = meta_model(vocab_size=49152, num_key_value_heads=3, tie_word_embeddings=True, **sizes)
     model.config.save_pretrained(tmp_path)
     shown = fp8("inspect", tmp_path, "--arch", "h100").stdout
     assert "Fused     30 blocks" in shown and "will not pay" not in shown and "not calibrated" not in shown
-    assert "That needs fp8 train, which replays its steps. Float8's own gain is 1." in shown
+    assert "That needs fp8 train, which runs its steps as CUDA graphs. Float8's own gain is 1." in shown
     assert not fp8cli.plan(model, arch="h100").float8_layers
     assert "will not pay" in fp8("inspect", tmp_path, "--arch", "h100", "--activation-checkpointing").stdout
     assert "go by mi300x's datasheet, and are not calibrated" in fp8("inspect", tmp_path, "--arch", "mi300x").stdout

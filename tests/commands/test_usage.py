@@ -78,7 +78,7 @@ def test_a_huge_number_is_wrong_usage(fails, tmp_path, name):
         assert f"--{name} must be" in fails(*train, "--config", "run.yaml", code=2)
 
 
-def test_huge_numbers_of_the_other_commands_and_products(fails, llama_folder, data):
+def test_huge_numbers_of_the_other_commands_and_huge_batches(fails, llama_folder, data):
     train = ("train", "m", "--data", "d.txt")
     assert "tokens a micro-batch" in fails(*train, "--seq-len", 2**20, "--batch-size", 2**10, code=2)
     assert "64 on each machine" in fails(*train, "--processes", 10_000, code=2)
@@ -100,7 +100,7 @@ def test_a_terminal_that_takes_only_ascii(llama_folder, tmp_path, monkeypatch):
     write_jsonl(tmp_path / "a.jsonl", ["Un caf\u00e9."])
     terminal = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
     monkeypatch.setattr(sys, "argv", ["fp8", "train", "mod\u00e8le", "--data", "a.jsonl", "--dry-run"])
-    monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # typer replaces it
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # typer replaces it.
     with contextlib.redirect_stdout(terminal), pytest.raises(SystemExit) as ended:
         main()
     shown = terminal.buffer.getvalue()

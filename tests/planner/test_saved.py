@@ -12,7 +12,7 @@ E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
 
 @pytest.fixture
 def edited(tmp_path):
-    """Saves a plan, and changes it as a user would."""
+    """Return a function that saves a plan, and edits it as a user would."""
 
     def save(change, model=None, **options):
         path = tmp_path / "plan.yaml"
@@ -57,7 +57,7 @@ def test_layers_can_be_turned_off_and_on(edited):
 
 
 @pytest.mark.parametrize("chosen", range(1, 8))
-def test_each_product_can_be_chosen_alone(edited, chosen):
+def test_each_gemm_can_be_chosen_alone(edited, chosen):
     dtypes = {"forward": [E4M3, E4M3], "grad_input": [E4M3, E4M3], "grad_weight": [E5M2, E4M3]}
     dtypes = {name: pair for bit, (name, pair) in enumerate(dtypes.items()) if chosen >> bit & 1}
     gemms = {name: {"scaling": "tensorwise", "dtypes": pair} for name, pair in dtypes.items()}

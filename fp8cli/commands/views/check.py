@@ -1,4 +1,4 @@
-"""Shows a check: the recipes side by side, each one's worst layers, and the plan within the budget."""
+"""Prints the result of `fp8 check`: the recipes side by side, their worst layers, and the plan within the budget."""
 
 import shlex
 from collections.abc import Mapping

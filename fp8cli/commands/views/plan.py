@@ -1,4 +1,4 @@
-"""Shows a plan: the verdict, the layers with repeated blocks folded, and what to run next."""
+"""Prints a plan: whether float8 pays, the layers with repeated blocks folded, and what to run next."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -16,6 +16,7 @@ from fp8cli.plans.plan import LayerPlan, Plan
 
 
 def show_plan(model: str, plan: Plan, with_fewest: bool = False) -> None:
+    """Print a plan. `with_fewest` always adds the fewest GPUs that the workload fits on."""
     prediction, options = plan.prediction, plan.options
     if plan.recipe != "bf16" and not plan.float8_layers:
         show(f"{why_no_float8(plan)}.\n", "bold yellow")
@@ -47,8 +48,8 @@ def _show_estimates(plan: Plan, with_fewest: bool) -> None:
     speed = f"{plan.predicted_speedup:.2f}x compiled bf16"
     if not options.compile:
         speed += f", {prediction.float8_gain:.2f}x eager bf16"
-    each = " a GPU" * (not prediction.footprint.parallel_config.is_single)
-    memory = f"{prediction.memory_gib:.1f} GiB{each}, against {prediction.bf16_memory_gib:.1f} in bf16 (estimate)"
+    per_gpu = " a GPU" * (not prediction.footprint.parallel_config.is_single)
+    memory = f"{prediction.memory_gib:.1f} GiB{per_gpu}, against {prediction.bf16_memory_gib:.1f} in bf16 (estimate)"
     if prediction.memory_gib > card.memory_gb:
         memory += f"; more than the card's {card.memory_gb:g} GB"
     show(f"Coverage  {plan.coverage:.1%} of linear FLOPs, in {len(plan.float8_layers)} of {len(plan.layers)} layers")
@@ -56,8 +57,8 @@ def _show_estimates(plan: Plan, with_fewest: bool) -> None:
         show(f"Fused     {prediction.fused_blocks} blocks{'' if plan.fuses else ', on a GPU'}")
     show(f"Speed     {speed} (estimate for {plan.card}: {', '.join(workload)})")
     if plan.float8_layers and prediction.uses_cuda_graph and prediction.waits_for_host:
-        own = f"Float8's own gain is {prediction.float8_gain:.2f}x"
-        show(f"          That needs fp8 train, which replays its steps. {own}.")
+        gain = f"Float8's own gain is {prediction.float8_gain:.2f}x"
+        show(f"          That needs fp8 train, which runs its steps as CUDA graphs. {gain}.")
     if prediction.footprint.traffic_gib:
         show("          That is one GPU's own work. Waiting for the others is not counted.")
     show(f"Memory    {memory}")

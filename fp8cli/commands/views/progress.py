@@ -1,4 +1,4 @@
-"""A run's progress: a bar on a terminal, and a line now and then in a log."""
+"""Shows a run's progress: a bar on a terminal, or a line every few seconds in a log."""
 
 import contextlib
 import datetime
@@ -15,9 +15,10 @@ _SECONDS_BETWEEN_LINES = 10
 
 @contextlib.contextmanager
 def training_progress(done: int, steps: int) -> Iterator[Callable[[dict[str, float]], None]]:
+    """Yield a function to call with each step's metrics."""
     bar = Progress(BarColumn(20), TextColumn("{task.description}"), console=stderr, disable=not stderr.is_terminal)
     task = bar.add_task(f"step {done}/{steps}", total=steps, completed=done)
-    finished: deque[float] = deque(maxlen=50)  # when recent steps ended; the first one's compiling is left out
+    finished: deque[float] = deque(maxlen=50)  # Recent steps' end times, which leave out the first compilation.
     last_line = 0.0
 
     def report(metrics: dict[str, float]) -> None:

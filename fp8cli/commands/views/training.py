@@ -1,4 +1,4 @@
-"""What a finished run shows: its loss curve and a short summary."""
+"""Prints a finished run: its loss curve and a short summary."""
 
 import datetime
 import shlex
@@ -33,13 +33,13 @@ def show_run(folder: RunFolder) -> None:
     if kept := folder.checkpoints.steps():
         show(f"Checkpoints: {len(kept)} in {folder.checkpoints.path}, which the finished run does not need")
     show(f"To serve it: {shlex.join(['fp8', 'export', str(folder.path), '-o', 'DIR', '--format', 'fp8-dynamic'])}")
-    how = f"{record['fp8_layers']} layers in float8 ({record['arch']}{', emulated' if record['emulated'] else ''})"
+    float8 = f"{record['fp8_layers']} layers in float8 ({record['arch']}{', emulated' if record['emulated'] else ''})"
     result = "adapter" if record["config"]["lora"] else "model"
-    show(f"Trained with {how if record['fp8_layers'] else 'no float8'}. The {result} is in {folder.path}")
+    show(f"Trained with {float8 if record['fp8_layers'] else 'no float8'}. The {result} is in {folder.path}")
 
 
 def loss_curve(losses: Sequence[float], dot: str) -> list[str]:
-    """Each column is the mean of its steps. A short run's steps are spread over several columns."""
+    """Draw the losses as lines of text. A column is the mean of its steps; in a short run, a step spans several."""
     count = len(losses)
     if count < 2:
         return []

@@ -1,4 +1,4 @@
-"""What run.json says of a run as it starts."""
+"""Builds the contents of run.json at the start of a run."""
 
 import contextlib
 import platform
@@ -20,6 +20,7 @@ from fp8cli.training.step.stepper import Stepper
 
 
 def versions(*others: str) -> dict[str, str]:
+    """Return the versions of Python, the main packages and any `others` that are installed."""
     found = {"fp8cli": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
     for name in ("triton", "transformers", "accelerate", *others):
         with contextlib.suppress(metadata.PackageNotFoundError):

@@ -1,4 +1,4 @@
-"""What a step's settings come to for one model and target: its dtype, its rows' length and its plan."""
+"""Resolves a step's dtype, sequence length and plan for one model and target."""
 
 import torch
 from transformers import PreTrainedModel
@@ -15,7 +15,7 @@ from fp8cli.training.config import StepConfig
 
 
 def training_dtype(target: Target) -> torch.dtype:
-    """Most CPUs are many times slower in bf16."""
+    """Return bf16 on a GPU, and float32 on a CPU, since most CPUs are many times slower in bf16."""
     return torch.bfloat16 if target.gpu else torch.float32
 
 
@@ -24,9 +24,10 @@ def is_compiled(config: StepConfig, target: Target) -> bool:
 
 
 def sequence_length(model: PreTrainedModel, config: StepConfig) -> int:
+    """Return --seq-len or its default, within the model's number of positions."""
     limit = context_limit(model)
     positions = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
-    if limit and getattr(positions, "padding_idx", None) is not None:  # RoBERTa counts positions from there on
+    if limit and getattr(positions, "padding_idx", None) is not None:  # RoBERTa's positions start after it.
         limit -= getattr(positions, "padding_idx", 0) + 1
     if config.seq_len and limit and config.seq_len > limit:
         raise Fp8Error(f"--seq-len {config.seq_len} is more than this model's {limit} positions. Lower it.")
@@ -36,7 +37,7 @@ def sequence_length(model: PreTrainedModel, config: StepConfig) -> int:
 def plan_for_training(
     model: PreTrainedModel, request: PlanRequest, config: StepConfig, width: int | None = None
 ) -> Plan:
-    """`model` has no adapters yet. `width` is that of rows which are not packed."""
+    """Plan a model, before it gets adapters, for the config's batch. Give the rows' `width` if they are not packed."""
     is_packed, width = width is None, width or sequence_length(model, config)
     workload = subset(vars(config), options_of(PlanOptions))
     workload |= {"tokens": config.batch_size * width, "compile": is_compiled(config, request.target)}

@@ -16,7 +16,7 @@ from fp8cli.commands.options import Command, PathCheckingCommand, with_flags
 from fp8cli.commands.output import LogHandler, show, tell
 from fp8cli.errors import UsageError, exit_code, explanation
 from fp8cli.patching.shared_folder import SharedFolder
-from fp8cli.settings import Option
+from fp8cli.settings import OptionSpec
 
 _DEBUG_HELP = "Show tracebacks, and what libraries log."
 
@@ -68,7 +68,7 @@ def _set_up_libraries(debug: bool, trust_remote_code: bool) -> None:
 def _with_error_boundary(command: Command) -> Command:
     """Wrap a command so that it takes --debug, sets up logging, and turns errors into messages and exit codes."""
 
-    @with_flags({"debug": Option(_DEBUG_HELP, name="debug", type=bool, negatable=False)})
+    @with_flags({"debug": OptionSpec(_DEBUG_HELP, name="debug", type=bool, negatable=False)})
     @functools.wraps(command)
     def guarded(debug: bool | None, **arguments: Any) -> None:
         debug = debug or _global_flags["debug"]

@@ -32,7 +32,7 @@ _BOUND_NAMES = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 
 
 @dataclass(frozen=True)
-class Option:
+class OptionSpec:
     """The properties of one option."""
 
     help: str  # It may use {choices} and {default}. The default is appended unless the text names one.
@@ -122,8 +122,8 @@ def _normalized(value: Any, kind: Any) -> Any:
 
 
 def option(default: Any, help: str, **properties: Any) -> Any:
-    """Declare a dataclass field as an option, with any of `Option`'s properties. MISSING makes it required."""
-    return field(default=default, metadata={"option": Option(help, **properties)})
+    """Declare a dataclass field as an option, with any of `OptionSpec`'s properties. MISSING makes it required."""
+    return field(default=default, metadata={"option": OptionSpec(help, **properties)})
 
 
 def same_option(schema: type, name: str, default: Any, **changes: Any) -> Any:
@@ -131,7 +131,7 @@ def same_option(schema: type, name: str, default: Any, **changes: Any) -> Any:
     return field(default=default, metadata={"option": replace(options_of(schema)[name], **changes)})
 
 
-def options_of(schema: type, **wanted: Any) -> dict[str, Option]:
+def options_of(schema: type, **wanted: Any) -> dict[str, OptionSpec]:
     """Return a dataclass's options by name, or those with the given properties, as in `resume="input"`."""
     options = {}
     for each in fields(schema):

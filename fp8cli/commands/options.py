@@ -12,7 +12,7 @@ from typer.core import TyperCommand
 from fp8cli.commands.output import tell
 from fp8cli.errors import UsageError, exit_code
 from fp8cli.plans.options import PlanOptions
-from fp8cli.settings import Option, Panel, flag, options_of, require_path, subset
+from fp8cli.settings import OptionSpec, Panel, flag, options_of, require_path, subset
 from fp8cli.training.config import PLANNING_OPTIONS, TRAIN_OPTIONS
 
 Command = Callable[..., None]
@@ -28,7 +28,7 @@ TRUST = subset(TRAIN_OPTIONS, ["trust_remote_code"])
 PLANNING_AND_WORKLOAD = PLANNING_OPTIONS | options_of(PlanOptions, panel="Planning")
 
 
-def with_flags(*groups: Mapping[str, Option]) -> Callable[[Command], Command]:
+def with_flags(*groups: Mapping[str, OptionSpec]) -> Callable[[Command], Command]:
     """Give a command a flag for each option that is not already one of its parameters.
 
     The command receives them as keywords. A flag that was not given is None, so that files and defaults can fill it.
@@ -46,13 +46,13 @@ def with_flags(*groups: Mapping[str, Option]) -> Callable[[Command], Command]:
     return declare
 
 
-def with_help(options: Mapping[str, Option], panel: Panel, **texts: str) -> dict[str, Option]:
+def with_help(options: Mapping[str, OptionSpec], panel: Panel, **texts: str) -> dict[str, OptionSpec]:
     """Return the named options with the help texts and panel that suit another command."""
     return {name: replace(options[name], help=text, panel=panel) for name, text in texts.items()}
 
 
-def _parameter(option: Option) -> inspect.Parameter:
-    """Build the keyword parameter from which typer makes a flag. Choices pass as text, for `Option.read` to check."""
+def _parameter(option: OptionSpec) -> inspect.Parameter:
+    """Build the keyword parameter from which typer makes a flag. Choices pass as text, and are checked later."""
     kind: Any = str if get_args(option.item_type) else option.item_type
     if get_origin(option.type) is tuple:
         kind = list[kind] if Ellipsis in get_args(option.type) else option.type
@@ -64,7 +64,7 @@ def _parameter(option: Option) -> inspect.Parameter:
     return inspect.Parameter(option.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def _help(option: Option) -> str:
+def _help(option: OptionSpec) -> str:
     values = option.default if isinstance(option.default, tuple) else [option.default]
     default = " ".join(str(value) for value in values if value is not None and not isinstance(value, bool))
     text = option.help + (" Default: {default}." if default and "Default:" not in option.help else "")

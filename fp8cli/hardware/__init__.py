@@ -1,1 +1,1 @@
-"""The archs and cards, their scaled-mm rules, and which one this machine has."""
+"""GPU architectures (archs) and cards, their scaled-mm rules, and detection of this machine's GPU."""

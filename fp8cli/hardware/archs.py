@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fp8cli.errors import UsageError, suggest
 
-# Every scaled-mm wants K and N to be multiples of this; those with block scales want more.
+# Every scaled-mm needs K and N to be multiples of this. Block scaling needs larger multiples.
 MULTIPLE = 16
 
 OCP = ("float8_e4m3fn", "float8_e5m2")
@@ -14,13 +14,15 @@ FNUZ = ("float8_e4m3fnuz", "float8_e5m2fnuz")
 
 @dataclass(frozen=True)
 class Arch:
+    """A GPU architecture, and the float8 GEMMs that it has."""
+
     name: str
     dtypes: tuple[str, str] | None  # (e4m3, e5m2); None without a float8 GEMM
-    card: str  # whose figures are used when only the arch is named
+    card: str  # the card whose figures apply when only the arch is named
     fast_accumulation: bool = False
     block_scaling: str | None = None  # blockwise or mxfp8
-    grouped_scaling: str | None = None  # of its grouped product, if it has one
-    grouped_needs_mslk: bool = False  # a library of kernels that a build of torch may lack
+    grouped_scaling: str | None = None  # the scaling of its grouped GEMM, if it has one
+    grouped_needs_mslk: bool = False  # MSLK is a kernel library that a build of torch may lack.
 
     @property
     def is_amd(self) -> bool:
@@ -29,7 +31,7 @@ class Arch:
 
 @dataclass(frozen=True)
 class Card:
-    """Datasheet figures: dense peak rates, which real GEMMs do not reach."""
+    """A GPU model and its datasheet figures: dense peak rates, which real GEMMs do not reach."""
 
     name: str
     arch: str
@@ -55,7 +57,7 @@ ARCHS = {
         Arch("gfx950", OCP, "mi355x", block_scaling="mxfp8", grouped_scaling="rowwise", grouped_needs_mslk=True),
         Arch("gfx1201", OCP, "rx-9070-xt"),
         Arch("xpu", OCP, "arc-b580"),
-        # No figures for these: predictions borrow a relative's, and name it.
+        # These have no figures. Predictions use those of a related card, and name that card.
         Arch("sm110", OCP, "rtx-5090", block_scaling="mxfp8"),
         Arch("sm121", OCP, "rtx-5090", block_scaling="mxfp8"),
         Arch("gfx1200", OCP, "rx-9070-xt"),
@@ -93,7 +95,7 @@ CARDS = {
     )
 }
 
-# Names that people use for a card without figures of its own, and the arch they belong to.
+# By arch, a pattern for the names of cards that are not in CARDS.
 _OTHER_CARDS = {
     "sm80": "a30",
     "sm86": r"a10g?|a40|rtx30\d0(ti)?",
@@ -111,26 +113,26 @@ _WITHOUT_FLOAT8 = r"sm[5-7]\d|sm87|gfx90\w|gfx1[01]\d\d|mps"
 
 
 def dtype_name(dtype: object) -> str:
-    """As plans and the table have it."""
+    """Return a dtype's name without "torch.", as plans and ARCHS spell it."""
     return str(dtype).removeprefix("torch.")
 
 
-def _squeeze(name: str) -> str:
+def _normalized(name: str) -> str:
     return re.sub(r"[^a-z0-9]", "", name.lower())
 
 
 def arch_named(name: str) -> Arch:
-    """The table's entry. An arch that is newer than the table gets what all share, for the probe to confirm."""
+    """Return the entry of ARCHS. An arch newer than the table gets the OCP dtypes, for the probe to confirm."""
     if name in ARCHS:
         return ARCHS[name]
     return Arch(name, None, "a100") if re.fullmatch(_WITHOUT_FLOAT8, name) else Arch(name, OCP, "h100")
 
 
 def look_up(name: str) -> tuple[Arch, Card]:
-    """The arch and card for a value of --arch: `sm90`, `H100` and `rtx 4090` all work."""
-    key = _squeeze(name)
+    """Return the arch and card for a value of --arch: `sm90`, `H100` and `rtx 4090` all work."""
+    key = _normalized(name)
     for card in CARDS.values():
-        if _squeeze(card.name) == key:
+        if _normalized(card.name) == key:
             return ARCHS[card.arch], card
     key = next((arch for arch, pattern in _OTHER_CARDS.items() if re.fullmatch(pattern, key)), key)
     if key not in ARCHS and not re.fullmatch(_WITHOUT_FLOAT8, key):
@@ -140,10 +142,10 @@ def look_up(name: str) -> tuple[Arch, Card]:
 
 
 def card_of_device(arch: Arch, device_name: str) -> Card:
-    """The most specific card of this arch that the driver's name for a device mentions."""
+    """Return the most specific card of this arch that the driver's name for a device mentions."""
     mentioned = [
         card
         for card in CARDS.values()
-        if card.arch == arch.name and all(word in _squeeze(device_name) for word in card.name.split("-"))
+        if card.arch == arch.name and all(word in _normalized(device_name) for word in card.name.split("-"))
     ]
     return max(mentioned, key=lambda card: len(card.name), default=CARDS[arch.card])

@@ -1,12 +1,12 @@
-"""The ways to scale a float8 product, and what each arch demands of them. Imports no torch."""
+"""The ways to scale a float8 GEMM, and the rules that each arch sets for them. Imports no torch."""
 
 from fp8cli.hardware.archs import MULTIPLE, Arch
 
 SCALINGS = ("tensorwise", "delayed", "rowwise", "blockwise", "mxfp8")
 BLOCK_SCALINGS = ("blockwise", "mxfp8")
-MOST_GROUPS = 1023  # in one grouped product
+MOST_GROUPS = 1023  # the most groups in one grouped GEMM
 
-# Their rowwise product is the general one. Elsewhere it is a special kernel, which takes less.
+# On these archs the general GEMM does rowwise scaling. Elsewhere a special kernel does, which accepts fewer dtypes.
 _GENERAL_ROWWISE = ("sm90", "xpu")
 
 
@@ -17,19 +17,19 @@ def scalings_of(arch: Arch) -> tuple[str, ...]:
 
 
 def expert_scalings(arch: Arch) -> tuple[str, ...]:
-    """That of the grouped product comes first. Without one, experts are multiplied one by one."""
+    """Return the scalings that experts can use, the grouped GEMM's first. Any other takes one GEMM per expert."""
     return tuple(dict.fromkeys((arch.grouped_scaling or "rowwise", "rowwise")))
 
 
 def multiple_of(arch: Arch, scaling: str) -> int:
-    """What a layer's sizes, and its tokens, are padded to."""
+    """Return the multiple to which a layer's sizes and its token count are padded."""
     if scaling not in BLOCK_SCALINGS:
         return MULTIPLE
     return 32 if scaling == "mxfp8" and not arch.is_amd else 128
 
 
 def size_multiples(arch: Arch, scaling: str) -> dict[str, int]:
-    """What one product [M, K] x [K, N] demands."""
+    """Return what M, K and N must be multiples of in a GEMM [M, K] x [K, N]."""
     if scaling == "blockwise":
         return {"M": 4, "K": 128, "N": 128}
     if scaling == "mxfp8":
@@ -46,27 +46,27 @@ def output_dtypes(arch: Arch, scaling: str) -> tuple[str, ...]:
 
 
 def gemm_error(arch: Arch, scaling: str, a: str, b: str) -> str | None:
-    """Why `a x b`, scaled so, cannot run on this arch; None if it can."""
+    """Return why a GEMM of dtypes `a` and `b` with this scaling cannot run on `arch`, or None if it can."""
     if arch.dtypes is None:
-        return f"{arch.name} has no float8 matrix product"
+        return f"{arch.name} has no float8 matmul"
     if scaling not in scalings_of(arch):
-        return f"{arch.name} has no {scaling} product, only {', '.join(scalings_of(arch))}"
+        return f"{arch.name} has no {scaling} matmul, only {', '.join(scalings_of(arch))}"
     for dtype in (a, b):
         if dtype not in arch.dtypes:
             return f"{arch.name} takes {' and '.join(arch.dtypes)}, not {dtype}"
     e4m3, e5m2 = arch.dtypes
-    # Banned on NVIDIA, and not known to work anywhere else.
+    # NVIDIA rejects e5m2 x e5m2, and it is not known to work anywhere else.
     if a == b == e5m2:
         return f"{arch.name} cannot multiply {a} by {b}"
     if scaling in BLOCK_SCALINGS and e5m2 in (a, b):
-        return f"a {scaling} product takes only {e4m3}"
+        return f"a {scaling} matmul takes only {e4m3}"
     if scaling == "rowwise" and b == e5m2 and arch.name not in _GENERAL_ROWWISE:
-        return f"on {arch.name}, the second operand of a rowwise product must be {e4m3}"
+        return f"on {arch.name}, the second operand of a rowwise matmul must be {e4m3}"
     return None
 
 
 def grouped_gemm_error(arch: Arch, scaling: str, a: str, b: str) -> str | None:
-    """Why a grouped `a x b`, scaled so, cannot run on this arch; None if it can."""
+    """Return why a grouped GEMM of dtypes `a` and `b` with this scaling cannot run on `arch`, or None if it can."""
     if arch.dtypes is None or arch.grouped_scaling is None:
         return f"{arch.name} has no grouped float8 GEMM"
     if scaling != arch.grouped_scaling:

@@ -1,1 +1,1 @@
-"""Triton kernels. NAME.py holds the plain-torch twin that defines the result of NAME_triton.py."""
+"""Triton kernels. NAME.py holds the plain-torch reference implementation that defines the result of NAME_triton.py."""

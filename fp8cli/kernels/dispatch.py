@@ -1,4 +1,4 @@
-"""Chooses between a kernel and its twin."""
+"""Chooses between the Triton kernels and their reference implementations."""
 
 import importlib
 import importlib.util
@@ -15,7 +15,7 @@ def uses_triton(tensor: torch.Tensor) -> bool:
 
 
 def kernels_for(references: ModuleType, tensor: torch.Tensor, emulated: bool = False) -> Any:
-    """That module, or the one that has the same functions in Triton. An emulated arch's types may have no kernel."""
-    return (
-        importlib.import_module(f"{references.__name__}_triton") if uses_triton(tensor) and not emulated else references
-    )
+    """Return the `_triton` module beside `references` if it can run, else `references`. Emulation uses the latter."""
+    if uses_triton(tensor) and not emulated:  # An emulated arch's dtypes may have no kernel on this GPU.
+        return importlib.import_module(f"{references.__name__}_triton")
+    return references

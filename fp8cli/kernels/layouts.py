@@ -1,9 +1,9 @@
-"""What a cast writes: up to two padded float8 copies of an [R, C] tensor, and their scales.
+"""The outputs of a cast: padded float8 copies of an [R, C] tensor, straight (row-major) and transposed, with scales.
 
 A copy's granularity says which of its elements share a scale. For a copy [rows, K], with K the contracted size:
 
     tensor        all of them                   float32 []
-    delayed       all of them, by past maxima   float32 []
+    delayed       all of them, by past amaxes   float32 []
     row           each row                      float32 [rows, 1]
     1x128         128 along K                   float32 [K / 128, rows]
     128x128       a square                      float32 [rows / 128, K / 128 rounded up to 4]
@@ -22,24 +22,24 @@ BLOCK = 128
 MX_BLOCK = 32
 SCALES_ALIGNED = 4
 
-# Padded float8 data, and the scales that give its values back.
+# A GEMM operand: padded float8 data, and the scales that dequantize it.
 Operand = tuple[torch.Tensor, torch.Tensor]
 
-# data * scale gives the values back. A layout that was not asked for is empty.
+# The results of a cast, by granularity. data * scale dequantizes. A copy that was not requested is empty.
 #   tensor: (straight, transposed, scale)
-#   delayed: (straight, transposed, scale, the maximum that was seen)
-#   the others: (straight, transposed, the straight one's scale, the transposed one's)
+#   delayed: (straight, transposed, scale, the input's own amax)
+#   the others: (straight, transposed, straight scale, transposed scale)
 Cast = tuple[torch.Tensor, ...]
 
 
 class Layouts(NamedTuple):
-    """Which copies to write. Rp and Cp are R and C rounded up to the multiple."""
+    """The copies that a cast writes. Rp and Cp are R and C rounded up to `multiple`."""
 
     straight: bool  # [R, Cp]
     transposed: bool  # [Cp, Rp]
-    pad_rows: bool = False  # straight is [Rp, Cp], as the second operand of a product needs
+    pad_rows: bool = False  # straight is [Rp, Cp], as the second operand of a GEMM needs
     multiple: int = MULTIPLE
-    granularities: tuple[str, str] = ("tensor", "tensor")  # they differ only as `row` beside `tensor`
+    granularities: tuple[str, str] = ("tensor", "tensor")  # equal, or one `row` and one `tensor`
 
     def shapes(self, rows: int, cols: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         padded_rows, padded_cols = padded(rows, self.multiple), padded(cols, self.multiple)
@@ -54,6 +54,7 @@ def padded(size: int, multiple: int = MULTIPLE) -> int:
 
 
 def scale_shape(granularity: str, rows: int, inner: int) -> tuple[int, ...]:
+    """Return the shape of the scales of a padded copy [rows, inner], as in the table above."""
     match granularity:
         case "row":
             return (rows, 1)
@@ -69,11 +70,12 @@ def scale_shape(granularity: str, rows: int, inner: int) -> tuple[int, ...]:
 
 
 def scale_dtype(granularity: str) -> torch.dtype:
-    """Compilers and most ops take no e8m0, so it travels as bytes."""
+    """Return the dtype of the scales. MX scales are stored as bytes, because compilers and most ops reject e8m0."""
     return torch.uint8 if granularity.startswith("mx") else torch.float32
 
 
 def empty_cast(x: torch.Tensor, dtype: torch.dtype, layouts: Layouts) -> Cast:
+    """Allocate the results of casting `x`."""
     shapes = layouts.shapes(*x.shape)
     copies = (x.new_empty(shapes[0], dtype=dtype), x.new_empty(shapes[1], dtype=dtype))
     if layouts.granularities == ("tensor", "tensor"):
@@ -86,16 +88,17 @@ def empty_cast(x: torch.Tensor, dtype: torch.dtype, layouts: Layouts) -> Cast:
 
 
 def zero_padded(source: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """Return a contiguous matrix of `shape`: `source`, with zeros below it and to its right."""
     if source.shape != shape:
         # Few ops take float8, but a zero byte is zero in every format.
         bits = source.view(torch.uint8) if source.itemsize == 1 else source
         source = F.pad(bits, (0, shape[1] - source.shape[1], 0, shape[0] - source.shape[0])).view(source.dtype)
-    # A single row counts as contiguous whatever its stride, which the flat view resets.
+    # A single row counts as contiguous with any stride. The flat view resets that stride.
     return source.contiguous().view(-1).view(shape)
 
 
 def lay_out(data: torch.Tensor, layouts: Layouts) -> tuple[torch.Tensor, torch.Tensor]:
-    """The padded, contiguous copies of `data`."""
+    """Return the padded, contiguous straight and transposed copies of `data`."""
     straight, transposed = layouts.shapes(*data.shape)
     return (
         zero_padded(data, straight) if layouts.straight else data.new_empty(0),
@@ -104,18 +107,19 @@ def lay_out(data: torch.Tensor, layouts: Layouts) -> tuple[torch.Tensor, torch.T
 
 
 def swizzled(scales: torch.Tensor) -> torch.Tensor:
-    """Tiles of 128 x 4 follow one another, and within one, (r, c) lies at r % 32 * 16 + r // 32 * 4 + c."""
+    """Reorder MX scales for NVIDIA: tile by tile of 128 x 4, with (r, c) at r % 32 * 16 + r // 32 * 4 + c in each."""
     rows, cols = scales.shape
     return scales.view(rows // BLOCK, 4, 32, cols // 4, 4).transpose(1, 3).reshape(rows, cols)
 
 
 def unswizzled(scales: torch.Tensor) -> torch.Tensor:
+    """Undo `swizzled`."""
     rows, cols = scales.shape
     return scales.view(rows // BLOCK, cols // 4, 32, 4, 4).transpose(1, 3).reshape(rows, cols)
 
 
 def dequantized(data: torch.Tensor, scale: torch.Tensor, granularity: str) -> torch.Tensor:
-    """The float32 values of one copy."""
+    """Return the float32 values of one float8 copy."""
     rows, inner = data.shape
     if granularity == "1x128":
         scale = scale.t()

@@ -1,4 +1,4 @@
-"""What the kernels share that hold a whole row in registers, as a tuple of chunks: its scale needs no second read."""
+"""Helpers for kernels that hold a whole row in registers, as a tuple of chunks, and so scale it in one read."""
 
 from typing import Any
 
@@ -10,26 +10,27 @@ from fp8cli.kernels.cast.stacked import RowCast
 from fp8cli.kernels.tiles_triton import magnitude_bits, multiplied, multiplier_and_scale, rounded_for, update_amax
 
 WARP_CHUNK = 256  # 16 bytes of bf16 for each of 32 threads
-MOST_CHUNKS = 7
-MOST_WARPS = 16
+MAX_CHUNKS = 7
+MAX_WARPS = 16
 
 
 def row_options(width: int) -> dict[str, int]:
-    """Chunks waste less than one power of two would, on widths such as 8960."""
-    warps = min(triton.next_power_of_2(-(-width // (WARP_CHUNK * MOST_CHUNKS))), MOST_WARPS)
+    """Choose the chunk size and warps for a row. On a width such as 8960, chunks waste less than one power of two."""
+    warps = min(triton.next_power_of_2(-(-width // (WARP_CHUNK * MAX_CHUNKS))), MAX_WARPS)
     return {"WIDTH": width, "CHUNK": warps * WARP_CHUNK, "num_warps": warps}
 
 
-def launch_rows(kernel: Any, rows: int, width: int, how: RowCast, outputs: Any, *arguments: Any) -> None:
-    """`outputs` are from `how.empty`. The kernel takes `write_row`'s pointers first."""
+def launch_rows(kernel: Any, rows: int, width: int, row_cast: RowCast, outputs: Any, *arguments: Any) -> None:
+    """Launch one program per row, with `write_row`'s pointers before `arguments`. `row_cast.empty` gives `outputs`."""
     (data, scale), plain = outputs
-    options = row_options(width) | {"LIMIT": torch.finfo(how.dtype).max}
-    for step in ("row",) if how.by_row else ("measure", "tensor"):
-        kernel[(rows,)](data, scale, how.amax, plain, *arguments, STEP=step, **options)
+    options = row_options(width) | {"LIMIT": torch.finfo(row_cast.dtype).max}
+    for step in ("row",) if row_cast.by_row else ("measure", "tensor"):
+        kernel[(rows,)](data, scale, row_cast.amax, plain, *arguments, STEP=step, **options)
 
 
 @triton.jit
 def read_chunk(row_ptr: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+    """Load CHUNK elements of a row as float32, from column `start`, with zeros past WIDTH."""
     col = start + tl.arange(0, CHUNK)
     return tl.load(row_ptr + col, mask=col < WIDTH, other=0.0).to(tl.float32)
 
@@ -42,25 +43,25 @@ def write_chunk(row_ptr: tl.tensor, x: tl.tensor, start: tl.tensor, WIDTH: tl.co
 
 @triton.jit
 def write_row(
-    data_ptr: tl.tensor,
-    scale_ptr: tl.tensor,
-    amax_ptr: tl.tensor,
-    plain_ptr: tl.tensor,
-    chunks: tl.tuple,
-    STEP: tl.constexpr,
-    LIMIT: tl.constexpr,
+    data_ptr: tl.tensor,  # float8 [rows, WIDTH]
+    scale_ptr: tl.tensor,  # float32 [rows, 1] if STEP is "row", else []
+    amax_ptr: tl.tensor,  # float32 []
+    plain_ptr: tl.tensor,  # [rows, WIDTH] for an unscaled copy in high precision, or None
+    chunks: tl.tuple,  # the row in float32, as blocks of [CHUNK]
+    STEP: tl.constexpr,  # "row"; or, for one scale, "measure" in a first launch and "tensor" in a second
+    LIMIT: tl.constexpr,  # the float8 dtype's largest value
     WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """STEP is `row`; or for one scale, `measure` in a first launch and `tensor` in a second."""
+    """Scale this program's row, write it as float8, and fold its amax into that of the whole tensor."""
     row = tl.program_id(0).to(tl.int64)
     if STEP == "tensor":
         bits = magnitude_bits(tl.load(amax_ptr))
     else:
-        largest = tl.zeros((CHUNK,), tl.int32)
+        running_amax = tl.zeros((CHUNK,), tl.int32)
         for index in tl.static_range(len(chunks)):
-            largest = tl.maximum(largest, magnitude_bits(chunks[index]))
-        bits = tl.max(largest)
+            running_amax = tl.maximum(running_amax, magnitude_bits(chunks[index]))
+        bits = tl.max(running_amax)
         update_amax(amax_ptr, bits)
     if STEP != "measure":
         multiplier, scale = multiplier_and_scale(bits, LIMIT)

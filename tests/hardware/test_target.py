@@ -1,3 +1,5 @@
+"""Tests the tables of archs and cards, GPU detection, and how --arch and --emulate give a target."""
+
 from types import SimpleNamespace
 
 import pytest
@@ -28,12 +30,12 @@ from fp8cli.hardware.target import gpu_at, resolve_target
         ("mps", "mps", None),
     ],
 )
-def test_names(name, arch, dtypes):
+def test_look_up_accepts_card_and_arch_names(name, arch, dtypes):
     found, _ = look_up(name)
     assert (found.name, found.dtypes) == (arch, dtypes)
 
 
-def test_the_two_tables_agree():
+def test_cards_and_archs_agree_on_float8_support():
     for card in CARDS.values():
         assert (card.float8_tflops is None) == (ARCHS[card.arch].dtypes is None)
     for arch in ARCHS.values():
@@ -49,7 +51,7 @@ def test_the_two_tables_agree():
         ("7.0", {"major": 11, "minor": 0, "gcnArchName": "gfx1100"}, "gfx1100"),  # not NVIDIA's sm110
     ],
 )
-def test_detection(monkeypatch, hip, properties, arch):
+def test_gpu_at_reads_the_arch_from_cuda_or_rocm(monkeypatch, hip, properties, arch):
     monkeypatch.setattr(torch.version, "hip", hip)
     device = SimpleNamespace(name="GPU", total_memory=24 * 2**30, **properties)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: device)
@@ -81,7 +83,7 @@ def test_a_gpu_without_float8_names_the_choices(pretend_gpu):
     assert (emulating.arch.name, emulating.emulated) == ("sm90", True)
 
 
-def test_another_arch_than_the_gpus_needs_emulate(pretend_gpu):
+def test_an_arch_other_than_the_gpus_needs_emulate(pretend_gpu):
     pretend_gpu("NVIDIA H200", "sm90")
     with pytest.raises(Fp8Error, match=r"gfx942.*H200.*--emulate"):
         resolve_target("mi300x")

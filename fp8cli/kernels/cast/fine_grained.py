@@ -1,4 +1,4 @@
-"""The casts whose scales run along the contracted size. Each layout is rounded on its own."""
+"""Reference casts with a scale per row or per block. The straight and transposed copies are rounded separately."""
 
 import torch
 
@@ -11,7 +11,7 @@ E8M0_NAN = 255
 
 
 def cast_fine_reference(x: torch.Tensor, dtype: torch.dtype, layouts: Layouts, *amaxes: torch.Tensor) -> Cast:
-    """`maxima`, if they are known, are those of each layout that is asked for: [rows] or [], by its granularity."""
+    """Cast `x`. `amaxes`, if known, has one tensor per requested copy: [rows] or [], by its granularity."""
     known, copies, scales = iter(amaxes), [], []
     for matrix, shape, granularity in zip((x, x.t()), layouts.shapes(*x.shape), layouts.granularities, strict=True):
         if len(shape) == 2:
@@ -40,12 +40,11 @@ def _cast_copy(
         blocks = x.view(rows, -1, BLOCK)
         data, scale = quantized(blocks, _amaxes(blocks, 2), dtype)
         return data, zero_padded(scale[..., 0].t(), shape)
-    # Scales beyond the data are those of zeros.
+    # The padding of the scales gets the scale of a block of zeros.
     blocks = zero_padded(x, (shape[0], shape[1] * MX_BLOCK)).view(*shape, MX_BLOCK)
     data, exponents = _quantized_by_powers_of_two(blocks, dtype)
-    return data.flatten(1)[:rows, :inner].contiguous(), swizzled(
-        exponents
-    ) if granularity == "mx-swizzled" else exponents
+    scale = swizzled(exponents) if granularity == "mx-swizzled" else exponents
+    return data.flatten(1)[:rows, :inner].contiguous(), scale
 
 
 def _amaxes(x: torch.Tensor, *dims: int) -> torch.Tensor:
@@ -53,7 +52,7 @@ def _amaxes(x: torch.Tensor, *dims: int) -> torch.Tensor:
 
 
 def _quantized_by_powers_of_two(blocks: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each scale is rounded up, so that no value is clamped. The subtraction of bits is an exact logarithm."""
+    """Return MX data and e8m0 scales. Scales round up, so nothing is clamped. Subtracting bits is an exact log2."""
     amaxes = _amaxes(blocks, 2).float()
     limit = amaxes.new_full((), torch.finfo(dtype).max).view(torch.int32)
     bits = amaxes.clamp(min=SMALLEST_AMAX).nan_to_num(1.0, 1.0).view(torch.int32)

@@ -1,4 +1,4 @@
-"""Triton version of `cast_fine.cast_fine_reference`. Rows take a read of their own for maxima; blocks find theirs."""
+"""Triton version of `cast_fine_reference`. Row scales need a first pass for their amaxes; block scales do not."""
 
 import torch
 import triton
@@ -21,11 +21,11 @@ from fp8cli.kernels.tiles_triton import (
 )
 
 ALIGNED = tl.constexpr(SCALES_ALIGNED)
-# Left alone, the compiler takes so many registers for a whole tile's maximum that one program fills a multiprocessor.
+# Without this cap, a whole tile's amax takes so many registers that one program fills a multiprocessor.
 SQUARE_OPTIONS = {"maxnreg": 128}
 
-# In the helpers, AXIS is the tile's axis that the copy contracts over: 1 for the straight one, 0 for the transposed.
-# `first_row`, `first_inner`, `rows` and `inner` are the copy's own.
+# In the helpers, AXIS is the tile's axis that the copy contracts over: 1 if it is straight, 0 if transposed.
+# `first_row`, `first_inner`, `rows` and `inner` refer to the copy [rows, inner], not to the input.
 
 
 @triton.jit
@@ -45,16 +45,16 @@ def _update_amaxes(
 
 @triton.jit
 def row_amax_kernel(
-    x_ptr: tl.tensor,
-    straight_amaxes_ptr: tl.tensor,
-    transposed_amaxes_ptr: tl.tensor,
+    x_ptr: tl.tensor,  # [rows, cols]
+    straight_amaxes_ptr: tl.tensor,  # float32 [rows] for "row", [] for "tensor"
+    transposed_amaxes_ptr: tl.tensor,  # float32 [cols] for "row", [] for "tensor"
     rows: tl.tensor,
     cols: tl.tensor,
-    STRAIGHT: tl.constexpr,
+    STRAIGHT: tl.constexpr,  # the copy's granularity, or None to skip it
     TRANSPOSED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """The maxima start as zeros. Integer atomics give the same bits in any order."""
+    """Find the amaxes of both copies, which must start as zeros. A program folds in one [TILE, TILE] tile."""
     x, first_row, first_col = load_tile(x_ptr, rows, cols, TILE)
     bits = magnitude_bits(x)
     if STRAIGHT is not None:
@@ -78,7 +78,7 @@ def _scaled(
     AXIS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """Writes the tile's scales, and returns its scaled values."""
+    """Write the tile's scales, and return its scaled values."""
     if GRANULARITY == "tensor":
         bits = magnitude_bits(tl.load(amaxes_ptr))
         multiplier, scale = multiplier_and_scale(bits, LIMIT)
@@ -89,23 +89,23 @@ def _scaled(
     else:
         bits = tl.max(magnitude_bits(x))
         multiplier, scale = multiplier_and_scale(bits, LIMIT)
-        # The last square of a row also writes the zeros after its scale.
+        # The last block of a row also writes the zeros that pad the row of scales.
         block, blocks = first_inner // TILE, inner // TILE
         slot, stride = block + tl.arange(0, ALIGNED), tl.cdiv(blocks, ALIGNED) * ALIGNED
-        is_mine = (slot == block) | ((block == blocks - 1) & (slot < stride))
-        tl.store(scale_ptr + first_row // TILE * stride + slot, tl.where(slot == block, scale, 0.0), mask=is_mine)
+        is_written = (slot == block) | ((block == blocks - 1) & (slot < stride))
+        tl.store(scale_ptr + first_row // TILE * stride + slot, tl.where(slot == block, scale, 0.0), mask=is_written)
         data = multiplied(x, multiplier, bits, LIMIT)
     return data
 
 
 @triton.jit
 def cast_fine_kernel(
-    x_ptr: tl.tensor,
-    straight_amaxes_ptr: tl.tensor,
+    x_ptr: tl.tensor,  # [rows, cols]
+    straight_amaxes_ptr: tl.tensor,  # both as from `row_amax_kernel`; unused for "128x128"
     transposed_amaxes_ptr: tl.tensor,
-    straight_ptr: tl.tensor,
-    transposed_ptr: tl.tensor,
-    straight_scale_ptr: tl.tensor,
+    straight_ptr: tl.tensor,  # float8 [straight_rows, padded_cols]
+    transposed_ptr: tl.tensor,  # float8 [padded_cols, padded_rows]
+    straight_scale_ptr: tl.tensor,  # both float32, shaped by `scale_shape`
     transposed_scale_ptr: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
@@ -113,11 +113,11 @@ def cast_fine_kernel(
     padded_rows: tl.tensor,
     padded_cols: tl.tensor,
     LIMIT: tl.constexpr,
-    STRAIGHT: tl.constexpr,
+    STRAIGHT: tl.constexpr,  # the copy's granularity ("tensor", "row" or "128x128"), or None to skip it
     TRANSPOSED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """STRAIGHT and TRANSPOSED are each layout's granularity (tensor, row or 128x128), or None."""
+    """Cast x to float8 by row, tensor or 128x128 block. A program writes one [TILE, TILE] tile to each copy."""
     x, row, col = load_tile(x_ptr, rows, cols, TILE)
     if STRAIGHT is not None:
         amaxes, scale = straight_amaxes_ptr, straight_scale_ptr
@@ -142,25 +142,13 @@ def cast(x: torch.Tensor, dtype: torch.dtype, layouts: Layouts, *amaxes: torch.T
     grid, outputs, is_square = (tile_count(rows, cols),), empty_cast(x, dtype, layouts), "128x128" in granularities
     with torch.cuda.device_of(x):
         if is_square:
-            amaxes = (x,)  # unused
+            amaxes = (x,)  # The kernel reads no amaxes.
         elif not amaxes:
             both = x.new_zeros(padded_rows + padded_cols, dtype=torch.float32)
             amaxes = (both, both[padded_rows:])
             row_amax_kernel[grid](x, *amaxes, rows, cols, *granularities, TILE, num_warps=8)
-        cast_fine_kernel[grid](
-            x,
-            amaxes[0],
-            amaxes[-1],
-            *outputs,
-            rows,
-            cols,
-            padded_rows if layouts.pad_rows else rows,
-            padded_rows,
-            padded_cols,
-            torch.finfo(dtype).max,
-            *granularities,
-            TILE,
-            num_warps=8,
-            **(SQUARE_OPTIONS if is_square and not torch.version.hip else {}),
-        )
+        pointers = (x, amaxes[0], amaxes[-1], *outputs)
+        sizes = (rows, cols, padded_rows if layouts.pad_rows else rows, padded_rows, padded_cols)
+        options = SQUARE_OPTIONS if is_square and not torch.version.hip else {}
+        cast_fine_kernel[grid](*pointers, *sizes, torch.finfo(dtype).max, *granularities, TILE, num_warps=8, **options)
     return outputs

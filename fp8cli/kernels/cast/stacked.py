@@ -1,6 +1,6 @@
-"""Casts of up to three matrices as if they were stacked, one layout at a time. Widths are multiples of 16.
+"""Reference casts of up to three matrices, stacked by rows, one layout at a time. Widths are multiples of 16.
 
-The forward pass casts straight and notes the maximum in passing; the backward pass casts transposed by that maximum.
+The forward pass casts straight and records the amax. The backward pass casts transposed, by that amax.
 """
 
 from collections.abc import Sequence
@@ -13,12 +13,12 @@ from fp8cli.kernels.layouts import Layouts, Operand
 
 
 class RowCast(NamedTuple):
-    """How a kernel that holds whole rows writes them."""
+    """The options of a cast by a kernel that holds whole rows, and the tensor that receives its amax."""
 
     dtype: torch.dtype
-    by_row: bool  # else one scale serves all rows, which takes a second pass
-    amax: torch.Tensor  # float32 [], zero at first; it is raised to the largest magnitude
-    plain_dtype: torch.dtype | None = None  # of a copy in high precision, if one is wanted
+    by_row: bool  # a scale per row; one scale for all rows takes a second pass
+    amax: torch.Tensor  # float32 [], zero on entry; receives the whole tensor's amax
+    plain_dtype: torch.dtype | None = None  # dtype of an unscaled ("plain") copy in high precision, if wanted
 
     def empty(self, like: torch.Tensor, rows: int, width: int) -> tuple[Operand, torch.Tensor | None]:
         scale = like.new_empty((rows, 1) if self.by_row else (), dtype=torch.float32)
@@ -26,15 +26,17 @@ class RowCast(NamedTuple):
         return (like.new_empty((rows, width), dtype=self.dtype), scale), plain
 
 
-def written(values: torch.Tensor, how: RowCast) -> tuple[Operand, torch.Tensor | None]:
-    how.amax.copy_(amax_of(values))
-    amaxes = values.abs().amax(1, keepdim=True) if how.by_row else how.amax
-    return quantized(values, amaxes, how.dtype), None if how.plain_dtype is None else values.to(how.plain_dtype)
+def cast_rows(values: torch.Tensor, row_cast: RowCast) -> tuple[Operand, torch.Tensor | None]:
+    """Return the float8 operand and the optional plain copy of `values`, and record their amax."""
+    row_cast.amax.copy_(amax_of(values))
+    amaxes = values.abs().amax(1, keepdim=True) if row_cast.by_row else row_cast.amax
+    plain = None if row_cast.plain_dtype is None else values.to(row_cast.plain_dtype)
+    return quantized(values, amaxes, row_cast.dtype), plain
 
 
-def cast_straight(parts: Sequence[torch.Tensor], how: RowCast) -> Operand:
-    """[R, C]."""
-    return written(torch.cat(list(parts)), how)[0]
+def cast_straight(parts: Sequence[torch.Tensor], row_cast: RowCast) -> Operand:
+    """Cast the stacked parts to a float8 operand [R, C]."""
+    return cast_rows(torch.cat(list(parts)), row_cast)[0]
 
 
 def cast_transposed(
@@ -43,7 +45,7 @@ def cast_transposed(
     amax: torch.Tensor,
     factors: tuple[torch.Tensor, torch.Tensor] | None = None,
 ) -> Operand:
-    """[C, Rp]. `factors` multiply the rows and the columns first, which repeats a norm."""
+    """Cast the stacked parts to [C, Rp]. `factors` ([R], [C]) first multiply rows and columns, to recompute a norm."""
     values = torch.cat([part.float() for part in parts])
     if factors is not None:
         values = values * factors[0][:, None] * factors[1].float()

@@ -1,4 +1,4 @@
-"""Triton versions of the twins in `stacked`. The parts must be contiguous."""
+"""Triton versions of the casts in `stacked`. The parts must be contiguous."""
 
 from collections.abc import Sequence
 
@@ -14,8 +14,8 @@ from fp8cli.kernels.tiles_triton import magnitude_bits, multiplied, multiplier_a
 HEIGHT, WIDTH, WARPS = 128, 64, 4
 
 
-def _three(parts: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[int]]:
-    """Filled up with parts of no rows, so that one kernel serves any number."""
+def _three_parts(parts: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[int]]:
+    """Return three parts and their row counts, padded with parts of no rows so that one kernel serves any number."""
     spare = 3 - len(parts)
     return [*parts, *[parts[0]] * spare], [part.shape[0] for part in parts] + [0] * spare
 
@@ -26,9 +26,9 @@ def straight_kernel(
     scale_ptr: tl.tensor,
     amax_ptr: tl.tensor,
     plain_ptr: tl.tensor,
-    a_ptr: tl.tensor,
-    b_ptr: tl.tensor,
-    c_ptr: tl.tensor,
+    a_ptr: tl.tensor,  # [a_rows, WIDTH]
+    b_ptr: tl.tensor,  # [b_rows, WIDTH]
+    c_ptr: tl.tensor,  # [the remaining rows, WIDTH]
     a_rows: tl.tensor,
     b_rows: tl.tensor,
     STEP: tl.constexpr,
@@ -36,6 +36,7 @@ def straight_kernel(
     WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
+    """Cast a, b and c, stacked by rows. A program handles one row. `write_row` describes the outputs."""
     row = tl.program_id(0).to(tl.int64)
     if row < a_rows:
         row_ptr = a_ptr + row * WIDTH
@@ -51,15 +52,15 @@ def straight_kernel(
 
 @triton.jit
 def transposed_kernel(
-    data_ptr: tl.tensor,
-    scale_ptr: tl.tensor,
-    amax_ptr: tl.tensor,
-    row_factors_ptr: tl.tensor,
-    col_factors_ptr: tl.tensor,
-    a_ptr: tl.tensor,
+    data_ptr: tl.tensor,  # float8 [cols, padded_rows]
+    scale_ptr: tl.tensor,  # float32 []
+    amax_ptr: tl.tensor,  # float32 [], an input
+    row_factors_ptr: tl.tensor,  # float32 [rows] for a single part, or None
+    col_factors_ptr: tl.tensor,  # [cols], or None
+    a_ptr: tl.tensor,  # [a_rows, cols], and likewise b and c
     b_ptr: tl.tensor,
     c_ptr: tl.tensor,
-    a_rows: tl.tensor,
+    a_rows: tl.tensor,  # a multiple of 16, in every part but the last
     b_rows: tl.tensor,
     c_rows: tl.tensor,
     cols: tl.tensor,
@@ -68,32 +69,32 @@ def transposed_kernel(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Each part begins a new tile. Only the last may have rows that are no multiple of 16."""
+    """Cast a, b and c, stacked by rows, and transpose. A program handles one [HEIGHT, WIDTH] tile of one part."""
     band, first_col = tl.program_id(0) // tl.cdiv(cols, WIDTH), tl.program_id(0) % tl.cdiv(cols, WIDTH) * WIDTH
     a_bands, b_bands = tl.cdiv(a_rows, HEIGHT), tl.cdiv(b_rows, HEIGHT)
-    x_ptr, rows, before = a_ptr, a_rows + 0 * band, 0 * band
+    x_ptr, rows, start = a_ptr, a_rows + 0 * band, 0 * band
     if band >= a_bands + b_bands:
-        x_ptr, rows, before, band = c_ptr, c_rows + 0 * band, before + a_rows + b_rows, band - a_bands - b_bands
+        x_ptr, rows, start, band = c_ptr, c_rows + 0 * band, start + a_rows + b_rows, band - a_bands - b_bands
     elif band >= a_bands:
-        x_ptr, rows, before, band = b_ptr, b_rows + 0 * band, before + a_rows, band - a_bands
+        x_ptr, rows, start, band = b_ptr, b_rows + 0 * band, start + a_rows, band - a_bands
     first_row = band * HEIGHT
     x = read_tile(x_ptr, first_row, first_col, rows, cols, cols, HEIGHT, WIDTH).to(tl.float32)
     if row_factors_ptr is not None:
         row, col = first_row + tl.arange(0, HEIGHT), first_col + tl.arange(0, WIDTH)
         x *= tl.load(row_factors_ptr + row, mask=row < rows, other=0.0)[:, None]
         x *= tl.load(col_factors_ptr + col, mask=col < cols, other=0.0).to(tl.float32)[None, :]
-        x = tl.where((row < rows)[:, None], x, 0.0)  # not -0
+        x = tl.where((row < rows)[:, None], x, 0.0)  # The padding must be +0, not -0.
     bits = magnitude_bits(tl.load(amax_ptr))
     multiplier, scale = multiplier_and_scale(bits, LIMIT)
     tl.store(scale_ptr, scale, mask=tl.program_id(0) == 0)
     data = tl.trans(multiplied(x, multiplier, bits, LIMIT))
-    store_tile(data_ptr + before // 16 * 16, data, first_col, first_row, cols, (rows + 15) // 16 * 16, padded_rows)
+    store_tile(data_ptr + start // 16 * 16, data, first_col, first_row, cols, (rows + 15) // 16 * 16, padded_rows)
 
 
-def cast_straight(parts: Sequence[torch.Tensor], how: RowCast) -> Operand:
-    three, rows = _three(parts)
-    outputs = how.empty(parts[0], sum(rows), parts[0].shape[1])
-    launch_rows(straight_kernel, sum(rows), parts[0].shape[1], how, outputs, *three, *rows[:2])
+def cast_straight(parts: Sequence[torch.Tensor], row_cast: RowCast) -> Operand:
+    three, rows = _three_parts(parts)
+    outputs = row_cast.empty(parts[0], sum(rows), parts[0].shape[1])
+    launch_rows(straight_kernel, sum(rows), parts[0].shape[1], row_cast, outputs, *three, *rows[:2])
     return outputs[0]
 
 
@@ -103,7 +104,7 @@ def cast_transposed(
     amax: torch.Tensor,
     factors: tuple[torch.Tensor, torch.Tensor] | None = None,
 ) -> Operand:
-    three, rows = _three(parts)
+    three, rows = _three_parts(parts)
     cols, padded_rows = parts[0].shape[1], padded(sum(rows))
     data, scale = amax.new_empty((cols, padded_rows), dtype=dtype), torch.empty_like(amax)
     tiles = sum(-(-count // HEIGHT) for count in rows) * -(-cols // WIDTH)

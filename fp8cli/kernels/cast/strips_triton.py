@@ -1,7 +1,7 @@
-"""The part of `cast_fine_triton` whose scales each cover a short run of one row: 1x128 and MX.
+"""The part of `fine_grained_triton` for scales that cover a short stretch of one row: 1x128 and MX.
 
-A program casts a strip of one layout, as a whole tile in both would need too many registers. The programs of a tile
-start together, so all but the first read it from the cache.
+A program casts one strip of one copy, because a whole tile in both layouts would need too many registers. The programs
+of a tile start together, so all but the first read it from the cache.
 """
 
 import torch
@@ -56,7 +56,7 @@ def _cast_strip(
     GRANULARITY: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """`x` is [STRIP, TILE] of the copy [rows, inner]."""
+    """Scale and write `x`, a [STRIP, TILE] strip of the copy [rows, inner], and write its scales."""
     row = first_row + tl.arange(0, x.shape[0])
     if GRANULARITY == "1x128":
         bits = tl.max(magnitude_bits(x), 1)
@@ -67,7 +67,7 @@ def _cast_strip(
         data, scale = _scaled_by_powers_of_two(x, LIMIT)
         if GRANULARITY == "mx":
             start = row * (inner // MX) + first_inner // MX
-        else:  # a tile of values has exactly one of NVIDIA's tiles of scales
+        else:  # One tile of values has exactly one of NVIDIA's tiles of scales.
             tile = first_row // TILE * tl.cdiv(inner, TILE) + first_inner // TILE
             start = tile * (TILE * ALIGNED) + row % 32 * 16 + row % TILE // 32 * ALIGNED
         tl.store(scale_ptr + start[:, None] + tl.arange(0, ALIGNED)[None, :], scale)
@@ -76,22 +76,23 @@ def _cast_strip(
 
 @triton.jit
 def cast_strips_kernel(
-    x_ptr: tl.tensor,
-    straight_ptr: tl.tensor,
-    transposed_ptr: tl.tensor,
-    straight_scale_ptr: tl.tensor,
+    x_ptr: tl.tensor,  # [rows, cols]
+    straight_ptr: tl.tensor,  # float8 [padded_rows, padded_cols]
+    transposed_ptr: tl.tensor,  # float8 [padded_cols, padded_rows]
+    straight_scale_ptr: tl.tensor,  # both shaped by `scale_shape`
     transposed_scale_ptr: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
     padded_rows: tl.tensor,
     padded_cols: tl.tensor,
     LIMIT: tl.constexpr,
-    GRANULARITY: tl.constexpr,
-    STRAIGHT: tl.constexpr,  # how many programs of a tile write this layout
+    GRANULARITY: tl.constexpr,  # "1x128", "mx" or "mx-swizzled"
+    STRAIGHT: tl.constexpr,  # programs per [TILE, TILE] tile that write this copy; 0 to skip it
     TRANSPOSED: tl.constexpr,
     STRIP: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    """Cast x to float8 with 1x128 or MX scales. A program writes one [STRIP, TILE] strip of one copy."""
     tile, part = tl.program_id(0) // (STRAIGHT + TRANSPOSED), tl.program_id(0) % (STRAIGHT + TRANSPOSED)
     top, left = tile // tl.cdiv(cols, TILE) * TILE, tile % tl.cdiv(cols, TILE) * TILE
     across, along = tl.arange(0, STRIP)[:, None], tl.arange(0, TILE)[None, :]
@@ -114,18 +115,8 @@ def cast_strips(x: torch.Tensor, dtype: torch.dtype, layouts: Layouts) -> Cast:
     rows, cols = x.shape
     programs = (TILE // STRIP * layouts.straight, TILE // STRIP * layouts.transposed)
     outputs, sizes = empty_cast(x, dtype, layouts), (padded(rows, layouts.multiple), padded(cols, layouts.multiple))
+    constants = (torch.finfo(dtype).max, layouts.granularities[0], *programs, STRIP, TILE)
+    grid = (tile_count(rows, cols) * sum(programs),)
     with torch.cuda.device_of(x):
-        cast_strips_kernel[(tile_count(rows, cols) * sum(programs),)](
-            x,
-            *outputs,
-            rows,
-            cols,
-            *sizes,
-            torch.finfo(dtype).max,
-            layouts.granularities[0],
-            *programs,
-            STRIP,
-            TILE,
-            num_warps=WARPS,
-        )
+        cast_strips_kernel[grid](x, *outputs, rows, cols, *sizes, *constants, num_warps=WARPS)
     return outputs

@@ -1,4 +1,4 @@
-"""Triton versions of the twins in `cast`."""
+"""Triton versions of the casts in `tensorwise`."""
 
 import torch
 import triton
@@ -26,40 +26,42 @@ NAN_BITS = tl.constexpr(0x7FC00000)
 
 @triton.jit
 def amax_kernel(
-    x_ptr: tl.tensor,
-    amaxes_ptr: tl.tensor,
-    history_ptr: tl.tensor,
-    scale_ptr: tl.tensor,
-    seen_ptr: tl.tensor,
+    x_ptr: tl.tensor,  # [size]
+    amaxes_ptr: tl.tensor,  # float32 [programs]
+    history_ptr: tl.tensor,  # float32 [HISTORY]; unless it is all zeros, its amax is used and x is not read
+    scale_ptr: tl.tensor,  # float32 []; zeroed if there is a history
+    current_amax_ptr: tl.tensor,  # likewise
     size: tl.tensor,
-    HISTORY: tl.constexpr,
+    HISTORY: tl.constexpr,  # 0 without delayed scaling
     BLOCK: tl.constexpr,
 ) -> None:
-    """One partial maximum a program; the cast finishes the reduction. A history that is not empty spares the read."""
-    largest = tl.zeros((BLOCK,), tl.int32)
+    """Reduce x to one partial amax per program, which takes every `num_programs`-th block. The cast combines them."""
+    running_amax = tl.zeros((BLOCK,), tl.int32)
     start = tl.program_id(0).to(tl.int64) * BLOCK
     if HISTORY:
-        remembered = tl.max(magnitude_bits(tl.load(history_ptr + tl.arange(0, HISTORY))))
-        largest += remembered
-        start = tl.where(remembered > 0, size, start)
-        if tl.program_id(0) == 0:  # for the cast's atomics
+        past = tl.max(magnitude_bits(tl.load(history_ptr + tl.arange(0, HISTORY))))
+        running_amax += past
+        start = tl.where(past > 0, size, start)
+        if tl.program_id(0) == 0:  # The cast updates both with atomics.
             tl.store(scale_ptr, 0.0)
-            tl.store(seen_ptr, 0.0)
+            tl.store(current_amax_ptr, 0.0)
     while start < size:
         offsets = start + tl.arange(0, BLOCK)
-        largest = tl.maximum(largest, magnitude_bits(tl.load(x_ptr + offsets, mask=offsets < size, other=0.0)))
+        running_amax = tl.maximum(
+            running_amax, magnitude_bits(tl.load(x_ptr + offsets, mask=offsets < size, other=0.0))
+        )
         start += tl.num_programs(0) * BLOCK
-    tl.store(amaxes_ptr + tl.program_id(0), tl.max(largest).to(tl.float32, bitcast=True))
+    tl.store(amaxes_ptr + tl.program_id(0), tl.max(running_amax).to(tl.float32, bitcast=True))
 
 
 @triton.jit
 def cast_kernel(
-    x_ptr: tl.tensor,
-    amaxes_ptr: tl.tensor,
-    straight_ptr: tl.tensor,
-    transposed_ptr: tl.tensor,
-    scale_ptr: tl.tensor,
-    seen_ptr: tl.tensor,
+    x_ptr: tl.tensor,  # [rows, cols]
+    amaxes_ptr: tl.tensor,  # float32 [AMAXES], of which the largest sets the scale
+    straight_ptr: tl.tensor,  # float8 [straight_rows, padded_cols]
+    transposed_ptr: tl.tensor,  # float8 [padded_cols, padded_rows]
+    scale_ptr: tl.tensor,  # float32 []
+    current_amax_ptr: tl.tensor,  # float32 [], for the amax of x if DELAYED
     rows: tl.tensor,
     cols: tl.tensor,
     straight_rows: tl.tensor,
@@ -72,14 +74,15 @@ def cast_kernel(
     DELAYED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    """Cast x to float8 with one scale. A program writes one [TILE, TILE] tile to each requested copy."""
     x, first_row, first_col = load_tile(x_ptr, rows, cols, TILE)
     bits = tl.max(magnitude_bits(tl.load(amaxes_ptr + tl.arange(0, AMAXES))))
     multiplier, scale = multiplier_and_scale(bits, LIMIT)
     if DELAYED:
-        seen = tl.minimum(tl.max(magnitude_bits(x)), INF_BITS)
-        update_amax(seen_ptr, seen)
-        if (tl.program_id(0) == 0) | (seen == INF_BITS):
-            scale_bits = tl.where(seen == INF_BITS, NAN_BITS, magnitude_bits(scale))
+        current = tl.minimum(tl.max(magnitude_bits(x)), INF_BITS)
+        update_amax(current_amax_ptr, current)
+        if (tl.program_id(0) == 0) | (current == INF_BITS):
+            scale_bits = tl.where(current == INF_BITS, NAN_BITS, magnitude_bits(scale))
             update_amax(scale_ptr, scale_bits)
         x = tl.where(x == x, x, 0.0)
     elif tl.program_id(0) == 0:
@@ -93,37 +96,21 @@ def cast_kernel(
 
 
 def cast(x: torch.Tensor, dtype: torch.dtype, layouts: Layouts, known: torch.Tensor | None = None) -> Cast:
-    """`known` is the maximum; for the delayed granularity it is the history, whose length is a power of two."""
+    """Cast `x`. `known` is its amax or, for delayed scaling, the amax history, whose length is a power of two."""
     x = kernel_input(x)
     rows, cols = x.shape
     padded_rows, padded_cols = padded(rows), padded(cols)
     outputs = straight, transposed, scale, *rest = empty_cast(x, dtype, layouts)
-    amaxes, history, seen = (None, known, rest[0]) if rest else (known, None, None)
+    amaxes, history, current = (None, known, rest[0]) if rest else (known, None, None)
     with torch.cuda.device_of(x):
         if amaxes is None:
             amaxes = x.new_empty(PARTIAL_AMAXES, dtype=torch.float32)
             length = 0 if history is None else history.numel()
             amax_kernel[(PARTIAL_AMAXES,)](
-                x, amaxes, history, scale, seen, rows * cols, length, AMAX_BLOCK, num_warps=8
+                x, amaxes, history, scale, current, rows * cols, length, AMAX_BLOCK, num_warps=8
             )
-        cast_kernel[(tile_count(rows, cols),)](
-            x,
-            amaxes,
-            straight,
-            transposed,
-            scale,
-            seen,
-            rows,
-            cols,
-            padded_rows if layouts.pad_rows else rows,
-            padded_rows,
-            padded_cols,
-            torch.finfo(dtype).max,
-            amaxes.numel(),
-            layouts.straight,
-            layouts.transposed,
-            seen is not None,
-            TILE,
-            num_warps=8,
-        )
+        pointers = (x, amaxes, straight, transposed, scale, current)
+        sizes = (rows, cols, padded_rows if layouts.pad_rows else rows, padded_rows, padded_cols)
+        constants = (torch.finfo(dtype).max, amaxes.numel(), layouts.straight, layouts.transposed, current is not None)
+        cast_kernel[(tile_count(rows, cols),)](*pointers, *sizes, *constants, TILE, num_warps=8)
     return outputs

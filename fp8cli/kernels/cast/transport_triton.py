@@ -1,4 +1,4 @@
-"""Triton versions of `transport.pack` and `transport.unpack`. All tensors are contiguous."""
+"""Triton versions of `transport.pack` and `transport.unpack`. All tensors must be contiguous."""
 
 import torch
 import triton
@@ -42,18 +42,18 @@ def _amaxes(
 
 @triton.jit(do_not_specialize_on_alignment=["amaxes_ptr"])
 def transport_kernel(
-    x_ptr: tl.tensor,
-    amaxes_ptr: tl.tensor,
-    out_ptr: tl.tensor,
+    x_ptr: tl.tensor,  # [rows, cols]
+    amaxes_ptr: tl.tensor,  # float32 [rows], [cols] or [1]
+    out_ptr: tl.tensor,  # [rows, cols]
     rows: tl.tensor,
     cols: tl.tensor,
     LIMIT: tl.constexpr,
-    GRANULARITY: tl.constexpr,
+    GRANULARITY: tl.constexpr,  # "rows", "columns" or "tensor"
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     STACK: tl.constexpr,
 ) -> None:
-    """Packs if the output is float8, and else unpacks."""
+    """Pack x if the output is float8, and otherwise unpack it. A program handles one [HEIGHT, WIDTH] tile."""
     first_row, first_col = tile_corner(rows, cols, HEIGHT, WIDTH, STACK)
     x = read_tile(x_ptr, first_row, first_col, rows, cols, cols, HEIGHT, WIDTH).to(tl.float32)
     amaxes = _amaxes(amaxes_ptr, first_row, first_col, rows, cols, GRANULARITY, HEIGHT, WIDTH)
@@ -61,8 +61,8 @@ def transport_kernel(
         multiplier, _ = multiplier_and_scale(magnitude_bits(amaxes), LIMIT)
         values = multiplied(x, multiplier, magnitude_bits(amaxes), LIMIT)
     else:
-        shares = tl.where(tl.abs(x) == LIMIT, tl.where(x < 0, -1.0, 1.0), x * (1.0 / LIMIT))
-        values = shares * tl.where(amaxes < SMALLEST, SMALLEST, amaxes)
+        fractions = tl.where(tl.abs(x) == LIMIT, tl.where(x < 0, -1.0, 1.0), x * (1.0 / LIMIT))
+        values = fractions * tl.where(amaxes < SMALLEST, SMALLEST, amaxes)
     store_tile(out_ptr, values, first_row, first_col, rows, cols, cols)
 
 

@@ -1,1 +1,1 @@
-"""The norm, rotation and activation of a fused block."""
+"""The RMSNorm, rotary embedding and SwiGLU of a fused block."""

@@ -1,24 +1,28 @@
-"""From one product's output [T, (Q + 2K) * D] to query, key and value: each head's norm, if any, then the rotation."""
+"""Reference split of a GEMM's output [T, (Q + 2K) * D] into query, key and value, with optional QK-norm, then RoPE."""
 
 from typing import NamedTuple
 
 import torch
 
 from fp8cli.kernels.cast.tensorwise import amax_of
-from fp8cli.kernels.fused.norm import unnormed_gradient
+from fp8cli.kernels.fused.norm import rms_norm_backward
 
 
 class Heads(NamedTuple):
-    queries: int
-    keys: int
-    size: int
-    eps: float  # of their norms
+    """The head counts and head size of an attention layer."""
+
+    queries: int  # Q, the number of query heads
+    keys: int  # K, the number of key heads, and of value heads
+    size: int  # D
+    eps: float  # epsilon of the QK-norms
 
 
 class Rotation(NamedTuple):
-    cos: torch.Tensor  # [T, D]; or [S, D], where all rows have the same positions
+    """The RoPE tables, and the weights of the optional per-head RMSNorms."""
+
+    cos: torch.Tensor  # [T, D], or [S, D] if all sequences of the batch have the same S positions
     sin: torch.Tensor
-    query_norm: torch.Tensor | None  # [D]
+    query_norm: torch.Tensor | None  # [D], the norm's weight
     key_norm: torch.Tensor | None
 
 
@@ -40,9 +44,9 @@ def _inverse_rms(x: torch.Tensor, heads: Heads) -> torch.Tensor:
 
 
 def rotate(qkv: torch.Tensor, rotation: Rotation, heads: Heads) -> list[torch.Tensor]:
-    """Each is [T, heads, D]."""
-    (cos, sin), (*turning, value), results = _angles(rotation, len(qkv)), _split(qkv, heads), []
-    for x, weight in zip(turning, rotation[2:], strict=True):
+    """Return the rotated query and key, and the value, each [T, heads, D]."""
+    (cos, sin), (*query_and_key, value), results = _angles(rotation, len(qkv)), _split(qkv, heads), []
+    for x, weight in zip(query_and_key, rotation[2:], strict=True):
         x = x if weight is None else x * _inverse_rms(x, heads) * weight.float()
         results.append((x * cos + rotate_half(x) * sin).to(qkv.dtype))
     return [*results, value.to(qkv.dtype, copy=True, memory_format=torch.contiguous_format)]
@@ -51,13 +55,13 @@ def rotate(qkv: torch.Tensor, rotation: Rotation, heads: Heads) -> list[torch.Te
 def rotate_backward(
     gradients: list[torch.Tensor], qkv: torch.Tensor | None, rotation: Rotation, heads: Heads, amax: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The gradient of qkv, whose largest magnitude goes to `maximum`. With norms, qkv is needed; theirs is [2, D]."""
+    """Return the gradients of qkv and of the norms' weights [2, D], which need `qkv`. `amax` receives the first's."""
     (cos, sin), parts, norms = _angles(rotation, len(gradients[0])), [], []
     for index, weight in enumerate(rotation[2:]):
         gradient = gradients[index] * cos - rotate_half(gradients[index] * sin)
         if weight is not None and qkv is not None:
             x = _split(qkv, heads)[index]
-            gradient, grad_weight = unnormed_gradient(gradient, x, _inverse_rms(x, heads), weight)
+            gradient, grad_weight = rms_norm_backward(gradient, x, _inverse_rms(x, heads), weight)
             norms.append(grad_weight)
         parts.append(gradient.to(gradients[2].dtype))
     result = torch.cat([*parts, gradients[2]], dim=1).flatten(1)

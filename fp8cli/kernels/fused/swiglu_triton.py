@@ -1,11 +1,11 @@
-"""Triton versions of the twins in `swiglu`. All tensors must be contiguous."""
+"""Triton versions of the functions in `swiglu`. All tensors must be contiguous."""
 
 import torch
 import triton
 import triton.language as tl
 
 from fp8cli.kernels.cast.stacked import RowCast
-from fp8cli.kernels.fused.swiglu import STEEPEST_SILU, Gradient
+from fp8cli.kernels.fused.swiglu import MAX_SILU_SLOPE, Gradient
 from fp8cli.kernels.layouts import Operand, padded
 from fp8cli.kernels.rows_triton import launch_rows, read_chunk, row_options, write_row
 from fp8cli.kernels.tiles_triton import (
@@ -22,12 +22,12 @@ from fp8cli.kernels.tiles_triton import (
 
 # Keyed by whether the transposed copies are written.
 TILES = {True: Tiling(32, 128, stack=16, warps=8), False: Tiling(32, 128, stack=1, warps=8)}
-STEEPEST = tl.constexpr(STEEPEST_SILU)
+MAX_SLOPE = tl.constexpr(MAX_SILU_SLOPE)
 
 
 @triton.jit
 def quick_sigmoid(x: tl.tensor) -> tl.tensor:
-    # Squared, one rsqrt is a reciprocal without a division's range checks.
+    """Return sigmoid(x). A squared rsqrt gives the reciprocal without the range checks of a division."""
     root = tl.rsqrt(1.0 + tl.exp2(x * -1.4426950408889634))
     return root * root
 
@@ -38,48 +38,50 @@ def swiglu_kernel(
     scale_ptr: tl.tensor,
     amax_ptr: tl.tensor,
     plain_ptr: tl.tensor,
-    gate_up_ptr: tl.tensor,
-    reach_ptr: tl.tensor,
+    gate_up_ptr: tl.tensor,  # [rows, 2 * WIDTH]
+    max_gain_ptr: tl.tensor,  # float32 [rows], an output
     STEP: tl.constexpr,
     LIMIT: tl.constexpr,
     WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
+    """Cast silu(gate) * up. A program handles one row. `write_row` describes the first four pointers."""
     row_ptr = gate_up_ptr + tl.program_id(0).to(tl.int64) * (2 * WIDTH)
-    largest = tl.zeros((CHUNK,), tl.float32)
+    amaxes = tl.zeros((CHUNK,), tl.float32)
     chunks: tl.tuple = ()
     for start in tl.static_range(0, WIDTH, CHUNK):
         gate, up = read_chunk(row_ptr, start, WIDTH, CHUNK), read_chunk(row_ptr + WIDTH, start, WIDTH, CHUNK)
-        largest = tl.maximum(largest, tl.maximum(tl.abs(gate), tl.abs(up)))  # a NaN shows in the output's scale
+        amaxes = tl.maximum(amaxes, tl.maximum(tl.abs(gate), tl.abs(up)))  # A NaN shows in the output's scale.
         chunks += (gate * quick_sigmoid(gate) * up,)
-    tl.store(reach_ptr + tl.program_id(0), tl.max(largest) * STEEPEST)
+    tl.store(max_gain_ptr + tl.program_id(0), tl.max(amaxes) * MAX_SLOPE)
     write_row(data_ptr, scale_ptr, amax_ptr, plain_ptr, chunks, STEP, LIMIT, WIDTH, CHUNK)
 
 
 @triton.jit
 def bound_kernel(
-    gradient_ptr: tl.tensor, reach_ptr: tl.tensor, bound_ptr: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr
+    gradient_ptr: tl.tensor, max_gain_ptr: tl.tensor, bound_ptr: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr
 ) -> None:
+    """Raise bound [] to the amax of a row of gradient [rows, WIDTH] times its max_gain [rows]. One program per row."""
     row_ptr = gradient_ptr + tl.program_id(0).to(tl.int64) * WIDTH
-    largest = tl.zeros((CHUNK,), tl.int32)
+    amaxes = tl.zeros((CHUNK,), tl.int32)
     for start in tl.static_range(0, WIDTH, CHUNK):
-        largest = tl.maximum(largest, magnitude_bits(read_chunk(row_ptr, start, WIDTH, CHUNK)))
-    bound = tl.max(largest).to(tl.float32, bitcast=True) * tl.load(reach_ptr + tl.program_id(0))
+        amaxes = tl.maximum(amaxes, magnitude_bits(read_chunk(row_ptr, start, WIDTH, CHUNK)))
+    bound = tl.max(amaxes).to(tl.float32, bitcast=True) * tl.load(max_gain_ptr + tl.program_id(0))
     update_amax(bound_ptr, magnitude_bits(bound))
 
 
 @triton.jit
 def swiglu_backward_kernel(
-    gradient_ptr: tl.tensor,
-    gate_up_ptr: tl.tensor,
-    bound_ptr: tl.tensor,
-    straight_ptr: tl.tensor,
-    transposed_ptr: tl.tensor,
-    scale_ptr: tl.tensor,
-    plain_ptr: tl.tensor,
-    output_amax_ptr: tl.tensor,
-    output_ptr: tl.tensor,
-    output_scale_ptr: tl.tensor,
+    gradient_ptr: tl.tensor,  # [rows, cols]
+    gate_up_ptr: tl.tensor,  # [rows, 2 * cols]
+    bound_ptr: tl.tensor,  # float32 [], from `bound_kernel`
+    straight_ptr: tl.tensor,  # float8 [rows, 2 * cols]
+    transposed_ptr: tl.tensor,  # float8 [2 * cols, padded_rows], or None
+    scale_ptr: tl.tensor,  # float32 [], for both copies
+    plain_ptr: tl.tensor,  # [rows, 2 * cols] in high precision, or None
+    output_amax_ptr: tl.tensor,  # float32 [], from the forward pass
+    output_ptr: tl.tensor,  # float8 [cols, padded_rows] for the recomputed forward output, or None
+    output_scale_ptr: tl.tensor,  # float32 []
     rows: tl.tensor,
     cols: tl.tensor,
     padded_rows: tl.tensor,
@@ -89,6 +91,7 @@ def swiglu_backward_kernel(
     WIDTH: tl.constexpr,
     STACK: tl.constexpr,
 ) -> None:
+    """Cast the gradients of gate and up. A program handles one [HEIGHT, WIDTH] tile of each."""
     row, col = tile_corner(rows, cols, HEIGHT, WIDTH, STACK)
     gate = read_tile(gate_up_ptr, row, col, rows, cols, 2 * cols, HEIGHT, WIDTH).to(tl.float32)
     up = read_tile(gate_up_ptr + cols, row, col, rows, cols, 2 * cols, HEIGHT, WIDTH).to(tl.float32)
@@ -109,24 +112,24 @@ def swiglu_backward_kernel(
     for half in tl.static_range(2):
         if plain_ptr is not None:
             store_tile(plain_ptr + half * cols, halves[half], row, col, rows, cols, 2 * cols)
-        data = tl.where(bits < INF_BITS, halves[half] * multiplier, 0.0)  # the bound makes a clamp needless
+        data = tl.where(bits < INF_BITS, halves[half] * multiplier, 0.0)  # The bound makes a clamp needless.
         store_tile(straight_ptr + half * cols, data, row, col, rows, cols, 2 * cols)
         if transposed_ptr is not None:
             half_ptr = transposed_ptr + half * tl.cast(cols, tl.int64) * padded_rows
             store_tile(half_ptr, tl.trans(data), col, row, cols, padded_rows, padded_rows)
 
 
-def swiglu_cast(gate_up: torch.Tensor, how: RowCast) -> tuple[Operand, torch.Tensor | None, torch.Tensor]:
+def swiglu_cast(gate_up: torch.Tensor, row_cast: RowCast) -> tuple[Operand, torch.Tensor | None, torch.Tensor]:
     rows, width = gate_up.shape[0], gate_up.shape[1] // 2
-    outputs, reach = how.empty(gate_up, rows, width), gate_up.new_empty(rows, dtype=torch.float32)
-    launch_rows(swiglu_kernel, rows, width, how, outputs, gate_up, reach)
-    return *outputs, reach
+    outputs, max_gain = row_cast.empty(gate_up, rows, width), gate_up.new_empty(rows, dtype=torch.float32)
+    launch_rows(swiglu_kernel, rows, width, row_cast, outputs, gate_up, max_gain)
+    return *outputs, max_gain
 
 
 def swiglu_backward(
     gradient: torch.Tensor,
     gate_up: torch.Tensor,
-    reach: torch.Tensor,
+    max_gain: torch.Tensor,
     bound: torch.Tensor,
     dtype: torch.dtype,
     wants_transposed: bool,
@@ -134,15 +137,14 @@ def swiglu_backward(
     output: tuple[torch.dtype, torch.Tensor] | None,
 ) -> tuple[Gradient, Operand | None]:
     rows, cols = gradient.shape
-    bound_kernel[(rows,)](gradient, reach, bound, **row_options(cols))
+    bound_kernel[(rows,)](gradient, max_gain, bound, **row_options(cols))
     straight, scale = torch.empty_like(gate_up, dtype=dtype), torch.empty_like(bound)
     transposed = straight.new_empty((2 * cols, padded(rows))) if wants_transposed else None
     plain = torch.empty_like(gate_up) if wants_plain else None
-    again = output and (straight.new_empty((cols, padded(rows)), dtype=output[0]), torch.empty_like(bound))
+    recomputed = output and (straight.new_empty((cols, padded(rows)), dtype=output[0]), torch.empty_like(bound))
     tiling = TILES[wants_transposed]
-    swiglu_backward_kernel[tiling.grid(rows, cols)](
-        *(gradient, gate_up, bound, straight, transposed, scale, plain, output and output[1], *(again or (None, None))),
-        *(rows, cols, padded(rows), torch.finfo(dtype).max, output and torch.finfo(output[0]).max),
-        **tiling.options,
-    )
-    return Gradient((straight, scale), None if transposed is None else (transposed, scale), plain), again
+    pointers = (gradient, gate_up, bound, straight, transposed, scale, plain)
+    output_pointers = (output and output[1], *(recomputed or (None, None)))
+    sizes, limits = (rows, cols, padded(rows)), (torch.finfo(dtype).max, output and torch.finfo(output[0]).max)
+    swiglu_backward_kernel[tiling.grid(rows, cols)](*pointers, *output_pointers, *sizes, *limits, **tiling.options)
+    return Gradient((straight, scale), None if transposed is None else (transposed, scale), plain), recomputed

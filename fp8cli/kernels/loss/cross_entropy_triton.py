@@ -1,4 +1,4 @@
-"""Triton versions of the twins in `cross_entropy`."""
+"""Triton versions of the reference implementations in `cross_entropy`."""
 
 import torch
 import triton
@@ -8,8 +8,8 @@ from fp8cli.kernels.layouts import padded
 from fp8cli.kernels.loss.cross_entropy import (
     FIXED_POINT,
     IGNORED,
-    LEAST_EXPONENT,
     LOG2_E,
+    MIN_EXPONENT,
     VOCABULARY_BLOCK,
     gradient_limit,
 )
@@ -21,33 +21,34 @@ TILES = {True: Tiling(128, 32, stack=4, warps=4), False: Tiling(128, 128, stack=
 
 @triton.jit
 def block_sums_kernel(
-    logits_ptr: tl.tensor,
-    amaxes_ptr: tl.tensor,
-    sums_ptr: tl.tensor,
+    logits_ptr: tl.tensor,  # [tokens, vocabulary], with rows `row_stride` apart
+    max_logits_ptr: tl.tensor,  # float32 [tokens, blocks]
+    sums_ptr: tl.tensor,  # int64 [tokens, blocks]
     vocabulary: tl.tensor,
     row_stride: tl.tensor,
     LOG2_E: tl.constexpr,
     FIXED_POINT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Find the largest logit and the sum of exponentials. A program handles BLOCK logits of one token."""
     blocks = tl.cdiv(vocabulary, BLOCK)
     row = (tl.program_id(0) // blocks).to(tl.int64)
     col = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(logits_ptr + row * row_stride + col, mask=col < vocabulary, other=-float("inf")).to(tl.float32)
     x = tl.where(x == x, x, float("inf"))
-    amax = tl.max(x)
-    terms = (tl.exp2((x - amax) * LOG2_E) * FIXED_POINT).to(tl.int32)
-    tl.store(amaxes_ptr + tl.program_id(0), amax)
-    tl.store(sums_ptr + tl.program_id(0), tl.where(tl.abs(amax) < float("inf"), tl.sum(terms.to(tl.int64)), 1))
+    max_logit = tl.max(x)
+    terms = (tl.exp2((x - max_logit) * LOG2_E) * FIXED_POINT).to(tl.int32)
+    tl.store(max_logits_ptr + tl.program_id(0), max_logit)
+    tl.store(sums_ptr + tl.program_id(0), tl.where(tl.abs(max_logit) < float("inf"), tl.sum(terms.to(tl.int64)), 1))
 
 
 @triton.jit
 def gradient_kernel(
-    logits_ptr: tl.tensor,
-    log_denominators_ptr: tl.tensor,
-    labels_ptr: tl.tensor,
-    straight_ptr: tl.tensor,
-    transposed_ptr: tl.tensor,
+    logits_ptr: tl.tensor,  # [tokens, vocabulary], with rows `row_stride` apart
+    log_denominators_ptr: tl.tensor,  # float32 [tokens]
+    labels_ptr: tl.tensor,  # [tokens]
+    straight_ptr: tl.tensor,  # [tokens, padded_vocabulary]
+    transposed_ptr: tl.tensor,  # [padded_vocabulary, padded_tokens], with rows `transposed_stride` apart
     tokens: tl.tensor,
     vocabulary: tl.tensor,
     row_stride: tl.tensor,
@@ -56,7 +57,7 @@ def gradient_kernel(
     transposed_stride: tl.tensor,
     LIMIT: tl.constexpr,
     LOG2_E: tl.constexpr,
-    LEAST_EXPONENT: tl.constexpr,
+    MIN_EXPONENT: tl.constexpr,
     IGNORED: tl.constexpr,
     STRAIGHT: tl.constexpr,
     TRANSPOSED: tl.constexpr,
@@ -64,35 +65,36 @@ def gradient_kernel(
     WIDTH: tl.constexpr,
     STACK: tl.constexpr,
 ) -> None:
-    first_token, first_word = tile_corner(tokens, vocabulary, HEIGHT, WIDTH, STACK)
+    """Write (softmax - one-hot) * LIMIT. A program handles a tile of HEIGHT tokens by WIDTH logits."""
+    first_token, first_id = tile_corner(tokens, vocabulary, HEIGHT, WIDTH, STACK)
     row, col = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
-    token, word = first_token + tl.arange(0, HEIGHT), first_word + col
-    corner = logits_ptr + first_token.to(tl.int64) * row_stride + first_word
-    inside = (token < tokens)[:, None] & (word < vocabulary)
+    token, vocab_id = first_token + tl.arange(0, HEIGHT), first_id + col
+    corner = logits_ptr + first_token.to(tl.int64) * row_stride + first_id
+    inside = (token < tokens)[:, None] & (vocab_id < vocabulary)
     x = tl.load(corner + (row * row_stride + col), mask=inside, other=-float("inf"))
     label = tl.load(labels_ptr + token, mask=token < tokens, other=IGNORED).to(tl.int32)[:, None]
     log_denominator = tl.load(log_denominators_ptr + token, mask=token < tokens, other=0.0)[:, None]
 
     exponent = (x.to(tl.float32) - log_denominator) * LOG2_E
-    probability = tl.where(exponent < LEAST_EXPONENT, 0.0, tl.exp2(exponent))
-    gradient = tl.where(word == label, probability - 1.0, probability) * LIMIT
+    probability = tl.where(exponent < MIN_EXPONENT, 0.0, tl.exp2(exponent))
+    gradient = tl.where(vocab_id == label, probability - 1.0, probability) * LIMIT
     data = tl.where(label == IGNORED, 0.0, gradient)
     if STRAIGHT:
-        store_tile(straight_ptr, data, first_token, first_word, tokens, padded_vocabulary, padded_vocabulary)
+        store_tile(straight_ptr, data, first_token, first_id, tokens, padded_vocabulary, padded_vocabulary)
     if TRANSPOSED:
         data = tl.trans(data)
-        store_tile(transposed_ptr, data, first_word, first_token, padded_vocabulary, padded_tokens, transposed_stride)
+        store_tile(transposed_ptr, data, first_id, first_token, padded_vocabulary, padded_tokens, transposed_stride)
 
 
 def block_sums(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     tokens, vocabulary = logits.shape
     shape = (tokens, -(-vocabulary // VOCABULARY_BLOCK))
-    amaxes, sums = logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int64)
+    max_logits, sums = logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int64)
     with torch.cuda.device_of(logits):
-        block_sums_kernel[(amaxes.numel(),)](
-            logits, amaxes, sums, vocabulary, logits.stride(0), LOG2_E, FIXED_POINT, VOCABULARY_BLOCK, num_warps=4
+        block_sums_kernel[(max_logits.numel(),)](
+            logits, max_logits, sums, vocabulary, logits.stride(0), LOG2_E, FIXED_POINT, VOCABULARY_BLOCK, num_warps=4
         )
-    return amaxes, sums
+    return max_logits, sums
 
 
 def write_gradient(
@@ -102,29 +104,14 @@ def write_gradient(
     straight: torch.Tensor | None,
     transposed: torch.Tensor | None,
 ) -> None:
-    """`transposed` may be a range of columns of a wider matrix."""
+    """Write the logits' gradient. `transposed` may be a range of columns of a wider matrix."""
     tokens, vocabulary = logits.shape
     out = straight if straight is not None else transposed
     assert out is not None
     tiling = TILES[transposed is not None]
+    pointers = (logits, log_denominators, labels, out, out if transposed is None else transposed)
+    transposed_stride = 0 if transposed is None else transposed.stride(0)
+    sizes = (tokens, vocabulary, logits.stride(0), padded(tokens), padded(vocabulary), transposed_stride)
+    constants = (gradient_limit(out.dtype), LOG2_E, MIN_EXPONENT, IGNORED, straight is not None, transposed is not None)
     with torch.cuda.device_of(logits):
-        gradient_kernel[tiling.grid(tokens, vocabulary)](
-            logits,
-            log_denominators,
-            labels,
-            out,
-            out if transposed is None else transposed,
-            tokens,
-            vocabulary,
-            logits.stride(0),
-            padded(tokens),
-            padded(vocabulary),
-            0 if transposed is None else transposed.stride(0),
-            gradient_limit(out.dtype),
-            LOG2_E,
-            LEAST_EXPONENT,
-            IGNORED,
-            straight is not None,
-            transposed is not None,
-            **tiling.options,
-        )
+        gradient_kernel[tiling.grid(tokens, vocabulary)](*pointers, *sizes, *constants, **tiling.options)

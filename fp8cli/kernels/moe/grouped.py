@@ -1,6 +1,6 @@
-"""Casts for the grouped products of E experts, scaled by row, and the sum that brings their results back to the tokens.
+"""Reference rowwise casts for the grouped GEMMs of E experts, and the sum of each token's results over its experts.
 
-Each expert's share is cast as a rowwise layer of its own would be. A `p` marks a size padded with zeros.
+Each expert's part is cast as if it were a separate rowwise layer. A `p` marks a size padded with zeros.
 
                        straight                     transposed
     rows [P, C]        [P, Cp], scales [P]          [Cp, P], scales [E, Cp]
@@ -16,27 +16,27 @@ import torch.nn.functional as F
 from fp8cli.kernels.cast.tensorwise import quantized
 from fp8cli.kernels.layouts import BLOCK, Cast, Layouts, padded
 
-BAND = BLOCK  # rows; no tile of a cast or of a product then serves two experts
+BAND = BLOCK  # Each expert's rows are padded to whole bands of this many, so no tile of a cast or GEMM spans two.
 
 
 class Groups(NamedTuple):
-    """T tokens, each sent to k experts, as P rows in order of expert. Every expert has whole bands, at least one."""
+    """The routing of T tokens to k experts each, as P rows sorted by expert. Every expert has at least one band."""
 
-    ends: torch.Tensor  # int32 [E]: where each expert's rows end. The rows after the last are spare
-    owners: torch.Tensor  # int32 [P / BAND]: each band's expert; the last one for spare bands
+    ends: torch.Tensor  # int32 [E]: where each expert's rows end. Rows after the last end are unused
+    owners: torch.Tensor  # int32 [P / BAND]: each band's expert; the last expert for unused bands
     tokens: torch.Tensor  # int32 [P]: each row's token, or -1 for a row of zeros
     slots: torch.Tensor  # int64 [T, k]: each token's rows
 
 
 def arranged(x: torch.Tensor, groups: Groups, gathers: bool) -> torch.Tensor:
-    """[P, C], from [T, C] if it gathers. Whatever a row without a token held, it is now zero."""
+    """Return the rows [P, C], gathered from tokens [T, C] if `gathers`. Rows without a token become zeros."""
     if gathers:
         return F.pad(x, (0, 0, 0, 1))[groups.tokens]
     return x.masked_fill(groups.tokens[:, None] < 0, 0.0)
 
 
 def empty_cast(x: torch.Tensor, groups: Groups, dtype: torch.dtype, layouts: Layouts) -> Cast:
-    """(straight, transposed, and the scales of each). A layout that was not asked for is empty."""
+    """Allocate (straight, transposed, straight scale, transposed scale). A copy that was not requested is empty."""
     experts, cols = groups.ends.shape[0], padded(x.shape[-1], layouts.multiple)
     *stack, rows = (experts, padded(x.shape[1], layouts.multiple)) if x.ndim == 3 else groups.tokens.shape
     shapes = ((*stack, rows, cols), (*stack, cols, rows), (*stack, rows), (experts, cols))
@@ -47,11 +47,11 @@ def empty_cast(x: torch.Tensor, groups: Groups, dtype: torch.dtype, layouts: Lay
 
 
 def cast(x: torch.Tensor, groups: Groups, gathers: bool, dtype: torch.dtype, layouts: Layouts) -> Cast:
-    """Of a stack of weights, or of what `arranged` takes."""
+    """Cast a stack of weights [E, R, C], tokens [T, C] if `gathers`, or else rows [P, C]."""
     straight, transposed, scale, scale_t = empty_cast(x, groups, dtype, layouts)
-    is_stack, spare_cols = x.ndim == 3, padded(x.shape[-1]) - x.shape[-1]
+    is_stack, extra_cols = x.ndim == 3, padded(x.shape[-1]) - x.shape[-1]
     x = x if is_stack else arranged(x, groups, gathers)
-    x = F.pad(x, (0, spare_cols, 0, padded(x.shape[-2]) - x.shape[-2]))
+    x = F.pad(x, (0, extra_cols, 0, padded(x.shape[-2]) - x.shape[-2]))
     magnitudes = x.abs().nan_to_num(math.inf, math.inf)
     if layouts.straight:
         straight, scale = quantized(x, magnitudes.amax(-1, keepdim=True), dtype)
@@ -68,7 +68,7 @@ def cast(x: torch.Tensor, groups: Groups, gathers: bool, dtype: torch.dtype, lay
 
 
 def summed(rows: torch.Tensor, slots: torch.Tensor, cols: int, dtype: torch.dtype) -> torch.Tensor:
-    """[T, cols]: the sum of each token's rows, one after another in float32."""
+    """Return the sum of each token's rows, [T, cols], added in order in float32."""
     total = rows.new_zeros((len(slots), cols), dtype=torch.float32)
     for slot in slots.unbind(1):
         total += rows[slot, :cols]

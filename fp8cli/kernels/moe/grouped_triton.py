@@ -1,4 +1,4 @@
-"""Triton versions of the twins in `grouped`. A cast reads its input twice, and tokens are gathered as they are read."""
+"""Triton versions of the functions in `grouped`. A cast reads its input twice, and gathers tokens as it reads."""
 
 import torch
 import triton
@@ -17,7 +17,7 @@ from fp8cli.kernels.tiles_triton import (
 
 AMAX_TILE = {"HEIGHT": BAND, "WIDTH": 64, "num_warps": 4}
 CAST_TILE = {"HEIGHT": BAND, "WIDTH": 64, "num_warps": 8}
-SUMMED_AT_ONCE = 1024
+SUM_WIDTH = 1024
 
 
 @triton.jit
@@ -31,7 +31,7 @@ def _experts_tile(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """This program's tile; its expert, and its matrix in the stack, if there is one; its first row and column there."""
+    """Return this program's tile, its expert, its matrix in the stack (else 0), and its first row and column there."""
     band, first_col = tl.program_id(0) // tl.cdiv(cols, WIDTH), tl.program_id(0) % tl.cdiv(cols, WIDTH) * WIDTH
     matrix, first_row = (band // tl.cdiv(rows, HEIGHT)).to(tl.int64), band % tl.cdiv(rows, HEIGHT) * HEIGHT
     if tokens_ptr is None:
@@ -48,17 +48,18 @@ def _experts_tile(
 
 @triton.jit
 def grouped_amax_kernel(
-    x_ptr: tl.tensor,
-    owners_ptr: tl.tensor,
-    tokens_ptr: tl.tensor,
-    row_amaxes_ptr: tl.tensor,
-    col_amaxes_ptr: tl.tensor,
+    x_ptr: tl.tensor,  # a stack [experts, rows, cols], tokens [T, cols] if GATHERS, or else [rows, cols]
+    owners_ptr: tl.tensor,  # `Groups.owners`, or None for a stack
+    tokens_ptr: tl.tensor,  # `Groups.tokens`, or None for a stack
+    row_amaxes_ptr: tl.tensor,  # float32 [rows], or [experts, rows] for a stack; zero on entry, or None to skip
+    col_amaxes_ptr: tl.tensor,  # float32 [experts, cols]; likewise
     rows: tl.tensor,
     cols: tl.tensor,
     GATHERS: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    """Find the amax of each row, and of each expert's columns. A program folds in one [HEIGHT, WIDTH] tile."""
     x, expert, matrix, row, col = _experts_tile(x_ptr, owners_ptr, tokens_ptr, rows, cols, GATHERS, HEIGHT, WIDTH)
     bits = magnitude_bits(x)
     if row_amaxes_ptr is not None:
@@ -76,10 +77,10 @@ def grouped_cast_kernel(
     col_amaxes_ptr: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
-    straight_ptr: tl.tensor,
-    transposed_ptr: tl.tensor,
-    straight_scale_ptr: tl.tensor,
-    transposed_scale_ptr: tl.tensor,
+    straight_ptr: tl.tensor,  # float8 [padded_rows, padded_cols], per expert for a stack
+    transposed_ptr: tl.tensor,  # float8 [padded_cols, padded_rows], per expert for a stack
+    straight_scale_ptr: tl.tensor,  # float32 [padded_rows], per expert for a stack
+    transposed_scale_ptr: tl.tensor,  # float32 [experts, padded_cols]
     padded_rows: tl.tensor,
     padded_cols: tl.tensor,
     LIMIT: tl.constexpr,
@@ -87,6 +88,7 @@ def grouped_cast_kernel(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    """Cast by the amaxes from `grouped_amax_kernel`, whose arguments come first. A program handles one tile."""
     x, expert, matrix, row, col = _experts_tile(x_ptr, owners_ptr, tokens_ptr, rows, cols, GATHERS, HEIGHT, WIDTH)
     start = matrix * padded_rows * padded_cols
     if row_amaxes_ptr is not None:
@@ -94,7 +96,7 @@ def grouped_cast_kernel(
         data = scaled_by_row(x, amaxes, scale, row, col == 0, rows, padded_rows, LIMIT, 1)
         store_tile(straight_ptr + start, data, row, col, padded_rows, padded_cols, padded_cols)
     if col_amaxes_ptr is not None:
-        # All of an expert's bands write its scales, alike.
+        # Every band of an expert writes the same scales.
         amaxes, scale = col_amaxes_ptr + expert * cols, transposed_scale_ptr + expert * padded_cols
         data = scaled_by_row(x, amaxes, scale, col, True, cols, padded_cols, LIMIT, 0)
         store_tile(transposed_ptr + start, tl.trans(data), col, row, padded_cols, padded_rows, padded_rows)
@@ -102,18 +104,19 @@ def grouped_cast_kernel(
 
 @triton.jit
 def summed_kernel(
-    rows_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
-    out_ptr: tl.tensor,
+    rows_ptr: tl.tensor,  # [P, at least cols], with rows `stride` apart
+    slots_ptr: tl.tensor,  # int64 [tokens, TOP_K]
+    out_ptr: tl.tensor,  # [tokens, cols]
     stride: tl.tensor,
     cols: tl.tensor,
-    EACH: tl.constexpr,
+    TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    """Sum each token's TOP_K rows. A program handles WIDTH columns of one token."""
     token, col = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     total = tl.zeros((WIDTH,), tl.float32)
-    for index in tl.static_range(EACH):
-        row_ptr = rows_ptr + tl.load(slots_ptr + token * EACH + index) * stride
+    for index in tl.static_range(TOP_K):
+        row_ptr = rows_ptr + tl.load(slots_ptr + token * TOP_K + index) * stride
         total += tl.load(row_ptr + col, mask=col < cols, other=0.0).to(tl.float32)
     tl.store(out_ptr + token * cols + col, total, mask=col < cols)
 
@@ -142,7 +145,7 @@ def cast(x: torch.Tensor, groups: Groups, gathers: bool, dtype: torch.dtype, lay
 def summed(rows: torch.Tensor, slots: torch.Tensor, cols: int, dtype: torch.dtype) -> torch.Tensor:
     out = rows.new_empty((len(slots), cols), dtype=dtype)
     with torch.cuda.device_of(rows):
-        summed_kernel[len(slots), -(-cols // SUMMED_AT_ONCE)](
-            rows, slots, out, rows.stride(0), cols, slots.shape[1], SUMMED_AT_ONCE, num_warps=4
+        summed_kernel[len(slots), -(-cols // SUM_WIDTH)](
+            rows, slots, out, rows.stride(0), cols, slots.shape[1], SUM_WIDTH, num_warps=4
         )
     return out

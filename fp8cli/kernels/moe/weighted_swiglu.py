@@ -1,4 +1,4 @@
-"""silu(gate) * up * weight and its gradients, in float32. Gate and up lie side by side, as [P, 2I]; weights are [P]."""
+"""Reference silu(gate) * up * weight and its gradients, in float32. `gate_up` is [P, 2I], and `weights` is [P]."""
 
 import torch
 
@@ -9,6 +9,7 @@ def forward(gate_up: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
 
 
 def backward(gradient: torch.Tensor, gate_up: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the gradients of `gate_up` and of `weights`."""
     gate, up = gate_up.float().chunk(2, dim=1)
     sigmoid = gate.sigmoid()
     silu, weighted = gate * sigmoid, gradient.float() * weights[:, None]

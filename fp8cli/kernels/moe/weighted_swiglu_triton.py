@@ -1,4 +1,4 @@
-"""Triton versions of the twins in `weighted_swiglu`. A program goes along one row. All tensors must be contiguous."""
+"""Triton versions of the functions in `weighted_swiglu`. All tensors must be contiguous."""
 
 import torch
 import triton
@@ -12,6 +12,7 @@ from fp8cli.kernels.rows_triton import read_chunk, write_chunk
 def weighted_swiglu_kernel(
     gate_up_ptr: tl.tensor, weights_ptr: tl.tensor, out_ptr: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr
 ) -> None:
+    """Write out [rows, WIDTH] from gate_up [rows, 2 * WIDTH] and weights [rows]. A program handles one row."""
     row = tl.program_id(0).to(tl.int64)
     row_ptr, weight = gate_up_ptr + row * (2 * WIDTH), tl.load(weights_ptr + row)
     for start in range(0, WIDTH, CHUNK):
@@ -21,14 +22,15 @@ def weighted_swiglu_kernel(
 
 @triton.jit
 def weighted_swiglu_backward_kernel(
-    gradient_ptr: tl.tensor,
-    gate_up_ptr: tl.tensor,
-    weights_ptr: tl.tensor,
+    gradient_ptr: tl.tensor,  # [rows, WIDTH]
+    gate_up_ptr: tl.tensor,  # [rows, 2 * WIDTH], as is its gradient
+    weights_ptr: tl.tensor,  # [rows], as is its gradient
     grad_gate_up_ptr: tl.tensor,
     grad_weights_ptr: tl.tensor,
     WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
+    """Write the gradients of gate_up and of the routing weights. A program handles one row, a chunk at a time."""
     row = tl.program_id(0).to(tl.int64)
     row_ptr, out_ptr = gate_up_ptr + row * (2 * WIDTH), grad_gate_up_ptr + row * (2 * WIDTH)
     weight, total = tl.load(weights_ptr + row), tl.zeros((CHUNK,), tl.float32)

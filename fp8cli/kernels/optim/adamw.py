@@ -1,4 +1,4 @@
-"""One AdamW update of one tensor: float32 arithmetic, then stochastic rounding where the storage is bf16.
+"""Reference AdamW update of one tensor: float32 arithmetic, then stochastic rounding where the storage is bf16.
 
 bf16 keeps 8 bits, so rounding to nearest drops any change under 0.4% of a value: most weight updates at a
 fine-tuning rate, and all of a second moment's decay at beta 0.999. Stochastic rounding keeps them on average.
@@ -16,7 +16,7 @@ _WORD = 0xFFFFFFFF
 
 
 class Update(NamedTuple):
-    """The scalars of one step, worked out on the host."""
+    """The scalars of one optimizer step, computed on the host."""
 
     beta1: float
     one_minus_beta1: float
@@ -29,14 +29,14 @@ class Update(NamedTuple):
 
 
 def _mix(h: torch.Tensor) -> torch.Tensor:
-    """A 32-bit hash, carried in int64."""
+    """Return a 32-bit hash of each element, held in int64."""
     h = ((h ^ (h >> 16)) * MIX_A) & _WORD
     h = ((h ^ (h >> 13)) * MIX_B) & _WORD
     return h ^ (h >> 16)
 
 
 def round_stochastically(value: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
-    """Adds 16 random bits below bf16's last one, then cuts them off."""
+    """Round float32 to values that bf16 holds: add 16 bits of noise below bf16's last bit, then truncate."""
     bits = value.view(torch.int32) + (noise & 0xFFFF).to(torch.int32)
     return (bits & -0x10000).view(torch.float32)
 
@@ -51,9 +51,9 @@ def adamw_reference(
     key: int,
     scales: torch.Tensor | None = None,
 ) -> None:
-    """Updates the weight and both moments in place, unless `gradient_scale` is NaN. `key` seeds the rounding.
+    """Update the weight and both moments in place, unless `gradient_scale` is NaN. `key` seeds the rounding.
 
-    With `scales`, the moments are bytes.
+    With `scales`, the first and second moments are in the 8-bit format of `moments`.
     """
     if gradient_scale.isnan():
         return

@@ -9,7 +9,7 @@ from fp8cli.kernels.optim.adamw import MIX_A, MIX_B, Update
 
 BLOCK = 2048
 RUN = tl.constexpr(moments.RUN)
-LEAST_BITS = tl.constexpr(moments.LEAST_BITS)
+MIN_BITS = tl.constexpr(moments.MIN_BITS)
 FIRST_BITS, SECOND_BITS = tl.constexpr(moments.FIRST_BITS), tl.constexpr(moments.SECOND_BITS)
 
 
@@ -28,7 +28,7 @@ def _round_stochastically(value: tl.tensor, noise: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _decoded(codes: tl.tensor, scales: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    return ((codes << (23 - BITS)) + LEAST_BITS).to(tl.float32, bitcast=True) * scales
+    return ((codes << (23 - BITS)) + MIN_BITS).to(tl.float32, bitcast=True) * scales
 
 
 @triton.jit
@@ -37,19 +37,19 @@ def _encoded(magnitudes: tl.tensor, noise: tl.tensor, BITS: tl.constexpr) -> tup
     inverse = tl.where(scales > 1e-37, tl.div_rn(tl.full(scales.shape, 1.0, tl.float32), scales), 0.0)
     bits = tl.minimum(magnitudes * inverse, 1.0).to(tl.int32, bitcast=True)
     dither = (noise & 0xFFFF).to(tl.int32) << (7 - BITS)
-    return tl.maximum(bits - LEAST_BITS + dither, 0) >> (23 - BITS), scales
+    return tl.maximum(bits - MIN_BITS + dither, 0) >> (23 - BITS), scales
 
 
 @triton.jit(do_not_specialize=["key"])
 def adamw_kernel(
-    weight_ptr: tl.tensor,
+    weight_ptr: tl.tensor,  # [size], as are the gradient and both moments
     gradient_ptr: tl.tensor,
     first_ptr: tl.tensor,
     second_ptr: tl.tensor,
-    scales_ptr: tl.tensor,
-    gradient_scale_ptr: tl.tensor,
+    scales_ptr: tl.tensor,  # float32 [runs, 2] for 8-bit moments, else None
+    gradient_scale_ptr: tl.tensor,  # float32 []; NaN skips the update
     size: tl.tensor,
-    key: tl.tensor,
+    key: tl.tensor,  # seed of the stochastic rounding
     beta1: tl.tensor,
     one_minus_beta1: tl.tensor,
     beta2: tl.tensor,
@@ -62,6 +62,7 @@ def adamw_kernel(
     MIX_B: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Update a weight and its moments in place. A program handles BLOCK elements, as BLOCK / RUN whole runs."""
     run = tl.program_id(0).to(tl.int64) * (BLOCK // RUN) + tl.arange(0, BLOCK // RUN)[:, None]
     index = run * RUN + tl.arange(0, RUN)[None, :]
     inside = index < size
@@ -114,22 +115,11 @@ def adamw(
     key: int,
     scales: torch.Tensor | None = None,
 ) -> None:
-    """The weight and its moments must be contiguous."""
+    """Run `adamw_reference` as one kernel. The weight and its moments must be contiguous."""
     size = weight.numel()
+    pointers = (weight, gradient.contiguous(), first, second, scales, gradient_scale)
     with torch.cuda.device_of(weight):
+        # Fused multiply-adds are off, because the reference rounds after every multiplication.
         adamw_kernel[(-(-size // BLOCK),)](
-            weight,
-            gradient.contiguous(),
-            first,
-            second,
-            scales,
-            gradient_scale,
-            size,
-            key,
-            *update,
-            MIX_A,
-            MIX_B,
-            BLOCK,
-            num_warps=8,
-            enable_fp_fusion=False,  # the twin rounds after every multiplication
+            *pointers, size, key, *update, MIX_A, MIX_B, BLOCK, num_warps=8, enable_fp_fusion=False
         )

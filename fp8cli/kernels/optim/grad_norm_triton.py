@@ -1,4 +1,4 @@
-"""The norms of large gradients, which `torch._foreach_norm` reads at two thirds of the memory's speed."""
+"""L2 norms of large gradients, which `torch._foreach_norm` reads at only two thirds of the memory bandwidth."""
 
 from collections.abc import Sequence
 
@@ -12,6 +12,7 @@ BLOCK = 4096
 
 @triton.jit
 def squares_kernel(x_ptr: tl.tensor, sums_ptr: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """Sum the squares of x [size] into float32 sums [programs]. A program takes every `num_programs`-th block."""
     total = tl.zeros((BLOCK,), tl.float32)
     start = tl.program_id(0).to(tl.int64) * BLOCK
     while start < size:

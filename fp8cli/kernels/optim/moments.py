@@ -1,52 +1,52 @@
-"""AdamW's moments in a byte each: a tiny float, as a share of the largest in its run of 256 values.
+"""8-bit AdamW moments. Each is a one-byte float: its ratio to the amax of its run of 256 consecutive values.
 
     first moment                    sign, 4 bits of exponent, 3 of fraction; zero below 2^-15
     root of the second moment       4 bits of exponent, 4 of fraction; never below 2^-15, so that no step explodes
 
-Both are rounded stochastically. Integer operations make them, so they are the same on every device.
+Both are rounded stochastically. The encoding uses integer operations, so it is the same on every device.
 """
 
 import torch
 import torch.nn.functional as F
 
 RUN = 256
-FIRST_BITS, SECOND_BITS = 3, 4
-LEAST_BITS = (127 - 15) << 23  # of 2^-15 as a float32
+FIRST_BITS, SECOND_BITS = 3, 4  # bits of fraction
+MIN_BITS = (127 - 15) << 23  # the float32 bits of 2^-15
 
 
 def runs_in(size: int) -> int:
     return -(-size // RUN)
 
 
-def _runs(values: torch.Tensor) -> torch.Tensor:
+def _as_runs(values: torch.Tensor) -> torch.Tensor:
     return F.pad(values.flatten(), (0, -values.numel() % RUN)).view(-1, RUN)
 
 
-def _like(runs: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+def _shaped_like(runs: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     return runs.flatten()[: tensor.numel()].view(tensor.shape)
 
 
 def _decoded(codes: torch.Tensor, scales: torch.Tensor, bits: int) -> torch.Tensor:
-    shares = ((_runs(codes.int()) << (23 - bits)) + LEAST_BITS).view(torch.float32)
-    return _like(shares * scales[:, None], codes)
+    ratios = ((_as_runs(codes.int()) << (23 - bits)) + MIN_BITS).view(torch.float32)
+    return _shaped_like(ratios * scales[:, None], codes)
 
 
 def _encoded(magnitudes: torch.Tensor, noise: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor]:
-    runs = _runs(magnitudes)
+    runs = _as_runs(magnitudes)
     scales = runs.amax(1)
-    shares = (runs * torch.where(scales > 1e-37, scales.reciprocal(), 0.0)[:, None]).clamp_(max=1.0)
+    ratios = (runs * torch.where(scales > 1e-37, scales.reciprocal(), 0.0)[:, None]).clamp_(max=1.0)
     dither = (noise & 0xFFFF).int() << (7 - bits)
-    return (_like(shares, magnitudes).view(torch.int32) - LEAST_BITS + dither).clamp_(min=0) >> (23 - bits), scales
+    return (_shaped_like(ratios, magnitudes).view(torch.int32) - MIN_BITS + dither).clamp_(min=0) >> (23 - bits), scales
 
 
 def decode(first: torch.Tensor, second: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """`scales` is float32 [runs, 2]."""
+    """Return the first and second moments in float32. `scales` is float32 [runs, 2]."""
     magnitudes = _decoded(first & 0x7F, scales[:, 0], FIRST_BITS).masked_fill_(first & 0x7F == 0, 0.0)
     return torch.where(first >= 0x80, -magnitudes, magnitudes), _decoded(second, scales[:, 1], SECOND_BITS).square_()
 
 
 def regrouped(first: torch.Tensor, second: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """Encoded again in runs from their own first value on, to the nearest. `scales` has a row for each value."""
+    """Re-encode moments in runs that start at their first value, rounding to nearest. `scales` is [values, 2]."""
     moment, square = decode(first, second, scales.new_ones(runs_in(first.numel()), 2))
     half = torch.full_like(first, 0x8000, dtype=torch.int32)
     return encode(moment * scales[:, 0].view_as(first), square.sqrt_() * scales[:, 1].view_as(first), (half, half))
@@ -55,6 +55,7 @@ def regrouped(first: torch.Tensor, second: torch.Tensor, scales: torch.Tensor) -
 def encode(
     moment: torch.Tensor, root: torch.Tensor, noises: tuple[torch.Tensor, torch.Tensor]
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Return the codes of the first moment and of the root of the second, and their scales [runs, 2]."""
     first, first_scales = _encoded(moment.abs(), noises[0], FIRST_BITS)
     second, second_scales = _encoded(root, noises[1], SECOND_BITS)
     return first + 0x80 * (moment < 0), second, torch.stack([first_scales, second_scales], dim=1)

@@ -1,42 +1,40 @@
-"""Without a GPU, the kernels can be compiled for one. The real launchers run, on a driver that only names a target."""
+"""Compiles the kernels for each arch without a GPU. The real launchers run, on a stub driver that names a target."""
 
 import re
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+import triton
+from triton.backends.compiler import GPUTarget
 
-triton = pytest.importorskip("triton")
+import fp8cli
+from fp8cli.float8 import head_loss, linear, operands
+from fp8cli.float8.amax_history import placed
+from fp8cli.float8.experts.routing import route
+from fp8cli.float8.spec import make_spec
+from fp8cli.fusion import block, projection
+from fp8cli.hardware.archs import ARCHS
+from fp8cli.hardware.target import Gpu
+from fp8cli.kernels.cast import fine_grained_triton, tensorwise_triton, transport_triton
+from fp8cli.kernels.cast.strips_triton import STRIP
+from fp8cli.kernels.fused import swiglu_triton
+from fp8cli.kernels.layouts import Layouts
+from fp8cli.kernels.loss import cross_entropy_triton
+from fp8cli.kernels.moe import grouped_triton, weighted_swiglu_triton
+from fp8cli.kernels.optim import adamw_triton, grad_norm_triton
+from fp8cli.kernels.optim.adamw import Update
+from fp8cli.plans.recipes import make_recipe, recipes_of
+from tests.kernels.cases import FINE, all_kernels, case_name
+from tests.support import small_model
 
-from triton.backends.compiler import GPUTarget  # noqa: E402
-
-import fp8cli  # noqa: E402
-from fp8cli import kernels  # noqa: E402
-from fp8cli.float8 import head_loss, linear, operands  # noqa: E402
-from fp8cli.float8.amax_history import placed  # noqa: E402
-from fp8cli.float8.experts.routing import route  # noqa: E402
-from fp8cli.float8.spec import make_spec  # noqa: E402
-from fp8cli.fusion import block, projection  # noqa: E402
-from fp8cli.hardware.archs import ARCHS  # noqa: E402
-from fp8cli.hardware.target import Gpu  # noqa: E402
-from fp8cli.kernels.cast import fine_grained_triton, tensorwise_triton, transport_triton  # noqa: E402
-from fp8cli.kernels.cast.strips_triton import STRIP  # noqa: E402
-from fp8cli.kernels.fused import swiglu_triton  # noqa: E402
-from fp8cli.kernels.layouts import Layouts  # noqa: E402
-from fp8cli.kernels.loss import cross_entropy_triton  # noqa: E402
-from fp8cli.kernels.moe import grouped_triton, weighted_swiglu_triton  # noqa: E402
-from fp8cli.kernels.optim import adamw_triton, grad_norm_triton  # noqa: E402
-from fp8cli.kernels.optim.adamw import Update  # noqa: E402
-from fp8cli.plans.recipes import make_recipe, recipes_of  # noqa: E402
-from tests.kernels.cases import FINE, case_name  # noqa: E402
-from tests.support import small_model  # noqa: E402
+pytestmark = pytest.mark.slow
 
 TARGETS = {
     **{f"sm{number}": GPUTarget("cuda", number, 32) for number in (89, 90, 100, 120)},
     **{name: GPUTarget("hip", name, 32 if name == "gfx1201" else 64) for name in ("gfx942", "gfx950", "gfx1201")},
 }
-# What rounds to e4m3, and to e5m2. On AMD the other family compiles too, into a long run of integer instructions.
+# The instructions that round to e4m3 and to e5m2. On AMD the wrong family (OCP or fnuz) also compiles, to integer code.
 CONVERSIONS = {
     "sm89": (r"cvt\.rn\.satfinite\.e4m3x2\.f16x2", r"cvt\.rn\.satfinite\.e5m2x2\.f16x2"),
     **dict.fromkeys(("sm90", "sm100", "sm120"), (r"satfinite\.e4m3x2\.f32", r"satfinite\.e5m2x2\.f32")),
@@ -51,13 +49,13 @@ IR_TYPES = {
     torch.float8_e4m3fnuz: "f8E4M3FNUZ",
     torch.float8_e5m2fnuz: "f8E5M2FNUZ",
 }
-SOURCE = "".join(path.read_text() for path in Path(kernels.__file__).parent.rglob("*_triton.py"))
-KERNELS = set(re.findall(r"def (\w+_kernel)\(", SOURCE))
 
 
 @pytest.fixture
 def compiled_for(monkeypatch):
-    """Turns each launch into a compilation for that arch. Returns the list that they are added to."""
+    """Return a function that makes every launch compile for an arch instead, and returns the list of launches."""
+
+    monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "1")  # Debug information only slows the compilers down.
 
     def use(arch):
         driver = SimpleNamespace(
@@ -69,7 +67,7 @@ def compiled_for(monkeypatch):
             compiled = run(kernel, *args, **kwargs | {"warmup": True})
             assembly = compiled.asm["ptx" if arch.startswith("sm") else "amdgcn"]
             dtypes = {x.dtype for x in args if isinstance(x, torch.Tensor) and x.dtype in IR_TYPES}
-            dtypes = set() if kwargs.get("STEP") == "measure" else dtypes  # it writes only a maximum
+            dtypes = set() if kwargs.get("STEP") == "measure" else dtypes  # That step writes only an amax.
             launches.append(
                 SimpleNamespace(
                     name=compiled.name, assembly=assembly, ir=compiled.asm["ttir"], dtypes=dtypes, kernel=compiled
@@ -83,7 +81,7 @@ def compiled_for(monkeypatch):
     return use
 
 
-def uses_the_family_of(arch, launch):
+def writes_native_float8(arch, launch):
     family = [getattr(torch, name) for name in ARCHS[arch].dtypes]
     written = set(re.findall(r"tt\.fp_to_fp .*-> tensor<(?:\d+x)+(f8\w+)>", launch.ir))
     return written == {IR_TYPES[dtype] for dtype in launch.dtypes & set(family)} and all(
@@ -102,7 +100,7 @@ def adamw_step(moment_dtype=torch.bfloat16, scales=None):
 
 
 @pytest.mark.parametrize("arch", TARGETS)
-def test_every_kernel_of_every_recipe_compiles_to_the_targets_own_float8(compiled_for, monkeypatch, arch):
+def test_every_kernel_of_every_recipe_compiles_to_the_archs_native_float8(compiled_for, monkeypatch, arch):
     launches = compiled_for(arch)
     for module in (operands, head_loss):
         monkeypatch.setattr(module, "uses_triton", lambda _: True)
@@ -123,7 +121,7 @@ def test_every_kernel_of_every_recipe_compiles_to_the_targets_own_float8(compile
     packed = torch.zeros(256, 384, dtype=getattr(torch, ARCHS[arch].dtypes[0]))
     transport_triton.pack(x, torch.ones(256, 1), packed)
     transport_triton.unpack(packed, torch.ones(1, 384), x)
-    launches[-1].dtypes = set()  # it only reads float8
+    launches[-1].dtypes = set()  # Unpacking only reads float8.
     groups = route(torch.zeros(256, 2), 4)
     grouped_triton.cast(x, groups, True, packed.dtype, Layouts(True, False))
     grouped_triton.summed(x, groups.slots, 384, x.dtype)
@@ -135,20 +133,20 @@ def test_every_kernel_of_every_recipe_compiles_to_the_targets_own_float8(compile
     model(torch.zeros(1, 32, dtype=torch.int64)).logits.sum().backward()
 
     unused = set() if ARCHS[arch].block_scaling else {"cast_strips_kernel"}
-    assert {launch.name for launch in launches} == KERNELS - unused
-    assert [launch.name for launch in launches if not uses_the_family_of(arch, launch)] == []
+    assert {launch.name for launch in launches} == all_kernels() - unused
+    assert [launch.name for launch in launches if not writes_native_float8(arch, launch)] == []
 
 
-def test_the_other_family_would_compile_for_amd_and_is_caught(compiled_for):
+def test_ocp_float8_compiles_for_gfx942_but_is_not_native(compiled_for):
     launches = compiled_for("gfx942")
     tensorwise_triton.cast(torch.zeros(256, 384), torch.float8_e4m3fn, Layouts(True, False), torch.ones(()))
-    assert not uses_the_family_of("gfx942", launches[0])
+    assert not writes_native_float8("gfx942", launches[0])
     assert not re.search(CONVERSIONS["gfx942"][0], launches[0].assembly)
 
 
 @pytest.mark.parametrize("layouts", [Layouts(True, True), *(x for x in FINE if x[0] and x[1])], ids=case_name)
-def test_no_float8_conversion_is_shared(compiled_for, layouts):
-    """ptxas 12.8 miscompiles a shared one. In a single column, it would share those of the zeros beside it."""
+def test_casts_share_no_float8_conversion_between_stores(compiled_for, layouts):
+    """ptxas 12.8 miscompiles a shared conversion. For a single column, it would share those of the zero padding."""
     launches = compiled_for("sm90")
     cast = tensorwise_triton.cast if layouts.granularities == ("tensor", "tensor") else fine_grained_triton.cast
     for shape in ((256, 384), (33, 1)):
@@ -160,7 +158,7 @@ def test_no_float8_conversion_is_shared(compiled_for, layouts):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_nor_do_those_of_the_heads_gradient_or_of_float32(compiled_for, dtype):
+def test_e5m2_cast_and_head_gradient_share_no_float8_conversion(compiled_for, dtype):
     launches, logits = compiled_for("sm90"), torch.zeros(256, 384, dtype=dtype)
     straight, transposed, _ = tensorwise_triton.cast(logits, torch.float8_e5m2, Layouts(True, True), torch.ones(()))
     cross_entropy_triton.write_gradient(logits, torch.zeros(256), torch.zeros(256).long(), straight, transposed)
@@ -169,7 +167,7 @@ def test_nor_do_those_of_the_heads_gradient_or_of_float32(compiled_for, dtype):
 
 
 @pytest.mark.parametrize("shape", [(256, 384), (4, 256, 384)])
-def test_nor_do_those_of_experts(compiled_for, shape):
+def test_expert_casts_share_no_float8_conversion(compiled_for, shape):
     launches, tile = compiled_for("sm90"), grouped_triton.CAST_TILE
     x, groups = torch.zeros(shape, dtype=torch.bfloat16), route(torch.zeros(256, 2), 4)
     grouped_triton.cast(x, groups, len(shape) == 2, torch.float8_e4m3fn, Layouts(True, True))
@@ -177,11 +175,13 @@ def test_nor_do_those_of_experts(compiled_for, shape):
     assert launches[-1].kernel.asm["sass"].count("SATFINITE.E4M3.F32") == values
 
 
-def test_nor_do_those_of_swiglus_gradient(compiled_for):
-    launches, one, glu = compiled_for("sm90"), torch.ones(()), swiglu_triton
+def test_swiglu_gradient_shares_no_float8_conversion(compiled_for):
+    launches, one = compiled_for("sm90"), torch.ones(())
     gradient, gate_up = (torch.zeros(256, width, dtype=torch.bfloat16) for width in (384, 768))
-    glu.swiglu_backward(gradient, gate_up, torch.ones(256), one, torch.float8_e5m2, True, False, None)
-    assert launches[-1].kernel.asm["sass"].count("SATFINITE.E5M2.F32") == 4 * pairs_per_thread(glu.TILES[True])
+    swiglu_triton.swiglu_backward(gradient, gate_up, torch.ones(256), one, torch.float8_e5m2, True, False, None)
+    assert launches[-1].kernel.asm["sass"].count("SATFINITE.E5M2.F32") == 4 * pairs_per_thread(
+        swiglu_triton.TILES[True]
+    )
 
 
 @pytest.mark.parametrize(("arch", "expected"), [("sm89", True), ("sm90", False)])
@@ -191,7 +191,7 @@ def test_only_sm89_rounds_to_odd_first(compiled_for, arch, expected):
     assert ("dense<-65536>" in launches[0].ir) == ("cvt.rz.f16.f32" in launches[0].assembly) == expected
 
 
-def test_adamw_rounds_each_operation_as_its_twin_does(compiled_for):
+def test_adamw_rounds_each_operation_as_its_reference_does(compiled_for):
     launches = compiled_for("sm90")
     adamw_step()
     assert "div.rn.f32" in launches[0].assembly and "sqrt.rn.f32" in launches[0].assembly

@@ -1,3 +1,5 @@
+"""Checks the reference implementations themselves, against definitions and against torchao."""
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -36,7 +38,7 @@ def test_cast_pads_with_zeros_and_writes_the_same_values_in_both_layouts(rows, c
 
 
 @pytest.mark.parametrize("dtype", LIMITS)
-def test_cast_clamps_what_an_understated_maximum_would_overflow(dtype):
+def test_cast_clamps_values_above_a_given_amax(dtype):
     straight, _, _ = cast_reference(torch.tensor([[4.0, -4.0, 0.5]]), dtype, Layouts(True, False), torch.tensor(1.0))
     assert straight.float()[0, :3].tolist() == [LIMITS[dtype], -LIMITS[dtype], LIMITS[dtype] / 2]
 
@@ -48,27 +50,27 @@ def test_block_sums_give_the_log_sum_exp(vocabulary):
     torch.testing.assert_close(log_denominator(*block_sums_reference(logits)), exact, rtol=0, atol=1e-5)
 
 
-def test_mx_is_torchaos_bit_for_bit_in_nvidias_order():
+def test_swizzled_mx_cast_matches_torchao_bit_for_bit():
     mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
     from torchao.prototype.mx_formats.utils import to_blocked
 
     x = (torch.randn(224, 352) * torch.rand(224, 352).mul(-12).exp()).bfloat16()
-    x[7, :32], x[8, :32] = 448, 450  # a scale of exactly 1, and the first of 2
+    x[7, :32], x[8, :32] = 448, 450  # The largest amax with scale 1, and the smallest with scale 2.
     straight, transposed, *scales = cast_fine_reference(x, torch.float8_e4m3fn, MX_NVIDIA)
     for matrix, data, scale in zip((x, x.t().contiguous()), (straight, transposed), scales, strict=True):
         their_scale, their_data = mx.to_mx(matrix, torch.float8_e4m3fn, 32, mx.ScaleCalculationMode.RCEIL)
         assert torch.equal(data.view(torch.uint8), their_data.view(torch.uint8))
-        # The padding is ours to fill: it only meets zeros.
+        # The padding of the scales may differ, since it multiplies only zeros.
         is_real = to_blocked(torch.ones_like(their_scale.view(torch.uint8))).flatten() > 0
         assert torch.equal(scale.flatten()[is_real], to_blocked(their_scale.view(torch.uint8)).flatten()[is_real])
 
 
-def test_swiglus_gradient_stays_within_its_bound_and_loses_nothing_by_it():
+def test_swiglu_gradient_stays_within_its_bound_and_is_as_accurate_as_with_its_amax():
     gate_up, gradient = torch.randn(64, 512) * 3, torch.randn(64, 256) * torch.rand(64, 1).mul(-9).exp()
-    gate_up[7, 300] = 3000  # as in the first token of a trained model
-    *_, reach = swiglu.swiglu_cast(gate_up, RowCast(torch.float8_e4m3fn, True, torch.zeros(())))
+    gate_up[7, 300] = 3000  # The first token of a trained model has such outliers.
+    *_, max_gain = swiglu.swiglu_cast(gate_up, RowCast(torch.float8_e4m3fn, True, torch.zeros(())))
     bound = torch.zeros(())
-    result, _ = swiglu.swiglu_backward(gradient, gate_up, reach, bound, torch.float8_e5m2, False, True, None)
+    result, _ = swiglu.swiglu_backward(gradient, gate_up, max_gain, bound, torch.float8_e5m2, False, True, None)
     assert result.plain.abs().max() <= bound
     by_amax, _, scale = cast_reference(result.plain, torch.float8_e5m2, Layouts(True, False))
     errors = [(data.float() * x / result.plain - 1).abs().mean() for data, x in (result.straight, (by_amax, scale))]

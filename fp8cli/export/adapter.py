@@ -64,9 +64,6 @@ class Adapter:
             shapes[name] = (a[1], b[0]) if name in transposed else (b[0], a[1])
         return shapes
 
-    def replacement(self, name: str, rows: slice) -> torch.Tensor:
-        return self.weights.read(self.replacements[name], rows)
-
     def change(self, name: str, rows: slice, transposed: bool) -> torch.Tensor:
         """What the adapter adds to these rows of a weight, in float32."""
         a, b = (self.weights.read(self.factors[name][factor]).float() for factor in "AB")  # [r, in], [out, r]

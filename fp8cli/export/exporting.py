@@ -61,7 +61,7 @@ def _write(source: ExportSource, output: Path, name: str) -> Exported:
     writer, companions = ShardWriter(source, format, selection.keys), exported_aux_files(source, quantization)
     require_replaceable(output, {**companions, **dict.fromkeys(writer.file_names)})
     with replacing_model(output) as staging:
-        writer.write(staging, quantization, lambda *counts: log.info("Wrote and read back shard %d of %d.", *counts))
+        writer.write(staging, quantization)
         write_aux_files(staging, companions)
     sizes = {key: math.prod(shape) for key, shape in source.shapes.items()}
     share = sum(sizes[key] for key in selection.keys) / sum(sizes.values())
@@ -72,9 +72,6 @@ def _write(source: ExportSource, output: Path, name: str) -> Exported:
 def _require_another_folder(output: Path, source: str) -> None:
     if output.resolve() == Path(source).resolve():
         raise UsageError(f"The export would replace {source}, which it is made from. Choose another -o.")
-
-
-log = logging.getLogger(__name__)
 
 
 def require_same_base(source: ExportSource, only_warn: bool) -> None:

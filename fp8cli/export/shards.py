@@ -1,7 +1,8 @@
 """Writes the tensors a shard at a time, and reads each shard back against the exact values."""
 
+import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from fp8cli.export.source import ExportSource
 from fp8cli.hf.weights.files import INDEX, file_name, make_index, split_into_files
 from fp8cli.hf.weights.finite import require_finite
 from fp8cli.hf.weights.reader import Weights, row_ranges
+
+log = logging.getLogger(__name__)
 
 SHARD_BYTES = 10**9
 CHUNK_ELEMENTS = 2**22  # worked on at once, in float32
@@ -46,16 +49,16 @@ class ShardWriter:
 
     @property
     def file_names(self) -> list[str]:
-        return [*self._shards, *[INDEX] * (len(self._shards) > 1)]
+        return [*self._shards, INDEX] if len(self._shards) > 1 else list(self._shards)
 
-    def write(self, folder: Path, quantization: dict[str, Any], report: Callable[[int, int], None]) -> None:
+    def write(self, folder: Path, quantization: dict[str, Any]) -> None:
         files: dict[str, str] = {}
         for number, (name, keys) in enumerate(self._shards.items(), start=1):
             files |= dict.fromkeys(self._write_shard(folder / name, keys), name)
             written = Weights(str(folder), quantization, {name: folder / name})
             for key in keys:
                 self._compare(key, written)
-            report(number, len(self._shards))
+            log.info("Wrote and read back shard %d of %d.", number, len(self._shards))
         if INDEX in self.file_names:
             (folder / INDEX).write_bytes(make_index(files, self.bytes_written))
 

@@ -35,9 +35,8 @@ class ExportSource:
         try:
             config = load_config(self.base, trust_remote_code)
         except Fp8Error as error:
-            raise Fp8Error(
-                f"{error} If the adapter's model has moved, add --base." if self.adapter else error
-            ) from error
+            hint = " If the adapter's model has moved, add --base." if self.adapter else ""
+            raise Fp8Error(f"{error}{hint}") from error
         refuse_quantized(self.base, config)
         self._config: PreTrainedConfig = without_quantization(config)
         self._trust_remote_code = trust_remote_code
@@ -57,7 +56,6 @@ class ExportSource:
         self._parameters = dict(self.meta_model.named_parameters(remove_duplicate=False))
         uses = Counter(self._parameters.values())
         self.tied = {name for name, parameter in self._parameters.items() if uses[parameter] > 1}
-        self._main_dtype = self.weights.main_dtype
         if self.adapter:
             self._fit(self.adapter)
 
@@ -74,17 +72,18 @@ class ExportSource:
         The bulk of the model becomes bf16. A tensor that the source keeps in a dtype of its own, such as a router's
         float32 bias, keeps it. So does one that the model does not load, or loads in high precision.
         """
-        stored, own = self.weights.dtypes.get(key, self._main_dtype), self._own.get(self._loads_into[key])
-        stored = self._main_dtype if key in self.weights.scales else stored
+        stored, own = self.weights.unquantized_dtype(key), self._own.get(self._loads_into[key])
         precise = float32_patterns(self.meta_model, in_any_dtype=True)
-        is_bulk = own is not None and own.dtype == torch.bfloat16 and stored == self._main_dtype
+        is_bulk = own is not None and own.dtype == torch.bfloat16 and stored == self.weights.main_dtype
         return torch.bfloat16 if is_bulk and not any(part in key for part in precise) else stored
 
     def read(self, key: str, rows: slice) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The values with the adapter merged, and what it added to them."""
         name, adapter = self.names[key] or "", self.adapter
-        is_replaced = adapter is not None and name in adapter.replacements
-        values = adapter.replacement(name, rows) if adapter and is_replaced else self.weights.read(key, rows)
+        if adapter and name in adapter.replacements:
+            values = adapter.weights.read(adapter.replacements[name], rows)
+        else:
+            values = self.weights.read(key, rows)
         if adapter is None or name not in adapter.factors:
             return values, None
         change = adapter.change(name, rows, name in self._transposed)
@@ -131,9 +130,9 @@ class ExportSource:
         if all(as_keys.get(name) in self._own for name in names):
             return as_keys
         for task in ("causal", "seq2seq"):
-            groups = (
-                key_groups(self._build(AUTO_CLASSES[task]), self.shapes) if has_class_for(self._config, task) else []
-            )
+            if not has_class_for(self._config, task):
+                continue
+            groups = key_groups(self._build(AUTO_CLASSES[task]), self.shapes)
             ours = {group.name: self.names[group.keys[0]] for group in groups if not group.converter}
             if all(ours.get(name) for name in names):
                 return {name: str(ours[name]) for name in names}

@@ -16,6 +16,8 @@ from typing import NamedTuple
 import torch
 from safetensors import safe_open
 
+SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 ALL_ROWS = slice(None)
 
 _DTYPES = {
@@ -42,6 +44,28 @@ _DTYPES = {
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 # A safetensors file is the length of its JSON header in 8 bytes, the header, and then the tensors' bytes.
 _LENGTH_BYTES = 8
+
+
+def split_into_files(sizes: Mapping[str, int], limit: float) -> list[list[str]]:
+    """The keys in their order. A tensor larger than `limit` bytes has a file to itself."""
+    files: list[list[str]] = []
+    filled = 0
+    for key, size in sizes.items():
+        if not files or filled + size > limit:
+            files.append([])
+            filled = 0
+        files[-1].append(key)
+        filled += size
+    return files
+
+
+def file_name(number: int, count: int) -> str:
+    return f"model-{number:05}-of-{count:05}.safetensors" if count > 1 else SINGLE_FILE
+
+
+def make_index(files: Mapping[str, str], total_bytes: int) -> bytes:
+    """`files` has each key's file."""
+    return (json.dumps({"metadata": {"total_size": total_bytes}, "weight_map": files}, indent=2) + "\n").encode()
 
 
 class TensorSpec(NamedTuple):
@@ -126,13 +150,6 @@ def make_header(specs: Mapping[str, TensorSpec], metadata: Mapping[str, str]) ->
     return len(text).to_bytes(_LENGTH_BYTES, "little") + text
 
 
-def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """A view of a CPU tensor's bytes, in row-major order."""
-    flat = tensor.contiguous().view(-1)
-    # A tensor of one element counts as contiguous with any stride, and only a stride of 1 can be viewed as bytes.
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
-
-
 def _parse_header(header: bytes) -> tuple[dict[str, TensorSpec], dict[str, int]]:
     """Each tensor's spec, and where in the file its bytes begin."""
     entries = {key: entry for key, entry in json.loads(header[_LENGTH_BYTES:]).items() if key != "__metadata__"}
@@ -142,27 +159,8 @@ def _parse_header(header: bytes) -> tuple[dict[str, TensorSpec], dict[str, int]]
     return specs, {key: len(header) + entry["data_offsets"][0] for key, entry in entries.items()}
 
 
-INDEX = "model.safetensors.index.json"
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-
-
-def split_into_files(sizes: Mapping[str, int], limit: float) -> list[list[str]]:
-    """The keys in their order. A tensor larger than `limit` bytes has a file to itself."""
-    files: list[list[str]] = []
-    filled = 0
-    for key, size in sizes.items():
-        if not files or filled + size > limit:
-            files.append([])
-            filled = 0
-        files[-1].append(key)
-        filled += size
-    return files
-
-
-def file_name(number: int, count: int) -> str:
-    return f"model-{number:05}-of-{count:05}.safetensors" if count > 1 else "model.safetensors"
-
-
-def make_index(files: Mapping[str, str], total_bytes: int) -> bytes:
-    """`files` has each key's file."""
-    return (json.dumps({"metadata": {"total_size": total_bytes}, "weight_map": files}, indent=2) + "\n").encode()
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """A view of a CPU tensor's bytes, in row-major order."""
+    flat = tensor.contiguous().view(-1)
+    # A tensor of one element counts as contiguous with any stride, and only a stride of 1 can be viewed as bytes.
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data

@@ -5,6 +5,7 @@ import pickle
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from transformers.utils import cached_file
 from fp8cli.errors import Fp8Error, first_line
 from fp8cli.hf.folder.manifest import is_relative
 from fp8cli.hf.quantization import block_sizes, quantization_of
-from fp8cli.hf.weights.files import ALL_ROWS, PickleFile, SafetensorsFile, TensorFile
+from fp8cli.hf.weights.files import ALL_ROWS, INDEX, SINGLE_FILE, PickleFile, SafetensorsFile, TensorFile
 from fp8cli.limits import read_json
 
 # What a quantized model keeps for its activations and its cache, and scales of weights that were not cast.
@@ -25,12 +26,7 @@ _FOR_INFERENCE = re.compile(
 )
 _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 # In transformers' order of preference.
-_ENTRY_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
+_ENTRY_FILES = (SINGLE_FILE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 class Weights:
@@ -65,7 +61,7 @@ class Weights:
     def nbytes(self) -> int:
         return sum(spec.nbytes for file in self.files.values() for spec in file.specs.values())
 
-    @property
+    @cached_property
     def main_dtype(self) -> torch.dtype:
         """The dtype that most values are stored in, leaving those in FP8 aside."""
         counts = Counter({torch.bfloat16: 0})
@@ -73,6 +69,10 @@ class Weights:
             if self.dtypes[key].is_floating_point and key not in self.scales:
                 counts[self.dtypes[key]] += math.prod(shape)
         return counts.most_common(1)[0][0]
+
+    def unquantized_dtype(self, key: str) -> torch.dtype:
+        """Return the dtype that a tensor is stored in, or `main_dtype` for one that is in FP8 or not in the files."""
+        return self.main_dtype if key in self.scales or key not in self.dtypes else self.dtypes[key]
 
     def read(self, key: str, rows: slice = ALL_ROWS) -> torch.Tensor:
         """`rows` is of the first dimension. A dequantized tensor is float32."""

@@ -19,6 +19,7 @@ from fp8cli.compat.hf_models import unsaved_keys
 from fp8cli.compat.key_mapping import Group, Tensors, key_groups
 from fp8cli.hf.weights.files import (
     INDEX,
+    SINGLE_FILE,
     SafetensorsFile,
     SafetensorsWriter,
     TensorSpec,
@@ -31,17 +32,37 @@ from fp8cli.hf.weights.reader import Weights, row_ranges
 from fp8cli.kernels.optim.adamw import round_stochastically
 
 
+def is_sharded(model: torch.nn.Module) -> bool:
+    return any(map(is_shard, model.parameters()))
+
+
+def gather(tensor: Any) -> torch.Tensor:
+    """The whole of a tensor, on its mesh's device. `DTensor.full_tensor` would crash on a GPU over gloo."""
+    if not is_shard(tensor):
+        return tensor.detach()
+    mesh, rows = tensor.device_mesh, local_shard(tensor)
+    shards, each = mesh.shape[-1], -(-len(tensor) // mesh.shape[-1])
+    own = rows.new_zeros((each, *rows.shape[1:]), device=mesh.device_type)
+    own[: len(rows)] = rows
+    whole = own.new_empty((shards, *own.shape))
+    dist.all_gather(list(whole), own, mesh.get_group(mesh.ndim - 1))
+    return whole.flatten(0, 1)[: len(tensor)]
+
+
+def gather_adapters(model: Any) -> dict[str, torch.Tensor]:
+    """The state dict that peft picks an adapter's tensors from, without the frozen shards."""
+    state = model.state_dict(keep_vars=True)
+    return {key: gather(x).cpu() for key, x in state.items() if x.requires_grad or not is_shard(x)}
+
+
 class WeightsWriter:
     def __init__(
         self, source: Weights, model: PreTrainedModel, new: Collection[str] = (), dropped: Collection[str] = ()
     ) -> None:
         """`new` names the model's tensors that were not loaded. `dropped` has keys to leave out, as of an old head."""
         self.source, self.model = source, model
-        own, main_dtype = model.state_dict(keep_vars=True), source.main_dtype
-        specs = {
-            key: TensorSpec(main_dtype if key in source.scales else source.dtypes[key], shape)
-            for key, shape in source.shapes.items()
-        }
+        own = model.state_dict(keep_vars=True)
+        specs = {key: TensorSpec(source.unquantized_dtype(key), shape) for key, shape in source.shapes.items()}
         groups = key_groups(model, specs)
         dropped = {*dropped, *(key for group in groups if group.name in new for key in group.keys)}
         groups = [group for group in groups if group.keys[0] not in dropped]
@@ -52,7 +73,7 @@ class WeightsWriter:
         added = _without_keys(model, own, [name for _, names in self._loaded for name in names], new)
         self._loaded += [(Group(model, name, None, {name: None}), [name]) for name in added]
         for name in added:
-            dtype = main_dtype if own[name].is_floating_point() else own[name].dtype
+            dtype = source.main_dtype if own[name].is_floating_point() else own[name].dtype
             self._specs[name] = TensorSpec(dtype, tuple(own[name].shape))
         self._added = set(added)
         self._loaded_as = {name: tensor.dtype for name, tensor in own.items()}  # A model may cast its own later.
@@ -61,10 +82,6 @@ class WeightsWriter:
     @property
     def file_names(self) -> list[str]:
         return [*self._headers, *self._indexes]
-
-    @property
-    def nbytes(self) -> int:
-        return sum(spec.nbytes for spec in self._specs.values())
 
     def freeze_unsaved(self, but: Collection[str] = ()) -> None:
         """Freeze the parameters that the model makes anew at each load, such as Marian's sinusoidal positions.
@@ -101,6 +118,12 @@ class WeightsWriter:
                 elif dtype.is_floating_point and dtype.itemsize <= values.itemsize:
                     values.copy_(values.to(dtype))
 
+    def gathered(self) -> Iterator[Tensors]:
+        """The model's whole tensors, one group at a time. If it is sharded, all ranks must run this to its end."""
+        own = self.model.state_dict(keep_vars=True)
+        for _, names in self._loaded:
+            yield {name: gather(own[name]) for name in names}
+
     def write(self, folder: Path, trained: Iterator[Tensors] | None = None) -> None:
         """Write the files. `trained` comes from `gathered`; without it, the source's own values are written."""
         writers = defaultdict(list)  # A key may stand in more than one file.
@@ -118,12 +141,6 @@ class WeightsWriter:
                     writer.write(key, self.source.read(key, rows).to(dtype), rows.start)
         for name, content in self._indexes.items():
             (folder / name).write_bytes(content)
-
-    def gathered(self) -> Iterator[Tensors]:
-        """The model's whole tensors, one group at a time. If it is sharded, all ranks must run this to its end."""
-        own = self.model.state_dict(keep_vars=True)
-        for _, names in self._loaded:
-            yield {name: gather(own[name]) for name in names}
 
     def _changed(self, group: Group, tensors: Tensors) -> Tensors:
         """A group's tensors as they are to be stored, without those that are still as they were loaded."""
@@ -152,7 +169,7 @@ class WeightsWriter:
         headers, file_of, is_same = {}, dict[str, str](), True
         for number, (name, file) in enumerate(files.items(), start=1):
             keys = [key for key in file.specs if key not in self._added]
-            keys += sorted(self._added) * (number == len(files))
+            keys += sorted(self._added) if number == len(files) else []
             specs = {key: self._specs[key] for key in keys if key in self._specs}
             if isinstance(file, SafetensorsFile) and specs == file.specs:
                 headers[name] = file.header
@@ -163,7 +180,8 @@ class WeightsWriter:
         if is_same:
             return headers, self.source.indexes
         names = [name if name.endswith(".safetensors.index.json") else INDEX for name in self.source.indexes]
-        return headers, dict.fromkeys(names * ("model.safetensors" not in headers), make_index(file_of, self.nbytes))
+        index = make_index(file_of, sum(spec.nbytes for spec in self._specs.values()))
+        return headers, {} if SINGLE_FILE in headers else dict.fromkeys(names, index)
 
 
 def _without_keys(model: PreTrainedModel, own: Tensors, filled: Sequence[str], new: Collection[str]) -> list[str]:
@@ -175,26 +193,3 @@ def _without_keys(model: PreTrainedModel, own: Tensors, filled: Sequence[str], n
             seen.add(id(own[name]))
             names.append(name)
     return names
-
-
-def is_sharded(model: torch.nn.Module) -> bool:
-    return any(map(is_shard, model.parameters()))
-
-
-def gather_adapters(model: Any) -> dict[str, torch.Tensor]:
-    """The state dict that peft picks an adapter's tensors from, without the frozen shards."""
-    state = model.state_dict(keep_vars=True)
-    return {key: gather(x).cpu() for key, x in state.items() if x.requires_grad or not is_shard(x)}
-
-
-def gather(tensor: Any) -> torch.Tensor:
-    """The whole of a tensor, on its mesh's device. `DTensor.full_tensor` would crash on a GPU over gloo."""
-    if not is_shard(tensor):
-        return tensor.detach()
-    mesh, rows = tensor.device_mesh, local_shard(tensor)
-    shards, each = mesh.shape[-1], -(-len(tensor) // mesh.shape[-1])
-    own = rows.new_zeros((each, *rows.shape[1:]), device=mesh.device_type)
-    own[: len(rows)] = rows
-    whole = own.new_empty((shards, *own.shape))
-    dist.all_gather(list(whole), own, mesh.get_group(mesh.ndim - 1))
-    return whole.flatten(0, 1)[: len(tensor)]

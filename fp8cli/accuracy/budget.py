@@ -1,4 +1,4 @@
-"""Finds the fastest plan whose KL stays within a budget. Only forward products change, as only they cause KL."""
+"""Finds the fastest plan whose KL stays within a budget. Only forward GEMMs change, as only they cause KL."""
 
 import logging
 import math
@@ -13,18 +13,18 @@ log = logging.getLogger(__name__)
 # Other text must stay within the budget too. A measurement counts with its sampling error, and with what KL
 # varies by from one kind of text to another.
 STANDARD_ERRORS, HEADROOM = 2, 1.5
-# Another scaling must leave at most this share of a layer's KL. Less of a gain is the luck of today's rounding.
+# Another scaling must leave at most this share of a layer's KL. A smaller gain is luck in how these weights round.
 MATERIAL = 2 / 3
 MEASUREMENTS = 8
 CLOSE_ENOUGH = 0.92  # of the budget
 
 
 class Option(NamedTuple):
-    """One way to run a layer."""
+    """One choice of GEMMs for a layer, with its estimated time and KL."""
 
     gemms: LinearGemms
     seconds: float
-    kl: float  # estimated
+    kl: float
 
 
 class Step(NamedTuple):
@@ -39,7 +39,7 @@ def upper_bound(divergence: Divergence) -> float:
 
 
 def steps_by_price(options: Mapping[str, Sequence[Option]]) -> list[Step]:
-    """Each layer goes from its first option to its exact one, by the best bargains. Cheapest first."""
+    """Return the changes that take each layer from its first option to bf16, by least time per nat of KL saved."""
     steps: list[Step] = []
     for layer, (current, *others) in options.items():
         while better := [x for x in others if _improves_on(x, current)]:
@@ -61,7 +61,7 @@ def _improves_on(option: Option, current: Option) -> bool:
 def fewest_steps(
     steps: Sequence[Step], max_kl: float, first_kl: float, measure: Callable[[Sequence[Step]], Divergence]
 ) -> tuple[Sequence[Step], Divergence]:
-    """Estimates, and the `first_kl` of no steps on other data, only guide the search: what it returns was measured."""
+    """Search for the fewest steps whose measured KL is within `max_kl`. Estimates and `first_kl` only guide it."""
     left = [0.0]
     for step in reversed(steps):
         left.append(left[-1] + step.kl_saved)

@@ -1,4 +1,4 @@
-"""A whole `fp8 check`: from settings to the report, and to the plan within a budget."""
+"""Implements `fp8 check`: measures each recipe, and finds the fastest plan within a KL budget."""
 
 import contextlib
 import logging
@@ -107,7 +107,7 @@ def _within_budget(
     reference: Reference,
     errors: Mapping[str, LayerErrors],
 ) -> tuple[Plan, dict[str, Any]]:
-    """Layers are ranked on one sample, and the search measures on another. The budget must hold on both."""
+    """Find the fastest plan within `max_kl`, on both the sample that ranks the layers and a held-out one."""
     log.info("Looking for the fastest plan with a KL of at most %g.", max_kl)
     request = check_inputs.job.request
     variations = Variations(check_inputs.job.meta_model, request, start)

@@ -35,7 +35,7 @@ class Comparison(NamedTuple):
 
 
 class Reference:
-    """The exact model's results on some batches. They wait on the CPU, to leave a GPU's memory to the model."""
+    """The unconverted model's logits and gradients on some batches. They stay on the CPU, to save GPU memory."""
 
     def __init__(self, check_inputs: CheckInputs, batches: Sequence[Batch]) -> None:
         self.check_inputs, self.batches = check_inputs, batches
@@ -45,7 +45,7 @@ class Reference:
         self._gradients: dict[torch.Tensor, torch.Tensor] = {}
 
     def add(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        """Takes the next batch's exact prediction, and returns its share of the loss."""
+        """Store the unconverted model's logits for the next batch, and return that batch's share of the loss."""
         loss = self._share_of_loss(logits, targets)
         if not loss.isfinite():
             raise Fp8Error("The model's loss is not finite even without float8. Look for NaN in its weights.")
@@ -89,7 +89,7 @@ class Reference:
 
 
 def exact_predictions(check_inputs: CheckInputs, batches: Sequence[Batch]) -> Reference:
-    """A reference without gradients."""
+    """Return a reference that has logits and no gradients."""
     reference = Reference(check_inputs, batches)
     with torch.no_grad():
         for batch in batches:
@@ -117,7 +117,7 @@ def _kl(exact: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
 
 
 def _mean_and_error(by_token: torch.Tensor, rows: torch.Tensor) -> Divergence:
-    """The tokens of a row err together. With few rows that shows by chance alone, so the larger estimate counts."""
+    """Return the mean KL and its standard error. A row's tokens are correlated, so rows are tried as clusters too."""
     mean, count = by_token.mean(), len(by_token)
     by_row = torch.bincount(rows, weights=by_token - mean)
     variances = [x.square().sum() * len(x) / max(len(x) - 1, 1) for x in (by_row, by_token - mean)]
@@ -125,15 +125,15 @@ def _mean_and_error(by_token: torch.Tensor, rows: torch.Tensor) -> Divergence:
 
 
 def _inner_products(exact: torch.Tensor, actual: torch.Tensor | None) -> torch.Tensor:
-    """exact . actual, and the square of each."""
-    if actual is None:  # an expert that no token reaches any more
+    """Return exact . actual, exact . exact and actual . actual."""
+    if actual is None:  # In float8, no token reaches this expert.
         actual = torch.zeros_like(exact)
     a, b = exact.to(actual.device).float(), actual.float()
     return torch.stack([(a * b).sum(), a.square().sum(), b.square().sum()]).cpu().double()
 
 
-def _cosine(gemms: torch.Tensor) -> float:
-    dot, first, second = gemms.tolist()
+def _cosine(inner_products: torch.Tensor) -> float:
+    dot, first, second = inner_products.tolist()
     if not first or not second:
         return float(first == second)
     return min(dot / math.sqrt(first * second), 1.0)

@@ -1,4 +1,4 @@
-"""How a report's figures are put into words, alike in the terminal and on the page."""
+"""Formats a report's figures, alike for the terminal and the HTML page."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,9 +13,9 @@ def figure(value: float | None, form: str) -> str:
 
 def inputs_line(report: Mapping[str, Any]) -> str:
     where = report["device"] if report["device"] != "cpu" else "the CPU"
-    how = f"emulated on {where}" if report["emulated"] else where
+    device = f"emulated on {where}" if report["emulated"] else where
     data = "{labelled:,} labelled tokens of {source}, in {rows} rows".format(**report["data"])
-    return f"{report['arch']} ({how}), on {data}. In {report['dtype']} the loss is {report['loss']:.4f}."
+    return f"{report['arch']} ({device}), on {data}. In {report['dtype']} the loss is {report['loss']:.4f}."
 
 
 def recipe_row(result: Mapping[str, Any], name: str) -> tuple[str, ...]:
@@ -53,6 +53,6 @@ def plan_lines(plan: Mapping[str, Any]) -> list[str]:
     forwards = ", ".join(f"{count} {scaling}" for scaling, count in plan["forward"].items())
     return [
         "Within a KL of {max_kl:g}, {coverage:.1%} of linear FLOPs stay in float8.".format(**plan),
-        f"Forward products: {forwards}. The backward products are those of {plan['recipe']}.",
+        f"Forward matmuls: {forwards}. The backward matmuls are those of {plan['recipe']}.",
         "On {labelled:,} other tokens of the data, its KL is {kl:.4f} ±{kl_error:.4f}.".format(**plan["held_out"]),
     ]

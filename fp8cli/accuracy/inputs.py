@@ -1,4 +1,4 @@
-"""The model and the batches that are measured. Data is read as `fp8 train` reads it."""
+"""Loads the model and the batches to measure on. Data is read as `fp8 train` reads it."""
 
 import contextlib
 import datetime
@@ -48,7 +48,7 @@ class CheckInputs:
 def read_data(
     config: TrainConfig, request: PlanRequest, tokens: int | None, resources: contextlib.ExitStack
 ) -> tuple[Job, int]:
-    """Also returns how many tokens a sample is to have."""
+    """Return the job with its data read, and the number of tokens that a sample is to have."""
     size = ON_GPU if request.target.gpu else ON_CPU
     if not config.seq_len:
         trusted = config.trust_remote_code
@@ -80,7 +80,7 @@ def load_inputs(job: Job, tokens: int, with_held_out: bool) -> CheckInputs:
 
 
 def _draw(batcher: Batcher, positions: range, tokens: int, seed: int) -> list[Batch]:
-    """Rows in a seeded order, until they have that many tokens."""
+    """Return batches of rows, taken in a seeded order until they hold `tokens` tokens."""
     order, total = [], 0
     for position in positions:
         order.append(shuffled(position, len(batcher.rows), f"check {seed}"))

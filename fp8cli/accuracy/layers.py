@@ -1,4 +1,4 @@
-"""What each recipe would do to each layer alone, from the exact model's own inputs and gradients.
+"""Measures each recipe's error in each layer alone, on the unconverted model's own inputs and gradients.
 
 A layer's KL is estimated to second order. With labels drawn from the model's own predictions, and g the gradient of
 their loss at the layer's output, an error e in that output costs E[(g . e)^2] / 2. One backward pass gives g for all.
@@ -29,7 +29,7 @@ from fp8cli.plans.recipes import GemmConfig, LinearGemms
 
 @dataclass
 class Underflow:
-    """Of the values that were not zero, those that float8 rounds to zero."""
+    """Counts of the nonzero values before and after a cast to float8."""
 
     before: int = 0
     after: int = 0
@@ -59,7 +59,7 @@ class ForwardError:
 
 
 class LayerErrors:
-    """One layer's sums, for each forward product and each format of its output's gradient."""
+    """One layer's errors, for each forward GEMM that is tried and each format of its output gradient."""
 
     def __init__(self, module: nn.Module, tried: Iterable[LinearGemms], arch: str, emulated: bool) -> None:
         self.module: Any = module
@@ -85,7 +85,7 @@ class LayerErrors:
             underflow.add(dy, dy8)
 
     def add_forward(self, inputs: Sequence[torch.Tensor], g: torch.Tensor, tokens: int) -> None:
-        """`g` is the gradient for the drawn labels, of which there are `tokens` in all the batches."""
+        """Add a batch's forward errors. `g` is the output gradient for the sampled labels, `tokens` in all batches."""
         module, is_experts = self.module, is_in_registry(self.module)
         is_transposed = module.is_transposed if is_experts else isinstance(module, Conv1D)
         weights = [(x.mT if is_transposed else x).detach().flatten(0, -2).contiguous() for x in weights_of(module)]
@@ -125,7 +125,7 @@ class LayerErrors:
 def measure_layers(
     check_inputs: CheckInputs, tried: Mapping[str, Iterable[LinearGemms]]
 ) -> tuple[Reference, dict[str, LayerErrors]]:
-    """`tried` has the products to try for each layer. The same passes make the exact model's reference."""
+    """Measure the GEMMs in `tried` for each layer. The same passes record the unconverted model's reference."""
     model, target = check_inputs.model, check_inputs.job.request.target
     errors = {
         name: LayerErrors(model.get_submodule(name), gemms, target.arch.name, target.emulated)
@@ -179,7 +179,7 @@ class _Tap(torch.autograd.Function):
     def forward(ctx: Any, y: torch.Tensor, _anchor: torch.Tensor, call: Any, *inputs: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(*inputs)
         ctx.call = call
-        return y.clone()  # the model may change it in place
+        return y.clone()  # The model may change the output in place.
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

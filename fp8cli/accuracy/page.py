@@ -1,4 +1,4 @@
-"""A report as one HTML file with no script and nothing to fetch."""
+"""Renders a report as one HTML file, with no script and nothing to fetch."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -38,7 +38,7 @@ def render_page(report: Mapping[str, Any]) -> str:
 
 
 def heat_map(layers: Iterable[Mapping[str, Any]]) -> tuple[list[int], dict[str, dict[int | None, Cell]]]:
-    """The blocks' numbers, and a row of cells for each name that repeats in them. A layer in no block has a row."""
+    """Return the block numbers, and a row of cells for each name that blocks repeat or that is in no block."""
     rows: dict[str, dict[int | None, Cell]] = {}
     for layer in layers:
         pattern, block = split_index(formatting.layer_name(layer))
@@ -48,7 +48,7 @@ def heat_map(layers: Iterable[Mapping[str, Any]]) -> tuple[list[int], dict[str, 
 
 
 def _shown(value: object) -> object:
-    """What a macro returns has been escaped already."""
+    """Escape control characters, except in a macro's result, which is escaped already."""
     return value if hasattr(value, "__html__") else printable(value)
 
 

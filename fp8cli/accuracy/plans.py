@@ -22,13 +22,13 @@ from fp8cli.plans.recipes import GemmConfig, LinearGemms, make_recipe
 log = logging.getLogger(__name__)
 
 SAVED = "saved plan"
-# Where speed means nothing, layers are priced as if their products were large enough to be all that counts.
+# Where speed means nothing, layers are priced as if their GEMMs were large enough to dominate.
 _MANY_TOKENS = 2**20
 _RUINOUS_KL = 100.0
 
 
 def plans_to_check(meta_model: nn.Module, request: PlanRequest) -> dict[str, Plan]:
-    """The saved plan, or the named recipe's, or one for each recipe that runs on the target."""
+    """Return the saved plan, or the named recipe's, or one for each recipe that runs on the target."""
     if request.saved:
         plans = {SAVED: make_plan(meta_model, request)}
     else:
@@ -50,7 +50,7 @@ def plans_to_check(meta_model: nn.Module, request: PlanRequest) -> dict[str, Pla
 
 
 def gemms_to_report(plan: Plan, request: PlanRequest) -> dict[str, LinearGemms]:
-    """A head is also measured with the forward product that `--head fp8` would give it."""
+    """Return the GEMMs to measure in each layer. A head also gets the forward GEMM of `--head fp8`."""
     forward = make_recipe(plan.recipe, request.target.arch).head.forward
     return {
         layer.name: layer.products._replace(forward=forward)
@@ -61,14 +61,14 @@ def gemms_to_report(plan: Plan, request: PlanRequest) -> dict[str, LinearGemms]:
 
 
 def forward_gemms(request: PlanRequest) -> list[GemmConfig]:
-    """Those that a budget may choose from. A delayed one is no finer than tensorwise."""
+    """Return the forward GEMMs that a budget may choose from. Delayed scaling is no finer than tensorwise."""
     arch = request.target.arch
     forwards = (make_recipe(name, arch).layer.forward for name in runnable_recipes(request.target))
     return list(dict.fromkeys(gemm for gemm in forwards if gemm and gemm.scaling != "delayed"))
 
 
 class Variations:
-    """A plan with other forward products in some of its layers."""
+    """Builds variants of a plan, with other forward GEMMs in some layers."""
 
     def __init__(self, meta_model: nn.Module, request: PlanRequest, start: Plan) -> None:
         self.start, self.target = start, request.target
@@ -79,12 +79,12 @@ class Variations:
             self.prices = CostModel(meta_model, [], self.target, replace(start.options, tokens=_MANY_TOKENS))
 
     def options(self, errors: Mapping[str, LayerErrors], forwards: Iterable[GemmConfig]) -> dict[str, list[Option]]:
-        """For each layer with a float8 forward product: the way that it runs now, then the others."""
+        """Return the options of each layer with a float8 forward GEMM, starting with its current one."""
         options = {}
         for entry in self.start.float8_layers:
             if entry.products.forward:
                 layer, measured = self.layers[entry.name], errors[entry.name].forward
-                others = () if layer.stack else forwards  # the products of experts must be alike
+                others = () if layer.stack else forwards  # The GEMMs of experts must all be alike.
                 ways = [
                     entry.products._replace(forward=x) for x in dict.fromkeys((entry.products.forward, *others, None))
                 ]
@@ -114,7 +114,7 @@ class Variations:
 
 
 def _finite(kl: float) -> float:
-    """A product that gives NaN is the first to go."""
+    """Replace a KL that is not finite by a huge one, so that its GEMM is the first to be changed."""
     return kl if math.isfinite(kl) else _RUINOUS_KL
 
 

@@ -1,4 +1,4 @@
-"""The measurements as the JSON that `fp8 check --json` prints. The terminal and the page show the same."""
+"""Builds the JSON that `fp8 check --json` prints. The terminal and the HTML page are rendered from it."""
 
 import math
 from collections import Counter
@@ -56,7 +56,7 @@ def describe_layers(
     errors: Mapping[str, LayerErrors],
     comparison: Comparison,
 ) -> list[dict[str, Any]]:
-    """Worst first."""
+    """Describe each float8 layer that the data reached, worst first."""
     layers = [
         _describe_layer(layer, tried[layer.name], errors[layer.name], comparison)
         for layer in plan.float8_layers
@@ -91,7 +91,7 @@ def _describe_layer(
         reasons += [f"alone it costs a KL of about {forward.kl:.2f}"] * (forward.kl > MOST_KL)
         reasons += [f"its output has only {forward.sqnr_db:.0f} dB"] * (forward.sqnr_db < LEAST_SQNR_DB)
     for name, share in underflow.items():
-        # Nearly all of a head's gradient is the vanishing probability of words that are not in question.
+        # Nearly all of a head's gradient is the vanishing probability of unlikely tokens.
         if share and share > MOST_UNDERFLOW and (layer.kind, name) != ("head", "gradient"):
             reasons.append(f"{share:.0%} of its {name} is rounded to zero")
     return {
@@ -117,5 +117,5 @@ def _counts(batches: Sequence[Batch]) -> dict[str, int]:
 
 
 def _finite(value: float) -> float | None:
-    """JSON has no NaN."""
+    """Turn NaN and infinity into None, since JSON has neither."""
     return value if math.isfinite(value) else None

@@ -29,10 +29,10 @@ class Launch(NamedTuple):
     port: int | None
     config_file: Path | None
 
-    def check(self, is_trial: bool) -> None:
+    def check(self, is_dry_run: bool) -> None:
         """Raise if these settings cannot launch. A dry run may ask for more GPUs than this machine has."""
         each, gpus = self.processes // self.machines, target.count_gpus()
-        if gpus and each > gpus and not is_trial:
+        if gpus and each > gpus and not is_dry_run:
             raise UsageError(f"--processes asks for {each} on this machine, where {gpus} GPUs are visible. Lower it.")
         if self.machines > 1 and (self.machine_rank is None or not self.address):
             raise UsageError("--num-machines needs --machine-rank, and the first machine's --main-process-ip.")

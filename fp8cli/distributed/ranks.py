@@ -51,7 +51,7 @@ class Ranks:
             dist.all_gather_object(values, value, self.host_group)
         return values
 
-    def of_main(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         values = [value]
         if self.size > 1:
             dist.broadcast_object_list(values, 0, self.host_group)

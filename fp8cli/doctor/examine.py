@@ -1,4 +1,4 @@
-"""Looks at this machine. It must get as far as it can where torch or transformers is broken."""
+"""Examines this machine, and gets as far as it can if torch or transformers is broken."""
 
 import contextlib
 import os
@@ -43,7 +43,7 @@ def examine(arch: str, emulate: bool) -> dict[str, Any]:
         import fp8cli.float8.probe  # noqa: F401
     except Exception as error:
         cause = f"torch or transformers cannot be imported ({type(error).__name__}: {first_line(error)})."
-        problems.append(Problem(cause, "Mend any other problem here, or install fp8cli into a new environment."))
+        problems.append(Problem(cause, "Fix any other problem here, or install fp8cli into a new environment."))
     else:
         from fp8cli.hardware.target import resolve_target
 

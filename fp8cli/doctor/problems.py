@@ -39,7 +39,7 @@ def known_problems(machine: Machine) -> list[Problem]:
 
 
 def _requirements(machine: Machine) -> Iterator[Problem]:
-    """pip lets a later install replace what this package needs."""
+    """Yield our requirements that are no longer met. pip lets a later install replace them."""
     try:
         needed = [Requirement(line) for line in metadata.requires("fp8cli") or ()]
     except metadata.PackageNotFoundError:
@@ -81,7 +81,7 @@ def _gpu(machine: Machine) -> Iterator[Problem]:
                 yield Problem(problem, newer_build.format("CUDA 12.9"))
         return
     if not machine.has_float8:
-        yield Problem(f"{arch} has no float8 matrix product.", "Use --recipe bf16, or a GPU from sm89 or gfx942 on.")
+        yield Problem(f"{arch} has no float8 matmul.", "Use --recipe bf16, or a GPU from sm89 or gfx942 on.")
         return
     if not machine.has("triton"):
         yield Problem(
@@ -91,10 +91,10 @@ def _gpu(machine: Machine) -> Iterator[Problem]:
     if arch == "sm90" and machine.has("cuda", "<12.9"):
         yield Problem("Before CUDA 12.9, blockwise does not run and rowwise is slow.", newer_build.format("CUDA 12.9"))
     if arch == "sm89" and machine.has("torch", "<2.12"):
-        problem = "On sm89 before torch 2.12, the rowwise product ignores the current stream, and has hung."
+        problem = "On sm89 before torch 2.12, the rowwise matmul ignores the current stream, and has hung."
         yield Problem(problem, "pip install 'torch>=2.12', or use --recipe tensorwise.")
     if machine.system == "Windows" and arch not in ("sm90", "xpu"):
-        yield Problem("On Windows, torch is built without the rowwise product.", "Use WSL, or --recipe tensorwise.")
+        yield Problem("On Windows, torch is built without the rowwise matmul.", "Use WSL, or --recipe tensorwise.")
     if arch != "gfx942" and machine.has("rocm", "<6.5"):
         yield Problem(f"Before ROCm 6.5, torch refuses the float8 types of {arch}.", newer_build.format("ROCm 7.0"))
     elif arch == "gfx950" and machine.has("rocm", "<7"):

@@ -18,7 +18,7 @@ USE_PEFT = "Merge it with peft's merge_and_unload, save the result, and export t
 
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
-# With any of these, merging is more than adding a product to a weight.
+# With any of these, merging takes more than adding B @ A to a weight.
 _VARIANTS = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "target_parameters", "layer_replication"),
     *("alora_invocation_tokens", "trainable_token_indices", "arrow_config", "monteclora_config", "kasa_config"),
@@ -50,12 +50,12 @@ class Adapter:
         return {*self.factors, *self.replacements}
 
     def rename(self, names: Mapping[str, str]) -> None:
-        """Take other names for the model's tensors."""
+        """Rename the model's tensors that the adapter refers to."""
         self.factors = {names.get(name, name): keys for name, keys in self.factors.items()}
         self.replacements = {names.get(name, name): key for name, key in self.replacements.items()}
 
     def shapes(self, transposed: set[str]) -> dict[str, tuple[int, ...]]:
-        """Of each tensor that it changes. Weights in `transposed` are stored [in, out]."""
+        """Return the shape of each tensor that the adapter changes. Weights in `transposed` are stored [in, out]."""
         shapes = {name: self.weights.shapes[key] for name, key in self.replacements.items()}
         for name, keys in self.factors.items():
             a, b = (self.weights.shapes[keys[factor]] if factor in keys else () for factor in "AB")
@@ -65,7 +65,7 @@ class Adapter:
         return shapes
 
     def change(self, name: str, rows: slice, transposed: bool) -> torch.Tensor:
-        """What the adapter adds to these rows of a weight, in float32."""
+        """Return the scaled B @ A that the adapter adds to these rows of a weight, in float32."""
         a, b = (self.weights.read(self.factors[name][factor]).float() for factor in "AB")  # [r, in], [out, r]
         module, rank = self.factors[name]["A"].removeprefix(_PREFIX).removesuffix(".lora_A.weight"), len(a)
         alphas = (self.settings.get("alpha_pattern") or {}).items()

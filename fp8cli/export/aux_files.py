@@ -1,11 +1,11 @@
-"""An export's files other than its weights: the base's, and over them those of an adapter."""
+"""Builds an export's auxiliary files: the base model's, with an adapter's laid over them."""
 
 from typing import Any
 
 import torch
 
 from fp8cli.export.source import ExportSource
-from fp8cli.hf.aux_files import Companions, config_parts, edit_config, edit_json, parse_json, read_aux_files
+from fp8cli.hf.aux_files import AuxFiles, config_parts, edit_config, edit_json, parse_json, read_aux_files
 from fp8cli.hf.folder.manifest import matches
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -17,7 +17,7 @@ _TOKENIZER_SETTINGS = (
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
-def exported_aux_files(source: ExportSource, quantization: dict[str, Any]) -> Companions:
+def exported_aux_files(source: ExportSource, quantization: dict[str, Any]) -> AuxFiles:
     files = read_aux_files(source.weights)
     if source.adapter:
         files = _with_adapters(files, read_aux_files(source.adapter.weights, model_bytes=source.weights.nbytes))
@@ -36,8 +36,8 @@ def exported_aux_files(source: ExportSource, quantization: dict[str, Any]) -> Co
     return files
 
 
-def _with_adapters(base: Companions, adapter: Companions) -> Companions:
-    """The adapter's files win, as its chat template or its tokens may be its own."""
+def _with_adapters(base: AuxFiles, adapter: AuxFiles) -> AuxFiles:
+    """Lay an adapter's files over its base's, since it may have its own chat template or tokens."""
     adapter.pop("config.json", None)
     card = adapter.get("README.md")
     if isinstance(card, bytes) and b"library_name: peft" in card:  # It describes an adapter, and not a merged model.

@@ -1,4 +1,4 @@
-"""A whole export: from a folder to another that serves without this package."""
+"""Implements `fp8 export`: turns a model or an adapter into a folder that serves without this package."""
 
 import json
 import logging
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class Exported(NamedTuple):
-    base: str | None  # that an adapter was merged into
+    base: str | None  # the model that an adapter was merged into
     float8_layers: int
     float8_share: float  # of the weights
     bytes: int
@@ -56,13 +56,13 @@ def _write(source: ExportSource, output: Path, name: str) -> Exported:
     selection = select(source, name, format) if format else Selection(set(), [], [])
     for remark in selection.remarks:
         log.warning("%s", remark)
-    quantization = format.describe(selection.left) if format else {}
+    quantization = format.describe(selection.ignored) if format else {}
 
-    writer, companions = ShardWriter(source, format, selection.keys), exported_aux_files(source, quantization)
-    require_replaceable(output, {**companions, **dict.fromkeys(writer.file_names)})
+    writer, aux_files = ShardWriter(source, format, selection.keys), exported_aux_files(source, quantization)
+    require_replaceable(output, {**aux_files, **dict.fromkeys(writer.file_names)})
     with replacing_model(output) as staging:
         writer.write(staging, quantization)
-        write_aux_files(staging, companions)
+        write_aux_files(staging, aux_files)
     sizes = {key: math.prod(shape) for key, shape in source.shapes.items()}
     share = sum(sizes[key] for key in selection.keys) / sum(sizes.values())
     merged_into = source.base if source.adapter else None
@@ -97,7 +97,7 @@ def require_same_base(source: ExportSource, only_warn: bool) -> None:
 
 
 def _difference(source: ExportSource, metadata: str) -> str | None:
-    """A copy that was saved again may lack some tensors, such as a tied head, so those that both have are compared."""
+    """Say how the base differs from an adapter's checksums. Only shared keys count: a copy may lack a tied head."""
     try:
         recorded = dict(json.loads(metadata))
     except (ValueError, TypeError, RecursionError):

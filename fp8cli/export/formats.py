@@ -1,4 +1,4 @@
-"""How each format stores a weight, and describes itself in config.json."""
+"""The export formats: how each quantizes a weight, and what it writes in config.json."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ import torch
 
 from fp8cli.kernels.cast.tensorwise import SMALLEST_AMAX
 
-FLOAT8 = torch.float8_e4m3fn  # for every arch: on fnuz cards, servers convert it as they load
+FLOAT8 = torch.float8_e4m3fn  # This serves every arch. On fnuz cards, servers convert it as they load.
 BLOCK = 128
 
 _LIMIT = torch.finfo(FLOAT8).max
@@ -15,13 +15,13 @@ _LIMIT = torch.finfo(FLOAT8).max
 
 class Float8Format(NamedTuple):
     scale_suffix: str
-    multiple: int  # of both of a weight's sizes
-    # From float32 rows of a weight to their float8 data, and the scales that multiply it.
+    multiple: int  # Both of a weight's sizes must be multiples of this.
+    # This maps float32 rows of a weight to their float8 data, and the scales that dequantize it.
     quantize: Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
-    describe: Callable[[list[str]], dict[str, Any]]  # from the ignore list
-    replaces_experts: bool = False  # transformers then runs a class of its own, with a plain gate
-    claims_scale_keys: bool = False  # transformers renames every key that ends in .scale
-    takes_patterns: bool = False  # loaders read an entry of the ignore list that starts with re: as a regex
+    describe: Callable[[list[str]], dict[str, Any]]  # This maps the ignore list to a quantization_config.
+    replaces_experts: bool = False  # transformers loads experts as a class of its own, with a plain SwiGLU gate.
+    claims_scale_keys: bool = False  # transformers renames every key that ends in .scale.
+    takes_patterns: bool = False  # Loaders read an entry of the ignore list that starts with re: as a regex.
 
 
 def _cast(values: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
@@ -44,7 +44,7 @@ def _by_block(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return _cast(blocks, scale).reshape(rows.shape), scale[:, 0, :, 0]
 
 
-def _describe_dynamic(left: list[str]) -> dict[str, Any]:
+def _describe_dynamic(ignored: list[str]) -> dict[str, Any]:
     float8 = {"num_bits": 8, "type": "float", "symmetric": True}
     group = {
         "targets": ["Linear"],
@@ -55,18 +55,18 @@ def _describe_dynamic(left: list[str]) -> dict[str, Any]:
         "quant_method": "compressed-tensors",
         "format": "float-quantized",
         "quantization_status": "compressed",
-        "ignore": left,
+        "ignore": ignored,
         "config_groups": {"group_0": group},
     }
 
 
-def _describe_block(left: list[str]) -> dict[str, Any]:
+def _describe_block(ignored: list[str]) -> dict[str, Any]:
     return {
         "quant_method": "fp8",
         "activation_scheme": "dynamic",
         "fmt": "e4m3",
         "weight_block_size": [BLOCK, BLOCK],
-        "modules_to_not_convert": left,
+        "modules_to_not_convert": ignored,
     }
 
 

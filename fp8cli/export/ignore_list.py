@@ -1,4 +1,4 @@
-"""The list in config.json of what stays in bf16. It must match every bf16 layer in each loader, and no float8 one."""
+"""Builds config.json's ignore list. In every loader, it must match each bf16 layer and no float8 one."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -45,7 +45,7 @@ class IgnoreList:
         return [layer for layer, own in self._float8.items() if any(entries & _subpaths(name) for name in own)]
 
     def entries(self, format: Float8Format) -> list[str]:
-        """Return the list for config.json. It is right once `clashes` is empty."""
+        """Return the list for config.json. It is valid only if `clashes` is empty."""
         if not format.takes_patterns:
             # vLLM wants each exact name. SGLang also matches all that lies under an entry.
             return sorted(self._names | self._aliases | set(filter(self._is_free, self._subtrees)))
@@ -96,7 +96,7 @@ class IgnoreList:
         self._subtrees |= roots
 
     def _is_free(self, path: str) -> bool:
-        """Say whether no float8 layer has `path` in its name."""
+        """Return whether no float8 layer has `path` in its name."""
         return path.removeprefix("model.") not in self._taken
 
     def _shortest_free_path(self, name: str) -> str | None:

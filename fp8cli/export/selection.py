@@ -1,4 +1,4 @@
-"""Which weights an FP8 format stores in float8. Whatever a loader would read wrongly stays in bf16."""
+"""Selects the weights that an FP8 format stores in float8. Whatever a loader would misread stays in bf16."""
 
 import math
 import re
@@ -22,7 +22,7 @@ _ONE_EXPERT = re.compile(r"\.experts\.\d+\.\w+\.weight$")
 
 class Selection(NamedTuple):
     keys: set[str]  # of the weights to store in float8
-    left: list[str]  # the ignore list: names and patterns of the layers that loaders must leave in bf16
+    ignored: list[str]  # the ignore list: names and patterns of the layers that loaders must leave in bf16
     remarks: list[str]
 
 
@@ -93,7 +93,7 @@ def _keys_of_linears(source: ExportSource, name: str, format: Float8Format) -> t
 
 
 def _misfit(model: nn.Module, layer: Layer, multiple: int) -> str | None:
-    """Describe the layer's shape if it, or a part that servers load apart, is no whole number of blocks."""
+    """Describe the layer's shape if it, or a part that servers load separately, is not a whole number of blocks."""
     shape = f"{layer.in_features} -> {layer.out_features}"
     if layer.in_features % multiple or layer.out_features % multiple:
         return shape
@@ -105,7 +105,7 @@ def _misfit(model: nn.Module, layer: Layer, multiple: int) -> str | None:
 def _keys_of_experts(
     source: ExportSource, layer: Layer, format: Float8Format, reached: set[nn.Module]
 ) -> list[str] | str:
-    """Those of their matrices, or why they cannot be in float8."""
+    """Return the keys of a stack of experts' matrices, or the reason why they cannot be in float8."""
     module: Any = source.meta_model.get_submodule(layer.name)
     if layer.stack is None or not layer.name.endswith(".experts") or module not in reached:
         return "loaders do not know them"
@@ -120,7 +120,7 @@ def _keys_of_experts(
 
 
 def _why_transformers_fails(source: ExportSource, format: Float8Format) -> str | None:
-    """The files are right, and a server may take them."""
+    """Return why transformers cannot load this export, if so. The files are valid, and a server may take them."""
     model, method = source.meta_model, format.describe([])["quant_method"]
     if replaced := {type(module).__name__ for module in model.modules()} & classes_replaced_for(method):
         return f"it expects {min(replaced)} in another layout"

@@ -38,15 +38,15 @@ class Aliases:
         self._in_draft = [(r"^mtp(?=\.layers\.)", "model")] if "in_proj_qkvz" in children else []
 
     def in_text(self, name: str) -> set[str]:
-        """Return those of a layer of the text model."""
+        """Return the aliases of a layer of the text model."""
         return _renamed(name, self._in_text)
 
     def in_tower(self, name: str) -> set[str]:
-        """Return those of a layer of a vision or audio tower."""
+        """Return the aliases of a layer of a vision or audio tower."""
         return _renamed(name, [(r"\.(out_proj|o_proj)$", ".proj"), (r"\.qkv$", ".qkv_proj")]) | fused_names(name)
 
     def in_draft(self, name: str, *, is_appended: bool) -> set[str]:
-        """Return those of a multi-token prediction (MTP) layer, which servers load as a draft model.
+        """Return the aliases of a multi-token prediction (MTP) layer, which servers load as a draft model.
 
         `is_appended` says that the checkpoint stores it as one more block after the model's last, and not under `mtp`.
         """
@@ -86,7 +86,7 @@ def fused_part_sizes(parent: nn.Module, leaf: str, out_features: int) -> list[in
 
 
 def is_never_quantized(parent: nn.Module) -> bool:
-    """Say whether servers build all of this module's linears in bf16, whatever the config says: a Mamba-1 mixer's."""
+    """Return whether this is a Mamba-1 mixer, whose linears servers build in bf16 whatever the config says."""
     return hasattr(parent, "x_proj") and hasattr(parent, "dt_proj")
 
 
@@ -97,7 +97,7 @@ def sglang_drops_attention_scales(model: nn.Module) -> bool:
 
 
 def _renumbered_mixers(model: nn.Module) -> list[Renaming]:
-    """Where a block has both attention and a Mamba mixer, vLLM numbers the mixers on from the last attention layer."""
+    """Return vLLM's renaming for blocks with attention and a Mamba mixer: it numbers mixers after all attention."""
     blocks = [dict(module.named_children()) for module in model.modules()]
     if offset := sum("mamba_decoder" in block for block in blocks):  # Zamba2's layout
         prefix = ""

@@ -20,12 +20,12 @@ from fp8cli.hf.weights.reader import Weights, row_ranges
 log = logging.getLogger(__name__)
 
 SHARD_BYTES = 10**9
-CHUNK_ELEMENTS = 2**22  # worked on at once, in float32
+CHUNK_ELEMENTS = 2**22  # This many values at a time are held in float32.
 
 
 @dataclass
 class Readback:
-    """Sums of squares over the weights that the format rounds: those in float8, or for bf16 all."""
+    """Sums of squares over the weights that the format rounds: the float8 ones, or all of them for bf16."""
 
     exact: float = 0.0
     error: float = 0.0
@@ -113,5 +113,5 @@ def _sum_of_squares(values: torch.Tensor) -> float:
 
 
 def _chunks(shape: tuple[int, ...]) -> Iterator[slice]:
-    """Ranges of the first dimension. A matrix's are whole blocks."""
+    """Yield slices of the first dimension. A matrix's slices hold whole blocks of scales."""
     return row_ranges(shape, CHUNK_ELEMENTS, BLOCK if len(shape) == 2 else 1)

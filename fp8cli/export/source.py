@@ -1,4 +1,4 @@
-"""The model to export: a checkpoint's tensors, under its own keys, with an adapter merged in as they are read."""
+"""Reads the model to export under its checkpoint's own keys, merging any adapter into each tensor as it is read."""
 
 from collections import Counter
 from pathlib import Path
@@ -67,7 +67,7 @@ class ExportSource:
         return is_weight(self._loads_into[key], self._parameters, self._own)
 
     def dtype_of(self, key: str) -> torch.dtype:
-        """The dtype that a tensor is exported in, unless it is to be in float8.
+        """Return the dtype that a tensor is exported in, unless it is to be in float8.
 
         The bulk of the model becomes bf16. A tensor that the source keeps in a dtype of its own, such as a router's
         float32 bias, keeps it. So does one that the model does not load, or loads in high precision.
@@ -78,7 +78,7 @@ class ExportSource:
         return torch.bfloat16 if is_bulk and not any(part in key for part in precise) else stored
 
     def read(self, key: str, rows: slice) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The values with the adapter merged, and what it added to them."""
+        """Return some rows of a tensor with the adapter merged, and the adapter's share of them, if it has one."""
         name, adapter = self.names[key] or "", self.adapter
         if adapter and name in adapter.replacements:
             values = adapter.weights.read(adapter.replacements[name], rows)
@@ -93,7 +93,7 @@ class ExportSource:
         return build_model(self._config, "meta", torch.bfloat16, self._trust_remote_code, auto_class)
 
     def _take_adapters_head(self, adapter: Adapter) -> None:
-        """An adapter's config has no room for a new head's class and labels. The run's record has them."""
+        """Switch to the head that an adapter trained. Its class and labels are in run.json, as peft records neither."""
         record, old = record_in(adapter.folder), self.meta_model
         task = record.get("task") or _TASK_OF_PEFT.get(str(adapter.settings.get("task_type")))
         if task not in AUTO_CLASSES or (task == own_task(old) and "classes" not in record):

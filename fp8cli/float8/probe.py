@@ -99,7 +99,7 @@ def _probe(layer: Callable[..., torch.Tensor], spec: Spec, device: torch.device)
     worst = decibels.min().item()
     if worst < MIN_DECIBELS:
         gemm = LinearGemms._fields[int(decibels.argmin())]
-        return Probe("fails", f"its {gemm} product gives wrong numbers ({worst:.0f} dB against float32)")
+        return Probe("fails", f"its {gemm} matmul gives wrong numbers ({worst:.0f} dB against float32)")
     return Probe("passes", f"{worst:.0f} dB against float32")
 
 

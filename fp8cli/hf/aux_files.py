@@ -1,4 +1,4 @@
-"""The files of a model's folder that are not its weights. They are carried over as bytes, and never loaded."""
+"""Carries a model's auxiliary files (config, tokenizer, licence and so on) over to a new folder, as bytes."""
 
 import itertools
 import json
@@ -22,29 +22,29 @@ from fp8cli.plans.plan import PLAN_FILE
 
 log = logging.getLogger(__name__)
 
-# By path within the folder. Files are read at once, as the source may be gone when a run ends. Past
-# `_MOST_BYTES_HELD` in all, the largest are left on disk.
-Companions = dict[str, bytes | Path]
+# Contents by relative path. Files are read up front, as the source may be gone when a run ends. Above
+# `_MOST_BYTES_HELD` in total, the largest stay on disk and only their paths are held.
+AuxFiles = dict[str, bytes | Path]
 _MOST_BYTES_HELD = 256 * 2**20
 
-# What training leaves beside a model, and what describes one run alone.
+# These folders and files belong to one training run, and not to the model.
 _RUN_FOLDERS = (".*", "__pycache__", "checkpoints", "checkpoint-[0-9]*", REPLACEMENT, "runs", "tensorboard", "wandb")
 _RUN_FILES = (RECORD, METRICS, PLAN_FILE, "adapter_config.json", "adapter_model.*")
 _TENSOR_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".npz")
-# The same model for another runtime. It would still hold the old weights, and some servers prefer it.
+# These hold the same model for another runtime. They would keep the old weights, and some servers prefer them.
 _OTHER_FORMATS = (
     *("consolidated*", "openvino_model*", "*.gguf", "*.llamafile", "*.onnx", "*.onnx[._]data*", "*.h5", "*.msgpack"),
     *("*.ot", "*.tflite", "*.mlmodel", "*.nemo", "*.ckpt*"),
 )
 _OTHER_VARIANTS = ("model.*", "model-*", "pytorch_model*")
-# Other tensor files are taken for a copy of the model if a folder's come to this share of it, as 4-bit weights would.
+# A folder's other tensor files count as a copy of the model if they reach this share of its size, as 4-bit ones would.
 _SHARE_OF_A_COPY = 0.2
 # Servers read these beside config.json's quantization_config.
 _QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quantization_config.json")
 _FILES_WITH_TEMPLATES = ("tokenizer_config.json", "processor_config.json", "chat_template.json")
 
 
-def read_aux_files(weights: Weights, leave_out: Collection[Path] = (), model_bytes: int = 0) -> Companions:
+def read_aux_files(weights: Weights, leave_out: Collection[Path] = (), model_bytes: int = 0) -> AuxFiles:
     """Read the files beside these weights.
 
     `leave_out` has files and subfolders to skip, such as the training data. `model_bytes` is the size of the whole
@@ -55,7 +55,7 @@ def read_aux_files(weights: Weights, leave_out: Collection[Path] = (), model_byt
     leave_out = [*leave_out, *(Path(inputs[name]) for name in ("data", "eval_data") if name in inputs)]
     paths = _files_in(folder, {path.resolve() for path in leave_out})
     sizes = {name: path.stat().st_size for name, path in paths.items()}
-    carried, copies = _sort_out(sizes, weights, model_bytes or weights.nbytes)
+    carried, copies = _split_off_copies(sizes, weights, model_bytes or weights.nbytes)
     if copies:
         log.warning("Leaving out %s of %s, as other copies of the weights.", first_and_count(copies), weights.model)
     carried.sort(key=sizes.__getitem__)
@@ -63,7 +63,7 @@ def read_aux_files(weights: Weights, leave_out: Collection[Path] = (), model_byt
     return {name: paths[name].read_bytes() if total <= _MOST_BYTES_HELD else paths[name] for name, total in totals}
 
 
-def write_aux_files(folder: Path, files: Companions) -> None:
+def write_aux_files(folder: Path, files: AuxFiles) -> None:
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         if isinstance(content, Path):
@@ -72,24 +72,24 @@ def write_aux_files(folder: Path, files: Companions) -> None:
             (folder / name).write_bytes(content)
 
 
-def parse_json(files: Companions, name: str) -> dict[str, Any]:
-    """The object in one of the files, which is empty if there is no such file."""
+def parse_json(files: AuxFiles, name: str) -> dict[str, Any]:
+    """Return the JSON object in one of the files, or an empty dict if there is no such file."""
     content = files.get(name, b"{}")
     try:
         return dict(json.loads(content.read_bytes() if isinstance(content, Path) else content))
     except (ValueError, TypeError, RecursionError) as error:
-        raise Fp8Error(f"The model's {name} is broken ({first_line(error)}). Mend it, or fetch it again.") from error
+        raise Fp8Error(f"The model's {name} is broken ({first_line(error)}). Fix it, or fetch it again.") from error
 
 
-def edit_json(files: Companions, name: str, edit: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+def edit_json(files: AuxFiles, name: str, edit: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
     """Change a JSON file. If the edit changes no value, the file keeps its bytes."""
     text = json.dumps(edit(parse_json(files, name)), indent=2)
     if json.loads(text) != parse_json(files, name):
         files[name] = f"{text}\n".encode()
 
 
-def edit_config(files: Companions, changes: Mapping[str, Any]) -> None:
-    """Apply changes, such as a new head's, to config.json. The weights that we read are never quantized any more."""
+def edit_config(files: AuxFiles, changes: Mapping[str, Any]) -> None:
+    """Apply changes, such as a new head's, to config.json. Drop its quantization, as weights are read dequantized."""
 
     def edit(config: dict[str, Any]) -> dict[str, Any]:
         for part in config_parts(config):
@@ -105,12 +105,12 @@ def edit_config(files: Companions, changes: Mapping[str, Any]) -> None:
 
 
 def config_parts(config: dict[str, Any]) -> list[dict[str, Any]]:
-    """A config and the configs of its towers."""
+    """Return the config and its sub-configs, such as those of a vision tower and a text model."""
     towers = (x for name, x in config.items() if isinstance(x, dict) and ("model_type" in x or name == "text_config"))
     return [config, *towers]
 
 
-def set_chat_template(files: Companions, template: str) -> None:
+def set_chat_template(files: AuxFiles, template: str) -> None:
     """Replace the template in every file that a tokenizer, a processor or a server may read it from."""
     for name in [name for name in files if name.startswith("additional_chat_templates/")]:
         del files[name]
@@ -120,7 +120,7 @@ def set_chat_template(files: Companions, template: str) -> None:
 
 
 def _files_in(folder: Path, leave_out: Collection[Path]) -> dict[str, Path]:
-    """Every regular file, by relative path, outside the subfolders that a run or another fp8 command wrote."""
+    """Return every regular file by relative path, skipping subfolders that a run or another fp8 command wrote."""
     found: dict[str, Path] = {}
     for parent, subfolders, names in os.walk(folder):
         here = Path(parent)
@@ -135,8 +135,8 @@ def _files_in(folder: Path, leave_out: Collection[Path]) -> dict[str, Path]:
     return dict(sorted(found.items()))
 
 
-def _sort_out(sizes: Mapping[str, int], weights: Weights, model_bytes: int) -> tuple[list[str], list[str]]:
-    """From a folder's files and their sizes: those to carry over, and those that are other copies of the weights."""
+def _split_off_copies(sizes: Mapping[str, int], weights: Weights, model_bytes: int) -> tuple[list[str], list[str]]:
+    """Return the names of the files to carry over, and of those that are other copies of the weights."""
     skipped = (*_RUN_FILES, *(_QUANTIZATION_FILES if weights.scales else ()))
     paths = [
         path
@@ -155,12 +155,12 @@ def _sort_out(sizes: Mapping[str, int], weights: Weights, model_bytes: int) -> t
 
 
 def _fetch_snapshot(weights: Weights) -> Path:
-    """Download a Hub model's companions, and return its folder in the cache. Offline, the cached ones must do."""
+    """Download a Hub model's auxiliary files, and return its folder in the cache. Offline, use what is cached."""
     snapshot = Path(cached_file(weights.model, "config.json") or "").parent
     try:
         entries = list_repo_tree(weights.model, revision=snapshot.name, recursive=True)
         sizes = {entry.path: size for entry in entries if (size := getattr(entry, "size", None)) is not None}
-        for name in _sort_out(sizes, weights, weights.nbytes)[0]:
+        for name in _split_off_copies(sizes, weights, weights.nbytes)[0]:
             hf_hub_download(weights.model, name, revision=snapshot.name)
     except Exception as error:
         log.warning(

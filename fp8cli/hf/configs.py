@@ -18,7 +18,7 @@ _GGUF = "{} is a GGUF checkpoint, which cannot be trained. Use the model that it
 
 
 def load_config(model: str, trust_remote_code: bool = False) -> PreTrainedConfig:
-    """Fetches config.json and nothing else."""
+    """Load and check a model's config. From the Hub, only config.json is downloaded."""
     _check_location(model)
     warn_if_superseded(Path(model))
     try:
@@ -41,7 +41,7 @@ def load_config(model: str, trust_remote_code: bool = False) -> PreTrainedConfig
     if not known and "auto_map" not in raw:
         raise Fp8Error(
             f"The config.json of {model} has the model_type {raw.get('model_type')!r}, which transformers "
-            f"{transformers.__version__} does not know. Mend the file, or run: pip install -U transformers"
+            f"{transformers.__version__} does not know. Fix the file, or run: pip install -U transformers"
         )
     try:
         config = AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code)
@@ -93,4 +93,4 @@ def explain_unreadable(model: str, error: Exception) -> Fp8Error:
 
 
 def broken_config(model: str, error: BaseException) -> Fp8Error:
-    return Fp8Error(f"The config.json of {model} is broken: {first_line(error)}. Mend it, or download it again.")
+    return Fp8Error(f"The config.json of {model} is broken: {first_line(error)}. Fix it, or download it again.")

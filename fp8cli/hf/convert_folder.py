@@ -1,4 +1,4 @@
-"""`fp8 convert`: a model's folder with its plan beside it, written once the plan has been seen to run."""
+"""Implements `fp8 convert`: checks that a plan runs, then writes the model's folder with the plan in it."""
 
 import logging
 from collections.abc import Mapping
@@ -29,7 +29,7 @@ from fp8cli.plans.plan import PLAN_FILE, Plan
 
 log = logging.getLogger(__name__)
 
-CHECK_TOKENS = 15  # odd, so that the check covers the padding of tokens
+CHECK_TOKENS = 15  # An odd count makes the check cover the padding of tokens.
 
 
 def convert_folder(
@@ -55,30 +55,30 @@ def convert_folder(
 
 
 def _add_plan(folder: Path, plan: Plan) -> None:
-    """The manifest comes first: without one, a folder that has a plan would be taken for ours as a whole."""
+    """Add a plan to the source's folder. The manifest goes first, or the plan would mark all its files as ours."""
     Manifest(written_files(folder) | {PLAN_FILE: None}).save(folder)
     write_atomically(folder / PLAN_FILE, plan.to_yaml())
 
 
 def _copy_with_plan(writer: WeightsWriter, output: Path, plan: Plan) -> None:
     writer.require_finite_extras()
-    companions = read_aux_files(writer.source)
-    edit_config(companions, {})
-    require_replaceable(output, {**companions, **dict.fromkeys(writer.file_names)})
+    aux_files = read_aux_files(writer.source)
+    edit_config(aux_files, {})
+    require_replaceable(output, {**aux_files, **dict.fromkeys(writer.file_names)})
     with replacing_model(output) as staging:
         writer.write(staging)
-        write_aux_files(staging, companions)
+        write_aux_files(staging, aux_files)
         plan.save(staging / PLAN_FILE)
 
 
 def check_plan(model: PreTrainedModel, plan: Plan, device: torch.device) -> int:
-    """Runs the converted model forward and backward, and leaves it as it was. Returns how many layers ran."""
+    """Run the converted model forward and backward, then revert it. Return how many layers ran in float8."""
     model.to(device).eval()
     inputs: dict[str, torch.Tensor] | None
     try:
-        inputs = _made_up_inputs(model)
+        inputs = _dummy_inputs(model)
         with torch.no_grad():
-            _score(model(**inputs))
+            _dummy_loss(model(**inputs))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
@@ -89,12 +89,12 @@ def check_plan(model: PreTrainedModel, plan: Plan, device: torch.device) -> int:
     try:
         with observe_float8() as seen:
             if inputs is not None:
-                _score(model(**inputs)).backward()
+                _dummy_loss(model(**inputs)).backward()
             for layer in plan.float8_layers if inputs is None else ():
                 module = model.get_submodule(layer.name)
                 x = torch.randn(CHECK_TOKENS, layer.in_features).to(weights_of(module)[0])
-                to_the_first = (torch.zeros_like(x[:, :1], dtype=torch.int64), torch.ones_like(x[:, :1]))
-                _score([module(x.requires_grad_(), *(to_the_first if layer.kind == "experts" else ()))]).backward()
+                routing = (torch.zeros_like(x[:, :1], dtype=torch.int64), torch.ones_like(x[:, :1]))
+                _dummy_loss([module(x.requires_grad_(), *(routing if layer.kind == "experts" else ()))]).backward()
         for name, parameter in model.named_parameters():
             if parameter.grad is not None and not parameter.grad.isfinite().all():
                 raise Fp8Error(f"The check gave {name} a gradient that is not finite. Look for NaN in the weights.")
@@ -105,14 +105,14 @@ def check_plan(model: PreTrainedModel, plan: Plan, device: torch.device) -> int:
 
 
 def _check_device(model: PreTrainedModel, target: Target) -> torch.device:
-    # Weights, their gradients and a float8 copy.
+    # The check holds the weights, their gradients and a float8 copy.
     if target.device.type == "cuda" and 2.6 * model.get_memory_footprint() > torch.cuda.mem_get_info()[0]:
         log.warning("The model is too large for one GPU, so the check is emulated on the CPU.")
         return torch.device("cpu")
     return target.device
 
 
-def _made_up_inputs(model: PreTrainedModel) -> dict[str, torch.Tensor]:
+def _dummy_inputs(model: PreTrainedModel) -> dict[str, torch.Tensor]:
     config, name = model.config, model.main_input_name
     ids = torch.arange(3, 3 + CHECK_TOKENS, device=model.device)[None]
     inputs = {"decoder_input_ids": ids} if getattr(config, "is_encoder_decoder", False) else {}
@@ -126,5 +126,5 @@ def _made_up_inputs(model: PreTrainedModel) -> dict[str, torch.Tensor]:
     return {**inputs, name: torch.randn(1, *shape, device=model.device, dtype=model.dtype)}
 
 
-def _score(outputs: Any) -> torch.Tensor:
+def _dummy_loss(outputs: Any) -> torch.Tensor:
     return outputs[0].float().square().mean()

@@ -21,7 +21,7 @@ from fp8cli.model.experts import stack_of
 
 log = logging.getLogger(__name__)
 
-# For a config that names no class of its own: the first of these that knows it.
+# A config that names no model class gets the first of these auto classes that supports it.
 _AUTO_CLASSES = {
     "AutoModelForSeq2SeqLM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
     "AutoModelForSpeechSeq2Seq": "MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING",
@@ -40,7 +40,7 @@ def build_model(
     trust_remote_code: bool = False,
     auto_class: str | None = None,
 ) -> PreTrainedModel:
-    """With random weights, or none on the meta device. `auto_class` asks for another head than the checkpoint's."""
+    """Build a model with random weights, or none on the meta device. `auto_class` asks for another head."""
     factory = _model_factory(config, trust_remote_code, auto_class)
     config = copy.deepcopy(config)  # building writes the dtype into it
     try:
@@ -65,7 +65,7 @@ def load_model(
 def load_with_head(
     model: str, config: PreTrainedConfig, dtype: torch.dtype | str, trust_remote_code: bool, auto_class: str | None
 ) -> tuple[PreTrainedModel, list[str]]:
-    """The model, and the names of the parameters that are new. Only the head that `auto_class` asks for may be."""
+    """Load a model, and name its randomly initialized parameters. Only the head of `auto_class` may have any."""
     refuse_quantized(model, config)
     factory = _model_factory(config, trust_remote_code, auto_class)
     options = {"output_loading_info": True, "ignore_mismatched_sizes": auto_class is not None}
@@ -86,8 +86,8 @@ def load_with_head(
             "Check that its weight files are there, whole, and match its config.json."
         ) from error
     # transformers fills these with random values, and only warns.
-    made_up = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
-    if missing := [name for name in made_up if not (auto_class and is_in_head(loaded, name))]:
+    initialized = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
+    if missing := [name for name in initialized if not (auto_class and is_in_head(loaded, name))]:
         raise Fp8Error(
             f"{model} has no weights for {missing[0]} ({len(missing)} missing in all). "
             "Check that its config.json belongs to these weight files."
@@ -96,11 +96,11 @@ def load_with_head(
         log.warning(
             "%s does not load %d tensors of %s, such as %s.", type(loaded).__name__, len(unused), model, unused[0]
         )
-    return _with_runnable_experts(loaded), made_up
+    return _with_runnable_experts(loaded), initialized
 
 
 def _with_runnable_experts(model: PreTrainedModel) -> PreTrainedModel:
-    """In high precision, transformers groups them by default, and that refuses rows that are not whole 16 bytes."""
+    """Fall back to eager experts if transformers' default, a grouped GEMM, cannot run: it needs 16-byte rows."""
     stacks = filter(None, map(stack_of, model.modules()))
     if any(size % 8 for stack in stacks for sizes in stack.projections for size in sizes):
         model.set_experts_implementation("eager")
@@ -108,7 +108,7 @@ def _with_runnable_experts(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def is_in_head(model: PreTrainedModel, name: str) -> bool:
-    """Whether a module or parameter belongs to the task. Checkpoints for other tasks leave out the pooler too."""
+    """Return whether a module or parameter is in the task's head. The pooler counts, as checkpoints may omit it."""
     return is_outside_base(model, name) or "pooler" in name.split(".")
 
 
@@ -117,8 +117,8 @@ def is_outside_base(model: PreTrainedModel, name: str) -> bool:
 
 
 @dataclass(frozen=True)
-class _Unread:
-    """Like a safetensors slice, which transformers indexes when the tensor's turn comes."""
+class _LazyTensor:
+    """A tensor that is read when transformers indexes it, like a safetensors slice."""
 
     weights: Weights
     key: str
@@ -137,14 +137,14 @@ def _load_float8(
     auto_class: str | None,
     options: dict[str, Any],
 ) -> tuple[PreTrainedModel, dict[str, Any]]:
-    """transformers would keep the weights in float8, and takes wrong scales where the last block is not whole."""
+    """Load an FP8 checkpoint dequantized. transformers would keep float8, and misread a partial last block's scale."""
     if not isinstance(dtype, torch.dtype):
         dtype = config.dtype if config.dtype in (torch.float16, torch.float32) else torch.bfloat16
     weights = Weights.of_model(model, config)
     log.info("%s is in FP8: %d tensors are dequantized with their scales.", model, len(weights.scales))
     plain = without_quantization(config)
     cls: Any = type(build_model(plain, "meta", dtype, trust_remote_code, auto_class))
-    state = {key: _Unread(weights, key, dtype) for key in weights.shapes}
+    state = {key: _LazyTensor(weights, key, dtype) for key in weights.shapes}
     loaded, report = cls.from_pretrained(None, config=plain, state_dict=state, dtype=dtype, **options)
     loaded.name_or_path = loaded.config.name_or_path = model
     with contextlib.suppress(OSError):
@@ -153,7 +153,7 @@ def _load_float8(
 
 
 def _model_factory(config: PreTrainedConfig, trust_remote_code: bool, auto_class: str | None) -> Any:
-    """One class for every command, so that they all see the same layer names."""
+    """Return the class that builds this config's model. All commands use it, so that they see the same layer names."""
     if auto_class:
         return getattr(transformers, auto_class)
     auto_map = getattr(config, "auto_map", None) or {}

@@ -24,14 +24,14 @@ def without_quantization(config: PreTrainedConfig) -> PreTrainedConfig:
 
 
 def refuse_quantized(model: str, config: PreTrainedConfig) -> None:
-    """From the config alone, and so before any weights are downloaded."""
+    """Refuse a model that is quantized to anything but FP8. The config tells, before any weights are downloaded."""
     settings = quantization_of(config)
     if settings and (name := _other_than_float8(settings)):
         raise Fp8Error(f"{model} is already quantized ({name}). Use the unquantized model that it was made from.")
 
 
 def block_sizes(settings: dict[str, Any]) -> list[tuple[int, int]]:
-    """The rows and columns that one scale may cover, where the config names them."""
+    """Return each (rows, columns) that one scale may cover, according to a quantization config."""
     sizes = [settings.get("weight_block_size")]
     for weights in _weight_schemes(settings):
         sizes += [weights.get("block_structure"), weights.get("group_size") and (1, weights["group_size"])]

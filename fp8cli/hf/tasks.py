@@ -16,11 +16,11 @@ AUTO_CLASSES = {
     "mlm": "AutoModelForMaskedLM",
     "classification": CLASSIFIER,
 }
-PEFT_TASKS = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "classification": "SEQ_CLS"}  # it has none for mlm
+PEFT_TASKS = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "classification": "SEQ_CLS"}  # peft has no mlm.
 
 
 def own_task(model: PreTrainedModel) -> str | None:
-    """What the model's head is for."""
+    """Return the task that the model's head is made for, or None if it is none of ours."""
     config, name = model.config, type(model).__name__
 
     def is_in(*mappings: Any) -> bool:
@@ -43,7 +43,7 @@ def has_class_for(config: PreTrainedConfig, task: str) -> bool:
 
 
 def is_auto_class_for(model: PreTrainedModel, task: str) -> bool:
-    """Whether the task's auto class builds this model's class from the same config."""
+    """Return whether the task's auto class builds this model's class from the same config."""
     auto_class = AUTO_CLASSES[task]
     if model.is_remote_code() or auto_class in (getattr(model.config, "auto_map", None) or {}):
         return True
@@ -52,7 +52,7 @@ def is_auto_class_for(model: PreTrainedModel, task: str) -> bool:
 
 
 def name_classes(config: PreTrainedConfig, classes: Sequence[str], pad_token_id: int) -> dict[str, Any]:
-    """Sets a classifier's config, and returns what it set. A decoder finds a text's end by the padding token."""
+    """Write a classifier's classes and padding token into its config, and return the changes."""
     changes = {
         "id2label": dict(enumerate(classes)),
         "label2id": {name: index for index, name in enumerate(classes)},
@@ -65,7 +65,7 @@ def name_classes(config: PreTrainedConfig, classes: Sequence[str], pad_token_id:
 
 
 def keys_of_old_head(old: PreTrainedModel, new: PreTrainedModel, keys: Iterable[str]) -> set[str]:
-    """The keys of a checkpoint's own head that the model for another task has no use for."""
+    """Return the checkpoint's keys that belong to `old`'s head, and that the model `new` does not load."""
     keys, old_names, new_names = list(keys), old.state_dict(), new.state_dict()
     head = [group for group in key_groups(old, keys) if group.name in old_names and is_outside_base(old, group.name)]
     used = {key for group in key_groups(new, keys) if group.name in new_names for key in group.keys}

@@ -13,12 +13,13 @@ _IN_A_BLOCK = re.compile(r"\.\d+\.")
 
 
 def reached_by_text(model: PreTrainedModel) -> set[nn.Module]:
+    """Return the modules that a text input runs through, which leaves out vision and audio towers."""
     has_towers = bool(model.config.sub_configs) and not getattr(model.config, "is_encoder_decoder", False)
     return set((model.get_decoder() if has_towers else model).modules())
 
 
 def block_linears(model: PreTrainedModel) -> list[Layer]:
-    """Without routers, layers that their parent does not call, and towers that text does not reach."""
+    """Return the blocks' linears, without routers, layers that their parent does not call, and towers."""
     reached, found = reached_by_text(model), []
     for layer in find_layers(model):
         module = model.get_submodule(layer.name)

@@ -1,4 +1,4 @@
-"""The units that FSDP2 gathers one at a time, and the weights in them that can travel in float8."""
+"""Finds a model's blocks, and the units that FSDP2 gathers one at a time."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from torch import nn
 
 
 def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of the outermost module lists, bare layers aside."""
+    """Yield the members of the outermost module lists, except bare layers."""
     for child in module.children():
         if isinstance(child, nn.ModuleList):
             yield from (member for member in child if any(True for _ in member.children()))
@@ -16,7 +16,7 @@ def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def fsdp_units(model: nn.Module) -> list[nn.Module]:
-    """Blocks that are called, and share no parameter. The rest of the model is one more unit, its root."""
+    """Return the blocks that have a `forward` and share no parameter. The rest of the model is the root unit."""
 
     def callable_parts(block: nn.Module) -> Iterator[nn.Module]:
         if isinstance(block, nn.ModuleList | nn.ModuleDict):
@@ -31,7 +31,7 @@ def fsdp_units(model: nn.Module) -> list[nn.Module]:
 
 
 def tied_parameters(model: nn.Module) -> set[int]:
-    """Their ids."""
+    """Return the ids of the parameters that appear under more than one name."""
     return {key for key, count in _uses(model).items() if count > 1}
 
 

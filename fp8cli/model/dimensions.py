@@ -1,4 +1,4 @@
-"""Sizes that a model's config gives."""
+"""Reads sizes from a model's config."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ DEFAULT_SEQUENCE = 2048
 
 
 def config_value(model: nn.Module, *names: str) -> int | None:
-    """The first of these that the model's text config has as a positive whole number."""
+    """Return the first of these settings that the model's text config has as a positive whole number."""
     config: Any = getattr(model, "config", None)
     for name in names:
         try:

@@ -9,11 +9,11 @@ from fp8cli.compat.hf_experts import dispatches_to_registry, has_custom_gate
 
 
 class ExpertStack(NamedTuple):
-    """Experts of two projections each."""
+    """The shapes of stacked experts, each of which has an up (or gate and up) and a down projection."""
 
     experts: int
     projections: tuple[tuple[int, int], tuple[int, int]]  # the in and out features of each
-    has_own_gate: bool  # the model's, in place of the registry's
+    has_own_gate: bool  # The model overrides the registry's activation.
 
 
 def projection_names(module: Any) -> tuple[str, str]:
@@ -21,7 +21,7 @@ def projection_names(module: Any) -> tuple[str, str]:
 
 
 def weights_of(module: Any) -> list[Any]:
-    """Those of a layer's products: one, or for experts two. The first stands for the layer."""
+    """Return a layer's weights: one for a linear, or two for experts. The first identifies the layer."""
     names = projection_names(module) if is_in_registry(module) else ("weight",)
     return [getattr(module, name, None) for name in names]
 
@@ -32,7 +32,7 @@ def is_in_registry(module: nn.Module) -> bool:
 
 
 def stack_of(module: Any) -> ExpertStack | None:
-    """None unless the module is the registry's, and has its weights as that lays them out."""
+    """Return the shapes of a module's stacked experts, or None unless it has the registry's layout."""
     weights = weights_of(module) if is_in_registry(module) else []
     if not weights or not all(isinstance(weight, torch.Tensor) and weight.ndim == 3 for weight in weights):
         return None

@@ -1,4 +1,4 @@
-"""Finds a model's matrix products."""
+"""Finds the layers of a model that run GEMMs: linears, stacked experts and the head."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -15,7 +15,7 @@ from fp8cli.model.obstacles import obstacle_of_experts, obstacle_of_linear
 from fp8cli.model.sites import EXPERT_COUNT, EXPERTS_PER_TOKEN, ModuleSite, sites_of
 from fp8cli.model.usage import children_sharing_input
 
-BLOCK_KINDS = ("linear", "conv1d")  # one matrix each, and not the head: what LoRA adapts, and may store in float8
+BLOCK_KINDS = ("linear", "conv1d")  # LoRA adapts these kinds, and may store them in float8.
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,13 @@ class Layer:
     weights: int  # elements
     trainable: bool
     obstacle: str | None  # why it can never be converted
-    token_share: float = 1.0  # of the tokens that each weight sees: under 1 for experts
+    token_share: float = 1.0  # the share of the tokens that each weight sees: under 1 for experts
     sharing_input: int = 1  # how many layers read its input
-    stack: ExpertStack | None = None  # of experts that transformers' registry runs
+    stack: ExpertStack | None = None  # set for experts that transformers' registry runs
 
     def misfits(self, multiple: int) -> dict[str, int]:
         sizes = {"in_features": self.in_features, "out_features": self.out_features}
-        if self.stack:  # with a gate, that is half of the first projection's output
+        if self.stack:  # With a gate, the inner size is half of the first projection's output.
             sizes["inner size"] = self.stack.projections[1][0]
         return {name: size for name, size in sizes.items() if size % multiple}
 
@@ -43,7 +43,7 @@ class Hints:
     """What a plugin knows of a model beyond its modules."""
 
     head: nn.Module | None = None
-    leave: Mapping[nn.Module, str] = field(default_factory=dict)  # with all that is under them, and why
+    leave: Mapping[nn.Module, str] = field(default_factory=dict)  # modules to skip with their children, and why
     known: Collection[type] = ()  # further classes that can be converted
 
 
@@ -56,7 +56,7 @@ def head_of(model: nn.Module) -> nn.Module | None:
 
 
 def find_layers(model: nn.Module, hints: Hints | None = None) -> list[Layer]:
-    """With hints, names are those that the layers had before a framework wrapped them."""
+    """Return the model's layers. With hints, they get the names that they had before a framework wrapped them."""
     known = hints or Hints(head_of(model))
     found = (_experts_at(site, known) or _own_experts_at(site) or _linear_at(site, known) for site in sites_of(model))
     return [replace(layer, name=without_wrappers(layer.name)) if hints else layer for layer in found if layer]
@@ -78,14 +78,14 @@ def _experts_at(site: ModuleSite, hints: Hints) -> Layer | None:
         *stack.projections[0],
         weights=sum(weight.numel() for weight in weights),
         trainable=weights[0].requires_grad,
-        obstacle=_left(site, hints) or obstacle_of_experts(site),
+        obstacle=_reason_to_leave(site, hints) or obstacle_of_experts(site),
         token_share=min(1.0, (site.setting(EXPERTS_PER_TOKEN) or 1) / max(stack.experts, 1)),
         stack=stack,
     )
 
 
 def _own_experts_at(site: ModuleSite) -> Layer | None:
-    """Experts that a model stacks its own way: [experts, out, in], its transpose, or flattened to two dimensions."""
+    """Find experts that a model stacks its own way: [experts, out, in], transposed, or flattened to 2D."""
     module, label = site.module, f"{site.name} {type(site.module).__name__}".lower()
     if "expert" not in label or re.search("router|gating|norm$", label) or isinstance(module, nn.Linear | nn.Embedding):
         return None
@@ -121,7 +121,7 @@ def _linear_at(site: ModuleSite, hints: Hints) -> Layer | None:
     in_features = getattr(module, "in_features", in_features)
     out_features = getattr(module, "out_features", out_features)
     is_routed = re.search(r"(^|\.)experts\.(expert_)?\d+\.", site.name)
-    # An adapter wraps the head, whose product is then its base layer's.
+    # An adapter wraps the head, whose GEMM then runs in its base layer.
     is_head = module is hints.head or (site.name.endswith(".base_layer") and site.ancestors[-1] is hints.head)
     return Layer(
         site.name,
@@ -130,17 +130,17 @@ def _linear_at(site: ModuleSite, hints: Hints) -> Layer | None:
         int(out_features),
         weights=int(in_features * out_features),
         trainable=weight.requires_grad,
-        obstacle=_left(site, hints) or obstacle_of_linear(site, weight, out_features, hints.known),
+        obstacle=_reason_to_leave(site, hints) or obstacle_of_linear(site, weight, out_features, hints.known),
         token_share=_expert_share(site) if is_routed else 1.0,
         sharing_input=children_sharing_input(site.ancestors[-1], site.name.rpartition(".")[2]) if site.name else 1,
     )
 
 
 def _own_matrix(site: ModuleSite) -> torch.Tensor | None:
-    """The weight of a module that is, or acts as, a linear layer. Wrappers have none of their own."""
+    """Return the weight of a module that is, or acts as, a linear layer. A wrapper has none of its own."""
     module = site.module
     if isinstance(module, nn.Linear | Conv1D):
-        return getattr(module, "weight", None)  # FSDP1 takes it away
+        return getattr(module, "weight", None)  # FSDP1 removes the attribute.
     if isinstance(module, nn.MultiheadAttention):
         return module.in_proj_weight
     own = tensors_of(module)
@@ -149,5 +149,5 @@ def _own_matrix(site: ModuleSite) -> torch.Tensor | None:
     return weight if weight is not None and weight.ndim == 2 and looks_linear else None
 
 
-def _left(site: ModuleSite, hints: Hints) -> str | None:
+def _reason_to_leave(site: ModuleSite, hints: Hints) -> str | None:
     return next((hints.leave[owner] for owner in site.lineage if owner in hints.leave), None)

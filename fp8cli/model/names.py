@@ -17,13 +17,13 @@ def without_wrappers(name: str) -> str:
 
 
 def split_index(name: str) -> tuple[str, int | None]:
-    """`layers.3.mlp` as `layers.*.mlp` and 3. Any later number, such as an expert's, stays."""
+    """Split `layers.3.mlp` into `layers.*.mlp` and 3. Any later number, such as an expert's, stays."""
     match = _INDEX.search(name)
     return (_INDEX.sub("*", name, count=1), int(match[0])) if match else (name, None)
 
 
 def fold_repeats(layers: Iterable[tuple[str, Facts]]) -> list[tuple[str, Facts]]:
-    """Layers that differ only in their block's number become one: `layers.*.mlp.up_proj x16`."""
+    """Fold layers that differ only in their block's number into one row, such as `layers.*.mlp.up_proj x16`."""
     groups = defaultdict(list)
     for name, facts in layers:
         groups[_INDEX.sub("*", name), facts].append(name)

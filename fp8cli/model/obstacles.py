@@ -1,4 +1,4 @@
-"""Why a layer can never be converted, if it cannot."""
+"""Finds the reason, if there is one, why a layer can never be converted."""
 
 import re
 from collections.abc import Collection

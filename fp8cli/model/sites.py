@@ -1,4 +1,4 @@
-"""A model's modules, each with the way to it and the settings that hold there."""
+"""Walks a model's modules together with their ancestors, which hold settings such as the number of experts."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ EXPERTS_PER_TOKEN = ("num_experts_per_tok", "top_k", "top_k_experts", "moe_top_k
 
 @dataclass(frozen=True)
 class ModuleSite:
-    """A module and the way to it."""
+    """A module, with its name and its ancestors in the model."""
 
     name: str
     module: nn.Module
@@ -23,7 +23,7 @@ class ModuleSite:
         return (*self.ancestors, self.module)
 
     def setting(self, names: tuple[str, ...]) -> int | None:
-        """The nearest whole-number attribute by one of these names, on a module or its config."""
+        """Return the nearest positive integer attribute with one of these names, on a module or on its config."""
         for module in (self.module, *reversed(self.ancestors)):
             for holder in (module, getattr(module, "config", None)):
                 for name in names:
@@ -37,7 +37,7 @@ class ModuleSite:
 def _attribute(holder: Any, name: str) -> Any:
     try:
         return getattr(holder, name, None)
-    except Exception:  # configs refuse to give one value for a setting that differs by layer
+    except Exception:  # A config raises for a setting that differs by layer.
         return None
 
 

@@ -35,7 +35,7 @@ class Usage:
 
 
 def reader_of_weight(ancestors: Sequence[nn.Module], path: Sequence[str]) -> nn.Module | None:
-    """The first that, as it is configured, may compute with the weight at `path` from the root.
+    """Return the first ancestor that, as configured, may compute with the weight of the module at `path`.
 
     An ancestor runs its `forward`, and any other method that those above it call.
     """
@@ -53,7 +53,7 @@ def reader_of_weight(ancestors: Sequence[nn.Module], path: Sequence[str]) -> nn.
 
 
 def children_sharing_input(parent: nn.Module, child: str) -> int:
-    """How many linear children, this one included, are called on the same tensor: 3 for q, k and v."""
+    """Return how many linear children, this one included, are called on the same tensor: 3 for q, k and v."""
     inputs = {
         path[0]: source
         for path, source in _usage_of(parent).inputs.items()
@@ -69,7 +69,7 @@ def _usage_of(module: nn.Module, methods: Iterable[str] = ()) -> Usage:
 
 @functools.cache
 def _usage_of_class(cls: type, methods: tuple[str, ...]) -> Usage:
-    """Covers these and every method that they can reach."""
+    """Scan these methods of a class, and every other method that they can reach."""
     usage, pending, seen = Usage(), list(methods), set()
     while pending:
         name = pending.pop()
@@ -94,7 +94,7 @@ def _scan(function: Any, usage: Usage) -> None:
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
     except (OSError, SyntaxError):
-        # Typed at a prompt. If `weight` is mentioned, any child that is also mentioned might be the one.
+        # There is no source, as at a prompt. If the code names `weight`, it might be that of any child that it names.
         names = function.__code__.co_names
         usage.weight_reads += [((name,), ()) for name in names if "weight" in names]
         return
@@ -125,7 +125,7 @@ def _only_inspects(outer: ast.AST) -> bool:
 
 
 def _path_from_self(node: ast.AST) -> ChildPath:
-    """Empty unless the expression starts at `self`."""
+    """Return the attribute path of an expression, or an empty one unless it starts at `self`."""
     path: ChildPath = ()
     while isinstance(node, ast.Attribute | ast.Subscript):
         path = (node.attr if isinstance(node, ast.Attribute) else "*", *path)
@@ -134,7 +134,7 @@ def _path_from_self(node: ast.AST) -> ChildPath:
 
 
 def _evaluate(test: ast.expr, module: nn.Module) -> bool | None:
-    """The value of a condition on the module's settings alone, such as `self.pretraining_tp > 1`; else None."""
+    """Evaluate a condition on the module's settings, such as `self.pretraining_tp > 1`. Return None for others."""
     if isinstance(test, ast.BoolOp):
         values = [_evaluate(value, module) for value in test.values]
         deciding = isinstance(test.op, ast.Or)

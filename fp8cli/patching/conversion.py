@@ -27,8 +27,8 @@ class _NothingToConvertError(Fp8Error):
 
 
 class Converter:
-    def __init__(self, options: Mapping[str, Any], folder: SharedFolder, witness: GemmRecorder) -> None:
-        self.options, self.folder, self.witness = options, folder, witness
+    def __init__(self, options: Mapping[str, Any], folder: SharedFolder, recorder: GemmRecorder) -> None:
+        self.options, self.folder, self.recorder = options, folder, recorder
         self._numbers: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
         self._models = 0
 
@@ -56,7 +56,7 @@ class Converter:
         if plan:
             number = self._record(plugin, model, plan, plan.recipe, by="fp8cli")
             apply_plan(model, plan, classes)
-            self.witness.expect(number, {layer.name: model.get_submodule(layer.name) for layer in plan.float8_layers})
+            self.recorder.expect(number, {layer.name: model.get_submodule(layer.name) for layer in plan.float8_layers})
         return plan
 
     def select(
@@ -78,7 +78,7 @@ class Converter:
         self.folder.record("note", text=f"{plugin}: {text}")
 
     def _plan(self, model: nn.Module, hints: Hints, defaults: Mapping[str, Any]) -> Plan | None:
-        """None where the model is to stay as it is."""
+        """Plan a model. Return None if it is to stay unconverted."""
         name = unwrapped_class(model).__name__
         if self.options.get("recipe") == "bf16":
             return None
@@ -87,7 +87,7 @@ class Converter:
             return None
         guessed = {"compile": is_compiled(model)} | {key: value for key, value in defaults.items() if value is not None}
         if "plan" in self.options:
-            guessed = {}  # they would conflict with it
+            guessed = {}  # Guessed options would conflict with a saved plan.
         try:
             plan = make_plan(model, resolve_request({**guessed, **self.options}, "run"), hints)
             if not plan.float8_layers:
@@ -102,7 +102,7 @@ class Converter:
         return plan
 
     def _record(self, plugin: str, model: nn.Module, plan: Plan, recipe: str, by: str) -> int:
-        """Returns the model's number. Converting it again replaces the earlier conversion, in the report too."""
+        """Record a plan for the report, and return the model's number. A model converted again keeps its number."""
         self._models += 1
         number = self._numbers.setdefault(model, self._models) if by == "fp8cli" else self._models
         name = unwrapped_class(model).__name__
@@ -143,7 +143,7 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 
 
 def _head(model: nn.Module) -> nn.Module | None:
-    """The language model may be a part of what is being trained."""
+    """Find the LM head in any submodule, as the language model may be only a part of what is trained."""
     return next((head for head in map(head_of, model.modules()) if head is not None), None)
 
 

@@ -24,13 +24,13 @@ class InstalledPlugin:
 
 
 def installed_plugins(names: Sequence[str] = ()) -> list[InstalledPlugin]:
-    """With no names, all of them, the broken ones too. The others are not imported."""
+    """Load the named plugins, or all if none is named, including broken ones. No others are imported."""
     entries = [entry for entry in metadata.entry_points(group=GROUP) if not names or entry.name in names]
     return sorted(map(_load, entries), key=lambda plugin: plugin.name)
 
 
 def chosen_plugins(names: Sequence[str]) -> list[InstalledPlugin]:
-    """As `installed_plugins`, for names that a user gave: each must exist, and one at least must work."""
+    """Load the plugins that a user named, or all. Each name must exist, and at least one plugin must work."""
     known = sorted(entry.name for entry in metadata.entry_points(group=GROUP))
     if not known:
         raise Fp8Error("No plugins are installed, not even the built-in ones. Install fp8cli with pip.")
@@ -44,7 +44,7 @@ def chosen_plugins(names: Sequence[str]) -> list[InstalledPlugin]:
 
 
 def version_of(package: str) -> str | None:
-    """Of the distribution that a top-level package came with."""
+    """Return the version of the distribution that provides a top-level package."""
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:

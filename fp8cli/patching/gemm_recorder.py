@@ -1,4 +1,4 @@
-"""Sees float8 products as they run, eager or compiled, and records the first of each layer."""
+"""Observes float8 GEMMs as they run, eager or compiled, and records each layer's first one for the report."""
 
 import logging
 import os
@@ -19,13 +19,13 @@ _recorders: list["GemmRecorder"] = []
 
 
 def _pass_through(scale: torch.Tensor) -> torch.Tensor:
-    for witness in _recorders:
-        witness.saw_gemm("library", scale.device)
+    for recorder in _recorders:
+        recorder.saw_gemm("library", scale.device)
     return scale.clone()
 
 
-# Opaque to the compiler, so the body runs on every step; and the product needs its result, so it is never dropped.
-define_op("witness(Tensor scale) -> Tensor", _pass_through, torch.empty_like)
+# The op is opaque to the compiler, so its body runs on every step. The GEMM needs its result, so it is never dropped.
+define_op("record_gemm(Tensor scale) -> Tensor", _pass_through, torch.empty_like)
 
 
 class GemmRecorder:
@@ -33,7 +33,7 @@ class GemmRecorder:
         self._folder = folder
         self._awaited: WeakKeyDictionary[nn.Module, tuple[int, str]] = WeakKeyDictionary()
         self._looked_up: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()  # weights, by id
-        self._seen: set[tuple[int, str]] = set()  # by process, as a forked worker inherits this
+        self._seen: set[tuple[int, str]] = set()  # This is keyed by process id, as a forked worker inherits it.
         self._most_tokens = 0
 
     def __enter__(self) -> "GemmRecorder":
@@ -50,18 +50,18 @@ class GemmRecorder:
         self._looked_up.clear()
 
     def pass_through(self, scale: torch.Tensor) -> torch.Tensor:
-        return torch.ops.fp8cli.witness(scale)
+        return torch.ops.fp8cli.record_gemm(scale)
 
     def saw_gemm(self, by: str, device: torch.device) -> None:
         if (os.getpid(), by) not in self._seen:
             self._seen.add((os.getpid(), by))
             self._folder.record("products", by=by, device=device.type)
-            log.info("Float8 products are running.")
+            log.info("Float8 matmuls are running.")
 
     def _saw_cast(self, weight: torch.Tensor, cast: torch.Tensor) -> None:
         if id(weight) not in self._looked_up:
             if not _address(weight):
-                return  # on the meta device, or traced
+                return  # The weight is on the meta device, or is being traced.
             self._looked_up[id(weight)] = weight
             self.saw_gemm("fp8cli", weight.device)
             self._look_up(weight)
@@ -70,7 +70,7 @@ class GemmRecorder:
             self._folder.record("tokens", count=self._most_tokens)
 
     def _look_up(self, weight: torch.Tensor) -> None:
-        """By where each layer's weight is at this moment: FSDP gathers one layer after another into the same memory."""
+        """Record the layers that own this weight, by its current address: FSDP gathers all layers into one buffer."""
         for module, (model, name) in list(self._awaited.items()):
             if _address(weights_of(module)[0]) == weight.data_ptr():
                 self._awaited.pop(module, None)

@@ -22,7 +22,7 @@ class Hooks:
         self.on_undo = contextlib.ExitStack()
 
     def when_imported(self, name: str, action: Callable[[ModuleType], object]) -> None:
-        """At once, if it has been."""
+        """Run `action` on the module when it is imported, or now if it already has been."""
         register_post_import_hook(lambda module: self.active and action(module), name)
 
     def add(self, plugin: str, point: PatchPoint, context: PluginContext) -> None:
@@ -51,21 +51,21 @@ class Hooks:
 
     def _wrap(self, location: Location, point: PatchPoint, context: PluginContext) -> None:
         owner, name, member = location
-        is_described = isinstance(member, staticmethod | classmethod)
-        original, hook = member.__func__ if is_described else member, point.hook
+        is_descriptor = isinstance(member, staticmethod | classmethod)
+        original, hook = member.__func__ if is_descriptor else member, point.hook
 
-        # Checks `active`, as a reference to it may be held where undoing cannot reach.
+        # The wrapper checks `active`, since someone may hold a reference to it after `undo`.
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             return hook(context, original, *args, **kwargs) if self.active else original(*args, **kwargs)
 
-        replacement = type(member)(wrapper) if is_described else wrapper
+        replacement = type(member)(wrapper) if is_descriptor else wrapper
         is_inherited = name not in vars(owner)
         setattr(owner, name, replacement)
 
         def restore() -> None:
             if vars(owner).get(name) is not replacement:
-                return  # another library has wrapped it since, and keeps its patch
+                return  # Another library has wrapped it since, and keeps its patch.
             if is_inherited:
                 delattr(owner, name)
             else:
@@ -78,8 +78,8 @@ class Hooks:
 
 
 def _rebind(old: object, new: object) -> None:
-    """Follows `from module import function` into every module that has done it."""
+    """Replace `old` in every module that has imported it by name, as with `from module import function`."""
     for module in list(sys.modules.values()):
-        # Past any lazy module's own attribute look-up, which would import it.
+        # This bypasses a lazy module's attribute look-up, which would import it.
         names = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
         names.update({name: new for name, value in list(names.items()) if value is old})

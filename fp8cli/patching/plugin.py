@@ -34,15 +34,15 @@ class PatchPoint:
 
 
 class Plugin:
-    """What an entry point in the group `fp8cli.plugins` names. Its module must not import its target, or torch."""
+    """The object that an `fp8cli.plugins` entry point names. Its module must import neither its target nor torch."""
 
     def __init__(self) -> None:
         self._points: list[PatchPoint] = []
 
     def wraps(self, module: str, attribute: str, *, optional: bool = False) -> Callable[[SomeHook], SomeHook]:
-        """Once `module` is imported, calls of its function or method go to `hook(context, original, *args, **kwargs)`.
+        """Route calls of a function or method to `hook(context, original, *args, **kwargs)`, once `module` is imported.
 
-        A point that is missing is an error, unless it is `optional`.
+        It is an error if the attribute is missing, unless it is `optional`.
         """
 
         def register(hook: SomeHook) -> SomeHook:
@@ -53,7 +53,7 @@ class Plugin:
 
 
 class PluginContext:
-    """A hook's first argument: the user's options, and the way into the report."""
+    """A hook's first argument, through which it converts models by the user's options and adds to the report."""
 
     def __init__(self, plugin: str, converter: Callable[[], Converter]) -> None:
         self._plugin, self._converter = plugin, converter
@@ -67,23 +67,23 @@ class PluginContext:
         classes: Iterable[type[Float8Layer]] = (),
         **defaults: Any,
     ) -> Plan | None:
-        """Converts the model in place. Returns None if it stays as it is, as when it has float8 layers already.
+        """Convert the model in place, and return the plan. Return None if it stays as is, as when already in float8.
 
         `leave` maps modules that must not be converted to the reason. `classes` are float8 versions of the
-        framework's own layers. `defaults` are planning options, for where the user named none.
+        framework's own layers. `defaults` are planning options that apply unless the user set them.
         """
         return self._converter().convert(self._plugin, model, head, leave or {}, tuple(classes), defaults)
 
     def select(
         self, model: nn.Module, recipe: str, *, leave: Mapping[nn.Module, str] | None = None, **defaults: Any
     ) -> set[nn.Module]:
-        """Plans and reports as `convert` does, but returns the layers, for another library to run in its `recipe`."""
+        """Plan and report as `convert` does, but return the chosen layers, for another library to run in `recipe`."""
         return self._converter().select(self._plugin, model, recipe, leave or {}, defaults)
 
     def witness(self, scale: torch.Tensor) -> torch.Tensor:
-        """Proof of another library's float8 product, also in a compiled graph: use the result in place of `scale`."""
-        return self._converter().witness.pass_through(scale)
+        """Record that another library's float8 GEMM runs, also when compiled. Give the GEMM the result as its scale."""
+        return self._converter().recorder.pass_through(scale)
 
     def note(self, text: str) -> None:
-        """Adds a line to the report."""
+        """Add a line to the report."""
         self._converter().note(self._plugin, text)

@@ -1,4 +1,4 @@
-"""Looks for a patch point in its target, and says so when it has moved."""
+"""Locates a patch point in its target package, and reports one that has moved."""
 
 import importlib
 import importlib.util
@@ -32,7 +32,7 @@ def locate(point: PatchPoint, module: ModuleType) -> Location | None:
 
 
 def module_exists(name: str, package: ModuleType) -> bool:
-    """Whether an imported top-level package has this module. Imports nothing."""
+    """Return whether an imported top-level package has this module, without importing anything."""
     if name in sys.modules:
         return True
     folders, parts = list(getattr(package, "__path__", ())), name.split(".")
@@ -59,7 +59,7 @@ class Finding(NamedTuple):
 
 
 def examine(plugin: str, point: PatchPoint) -> Finding:
-    """Imports the target."""
+    """Import a patch point's target, and report whether the point is still there."""
     try:
         if importlib.util.find_spec(point.package) is None:
             return Finding("not installed")

@@ -17,8 +17,8 @@ _SETTLING_SECONDS = 0.05
 
 
 def run_command(command: Sequence[str], environment: Mapping[str, str]) -> int:
-    """Returns the exit code, or as a shell does, 128 plus the signal that ended it."""
-    # One that is ignored, as under nohup, stays so for the command.
+    """Run the command, and return its exit code. As in a shell, that is 128 + N if signal N ended it."""
+    # A signal that we ignore, as under nohup, stays ignored for the command.
     numbers = {signal.Signals[name] for name in _PASSED_ON if signal.getsignal(signal.Signals[name]) != signal.SIG_IGN}
     with contextlib.ExitStack() as stack:
         signal_probe = stack.enter_context(_start_signal_probe(numbers))
@@ -44,7 +44,7 @@ def _start(command: Sequence[str], environment: Mapping[str, str]) -> subprocess
 
 
 def _start_signal_probe(numbers: set[signal.Signals]) -> subprocess.Popen[bytes]:
-    """It inherits these signals blocked, so those that are sent to it stay pending."""
+    """Start signal_probe.py with these signals blocked, so that any that it receives stay pending."""
     command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("signal_probe.py"))]
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     try:
@@ -54,7 +54,7 @@ def _start_signal_probe(numbers: set[signal.Signals]) -> subprocess.Popen[bytes]
 
 
 def _pass_on(number: int, child: subprocess.Popen[bytes], signal_probe: subprocess.Popen[bytes]) -> None:
-    """Ctrl-C, or a signal to the whole group, has reached the command already; a second would break its clean-up."""
+    """Forward a signal, unless it went to the whole process group, as Ctrl-C does. A second could break clean-up."""
     time.sleep(_SETTLING_SECONDS)
     with contextlib.suppress(ProcessLookupError):
         if not (_ask(signal_probe, f"signal {number}") and os.getpgid(child.pid) == os.getpgrp()):

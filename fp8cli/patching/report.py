@@ -1,4 +1,4 @@
-"""From the events of a run's processes to its report and its verdict. Imports no torch."""
+"""Turns the events of a run's processes into its report, and decides whether float8 ran. Imports no torch."""
 
 import os
 from collections import Counter, defaultdict
@@ -12,8 +12,8 @@ from fp8cli.patching.shared_folder import Event, SharedFolder
 
 class Report(NamedTuple):
     lines: list[str]
-    error: str | None  # the first that a worker raised
-    fault: str | None  # why this must not pass for a float8 run
+    error: str | None  # the first error that a worker raised
+    fault: str | None  # why this does not count as a float8 run
 
 
 @dataclass(frozen=True)
@@ -27,22 +27,21 @@ class _Process:
         return next((event[fact] for event in reversed(self.events) if fact in event), default)
 
     @property
-    def place(self) -> tuple[int, int]:
-        """(world size, rank)."""
+    def world_and_rank(self) -> tuple[int, int]:
         return self.last("world", 1), self.last("rank", 0)
 
 
 def read_report(folder: SharedFolder) -> Report:
     if not folder.exists():
         return Report([], None, f"Nothing is known of float8: {folder.path} was deleted. Point TMPDIR elsewhere.")
-    processes = sorted(map(_Process, folder.events()), key=lambda process: process.place)
+    processes = sorted(map(_Process, folder.events()), key=lambda process: process.world_and_rank)
     error = next(iter(_facts(processes, "error")), None)
     if folder.settings().options.get("recipe") == "bf16":
         return Report(["No float8, as --recipe bf16 asks."], error, None)
     ran = [process for process in processes if process.all("products")]
     lines = [*_model_lines(processes), *_facts(processes, "note"), *_cautions(ran)]
     if not ran:
-        return Report(lines, error, f"No float8 product was seen to run. {error or _likely_cause(folder, processes)}")
+        return Report(lines, error, f"No float8 matmul was seen to run. {error or _likely_cause(folder, processes)}")
     return Report(lines, error, _rank_without_float8(processes, ran))
 
 
@@ -51,16 +50,16 @@ def _facts(processes: Sequence[_Process], kind: str, fact: str = "text") -> list
 
 
 def _model_lines(processes: Sequence[_Process]) -> Iterator[str]:
-    """A line for each rank and model. Ranks that did alike share the details beneath."""
+    """Yield a line for each rank and model. Ranks with the same details share the lines beneath."""
     groups: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for process in processes:
-        rank = "rank {1} of {0}".format(*process.place)
+        rank = "rank {1} of {0}".format(*process.world_and_rank)
         plans = {event["model"]: event for event in process.all("planned")}
         for plan in plans.values():
             summary, details = _describe(plan, process)
             groups[details].append(f"{rank}: {summary}")
         if process.all("products") and not plans:
-            groups[()].append(f"{rank}: float8 products ran, in layers that the command converted itself")
+            groups[()].append(f"{rank}: float8 matmuls ran, in layers that the command converted itself")
     for details, summaries in groups.items():
         yield from (line + f" ({count} times)" * (count > 1) for line, count in Counter(summaries).items())
         yield from details
@@ -78,10 +77,10 @@ def _describe(plan: Event, process: _Process) -> tuple[str, tuple[str, ...]]:
     if plan["by"] == "fp8cli":
         planned = [name for name, action, _ in plan["layers"] if action != "skip"]
         idle = [name for name in planned if name not in seen]
-        proof = f"float8 products ran in {len(planned) - len(idle)} of {len(planned)} layers"
+        proof = f"float8 matmuls ran in {len(planned) - len(idle)} of {len(planned)} layers"
         rows += [(name, ("never ran", "it was not called, or its weight was used directly")) for name in idle]
     else:
-        proof = "float8 products ran" if devices else "no float8 product ran"
+        proof = "float8 matmuls ran" if devices else "no float8 matmul ran"
     where = f"on {plan['arch']}" + ", emulated" * plan["emulated"]
     if "cpu" in devices and not plan["emulated"]:
         where = "on the CPU"
@@ -108,9 +107,9 @@ def _cautions(ran: Sequence[_Process]) -> Iterator[str]:
 
 
 def _ranks(processes: Sequence[_Process]) -> dict[int, set[int]]:
-    """By world size, which tells apart the jobs of a command that starts several."""
+    """Group the ranks by world size, which tells apart the jobs of a command that starts several."""
     ranks = defaultdict(set)
-    for world, rank in (process.place for process in processes):
+    for world, rank in (process.world_and_rank for process in processes):
         ranks[world].add(rank)
     return ranks
 
@@ -119,11 +118,11 @@ def _rank_without_float8(processes: Sequence[_Process], ran: Sequence[_Process])
     for world, ranks in _ranks(ran).items():
         if idle := sorted(_ranks(processes)[world] - ranks):
             return (
-                f"No float8 product ran on rank {', '.join(map(str, idle))} of {world}, though it did on others. "
+                f"No float8 matmul ran on rank {', '.join(map(str, idle))} of {world}, though it did on others. "
                 "Every rank must hand its model to the framework, and train it."
             )
-        expected = max(process.last("local_world", 0) for process in ran if process.place[0] == world)
-        # Started by the job's launcher, and not around it, a run holds just its own rank.
+        expected = max(process.last("local_world", 0) for process in ran if process.world_and_rank[0] == world)
+        # If the job's launcher started `fp8 run`, and not the reverse, this run sees only its own rank.
         if len(ranks) < expected and "LOCAL_RANK" not in os.environ:
             return (
                 f"Float8 ran on only {len(ranks)} of this machine's {expected} ranks. The patches did not reach the "

@@ -16,8 +16,8 @@ from typing import Any
 
 from fp8cli.errors import Fp8Error
 
-VARIABLE = "FP8CLI_RUN"  # startup.py spells this and the file names too, as it cannot import them
-PROTOCOL = 1  # the command's environment may have another release of this package
+VARIABLE = "FP8CLI_RUN"  # startup.py repeats this name and the file names, as it cannot import them.
+PROTOCOL = 1  # The command's environment may have another release of this package.
 FLOAT8_MODULE = "fp8cli.float8"
 
 Event = dict[str, Any]
@@ -37,7 +37,7 @@ class SharedFolder:
 
     @classmethod
     def create(cls, packages: Iterable[str]) -> "SharedFolder":
-        """A new interpreter loads the plugins only once it imports one of `packages`."""
+        """Create the folder. A Python in the run loads the plugins only when it imports one of `packages`."""
         path = Path(tempfile.mkdtemp(prefix="fp8-run-")).absolute()
         shutil.copyfile(Path(__file__).with_name("startup.py"), path / "sitecustomize.py")
         (path / "watched").write_bytes(os.fsencode("\n".join([sys.prefix, FLOAT8_MODULE, *packages])))
@@ -61,7 +61,7 @@ class SharedFolder:
         return Settings(**stored)
 
     def add_to(self, environment: MutableMapping[str, str]) -> None:
-        """Every Python that is started in this environment then joins the run."""
+        """Set the variables that make every Python started in this environment join the run."""
         earlier = [environment["PYTHONPATH"]] if environment.get("PYTHONPATH") else []
         environment.update({VARIABLE: str(self.path), "PYTHONPATH": os.pathsep.join([str(self.path), *earlier])})
 
@@ -72,17 +72,17 @@ class SharedFolder:
             environment["PYTHONPATH"] = rest
 
     def record(self, event: str, **facts: Any) -> None:
-        line = json.dumps({"event": event, **_place_in_job(), **facts})
+        line = json.dumps({"event": event, **_rank_fields(), **facts})
         # A worker may outlive the run, and a full disk must not end its training.
         with contextlib.suppress(OSError), (self.path / f"events-{os.getpid()}").open("a") as file:
             file.write(line + "\n")
 
     def events(self) -> list[list[Event]]:
-        """A list for each process."""
+        """Return each process's list of events."""
         return [list(_read_events(file)) for file in sorted(self.path.glob("events-*"))]
 
     def marks(self, kind: str) -> list[str]:
-        """The interpreters that startup.py has marked as `started`, `foreign` or `foreign-target`."""
+        """Return the interpreters that startup.py has marked as `started`, `foreign` or `foreign-target`."""
         return sorted({os.fsdecode(file.read_bytes()) for file in self.path.glob(f"{kind}.*")})
 
     def remove(self) -> None:
@@ -92,32 +92,32 @@ class SharedFolder:
 
 
 def _keep_from_cleaners(folder: Path) -> int | None:
-    """systemd-tmpfiles deletes old temporary files, unless their folder is locked. A run may take weeks."""
+    """Lock the folder, so that systemd-tmpfiles does not delete it during a run that takes weeks."""
     if os.name != "posix":
         return None
     import fcntl
 
     descriptor = os.open(folder, os.O_RDONLY)
-    with contextlib.suppress(OSError):  # not every file system has locks
+    with contextlib.suppress(OSError):  # Not every file system has locks.
         fcntl.flock(descriptor, fcntl.LOCK_SH)
     return descriptor
 
 
 def _read_events(file: Path) -> Iterator[Event]:
     for line in file.read_text().splitlines():
-        with contextlib.suppress(json.JSONDecodeError):  # cut short by a kill or a full disk
+        with contextlib.suppress(json.JSONDecodeError):  # A kill or a full disk may cut a line short.
             yield json.loads(line)
 
 
-def _place_in_job() -> dict[str, int]:
+def _rank_fields() -> dict[str, int]:
     variables = os.environ
-    place = {}
+    fields = {}
     distributed = sys.modules.get("torch.distributed")
     if distributed and getattr(distributed, "is_initialized", bool)():
-        place = {"rank": distributed.get_rank(), "world": distributed.get_world_size()}
+        fields = {"rank": distributed.get_rank(), "world": distributed.get_world_size()}
     # A cluster may give a launcher RANK and WORLD_SIZE too, counting machines; only workers have LOCAL_RANK.
     elif all(variables.get(name, "").isdigit() for name in ("LOCAL_RANK", "RANK", "WORLD_SIZE")):
-        place = {"rank": int(variables["RANK"]), "world": int(variables["WORLD_SIZE"])}
-    if place and variables.get("LOCAL_WORLD_SIZE", "").isdigit():
-        place["local_world"] = int(variables["LOCAL_WORLD_SIZE"])
-    return place
+        fields = {"rank": int(variables["RANK"]), "world": int(variables["WORLD_SIZE"])}
+    if fields and variables.get("LOCAL_WORLD_SIZE", "").isdigit():
+        fields["local_world"] = int(variables["LOCAL_WORLD_SIZE"])
+    return fields

@@ -22,7 +22,7 @@ def main() -> None:
             os.write(1, f"{is_pending}\n".encode())
     if command:
         with contextlib.suppress(ProcessLookupError):
-            os.kill(command, signal.SIGTERM)  # not SIGKILL: torchrun must get to stop its workers
+            os.kill(command, signal.SIGTERM)  # SIGKILL would keep torchrun from stopping its workers.
 
 
 if __name__ == "__main__":

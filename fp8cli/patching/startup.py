@@ -14,7 +14,7 @@ def mark(kind: str) -> None:
         with open(os.path.join(FOLDER, f"{kind}.{os.getpid()}"), "wb") as file:
             file.write(os.fsencode(sys.executable or "python"))
     except OSError:
-        pass  # the run has ended
+        pass  # The run has ended.
 
 
 def start_plugins() -> bool:
@@ -25,8 +25,8 @@ def start_plugins() -> bool:
     return start_worker()
 
 
-class Tripwire:
-    """An import finder that starts the plugins when one of these modules is first asked for."""
+class ImportTrigger:
+    """An import finder that starts the plugins on the first import of one of these modules."""
 
     def __init__(self, names: "list[str]") -> None:
         self.names = set(names)
@@ -40,7 +40,7 @@ class Tripwire:
         if not start_plugins():
             mark("foreign-target")
             sys.stderr.write(f"fp8: {sys.executable!r} is in an environment without this fp8cli: no float8 here.\n")
-        return importlib.util.find_spec(name)  # again, now through the plugins' own import hook
+        return importlib.util.find_spec(name)  # This now goes through the plugins' own import hook.
 
 
 def join_run() -> None:
@@ -53,11 +53,11 @@ def join_run() -> None:
     if sys.prefix != prefix and start_plugins():
         return mark("started")
     mark("started" if sys.prefix == prefix else "foreign")
-    sys.meta_path.insert(0, Tripwire(names))  # type: ignore[arg-type]
+    sys.meta_path.insert(0, ImportTrigger(names))  # type: ignore[arg-type]
 
 
 def run_hidden_sitecustomize() -> None:
-    """The one that this file stands in front of."""
+    """Run the environment's own `sitecustomize`, which this file shadows."""
     this = sys.modules.pop("sitecustomize")
     try:
         __import__("sitecustomize")
@@ -73,5 +73,5 @@ if __name__ == "sitecustomize":
     try:
         run_hidden_sitecustomize()
     finally:
-        if os.environ.get("FP8CLI_RUN") == FOLDER:  # else this run has another inside it
+        if os.environ.get("FP8CLI_RUN") == FOLDER:  # Otherwise a nested run owns this process.
             join_run()

@@ -1,1 +1,1 @@
-"""Decides what happens to each matrix product of a model, and why."""
+"""Decides what happens to each GEMM of a model, and why."""

@@ -27,7 +27,7 @@ def layer_plan(layer: Layer, gemms: LinearGemms, reason: str, multiple: int) -> 
 
 
 def converted(layer: Layer, gemms: LinearGemms, arch: Arch, recipe: Recipe) -> LayerPlan:
-    """The reason names whatever differs from the recipe's ordinary layer."""
+    """Return a float8 layer's plan. Its reason names whatever differs from the recipe's ordinary layer."""
     multiple, remarks = gemms.multiple(arch), ["fits"]
     if misfits := layer.misfits(multiple):
         sizes = " and ".join(str(padded(size, multiple)) for size in misfits.values())
@@ -41,17 +41,20 @@ def converted(layer: Layer, gemms: LinearGemms, arch: Arch, recipe: Recipe) -> L
         differences["backward"] = differences.pop("grad_input")
         del differences["grad_weight"]
     if differences.get("forward", "") == differences.get("backward"):
-        differences = {"every product": differences["forward"]}
-    remarks += [f"{name} stays in bf16" if how == "bf16" else f"{name} is {how}" for name, how in differences.items()]
+        differences = {"every matmul": differences["forward"]}
+    remarks += [
+        f"{name} stays in bf16" if scaling == "bf16" else f"{name} is {scaling}"
+        for name, scaling in differences.items()
+    ]
     return layer_plan(layer, gemms, "; ".join(remarks), multiple)
 
 
 def with_grouping(entry: LayerPlan, layer: Layer, target: Target) -> LayerPlan:
-    """Adds to the reason of float8 experts where they do not get a grouped GEMM, or may not."""
+    """Add to the reason of float8 experts if they do not get a grouped GEMM, or may not."""
     arch, gemms = target.arch, entry.products
     if not layer.stack or not any(gemms):
         return entry
-    looped, remarks = "one product for each expert", []
+    looped, remarks = "one matmul for each expert", []
     if not gemms.can_be_grouped(arch):
         remarks.append(f"{looped}, as {arch.name} cannot group them")
     elif layer.stack.experts > MOST_GROUPS:
@@ -75,10 +78,10 @@ def skipped(layer: Layer, reason: str, arch: Arch, recipe: Recipe) -> LayerPlan:
 def choose(
     layers: Sequence[Layer], options: PlanOptions, arch: Arch, recipe: Recipe, cost: CostModel, timed: bool
 ) -> list[LayerPlan]:
-    """`timed` is off under emulation, where speed means nothing and `auto` takes every layer."""
+    """Return each layer's plan. `timed` is off under emulation, where speed means nothing and `auto` takes all."""
     _check_patterns(layers, options)
     for_speed = options
-    if not timed or options.lora_base == "fp8":  # the latter is for memory, not speed, and spares experts none
+    if not timed or options.lora_base == "fp8":  # A float8 base saves memory at any speed, except in experts.
         options = replace(options, layers="all", misfit="pad" if options.misfit == "auto" else options.misfit)
     chosen, in_blocks = [], _in_fused_blocks(options, arch, recipe, cost)
     for layer in layers:
@@ -99,7 +102,7 @@ def choose(
 
 
 def _in_fused_blocks(options: PlanOptions, arch: Arch, recipe: Recipe, cost: CostModel) -> set[str]:
-    """Their layers are judged together: a narrow key projection loses alone, and gains as part of a wider product."""
+    """Name the layers of blocks that gain when fused. A narrow k_proj loses alone, but gains in the joint GEMM."""
     names: set[str] = set()
     for block in cost.work.blocks if recipe.layer in cost.work.fused_gemms else ():
         is_free = not any(_why_skip(x, recipe.layer, replace(options, layers="all"), arch, cost) for x in block.layers)
@@ -148,7 +151,7 @@ def _misfit(layer: Layer, multiple: int) -> str:
 
 
 def _matches(layer: Layer, pattern: str) -> bool:
-    """A pattern that names a module takes in everything under it."""
+    """Match a layer's name to a glob. A glob that names a module matches everything under it."""
     return fnmatchcase(layer.name, pattern) or fnmatchcase(layer.name, f"{pattern}.*")
 
 

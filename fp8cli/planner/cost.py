@@ -28,30 +28,30 @@ CALIBRATED_CARDS = ("h100",)
 # Shares of the datasheet's rates that real kernels reach.
 BF16_EFFICIENCY = 0.70
 FLOAT8_EFFICIENCY = 0.64
-FUSED_EFFICIENCY = 0.68  # with fast accumulation in every product
+FUSED_EFFICIENCY = 0.68  # Fused blocks use fast accumulation in every GEMM.
 ATTENTION_EFFICIENCY = 0.35
-SMALL_HEAD_EFFICIENCY = 0.29  # with fewer than 128 values a head
+SMALL_HEAD_EFFICIENCY = 0.29  # This is attention's, for head sizes under 128.
 BANDWIDTH_EFFICIENCY = 0.86
 GEMM_LATENCY = 8e-6
 CAST_LATENCY = 5e-6
-# Each scaling's GEMM rate beside tensorwise's, forward and backward. MX is taken to be as fast, unmeasured.
+# Each scaling's GEMM rate relative to tensorwise, forward and backward. MX is unmeasured, and assumed to be as fast.
 RELATIVE_RATES = {"rowwise": (1.0, 0.94), "blockwise": (0.82, 0.89)}
 
-# Keyed by --compile. Norms, activations and residuals, for each element that enters or leaves a linear:
+# Keyed by --compile: the bytes that norms, activations and residuals move per element entering or leaving a linear.
 ELEMENTWISE_BYTES = {True: 7.0, False: 26.0}
-ADAPTER_BYTES = 8.0  # likewise
+ADAPTER_BYTES = 8.0  # LoRA adds this many.
 # The host's time to launch one layer's share of a step. A step takes the longer of the host's and the GPU's.
 HOST_SECONDS = {True: 310e-6, False: 660e-6}
-FLOAT8_HOST_SECONDS = {True: 490e-6, False: 710e-6}  # on top, for a float8 layer
+FLOAT8_HOST_SECONDS = {True: 490e-6, False: 710e-6}  # A float8 layer adds this.
 FUSED_HOST_SECONDS = 5.5e-3  # for a whole block
 EXPERTS_HOST_SECONDS = {False: 2e-3, True: 5e-3}  # keyed by float8
 ADAPTER_HOST_FACTOR = 1.8
-FUSED_KERNELS = 26  # beside its products
+FUSED_KERNELS = 26  # A fused block launches this many kernels besides its GEMMs.
 # Another framework's loop waits for the GPU in every step, so the host cannot launch a forward pass ahead of it.
 FRAMEWORK_HOST_FACTOR = {True: 1.0, False: 1.2}
 
-# For each parameter. AdamW reads four values and writes three, and the norm reads one; torch clips in a further pass.
-# In 8 bits it moves less, but its arithmetic takes as long.
+# Bytes per parameter. AdamW reads four values and writes three, and the norm reads one; torch clips in a further pass.
+# 8-bit AdamW moves less, but its arithmetic takes as long.
 OPTIMIZER_BYTES = {"adamw": 16, "adamw-8bit": 16, "torch": 24}
 ACCUMULATION_BYTES = 6
 
@@ -66,10 +66,10 @@ class CostModel:
         in_framework: bool = False,
         batching: Batching | None = None,
     ) -> None:
-        """`in_framework` is for someone else's training loop, which has its own loss and optimizer."""
+        """Set up the rates. `in_framework` means someone else's training loop, with its own loss and optimizer."""
         self.in_framework, self.arch, self.card = in_framework, target.arch, target.card
         self.target = target
-        if in_framework and options.compile:  # its compiler makes its own kernels of the plain layers
+        if in_framework and options.compile:  # The framework's compiler then sees unfused layers.
             options = replace(options, fuse=False)
         self.work = work = Workload(model, layers, target.arch, options, batching or Batching())
         self.options, card = options, target.card
@@ -80,41 +80,41 @@ class CostModel:
         self.bf16_rate = card.bf16_tflops * 1e12 * BF16_EFFICIENCY
         self.float8_peak = (card.float8_tflops or card.bf16_tflops) * 1e12
         self.bandwidth = card.bandwidth_tbs * 1e12 * BANDWIDTH_EFFICIENCY
-        # Causal: half of two products forward, and two and a half times that backward.
+        # Causal attention computes half of two GEMMs forward, and 2.5 times that backward.
         forward_flops = 2 * work.tokens * work.seq_len * work.attended * work.depth
         passes = 4.5 if options.activation_checkpointing else 3.5
         efficiency = ATTENTION_EFFICIENCY if work.head_size >= 128 else SMALL_HEAD_EFFICIENCY
         self.attention_seconds = passes * forward_flops / (card.bf16_tflops * 1e12 * efficiency)
 
     def layer_speedup(self, layer: Layer, gemms: LinearGemms, *, padding: bool = True) -> float:
-        """Of the layer's own GPU time, casts included."""
+        """Return the layer's speedup over bf16 in GPU time, casts included."""
         compiled = self.options.compile
         return self._layer_seconds(layer, BF16, compiled) / self._layer_seconds(layer, gemms, compiled, padding)
 
     def block_speedup(self, block: Block, gemms: LinearGemms) -> float:
-        """Of its GPU time, fused."""
+        """Return the fused block's speedup over unfused bf16 in GPU time."""
         compiled = self.options.compile
-        apart = sum(self._layer_seconds(x, BF16, compiled) + self._around(x, compiled) for x in block.layers)
+        apart = sum(self._layer_seconds(x, BF16, compiled) + self._elementwise(x, compiled) for x in block.layers)
         return apart / self._block_seconds(block, gemms, weight_casts=1.0)
 
     def layer_seconds(self, layer: Layer, gemms: LinearGemms) -> float:
         return self._layer_seconds(layer, gemms, self.options.compile)
 
     def is_grouped(self, layer: Layer, gemms: LinearGemms) -> bool:
-        """Whether all its experts are multiplied at once."""
+        """Return whether all of the layer's experts run in one grouped GEMM."""
         return layer.stack is not None and layer.stack.experts <= MOST_GROUPS and runs_grouped(gemms, self.target)
 
     def predict(self, chosen: Sequence[LinearGemms]) -> Prediction:
-        """`chosen` has an entry for each layer."""
+        """Predict a step's speed and memory. `chosen` has the GEMMs of each layer, in order."""
         work, compiled = self.work, self.options.compile
-        ways = {layer.name: gemms for layer, gemms in zip(work.layers, chosen, strict=True)}
-        plain = dict.fromkeys(ways, BF16)
-        spread_out = footprint(work, ways, self.memory_gb)
-        parallel_config = spread_out.parallel_config
-        kept = 0.0 if self.in_framework else cast_cache_bytes(work, ways, self.card.memory_gb, parallel_config)
+        gemms_of = {layer.name: gemms for layer, gemms in zip(work.layers, chosen, strict=True)}
+        plain = dict.fromkeys(gemms_of, BF16)
+        per_gpu = footprint(work, gemms_of, self.memory_gb)
+        parallel_config = per_gpu.parallel_config
+        cached = 0.0 if self.in_framework else cast_cache_bytes(work, gemms_of, self.card.memory_gb, parallel_config)
         optimizer = "torch" if self.in_framework else self.options.optimizer
-        seconds = self._step_seconds(ways, compiled, optimizer, caches_casts=kept > 0)
-        # A plan without float8 claims nothing for our optimizer or for replaying.
+        seconds = self._step_seconds(gemms_of, compiled, optimizer, caches_casts=cached > 0)
+        # A plan without float8 claims no gain from our optimizer or the CUDA graph.
         claimed = seconds if any(map(any, chosen)) else self._step_seconds(plain, compiled, "torch")
         total = in_float8 = 0.0
         for layer, gemms in zip(work.layers, chosen, strict=True):
@@ -125,13 +125,14 @@ class CostModel:
             coverage=round(in_float8 / total, 4) if total else 0.0,
             speedup=round(self._step_seconds(plain, True, "torch") / claimed, 3),
             float8_gain=round(self._step_seconds(plain, compiled, optimizer) / seconds, 3),
-            memory_gib=round((peak_bytes(work, ways, parallel_config) + kept) / GIB, 2),
+            memory_gib=round((peak_bytes(work, gemms_of, parallel_config) + cached) / GIB, 2),
             bf16_memory_gib=round(peak_bytes(work, plain, parallel_config) / GIB, 2),
-            fused_blocks=len(work.fused(ways)),
-            caches_casts=kept > 0,
-            uses_cuda_graph=self._uses_cuda_graph(ways),
-            waits_for_host=self._host_seconds(ways, compiled) > self._gpu_seconds(ways, compiled, optimizer, kept > 0),
-            footprint=spread_out,
+            fused_blocks=len(work.fused(gemms_of)),
+            caches_casts=cached > 0,
+            uses_cuda_graph=self._uses_cuda_graph(gemms_of),
+            waits_for_host=self._host_seconds(gemms_of, compiled)
+            > self._gpu_seconds(gemms_of, compiled, optimizer, cached > 0),
+            footprint=per_gpu,
         )
 
     def _gemm_seconds(self, flops: float, rate: float, traffic: float) -> float:
@@ -158,10 +159,10 @@ class CostModel:
 
         def cast(elements: float, straight: GemmConfig | None, transposed: GemmConfig | None, is_weight: bool) -> float:
             scalings = [use.scaling for use in (straight, transposed) if use]
-            # Compiled, maxima of rows mostly come from the kernel that made the tensor.
+            # When compiled, row amaxes mostly come from the kernel that made the tensor.
             fused = compiled and not is_weight and not (transposed and transposed.scaling == "rowwise")
-            kernels = {"maxima" if scaling in ("tensorwise", "rowwise") else scaling for scaling in scalings}
-            reads = len(kernels) + ("maxima" in kernels) * (0.25 if fused else 1)
+            kernels = {"amax" if scaling in ("tensorwise", "rowwise") else scaling for scaling in scalings}
+            reads = len(kernels) + ("amax" in kernels) * (0.25 if fused else 1)
             return len(kernels) * CAST_LATENCY + elements * (2 * reads + len(scalings)) / self.bandwidth
 
         seconds = passes * gemm(forward, inputs + layer.weights, outputs, is_backward=False)
@@ -170,13 +171,13 @@ class CostModel:
             seconds += gemm(grad_weight, inputs + outputs, layer.weights)
         seconds += passes * cast(inputs, forward, grad_weight, False) / sharing_cast(layer, gemms, compiled)
         seconds += passes * cast(layer.weights, forward, grad_input, True)
-        # The fused loss writes its gradient in float8 to begin with, if that serves both products.
+        # The fused loss writes its gradient in float8 to begin with, if that serves both backward GEMMs.
         if layer.kind != "head" or self.in_framework or gemms.grad_input != gemms.grad_weight:
             seconds += cast(outputs, grad_input, grad_weight, False)
         return seconds
 
-    def _around(self, layer: Layer, compiled: bool) -> float:
-        """The layer's share of the elementwise work. That of experts is in their own time."""
+    def _elementwise(self, layer: Layer, compiled: bool) -> float:
+        """Return the layer's share of the norms, activations and residuals. That of experts is in their own time."""
         if layer.stack:
             return 0.0
         inputs, outputs = self.work.elements(layer)
@@ -186,7 +187,7 @@ class CostModel:
         return (self.work.forward_passes(layer) + 2) / 3 * traffic / self.bandwidth
 
     def _block_seconds(self, block: Block, gemms: LinearGemms, weight_casts: float) -> float:
-        """`weight_casts` is the share of passes in which the weights are cast."""
+        """Return a fused block's GPU time. `weight_casts` is the share of passes that cast the weights."""
         work, tokens, rate = self.work, self.work.tokens, self.float8_peak * FUSED_EFFICIENCY
         trains, passes = work.trains(block.layers[0]), work.forward_passes(block.layers[0])
         seconds = FUSED_KERNELS * CAST_LATENCY * (passes + 2) / 3
@@ -211,7 +212,7 @@ class CostModel:
     def _step_seconds(
         self, chosen: Mapping[str, LinearGemms], compiled: bool, optimizer: str, caches_casts: bool = False
     ) -> float:
-        """For each micro-batch. With torch's optimizer the loop is not ours, and nothing is replayed."""
+        """Return the time per micro-batch. With torch's optimizer the loop is not ours, and has no CUDA graph."""
         gpu = self._gpu_seconds(chosen, compiled, optimizer, caches_casts)
         uses_cuda_graph = optimizer != "torch" and self._uses_cuda_graph(chosen)
         return gpu if uses_cuda_graph else max(gpu, self._host_seconds(chosen, compiled))
@@ -230,7 +231,7 @@ class CostModel:
         for block in work.fused(chosen):
             gpu += self._block_seconds(block, chosen[block.layers[0].name], weight_casts)
         for layer in work.unfused(chosen):
-            gpu += self._layer_seconds(layer, chosen[layer.name], compiled) + self._around(layer, compiled)
+            gpu += self._layer_seconds(layer, chosen[layer.name], compiled) + self._elementwise(layer, compiled)
         return gpu
 
     def _host_seconds(self, chosen: Mapping[str, LinearGemms], compiled: bool) -> float:

@@ -1,4 +1,4 @@
-"""The time and memory of stacked experts: transformers' grouped implementation in bf16, and ours in float8."""
+"""Estimates the time and memory of stacked experts: transformers' grouped implementation in bf16, ours in float8."""
 
 from typing import NamedTuple
 
@@ -9,20 +9,20 @@ from fp8cli.plans.recipes import LinearGemms
 
 
 class GroupedRate(NamedTuple):
-    """A grouped product is slow to finish a tile, so its rate depends on the contracted size."""
+    """A grouped GEMM's rate. It is slow to finish a tile, so the rate depends on the contracted size."""
 
-    efficiency: float  # share of the datasheet's rate, for a long one
+    efficiency: float  # the share of the datasheet's rate that a long contraction reaches
     half_rate_size: int
 
 
 BF16_RATE, FLOAT8_RATE = GroupedRate(0.73, 250), GroupedRate(0.70, 700)
 KERNEL_SECONDS, KERNELS = 4e-6, 60  # for sorting the tokens, and all else that is small
-# Without a grouped product, the host launches one for each expert, and the GPU waits.
+# Without a grouped GEMM, the host launches one for each expert, and the GPU waits.
 LOOPED_SECONDS = {False: 20e-6, True: 45e-6}  # keyed by float8
-# Keyed by --compile. Bytes for each value of a row that is as wide as the model, and as an expert's inside.
+# Keyed by --compile: the bytes moved per value of a row of the hidden size, and of an expert's intermediate size.
 BF16_BYTES = {True: (19.0, 14.0), False: (40.0, 48.0)}
 GATE_BYTES = 16.0  # in float8, for SwiGLU
-OWN_GATE_BYTES = {True: 10.0, False: 155.0}  # on top, in either: gpt-oss's, with its biases
+OWN_GATE_BYTES = {True: 10.0, False: 155.0}  # A custom gate, such as gpt-oss's, adds this in either precision.
 
 
 def seconds_of_experts(
@@ -34,7 +34,7 @@ def seconds_of_experts(
     peaks: tuple[float, float],
     bandwidth: float,
 ) -> float:
-    """`peaks` are the datasheet's rates, for bf16 and float8."""
+    """Return the experts' GPU time. `peaks` are the datasheet's FLOP rates for bf16 and float8."""
     assert layer.stack
     count, projections, has_own_gate = layer.stack
     (width, _), (inner, _) = projections
@@ -62,7 +62,7 @@ def seconds_of_experts(
 
 
 def saved_by_experts(work: Workload, layer: Layer, gemms: LinearGemms, is_sharded: bool) -> float:
-    """For the backward pass, in bytes."""
+    """Return the bytes that the experts save for the backward pass."""
     assert layer.stack
     (width, gate_up), (inner, _) = layer.stack.projections
     rows, trains, eager = _rows(work, layer), work.trains(layer), not work.options.compile
@@ -74,8 +74,8 @@ def saved_by_experts(work: Workload, layer: Layer, gemms: LinearGemms, is_sharde
     return kept + (rows + layer.stack.experts * BAND) * (2 * gate_up + for_grad_weight + for_gate)
 
 
-def passing_in_experts(work: Workload, layer: Layer, gemms: LinearGemms) -> float:
-    """What their backward pass holds beside that: the gradients of the rows, and their casts."""
+def transient_in_experts(work: Workload, layer: Layer, gemms: LinearGemms) -> float:
+    """Return the bytes that the experts' backward pass allocates: the gradients of the rows, and their casts."""
     assert layer.stack
     (width, gate_up), (inner, _) = layer.stack.projections
     if not any(gemms):

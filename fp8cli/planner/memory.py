@@ -4,80 +4,81 @@ from collections.abc import Mapping
 
 from fp8cli.kernels.loss.cross_entropy import CHUNK_ELEMENTS
 from fp8cli.model.layers import Layer
-from fp8cli.planner.expert_cost import passing_in_experts, saved_by_experts
+from fp8cli.planner.expert_cost import saved_by_experts, transient_in_experts
 from fp8cli.planner.workload import Block, Workload, sharing_cast
 from fp8cli.plans.parallel import ParallelConfig
 from fp8cli.plans.recipes import LinearGemms, why_gathered_plain
 
 GIB = 2**30
 MOMENT_BYTES = {"adamw": 4.0, "adamw-8bit": 2.03}
-# Keyed by --compile. What norms and activations save, for each element that enters or leaves a linear.
+# Keyed by --compile: the bytes that norms and activations save per element entering or leaving a linear.
 SAVED_BYTES = {True: 0.0, False: 1.0}
-# Weights' casts are kept between passes if they take no more than this share of the memory that is left.
+# The weight-cast cache is used if it takes no more than this share of the free memory.
 SHARE_FOR_CASTS = 1 / 3
 
 _SINGLE = ParallelConfig(strategy="single")
 
 
 def peak_bytes(work: Workload, chosen: Mapping[str, LinearGemms], parallel_config: ParallelConfig = _SINGLE) -> float:
-    """Activations are freed as the gradients appear, unless earlier micro-batches have made those already."""
+    """Return a step's peak memory, which comes at the start or at the end of the backward pass.
+
+    Activations are freed as the gradients appear, unless earlier micro-batches have allocated those already.
+    """
     options, fused, unfused = work.options, work.fused(chosen), work.unfused(chosen)
     heads = [layer for layer in unfused if layer.kind == "head"]
     saved = sum(_block_saves(work, block) for block in fused)
     saved += sum(_layer_saves(work, x, chosen[x.name], parallel_config.is_sharded) for x in unfused if x.kind != "head")
     stream = 2 * work.tokens * work.width
-    # What one block's backward pass holds beside its saved tensors.
-    passing = max((_block_passing(work, block) for block in fused), default=saved / work.depth)
-    if stacks := [passing_in_experts(work, layer, chosen[layer.name]) for layer in unfused if layer.stack]:
-        passing = max(stacks)
+    # One block's backward pass allocates this, besides its saved tensors.
+    transient = max((_block_transient(work, block) for block in fused), default=saved / work.depth)
+    if stacks := [transient_in_experts(work, layer, chosen[layer.name]) for layer in unfused if layer.stack]:
+        transient = max(stacks)
     if options.activation_checkpointing:
-        saved, passing = stream * work.depth, passing + saved / work.depth * bool(fused or stacks)
+        saved, transient = stream * work.depth, transient + saved / work.depth * bool(fused or stacks)
 
     gradients = 2 * work.trained
     head_gradient = sum(2 * layer.weights * work.trains(layer) for layer in heads)
     in_head = 3 * stream + sum(_head_holds(work, layer, chosen[layer.name]) for layer in heads)
     if parallel_config.is_sharded:
-        return _sharded_peak(work, chosen, parallel_config, saved + in_head, saved + head_gradient + passing)
-    at_the_turn = saved + max(in_head, head_gradient + passing)
+        return _sharded_peak(work, chosen, parallel_config, saved + in_head, saved + head_gradient + transient)
+    at_start = saved + max(in_head, head_gradient + transient)
     # The embedding's gradient comes last, as a whole matrix to add to any that is there.
     is_added = work.is_tied or work.micro_batches > 1
-    at_the_end = gradients + max(
-        head_gradient * is_added * (1 + work.is_tied), passing - head_gradient * (not is_added)
-    )
+    at_end = gradients + max(head_gradient * is_added * (1 + work.is_tied), transient - head_gradient * (not is_added))
     if work.micro_batches > 1:
-        at_the_turn += gradients
+        at_start += gradients
     buckets = gradients * (parallel_config.strategy == "ddp")
-    return state_bytes(work, chosen) + buckets + max(at_the_turn, at_the_end + stream)
+    return state_bytes(work, chosen) + buckets + max(at_start, at_end + stream)
 
 
 def gathered_bytes(work: Workload, chosen: Mapping[str, LinearGemms], parallel_config: ParallelConfig) -> list[int]:
-    """Of each unit's all-gather."""
+    """Return the size of each FSDP2 unit's all-gather."""
 
-    def spared(layer: Layer) -> int:
+    def bytes_saved(layer: Layer) -> int:
         return layer.weights * (parallel_config.float8_all_gather and not why_gathered_plain(chosen[layer.name]))
 
-    return [2 * unit.parameters - sum(map(spared, unit.layers)) for unit in work.units]
+    return [2 * unit.parameters - sum(map(bytes_saved, unit.layers)) for unit in work.units]
 
 
 def _sharded_peak(
     work: Workload, chosen: Mapping[str, LinearGemms], parallel_config: ParallelConfig, in_head: float, in_block: float
 ) -> float:
-    """The root is gathered throughout. `in_head` and `in_block` are what the passes hold there, weights aside."""
+    """Return the peak under FSDP2. `in_head` and `in_block` are the activations held in each, without weights."""
     *blocks, root = (2 * unit.parameters for unit in work.units)
     block, sent = max(blocks, default=0), max(gathered_bytes(work, chosen, parallel_config)[:-1], default=0)
     trains, share = not work.options.lora, 0 if parallel_config.cpu_offload else 1 / parallel_config.shards
-    # A block, what it arrived as, and the next one arriving; its gradient, and two buffers of gradients on their way.
+    # In flight are a block, its all-gather buffer and the next one's, its gradient, and two reduce-scatter buffers.
     in_flight = block + sent * (1 + (sent < block)) + 3 * block * trains
     gradients = 2 * work.trained * share
-    at_the_turn = max(in_head + sent, in_block + in_flight) + gradients * (work.micro_batches > 1)
-    at_the_end = gradients + max(in_flight + root / 2 * trains, (root * (1.5 if work.is_tied else 1) + block) * trains)
-    return state_bytes(work, chosen) * share + root + max(at_the_turn, at_the_end)
+    at_start = max(in_head + sent, in_block + in_flight) + gradients * (work.micro_batches > 1)
+    at_end = gradients + max(in_flight + root / 2 * trains, (root * (1.5 if work.is_tied else 1) + block) * trains)
+    return state_bytes(work, chosen) * share + root + max(at_start, at_end)
 
 
 def cast_cache_bytes(
     work: Workload, chosen: Mapping[str, LinearGemms], card_gb: float, parallel_config: ParallelConfig = _SINGLE
 ) -> float:
-    """Of the weights' casts that `fp8 train` keeps between passes, if it does."""
+    """Return the size of the weight-cast cache of `fp8 train`, or 0 if it will have none."""
     if work.options.saves_memory or parallel_config.is_sharded or not (work.options.lora or work.micro_batches > 1):
         return 0.0
     eager = [x for x in work.unfused(chosen) if x.kind == "head" or not (work.options.compile or x.stack)]
@@ -87,7 +88,7 @@ def cast_cache_bytes(
 
 
 def can_be_captured(work: Workload, chosen: Mapping[str, LinearGemms], card_gb: float) -> bool:
-    """Whether `fp8 train` will record its step as a CUDA graph. That takes room for a second step's tensors.
+    """Return whether `fp8 train` will capture its step as a CUDA graph. That needs room for a second step's tensors.
 
     All blocks must be like Llama's, which do the same work on every call.
     """
@@ -95,12 +96,12 @@ def can_be_captured(work: Workload, chosen: Mapping[str, LinearGemms], card_gb: 
     if not (work.can_capture and options.compile) or options.activation_checkpointing or len(work.blocks) != work.depth:
         return False
     peak = peak_bytes(work, chosen)
-    passing = peak - state_bytes(work, chosen)
-    return peak + cast_cache_bytes(work, chosen, card_gb) + passing <= card_gb * GIB
+    transient = peak - state_bytes(work, chosen)
+    return peak + cast_cache_bytes(work, chosen, card_gb) + transient <= card_gb * GIB
 
 
 def state_bytes(work: Workload, chosen: Mapping[str, LinearGemms]) -> float:
-    """Weights, adapters and moments."""
+    """Return the size of the weights, adapters and optimizer moments."""
     stored = sum(layer.weights for layer in work.layers if work.is_stored(layer, chosen[layer.name]))
     for_each_trained = MOMENT_BYTES[work.options.optimizer] + 2 * bool(work.options.lora)
     return 2 * work.parameters - stored + for_each_trained * work.trained
@@ -114,7 +115,7 @@ def _block_saves(work: Workload, block: Block) -> float:
     return 2 * work.tokens * values
 
 
-def _block_passing(work: Workload, block: Block) -> float:
+def _block_transient(work: Workload, block: Block) -> float:
     inner_bytes = (8 if work.options.lora else 7) + 4 * work.options.recompute_mlp
     return work.tokens * (inner_bytes * block.inner + 4 * block.width)
 
@@ -132,7 +133,7 @@ def _layer_saves(work: Workload, layer: Layer, gemms: LinearGemms, is_sharded: b
 
 
 def _head_holds(work: Workload, layer: Layer, gemms: LinearGemms) -> float:
-    """The logits' gradient, and beside it a chunk of logits, the weight's casts or its gradient."""
+    """Return the head's peak: the logits' gradient, plus a chunk of logits, the weight's casts or its gradient."""
     logits, trains = work.elements(layer)[1], work.trains(layer)
     chunk = 2 * min(logits, CHUNK_ELEMENTS)
     if not gemms.grad_input:

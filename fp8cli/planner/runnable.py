@@ -1,4 +1,4 @@
-"""Settles --recipe: by the arch's table, and on a GPU by trying it."""
+"""Resolves --recipe to one that runs: by the hardware table, and on a GPU by probing it."""
 
 import functools
 import logging
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def failure(gemms: LinearGemms, target: Target, of_experts: bool = False) -> str | None:
-    """What the probe has against these products. Emulation has no GPU to doubt."""
+    """Return why the probe fails for these GEMMs, or None if they run. Emulated GEMMs are not probed."""
     if target.emulated or not any(gemms):
         return None
     if of_experts and runs_grouped(gemms, target):
@@ -26,7 +26,7 @@ def failure(gemms: LinearGemms, target: Target, of_experts: bool = False) -> str
 
 
 def runs_grouped(gemms: LinearGemms, target: Target) -> bool:
-    """Whether experts get the grouped product. Some builds of torch lack it."""
+    """Return whether experts get a grouped GEMM, which some builds of torch lack."""
     if not gemms.can_be_grouped(target.arch):
         return False
     if target.emulated or not any(gemms):
@@ -66,10 +66,10 @@ def resolve_recipe(name: str, target: Target, may_use_bf16: bool) -> Recipe:
 
 
 def require_runnable(layers: Iterable[LayerPlan], target: Target, source: str) -> None:
-    """For a saved plan, whose products may be those of no recipe."""
+    """Raise unless every GEMM of a saved plan runs here. After edits, they may match no recipe."""
     for (gemms, of_experts), name in {(x.products, x.kind == "experts"): x.name for x in layers}.items():
         if cause := failure(gemms, target, of_experts):
-            raise Fp8Error(f"In {source}: the products of {name} fail on {_where(target)}: {cause}. {_remedy(target)}")
+            raise Fp8Error(f"In {source}: the matmuls of {name} fail on {_where(target)}: {cause}. {_remedy(target)}")
 
 
 @functools.cache
@@ -79,7 +79,7 @@ def _warn_untried(cause: str) -> None:
 
 @functools.cache
 def _warn_looped(cause: str) -> None:
-    log.warning("The grouped float8 product fails on this GPU (%s), so experts are multiplied one by one.", cause)
+    log.warning("The grouped float8 matmul fails on this GPU (%s), so experts are multiplied one by one.", cause)
 
 
 def _where(target: Target) -> str:

@@ -1,4 +1,4 @@
-"""Settles `--strategy auto` by the memory estimate, and works out what a spread costs each GPU."""
+"""Resolves `--strategy auto` by the memory estimate, and works out each GPU's host memory and traffic."""
 
 from collections.abc import Mapping
 
@@ -14,7 +14,7 @@ MOST_GPUS = 2**14
 
 def footprint(work: Workload, chosen: Mapping[str, LinearGemms], card_gb: float) -> Footprint:
     usable = USABLE_SHARE * card_gb * GIB
-    parallel_config, reason = _settled(work, chosen, usable)
+    parallel_config, reason = _resolve_strategy(work, chosen, usable)
     if parallel_config.is_sharded and work.options.lora_base == "fp8":
         raise UsageError(
             f"--lora-base fp8 cannot be sharded, and this run would be ({reason}). Leave it out, or use --strategy ddp."
@@ -22,11 +22,11 @@ def footprint(work: Workload, chosen: Mapping[str, LinearGemms], card_gb: float)
     host = (state_bytes(work, chosen) + 2 * work.trained) / parallel_config.shards * parallel_config.cpu_offload
     traffic = _traffic_bytes(work, chosen, parallel_config)
     return Footprint(
-        parallel_config, reason, round(host / GIB, 2), round(traffic / GIB, 2), _fewest(work, chosen, usable)
+        parallel_config, reason, round(host / GIB, 2), round(traffic / GIB, 2), _fewest_gpus(work, chosen, usable)
     )
 
 
-def _settled(work: Workload, chosen: Mapping[str, LinearGemms], usable: float) -> tuple[ParallelConfig, str]:
+def _resolve_strategy(work: Workload, chosen: Mapping[str, LinearGemms], usable: float) -> tuple[ParallelConfig, str]:
     asked = work.parallel_config
     if asked.is_single:
         return asked._replace(strategy="single"), "there is one process"
@@ -40,7 +40,7 @@ def _settled(work: Workload, chosen: Mapping[str, LinearGemms], usable: float) -
     return (replicated if needed <= usable else asked._replace(strategy="fsdp")), figures
 
 
-def _fewest(work: Workload, chosen: Mapping[str, LinearGemms], usable: float) -> int | None:
+def _fewest_gpus(work: Workload, chosen: Mapping[str, LinearGemms], usable: float) -> int | None:
     def fits(count: int) -> bool:
         is_sharded = count > 1 or work.parallel_config.cpu_offload
         parallel_config = work.parallel_config._replace(
@@ -60,11 +60,11 @@ def _fewest(work: Workload, chosen: Mapping[str, LinearGemms], usable: float) ->
 
 
 def _traffic_bytes(work: Workload, chosen: Mapping[str, LinearGemms], parallel_config: ParallelConfig) -> float:
-    """Over a ring of n, a gather or a scatter sends (n - 1) / n of a tensor, and an all-reduce twice that."""
+    """Return the bytes that a GPU sends per step. A ring of n sends (n - 1) / n of a tensor, or twice to all-reduce."""
     gradients = 2 * work.trained
     between_replicas = 2 * (1 - 1 / parallel_config.replicas) * gradients / parallel_config.shards
     if parallel_config.shards == 1:
         return between_replicas
     *blocks, root = gathered_bytes(work, chosen, parallel_config)
-    each_pass = 2 * sum(blocks) + root + gradients  # the root stays gathered for the backward pass
+    each_pass = 2 * sum(blocks) + root + gradients  # The root stays gathered for the backward pass.
     return between_replicas + work.micro_batches * (1 - 1 / parallel_config.shards) * each_pass

@@ -1,4 +1,4 @@
-"""What the estimates of time and memory both go by: a model's layers, and the step that is run on them."""
+"""Describes a model's layers and the step that runs on them, for the estimates of time and memory."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -24,12 +24,12 @@ class Batching(NamedTuple):
 
     seq_len: int | None = None
     micro_batches: int = 1
-    can_capture: bool = True  # only `fp8 train` does
+    can_capture: bool = True  # Only `fp8 train` captures a CUDA graph.
     parallel_config: ParallelConfig = ParallelConfig()
 
 
 class Unit(NamedTuple):
-    """What FSDP2 gathers at once."""
+    """The parameters that FSDP2 all-gathers together."""
 
     parameters: int
     layers: tuple[Layer, ...]  # those whose weight is not tied
@@ -98,7 +98,7 @@ class Workload:
         return 2 if self.options.activation_checkpointing and layer.kind != "head" else 1
 
     def elements(self, layer: Layer) -> tuple[float, float]:
-        """Of the layer's input and output. Stacked experts count as that many matrices."""
+        """Return the number of elements in the layer's input and output, summed over any stacked experts."""
         rows = self.tokens * layer.token_share * layer.weights / max(layer.in_features * layer.out_features, 1)
         return rows * layer.in_features, rows * layer.out_features
 
@@ -115,13 +115,13 @@ class Workload:
 
 
 def sharing_cast(layer: Layer, gemms: LinearGemms, compiled: bool) -> int:
-    """Compiled, siblings share one cast of their input, unless each goes by a history of its own."""
+    """Return how many layers share one cast of this layer's input: its siblings if compiled, unless delayed."""
     is_delayed = any(gemm and gemm.scaling == "delayed" for gemm in gemms)
     return layer.sharing_input if compiled and not is_delayed else 1
 
 
 def _units(model: nn.Module, layers: Sequence[Layer]) -> list[Unit]:
-    """The root comes last."""
+    """Return the model's FSDP2 units, with the root last."""
     by_name, tied = {layer.name: layer for layer in layers}, tied_parameters(model)
     left = {
         module: by_name[name]

@@ -17,9 +17,9 @@ SCHEMA = 1
 PLAN_FILE = "fp8-plan.yaml"
 
 _FILE_HEADER = """\
-# An fp8 plan. What gets applied is each layer's action and products, and those are yours to edit:
+# An fp8 plan. What gets applied is each layer's `action` and `products` (its matmuls), which you may edit:
 #   action: skip        leaves the layer in bf16; convert turns it on
-#   forward: null       runs that one product in bf16 (likewise grad_input and grad_weight)
+#   forward: null       runs that one matmul in bf16 (likewise grad_input and grad_weight)
 #   scaling: rowwise    or tensorwise, delayed, blockwise or mxfp8, where the arch has it
 # The rest records how the plan was made. To change an option, give its flag.
 """

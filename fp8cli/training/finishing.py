@@ -22,7 +22,7 @@ def save_output(folder: RunFolder, output: Output, loop: Loop) -> None:
         if not ranks.is_main:
             raise
         failure = error
-    problem = ranks.of_main(failure and _problem(failure))
+    problem = ranks.broadcast(failure and _problem(failure))
     if not problem:
         folder.tidy()
         return

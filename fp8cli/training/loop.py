@@ -65,7 +65,7 @@ class Loop:
     def run(self, steps: int, progress: Progress, output: Output) -> None:
         """Train and evaluate. If this returns, the model is unconverted and fit to be saved."""
         ranks = self.stepper.ranks
-        for line in ranks.of_main(list(self.folder.metrics()) if ranks.is_main else []):
+        for line in ranks.broadcast(list(self.folder.metrics()) if ranks.is_main else []):
             self.monitor.observe(int(line["step"]), line["loss"])
         try:
             self._run(steps, progress, output)
@@ -203,7 +203,7 @@ class Loop:
             checkpoints.remove_from(max(self.monitor.good_until, self._resumed_step) + 1)
             last = max(checkpoints.steps(), default=None)
         self.folder.note(diverged_at=step)
-        last = self.stepper.ranks.of_main(last)  # No rank may end the job before the first has done the above.
+        last = self.stepper.ranks.broadcast(last)  # No rank may end the job before the first has done the above.
         return f" To go on from step {last}, add a lower --lr to: {self.folder.resume_command}" if last else ""
 
     def _evaluate(self, prefix: str) -> None:

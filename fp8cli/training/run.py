@@ -37,7 +37,7 @@ from fp8cli.training.lora import add_adapters
 from fp8cli.training.output.metrics_file import cut_metrics
 from fp8cli.training.output.record import describe_run
 from fp8cli.training.output.result import AdapterOutput, ModelOutput, Output
-from fp8cli.training.output.run_folder import FollowedFolder, RunFolder, check_output, fresh_folder, logs_in
+from fp8cli.training.output.run_folder import ReadOnlyRunFolder, RunFolder, check_output, fresh_folder, logs_in
 from fp8cli.training.output.trackers import Trackers
 from fp8cli.training.resuming import absolute, conflict, require_same_data, require_same_plan
 from fp8cli.training.step.planning import training_dtype
@@ -55,7 +55,7 @@ def prepared(
     if config.lora and config.output and absolute(config.output) == absolute(config.model):
         raise UsageError("An adapter would replace the model that it needs. Choose another -o.")
     with contextlib.ExitStack() as resources:
-        started, latest = ranks.of_main(datetime.datetime.now()), None
+        started, latest = ranks.broadcast(datetime.datetime.now()), None
         if config.output and ranks.is_main:
             _claim(config, config.output, resources, is_resumed=earlier is not None)
         run_id = earlier and earlier.record.get("id")
@@ -114,14 +114,14 @@ def train(
         position = restore(latest, stepper)
 
     _require_agreement(ranks, {"way to pack samples": stepper.loss.packing})
-    folder = (earlier or _new_folder(job)) if ranks.is_main else FollowedFolder(Path(), Path(), {})
+    folder = (earlier or _new_folder(job)) if ranks.is_main else ReadOnlyRunFolder(Path(), Path(), {})
     with deferring_signals() as stop, _noting_failure(folder, ranks):
         if ranks.is_main:
             facts = describe_run(job, stepper, steps, rows, folder.path) | {"model_fingerprint": fingerprint}
             _write_record(folder, facts, stepper.steps_taken, is_resumed=earlier is not None)
             _announce(folder, job, stepper)
-        folder.path, folder.live, folder.record = ranks.of_main((folder.path, folder.live, folder.record))
-        if isinstance(folder, FollowedFolder) and stepper.parallel.config.shards > 1:
+        folder.path, folder.live, folder.record = ranks.broadcast((folder.path, folder.live, folder.record))
+        if isinstance(folder, ReadOnlyRunFolder) and stepper.parallel.config.shards > 1:
             folder.require_shared()
         with contextlib.closing(Trackers()) as trackers:
             for name in dict.fromkeys(config.tracker) if ranks.is_main else ():
@@ -165,7 +165,7 @@ def _load(job: Job, ranks: Ranks) -> tuple[PreTrainedModel, list[str]]:
 
 def _require_agreement(ranks: Ranks, facts: Mapping[str, Any]) -> None:
     """Check that these values equal rank 0's. Ranks that differ would deadlock, or train different models as one."""
-    for name, first in ranks.of_main(facts).items():
+    for name, first in ranks.broadcast(facts).items():
         if facts[name] != first:
             raise Fp8Error(
                 f"This rank and the first differ in their {name}. "

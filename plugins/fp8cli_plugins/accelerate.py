@@ -1,4 +1,4 @@
-"""accelerate, and so transformers' Trainer and TRL."""
+"""The plugin for accelerate, and through it for transformers' Trainer and TRL."""
 
 from __future__ import annotations
 
@@ -54,14 +54,14 @@ def prepare_model(
 
 @plugin.wraps("accelerate.accelerator", "Accelerator._prepare_ao")
 def prepare_torchao(context: PluginContext, original: Callable[..., Any], accelerator: Any, *args: Any) -> Any:
-    """accelerate's own float8. Tensorwise has been seen to; any other recipe is torchao's to run."""
+    """Intercept accelerate's own float8. `prepare` has converted for tensorwise; torchao runs any other recipe."""
     handler = accelerator.ao_recipe_handler
     if not _wants_another_recipe(accelerator):
         if accelerator.is_fsdp2 and handler and handler.config.enable_fsdp_float8_all_gather:
             context.note("FSDP gathers the weights in high precision, though the script asks for float8.")
         return args
     if not accelerator.is_fsdp2:
-        # It would replace the weights, and leave the optimizer holding the old ones.
+        # The float8 all-gather would replace the weights, and leave the optimizer holding the old ones.
         handler.config = dataclasses.replace(handler.config, enable_fsdp_float8_all_gather=False)
     return original(accelerator, *args)
 

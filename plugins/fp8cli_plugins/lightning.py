@@ -1,4 +1,4 @@
-"""Lightning's Trainer and Fabric, under each of the names that they are installed by."""
+"""The plugin for Lightning's Trainer and Fabric, under each name that they can be installed as."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 plugin = Plugin()
 
 
-# Later than a callback's `setup`, which would miss a model that is built in `setup` or `configure_model`.
+# This runs after a callback's `setup`, which would miss a model that is built in `setup` or `configure_model`.
 @plugin.wraps("pytorch_lightning.trainer.call", "_call_configure_model")
 @plugin.wraps("lightning.pytorch.trainer.call", "_call_configure_model")
 def configure_model(context: PluginContext, original: Callable[..., Any], trainer: Any) -> None:

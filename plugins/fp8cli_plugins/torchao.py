@@ -1,7 +1,7 @@
-"""Code that calls torchao's float8 itself, torchtitan and torchtune's `enable_fp8_training` among it.
+"""The plugin for code that calls torchao's float8 itself, such as torchtitan and torchtune's `enable_fp8_training`.
 
 Plain tensorwise in one process gets fp8cli's layer. Another recipe keeps torchao's, and so does a distributed job,
-whose all-gather and tensor parallelism need that class; their products are padded.
+whose all-gather and tensor parallelism need that class. Their GEMMs are padded.
 """
 
 from __future__ import annotations
@@ -68,7 +68,7 @@ def scaled_gemm(
     bias: torch.Tensor | None = None,
     **kwargs: Any,
 ) -> torch.Tensor:
-    """a [M, K] x b [K, N], with K and N padded by zeros. Rowwise scales are [M, 1] and [1, N]."""
+    """Multiply a [M, K] by b [K, N], with K and N padded by zeros. Rowwise scales are [M, 1] and [1, N]."""
     import torch.nn.functional as F
 
     inner, columns = b_data.shape
@@ -85,7 +85,7 @@ def scaled_gemm(
 def forward(_context: PluginContext, original: Callable[..., Any], layer: Any, input: torch.Tensor) -> torch.Tensor:
     if input.numel():
         return original(layer, input)
-    # No tokens have no maximum. One token of zeros has, and adds nothing to any gradient.
+    # An empty input has no amax. One token of zeros has one, and adds nothing to any gradient.
     import torch
 
     token = torch.cat([input.reshape(0, layer.in_features), input.new_zeros(1, layer.in_features)])
@@ -96,7 +96,7 @@ def forward(_context: PluginContext, original: Callable[..., Any], layer: Any, i
 def build_torchtitans_converter(
     _context: PluginContext, original: Callable[..., Any], converter: Any, *args: Any, **kwargs: Any
 ) -> None:
-    """Each layer that it builds then pads its token count by itself."""
+    """Make the layers that the converter builds pad their token count."""
     original(converter, *args, **kwargs)
     if config := getattr(converter, "torchao_config", None):
         converter.torchao_config = dataclasses.replace(config, pad_inner_dim=True)
@@ -104,7 +104,7 @@ def build_torchtitans_converter(
 
 @plugin.wraps("torchtitan.components.quantization.float8", "Float8LinearConverter.convert")
 def convert_torchtitan(context: PluginContext, original: Callable[..., Any], converter: Any, model: Any) -> Any:
-    """torchtitan converts a tree of configs, so the plan is made for an outline of the model."""
+    """Plan for a stand-in model of meta linears, since torchtitan converts a tree of configs and not of modules."""
     from torch import nn
 
     if isinstance(model, nn.Module) or not converter.enabled:  # before 0.3 it calls convert_to_float8_training
@@ -127,7 +127,7 @@ def convert_torchtitan(context: PluginContext, original: Callable[..., Any], con
 
 
 def refused_layers(model: nn.Module, module_filter: ModuleFilter | None) -> dict[nn.Module, str]:
-    """What torchao would leave alone. Its filters are shown nothing but `nn.Linear`."""
+    """Return the modules that torchao would not convert, with reasons. Its filters see only `nn.Linear`."""
     from torch import nn
 
     refused = {}
@@ -174,7 +174,7 @@ def _is_distributed() -> bool:
 
 
 def _padded(matrix: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
-    """Row-major, with this many more rows and columns."""
+    """Return a row-major copy of the matrix, with this many rows and columns of zeros added."""
     import torch
     import torch.nn.functional as F
 

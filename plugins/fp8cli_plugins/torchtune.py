@@ -1,4 +1,4 @@
-"""torchtune's recipes. They run as `__main__`, so what can be patched is what they call."""
+"""The plugin for torchtune. Its recipes run as `__main__`, so it patches the functions that they call."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _built = Undecided()
 
 @plugin.wraps("torchtune.config", "instantiate")
 def instantiate(context: PluginContext, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A model is converted once its optimizer is built, which reference and teacher models never get.
+    """Convert a model once its optimizer is built, which reference and teacher models never get.
 
     By then it is frozen, sharded and perhaps converted by `enable_fp8_training`, but has not yet been traced.
     """
@@ -43,7 +43,7 @@ def optimize_in_backward(
 
 
 def _callers_globals() -> dict[str, Any]:
-    """The main branch looks for components in the module that called it, which would now be this one."""
+    """Return the real caller's globals. torchtune's main branch looks components up in its caller's module."""
     frame = inspect.currentframe()
     while frame and frame.f_globals.get("__name__", "").startswith(("fp8cli.", "fp8cli_plugins.")):
         frame = frame.f_back

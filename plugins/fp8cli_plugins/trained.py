@@ -21,12 +21,12 @@ def is_optimized(model: nn.Module, optimizers: Iterable[Optimizer]) -> bool:
 
 
 def largest_first(models: Iterable[nn.Module]) -> list[nn.Module]:
-    """The user's globs must match in the first model that is converted, so that should be the main one."""
+    """Sort models by size. The user's globs must match in the first one converted, which should be the main one."""
     return sorted(models, key=lambda model: -sum(parameter.numel() for parameter in model.parameters()))
 
 
 class Undecided:
-    """Models that are left alone, unless an optimizer turns up that holds their parameters."""
+    """Models that stay unconverted until an optimizer that holds their parameters appears."""
 
     def __init__(self) -> None:
         self._models: WeakKeyDictionary[nn.Module, None] = WeakKeyDictionary()

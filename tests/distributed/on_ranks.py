@@ -175,7 +175,7 @@ def watch_memory(rank):
         (run, "_load"),
         (FsdpModel, "place"),
         (run_folder.RunFolder, "finish"),
-        (run_folder.FollowedFolder, "finish"),
+        (run_folder.ReadOnlyRunFolder, "finish"),
     ):
         around(owner, name, measured)
 

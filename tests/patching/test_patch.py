@@ -94,7 +94,7 @@ def test_a_module_imported_after_undoing_is_not_patched(patch):
 def test_a_block_that_ran_no_float8_warns_and_check_raises(patch, caplog):
     with patch() as patches:
         model = prepare(mlp())
-    assert "No float8 product was seen to run. Layers were converted, but never called" in caplog.text
+    assert "No float8 matmul was seen to run. Layers were converted, but never called" in caplog.text
     with pytest.raises(fp8cli.Fp8Error, match="never called"):
         patches.check()
     assert float8_names(model) == ["0", "1"]
@@ -134,13 +134,13 @@ def test_a_script_reaches_the_workers_that_it_starts(tmp_path, site):
         "    print(patches.report(), 'torch' in sys.modules)\n"
     )
     result = launch(tmp_path, sys.executable, script, path=site)
-    assert "1 padded, 1 skipped; float8 products ran in 1 of 1 layers" in result.stdout
+    assert "1 padded, 1 skipped; float8 matmuls ran in 1 of 1 layers" in result.stdout
     assert result.stdout.endswith("False\n") and "No float8" not in result.stderr
 
 
 def test_a_script_that_ends_without_float8_is_told(tmp_path):
     assert (
-        "No float8 product was seen to run"
+        "No float8 matmul was seen to run"
         in launch(tmp_path, sys.executable, "-c", "import fp8cli; fp8cli.patch()").stderr
     )
 

@@ -134,7 +134,7 @@ def test_death_by_a_signal_and_nohup(tmp_path):
 )
 def test_success_without_float8_is_a_failure_with_its_cause(tmp_path, site, words, cause):
     message = error_of(fp8_run(tmp_path, *words, path=site, code=1))
-    assert message.startswith("Error: No float8 product was seen to run. ") and cause in message
+    assert message.startswith("Error: No float8 matmul was seen to run. ") and cause in message
 
 
 @pytest.mark.parametrize("code", ["import toy; print(toy.prepare(1))", "print(1)"])
@@ -177,14 +177,14 @@ def test_flags_win_over_a_scripts_own_patch_and_a_killed_worker_is_still_reporte
         "os.kill(os.getpid(), 9)"
     )
     report = fp8_run(tmp_path, "--exclude", "1", "--", *python(code), path=site, code=137).stderr
-    assert "1 converted, 0 padded, 2 skipped; float8 products ran in 1 of 1" in report
+    assert "1 converted, 0 padded, 2 skipped; float8 matmuls ran in 1 of 1" in report
     assert re.search("1 +matched by --exclude", report) and re.search("2 +not matched by --include", report)
 
 
 @pytest.mark.parametrize(
     ("second_rank", "message"),
     [
-        (f"'{sys.executable}' -c 'import toy'", "No float8 product ran on rank 1 of 2"),
+        (f"'{sys.executable}' -c 'import toy'", "No float8 matmul ran on rank 1 of 2"),
         (f"'{sys.executable}' -I -c pass", "only 1 of this machine's 2 ranks"),
     ],
 )

@@ -48,8 +48,8 @@ def test_routers_stay_in_bf16_and_experts_are_listed(model_type):
 )
 def test_experts_are_scaled_as_the_archs_grouped_product_needs(arch, scaling, is_grouped):
     experts = experts_of(fp8cli.plan(small_moe(), arch=arch, recipe="tensorwise", layers="all"))
-    assert f"every product is {scaling}" in experts.reason
-    assert ("one product for each expert" not in experts.reason) == is_grouped
+    assert f"every matmul is {scaling}" in experts.reason
+    assert ("one matmul for each expert" not in experts.reason) == is_grouped
 
 
 @pytest.mark.parametrize("arch", [name for name, arch in ARCHS.items() if arch.dtypes])
@@ -57,7 +57,7 @@ def test_a_plan_promises_a_grouped_gemm_only_where_every_build_of_torch_has_one(
     reason = experts_of(fp8cli.plan(small_moe(num_hidden_layers=1), arch=arch, layers="all")).reason
     depends_on_build = arch in ("sm100", "sm103", "gfx942", "gfx950")
     assert ("grouped only if torch is built with MSLK" in reason) == (depends_on_build and arch != "gfx950")
-    assert ("one product for each expert, unless torch has MSLK and a grouped GEMM for OCP" in reason) == (
+    assert ("one matmul for each expert, unless torch has MSLK and a grouped GEMM for OCP" in reason) == (
         arch == "gfx950"
     )
     assert (f"as {arch} cannot group them" in reason) == (not depends_on_build and arch != "sm90")
@@ -76,7 +76,7 @@ def test_a_saved_plan_for_gfx950_opens_and_gets_todays_reason(tmp_path):
     fresh = fp8cli.plan(model, arch="gfx950", layers="all")
     content = fresh.to_dict()
     for layer in content["layers"]:
-        layer["reason"] = layer["reason"].partition("; one product for each expert, unless")[0]
+        layer["reason"] = layer["reason"].partition("; one matmul for each expert, unless")[0]
     assert content != fresh.to_dict()
     path.write_text(yaml.safe_dump(content))
     assert fp8cli.convert(model, path).layers == fresh.layers

@@ -131,7 +131,7 @@ def test_wrong_numbers_with_no_error_fail_too(pretend_gpu, monkeypatch):
 
     pretend_gpu("Card X", "sm90")
     monkeypatch.setattr(scaled_mm, "emulated_block_scaled_mm", misread)
-    with pytest.raises(fp8cli.Fp8Error, match=r"blockwise recipe fails on Card X: its \w+ product gives wrong numbers"):
+    with pytest.raises(fp8cli.Fp8Error, match=r"blockwise recipe fails on Card X: its \w+ matmul gives wrong numbers"):
         fp8cli.plan(small_model(), recipe="blockwise")
 
 
@@ -139,10 +139,10 @@ def test_a_saved_plan_is_probed_too(faulty_gpu, pretend_gpu, caplog):
     pretend_gpu("Card X", "sm90")
     named, auto = (fp8cli.plan(small_model(), recipe=recipe, layers="all") for recipe in ("rowwise", "auto"))
     faulty_gpu(lambda _, scale: scale.numel() > 1)
-    with pytest.raises(fp8cli.Fp8Error, match=r"the products of model\.layers.* fail on Card X"):
+    with pytest.raises(fp8cli.Fp8Error, match=r"the matmuls of model\.layers.* fail on Card X"):
         fp8cli.convert(small_model(), named)
     assert fp8cli.convert(small_model(), auto).recipe == "tensorwise" and "Planning afresh" in caplog.text
-    with pytest.raises(Fp8Error, match=r"the products of \S+ fail on"):
+    with pytest.raises(Fp8Error, match=r"the matmuls of \S+ fail on"):
         make_plan(small_model(), resolve_request({"plan": auto}, "train", is_resumed=True))
 
 

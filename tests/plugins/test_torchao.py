@@ -39,7 +39,7 @@ def test_the_readme_loop_fails_alone_and_trains_under_fp8_run(tmp_path, device):
     assert "divisible by 16" in launch(tmp_path, *command, code=1).stderr
     report = fp8_run(tmp_path, "--", *command).stderr
     assert_trained_in_float8(read_evidence(tmp_path))
-    assert "0 converted, 2 padded, 1 skipped; float8 products ran in 2 of 2 layers" in report
+    assert "0 converted, 2 padded, 1 skipped; float8 matmuls ran in 2 of 2 layers" in report
     assert re.search("skipped +3 +left out by the script's filter", report)
 
 
@@ -56,7 +56,7 @@ def test_float8_all_gather_is_kept_on_two_processes(tmp_path):
         facts = read_evidence(tmp_path, rank)
         assert_trained_in_float8(facts, world=2)
         assert facts["shard"] == "WeightWithDynamicFloat8CastTensor"
-        assert re.search(f"rank {rank} of 2: .*torchao's tensorwise.* 2 padded, 0 skipped; float8 products ran", report)
+        assert re.search(f"rank {rank} of 2: .*torchao's tensorwise.* 2 padded, 0 skipped; float8 matmuls ran", report)
 
 
 def test_torchtitans_converter_pads(tmp_path):
@@ -68,7 +68,7 @@ def test_torchtitans_converter_pads(tmp_path):
     assert facts["changed"] == facts["trainable"] != []
     classes = [facts["classes"][name] for name in ("layers.0.feed_forward.w1", "layers.0.attention.wo", "lm_head")]
     assert classes == ["Float8Linear", "Linear", "Linear"]
-    assert "21 converted, 3 padded, 7 skipped; float8 products ran" in report
+    assert "21 converted, 3 padded, 7 skipped; float8 matmuls ran" in report
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -109,7 +109,7 @@ def test_torchaos_products_are_seen_in_a_compiled_graph_but_not_while_it_is_trac
     patches, exact = patch(), mlp().to(device, torch.bfloat16)
     model = float8.convert_to_float8_training(copy.deepcopy(exact), config=RECIPES["rowwise"])
     copy.deepcopy(model).to("meta")(torch.empty(15, 64, device="meta", dtype=torch.bfloat16))
-    with pytest.raises(fp8cli.Fp8Error, match="No float8 product was seen to run"):
+    with pytest.raises(fp8cli.Fp8Error, match="No float8 matmul was seen to run"):
         patches.check()
     compiled = torch.compile(model, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
     for tokens in (15, 33, 48):
@@ -160,5 +160,5 @@ def test_torchaos_emulation_is_not_taken_for_float8(patch):
     config = Float8LinearConfig(emulate=True, round_scales_to_power_of_2=True)
     float8.convert_to_float8_training(mlp(), config=config)(torch.randn(3, 64))
     assert "emulate=True" in patches.report()
-    with pytest.raises(fp8cli.Fp8Error, match="No float8 product was seen to run"):
+    with pytest.raises(fp8cli.Fp8Error, match="No float8 matmul was seen to run"):
         patches.check()

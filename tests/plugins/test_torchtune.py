@@ -23,7 +23,7 @@ LORA = {
     "lora_rank": 4,
     "lora_alpha": 8,
 }
-ALL_RAN = "8 converted, 7 padded, {} skipped; float8 products ran in 15 of 15 layers"
+ALL_RAN = "8 converted, 7 padded, {} skipped; float8 matmuls ran in 15 of 15 layers"
 # The main branch is on no package index. To test it, name a Python that has it.
 MAIN_PYTHON = os.environ.get("FP8_TEST_TORCHTUNE_MAIN")
 

@@ -10,7 +10,7 @@ from fp8cli.errors import first_line
 
 
 def sync(path: Path) -> None:
-    """Return once a file, or a folder and everything in it, would outlast a power cut."""
+    """Flush a file, or a folder and everything in it, so that it survives a power cut."""
     for each in [*(path.rglob("*") if path.is_dir() else ()), path]:
         sync_entry(each)
 
@@ -28,7 +28,7 @@ def sync_entry(path: Path) -> None:
 
 
 def draft_of(path: Path) -> Path:
-    """The hidden file that `write_atomically` fills before it renames it to `path`."""
+    """Return the hidden file that `write_atomically` fills before it renames it to `path`."""
     return path.with_name(f".{path.name}")
 
 
@@ -50,7 +50,7 @@ def remove_if_empty(*folders: Path) -> None:
 
 
 def write_failure(error: BaseException) -> str | None:
-    """The system's reason, if `error` is a failed write. Libraries written in Rust give the reason as text."""
+    """Return the OS's reason if `error` is a failed write. Libraries written in Rust give it only as text."""
     if isinstance(error, OSError):
         return error.strerror or first_line(error)
     match = re.search(r"\(os error (\d+)\)", str(error))

@@ -1,4 +1,4 @@
-"""The list of the files that we wrote in a folder. We replace or delete those, and no others."""
+"""The manifest lists the files that we wrote in a folder. We replace or delete those, and no others."""
 
 import fnmatch
 import hashlib
@@ -28,7 +28,7 @@ _SIGNS_OF_OTHER_WRITERS = (".gitattributes", ".cache", "training_args.bin", "pyt
 
 
 class Manifest(NamedTuple):
-    # By path within the folder. A file that is no part of the model has its SHA-256: once edited, it is the user's.
+    # Keyed by relative path. A file that is not part of the model has a SHA-256: once edited, it is the user's.
     files: dict[str, str | None]
     staging: str | None = None  # While a new model is being moved in, the subfolder that it comes from.
     stale: tuple[str, ...] = ()  # While a new model is being moved in, the old files that are to go.
@@ -47,7 +47,7 @@ def is_model_file(name: str) -> bool:
 
 
 def is_relative(name: str) -> bool:
-    """Whether a path that was read from a file stays within its folder."""
+    """Return whether a path that was read from a file stays within its folder."""
     path = PurePath(name)
     return bool(path.parts) and not path.is_absolute() and ".." not in path.parts
 
@@ -58,7 +58,7 @@ def sha256_of(path: Path) -> str:
 
 
 def entry_for(folder: Path, name: str) -> str | None:
-    """What the manifest records of a file besides its name."""
+    """Return a file's value in the manifest: its SHA-256, or None if it stays ours even when edited."""
     is_always_ours = is_model_file(name) or name in (RECORD, METRICS) or name.endswith(".safetensors")
     return None if is_always_ours else sha256_of(folder / name)
 
@@ -80,12 +80,12 @@ def read_manifest(folder: Path) -> Manifest | None:
 
 
 def is_under_link(folder: Path, name: str) -> bool:
-    """Whether the file lies in a linked subfolder, and so somewhere else."""
+    """Return whether the file lies in a symlinked subfolder, and so outside the folder."""
     return any((folder / parent).is_symlink() for parent in PurePath(name).parents[:-1])
 
 
 def written_files(folder: Path) -> dict[str, str | None]:
-    """The manifest's entries for those files in a folder that are still ours."""
+    """Return the manifest's entries for the files that still exist and that the user has not edited."""
     manifest = read_manifest(folder)
     entries = manifest.files if manifest else dict.fromkeys(_written_without_manifest(folder))
     return {
@@ -107,7 +107,7 @@ def _written_without_manifest(folder: Path) -> list[str]:
 
 
 def _may_be_export(folder: Path) -> bool:
-    """An export without a manifest is an ordinary bf16 or FP8 model, with no mark of ours."""
+    """Guess whether a folder is an export from before manifests, which was a plain bf16 or FP8 model."""
     config = folder / "config.json"
     if config.is_symlink() or any((folder / name).exists() for name in _SIGNS_OF_OTHER_WRITERS):
         return False

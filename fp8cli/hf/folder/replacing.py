@@ -30,7 +30,7 @@ from fp8cli.hf.folder.run_record import METRICS, RECORD
 
 log = logging.getLogger(__name__)
 
-# A file's bytes, or a file that has them. None stands for content that is not known yet.
+# A file's content is its bytes, the path of a file that has them, or None if it is not known yet.
 Content = bytes | Path | None
 
 _STAGING_PREFIX = ".saving-"
@@ -51,7 +51,7 @@ class WriteError(Fp8Error):
 
 
 def contents_of(folder: Path) -> set[str]:
-    """The names in a folder, without the temporary files of a command that is running or was killed."""
+    """Return the names in a folder, without the temporary files of a command that is running or was killed."""
     names = {path.name for path in folder.iterdir()} if folder.exists() else set()
     return {name for name in names if name not in _SCRATCH_FILES and not _STAGING.fullmatch(name)}
 

@@ -1,4 +1,4 @@
-"""What a folder's run.json says about the model beside it."""
+"""Reads a folder's run.json, for commands that use the model beside it."""
 
 import logging
 from pathlib import Path
@@ -16,13 +16,13 @@ _SETTINGS = {"model", "data", "steps", "batch_size", "grad_accum"}
 
 
 def is_record(content: Any) -> bool:
-    """Whether parsed JSON is a record of ours. Other programs write a run.json too."""
+    """Return whether parsed JSON is one of our run records. Other programs write a run.json too."""
     config = content.get("config") if isinstance(content, dict) else None
     return isinstance(config, dict) and "schema" in content and config.keys() >= _SETTINGS
 
 
 def record_in(folder: Path) -> dict[str, Any]:
-    """The folder's run.json, or an empty dict if it has none of ours that can be read."""
+    """Return the folder's run.json, or an empty dict if it is missing, unreadable or not ours."""
     try:
         content = read_json(folder / RECORD)
     except (OSError, ValueError, Fp8Error):
@@ -31,7 +31,7 @@ def record_in(folder: Path) -> dict[str, Any]:
 
 
 def warn_if_superseded(folder: Path) -> None:
-    """Say which model a folder holds, if a later run that was to replace the model has not finished."""
+    """Warn that a folder still holds its old model, if a run that was to overwrite it has not finished."""
     earlier = record_in(folder)
     later = record_in(folder / REPLACEMENT) or earlier
     is_finished = earlier.get("status") == "finished"

@@ -47,7 +47,7 @@ _LENGTH_BYTES = 8
 
 
 def split_into_files(sizes: Mapping[str, int], limit: float) -> list[list[str]]:
-    """The keys in their order. A tensor larger than `limit` bytes has a file to itself."""
+    """Split keys, in order, into files of at most `limit` bytes. A larger tensor gets a file to itself."""
     files: list[list[str]] = []
     filled = 0
     for key, size in sizes.items():
@@ -64,7 +64,7 @@ def file_name(number: int, count: int) -> str:
 
 
 def make_index(files: Mapping[str, str], total_bytes: int) -> bytes:
-    """`files` has each key's file."""
+    """Return the contents of model.safetensors.index.json. `files` maps each key to its file's name."""
     return (json.dumps({"metadata": {"total_size": total_bytes}, "weight_map": files}, indent=2) + "\n").encode()
 
 
@@ -78,7 +78,7 @@ class TensorSpec(NamedTuple):
 
 
 class SafetensorsFile:
-    """Stays open while it is in use, so it can still be read after the file is deleted or replaced."""
+    """A safetensors file that stays open, so it can still be read after it is deleted or replaced."""
 
     def __init__(self, path: Path) -> None:
         with safe_open(path, "pt") as checked:  # The library validates the header.
@@ -139,7 +139,7 @@ class SafetensorsWriter:
 
 
 def make_header(specs: Mapping[str, TensorSpec], metadata: Mapping[str, str]) -> bytes:
-    """Lay tensors out with the widest dtypes first, which keeps every tensor aligned."""
+    """Return a safetensors header for these tensors. The widest dtypes go first, which keeps every tensor aligned."""
     entries: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     end = 0
     for key in sorted(specs, key=lambda key: (-specs[key].dtype.itemsize, key)):
@@ -151,7 +151,7 @@ def make_header(specs: Mapping[str, TensorSpec], metadata: Mapping[str, str]) ->
 
 
 def _parse_header(header: bytes) -> tuple[dict[str, TensorSpec], dict[str, int]]:
-    """Each tensor's spec, and where in the file its bytes begin."""
+    """Return each tensor's spec, and the offset in the file at which its bytes begin."""
     entries = {key: entry for key, entry in json.loads(header[_LENGTH_BYTES:]).items() if key != "__metadata__"}
     if unknown := {entry["dtype"] for entry in entries.values()} - _DTYPES.keys():
         raise ValueError(f"it holds tensors of the type {min(unknown)}, which cannot be trained or exported")
@@ -160,7 +160,7 @@ def _parse_header(header: bytes) -> tuple[dict[str, TensorSpec], dict[str, int]]
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """A view of a CPU tensor's bytes, in row-major order."""
+    """Return a view of a CPU tensor's bytes, in row-major order."""
     flat = tensor.contiguous().view(-1)
     # A tensor of one element counts as contiguous with any stride, and only a stride of 1 can be viewed as bytes.
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data

@@ -1,4 +1,4 @@
-"""Identifies a model by its weights. Values count as rounded to bf16, so that a CPU and a GPU agree."""
+"""Identifies a model by its weights. Values are rounded to bf16 first, so that a CPU and a GPU agree."""
 
 import hashlib
 import zlib
@@ -20,7 +20,7 @@ _THREADS = 8
 
 
 def tensor_checksums(weights: Weights, base_model_prefix: str) -> dict[str, int]:
-    """The CRC-32 of every value of each floating-point tensor. Keys lose the prefix that checkpoints may omit."""
+    """Return the CRC-32 of each floating-point tensor. Keys lose the base model's prefix, which files may omit."""
 
     def checksum(key: str) -> int:
         crc = 0
@@ -35,12 +35,12 @@ def tensor_checksums(weights: Weights, base_model_prefix: str) -> dict[str, int]
 
 
 def model_fingerprint(model: nn.Module, leave_out: Collection[str]) -> str:
-    """A hash of a few values from every parameter. It is quick at any size, and works on a model loaded by shards."""
+    """Hash a few values from every parameter. This is quick at any size, and works on a model loaded by shards."""
     return _hash({name: sample_of(x) for name, x in model.named_parameters() if name not in leave_out})
 
 
 def stored_fingerprint(model: PreTrainedModel, weights: Weights) -> str:
-    """The `model_fingerprint` that a model on the meta device would have with these weights."""
+    """Return the `model_fingerprint` that a model on the meta device would have with these weights."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     first_names = {parameter: name for name, parameter in model.named_parameters()}
     samples = {}

@@ -11,7 +11,7 @@ from fp8cli.errors import Fp8Error
 
 
 def amax(tensor: torch.Tensor) -> float:
-    """The largest magnitude in a tensor, with a NaN counted as infinite. It needs no temporary of the tensor's size."""
+    """Return a tensor's largest magnitude, counting NaN as infinite, without a temporary of the tensor's size."""
     if not tensor.numel() or not tensor.is_floating_point():
         return 0.0
     low, high = torch.stack(torch.aminmax(tensor.detach())).tolist()
@@ -24,15 +24,15 @@ def require_finite(key: str, tensor: torch.Tensor, model: str) -> None:
 
 
 def largest_weight(model: nn.Module) -> tuple[float, str]:
-    """The amax of all trainable parameters, and the first that has it. A shard counts with this rank's rows."""
+    """Return the amax of the trainable parameters, and the name of one that has it. Only local shards count."""
     trainable = ((amax(local_shard(x)), name) for name, x in model.named_parameters() if x.requires_grad)
     return max(trainable, key=lambda pair: pair[0], default=(0.0, ""))
 
 
 def is_weight(name: str, parameters: Collection[str], buffers: Collection[str]) -> bool:
-    """Whether a stored tensor must be finite. Buffers need not be: masks and clipping bounds hold infinities.
+    """Return whether a stored tensor must be finite. Buffers need not be: masks and clipping bounds hold infinities.
 
-    Of the tensors that the model does not load, only the name tells.
+    A tensor that the model does not load is judged by its name.
     """
     last = name.rpartition(".")[2]
     return name in parameters or (name not in buffers and (last in ("weight", "bias") or last.endswith("_proj")))

@@ -20,18 +20,18 @@ from fp8cli.hf.quantization import block_sizes, quantization_of
 from fp8cli.hf.weights.files import ALL_ROWS, INDEX, SINGLE_FILE, PickleFile, SafetensorsFile, TensorFile
 from fp8cli.limits import read_json
 
-# What a quantized model keeps for its activations and its cache, and scales of weights that were not cast.
+# These keys hold a quantized model's scales for activations, for the KV cache, and for weights that were not cast.
 _FOR_INFERENCE = re.compile(
     r"\.((input|output|activation|weight)_(scale(_inv|_ub)?|zero_point)|[qkv]_(scale|zero_point)|kv_scale)$"
 )
 _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
-# In transformers' order of preference.
+# transformers looks for the weights in this order.
 _ENTRY_FILES = (SINGLE_FILE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 class Weights:
     def __init__(self, model: str, quantization: dict[str, Any], files: Mapping[str, Path]) -> None:
-        """`files` has the weight files, and any index of them, by their names in the model's folder."""
+        """Open a checkpoint. `files` has its weight files and any index, by their names in the model's folder."""
         self.model, self._blocks = model, block_sizes(quantization)
         self.indexes = {name: path.read_bytes() for name, path in files.items() if name.endswith(".index.json")}
         self.files = {name: _open(path) for name, path in files.items() if name not in self.indexes}
@@ -75,17 +75,17 @@ class Weights:
         return self.main_dtype if key in self.scales or key not in self.dtypes else self.dtypes[key]
 
     def read(self, key: str, rows: slice = ALL_ROWS) -> torch.Tensor:
-        """`rows` is of the first dimension. A dequantized tensor is float32."""
+        """Read a tensor, or a range of its first dimension. An FP8 tensor is dequantized to float32."""
         data = self._file_of[key].read(key, rows)
         if key not in self.scales:
             return data
         scale = self._file_of[self.scales[key]].read(self.scales[key])
-        # A byte holds a power of two.
+        # A uint8 scale is e8m0: the biased exponent of a power of two.
         scale = (scale.float() - 127).exp2() if scale.dtype == torch.uint8 else scale.float()
-        return data.float().mul_(self._spread(scale, key, rows))
+        return data.float().mul_(self._expand_scale(scale, key, rows))
 
-    def _spread(self, scale: torch.Tensor, key: str, rows: slice) -> torch.Tensor:
-        """The scale of each element in these rows, or one that broadcasts to it."""
+    def _expand_scale(self, scale: torch.Tensor, key: str, rows: slice) -> torch.Tensor:
+        """Expand a tensor's scales so that they broadcast against these rows of it."""
         shape = self.shapes[key]
         if scale.numel() == 1:
             return scale.reshape(())
@@ -106,7 +106,7 @@ class Weights:
 
 
 def row_ranges(shape: tuple[int, ...], elements: int = 2**22, multiple: int = 1) -> Iterator[slice]:
-    """Split the first dimension into ranges of about so many elements, and of a multiple of so many rows."""
+    """Split the first dimension into slices of about `elements` values, each a multiple of `multiple` rows."""
     if math.prod(shape) <= elements:
         yield slice(0, None)
         return
@@ -117,7 +117,7 @@ def row_ranges(shape: tuple[int, ...], elements: int = 2**22, multiple: int = 1)
 def _weight_files(model: str, config: PreTrainedConfig) -> dict[str, Path]:
     def find(name: str) -> Path | None:
         if not is_relative(name):
-            raise Fp8Error(f"{model} names the weight file {name}, which lies outside its folder. Mend the name.")
+            raise Fp8Error(f"{model} names the weight file {name}, which lies outside its folder. Fix the name.")
         found = cached_file(model, name, _raise_exceptions_for_missing_entries=False)
         return Path(found) if found else None
 

@@ -37,7 +37,7 @@ def is_sharded(model: torch.nn.Module) -> bool:
 
 
 def gather(tensor: Any) -> torch.Tensor:
-    """The whole of a tensor, on its mesh's device. `DTensor.full_tensor` would crash on a GPU over gloo."""
+    """All-gather a sharded tensor onto its mesh's device. `DTensor.full_tensor` would crash on a GPU over gloo."""
     if not is_shard(tensor):
         return tensor.detach()
     mesh, rows = tensor.device_mesh, local_shard(tensor)
@@ -50,7 +50,7 @@ def gather(tensor: Any) -> torch.Tensor:
 
 
 def gather_adapters(model: Any) -> dict[str, torch.Tensor]:
-    """The state dict that peft picks an adapter's tensors from, without the frozen shards."""
+    """Return the gathered state dict from which peft picks an adapter's tensors. Frozen shards are left out."""
     state = model.state_dict(keep_vars=True)
     return {key: gather(x).cpu() for key, x in state.items() if x.requires_grad or not is_shard(x)}
 
@@ -59,7 +59,7 @@ class WeightsWriter:
     def __init__(
         self, source: Weights, model: PreTrainedModel, new: Collection[str] = (), dropped: Collection[str] = ()
     ) -> None:
-        """`new` names the model's tensors that were not loaded. `dropped` has keys to leave out, as of an old head."""
+        """Lay the files out. `new` names tensors that were not loaded, and `dropped` keys to omit (an old head's)."""
         self.source, self.model = source, model
         own = model.state_dict(keep_vars=True)
         specs = {key: TensorSpec(source.unquantized_dtype(key), shape) for key, shape in source.shapes.items()}
@@ -119,7 +119,7 @@ class WeightsWriter:
                     values.copy_(values.to(dtype))
 
     def gathered(self) -> Iterator[Tensors]:
-        """The model's whole tensors, one group at a time. If it is sharded, all ranks must run this to its end."""
+        """Yield the model's whole tensors, a group at a time. If it is sharded, all ranks must exhaust the iterator."""
         own = self.model.state_dict(keep_vars=True)
         for _, names in self._loaded:
             yield {name: gather(own[name]) for name in names}
@@ -143,7 +143,7 @@ class WeightsWriter:
             (folder / name).write_bytes(content)
 
     def _changed(self, group: Group, tensors: Tensors) -> Tensors:
-        """A group's tensors as they are to be stored, without those that are still as they were loaded."""
+        """Return the tensors of a group that training changed, in the keys, shapes and dtypes of the files."""
         tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
         changed = {}
         for key, tensor in group.to_files(tensors, self.source.shapes, self.source.read).items():
@@ -164,7 +164,7 @@ class WeightsWriter:
         return [name for name in group.to_model(shapes) if name in own]
 
     def _lay_out(self) -> tuple[dict[str, bytes], dict[str, bytes]]:
-        """The header of each weight file, and the index, by name. Where nothing in them changes, the source's own."""
+        """Return each weight file's header, and the index, by name. Unchanged ones keep the source's bytes."""
         files = self.source.files
         headers, file_of, is_same = {}, dict[str, str](), True
         for number, (name, file) in enumerate(files.items(), start=1):
@@ -185,7 +185,7 @@ class WeightsWriter:
 
 
 def _without_keys(model: PreTrainedModel, own: Tensors, filled: Sequence[str], new: Collection[str]) -> list[str]:
-    """The parameters and new buffers that no key fills. A tied one comes once, by the name that others are tied to."""
+    """Name the parameters and new buffers that no key fills. Tied ones are named once, by the tie's source."""
     seen = {id(own[name]) for name in (*filled, *unsaved_keys(model)) if name in own}
     names = []
     for name in sorted(own, key=lambda name: (name in model.all_tied_weights_keys, name)):

@@ -1,4 +1,4 @@
-"""Reference silu(gate) * up and its gradient, cast_rows directly as float8. Gate and up lie side by side, as [T, 2I].
+"""Reference silu(gate) * up and its gradient, cast directly as float8. Gate and up lie side by side, as [T, 2I].
 
 The gradient is scaled by an upper bound on its amax, which saves a pass over gate and up. No value exceeds the bound,
 and e5m2 spans 30 powers of two, so the few that a loose bound wastes cost no precision.

@@ -45,7 +45,7 @@ def probe_batch(device: torch.device) -> Batch:
 
 
 @contextlib.contextmanager
-def trying_as_causal(model: PreTrainedModel) -> Iterator[None]:
+def explaining_causal_failure(model: PreTrainedModel) -> Iterator[None]:
     """Turn a failure of the model's forward pass into an error that says it is no causal language model."""
     try:
         yield
@@ -62,7 +62,7 @@ def set_up_packing(model: PreTrainedModel, seq_len: int, device: torch.device | 
     """Set the model to the fastest packing that works. Call this before conversion, as scales couple all tokens."""
     model.eval()
     device = device or model.device  # With offloading, the weights are on another device.
-    with trying_as_causal(model):
+    with explaining_causal_failure(model):
         alone, influence = _trace(model, Packing.NONE, probe_batch(device), position=3)
     if influence[4:].max() > 0.1 * influence[:3].max():
         raise Fp8Error(

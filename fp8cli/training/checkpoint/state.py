@@ -118,7 +118,7 @@ def _tensors(stepper: Stepper, stepped: Iterable[str]) -> dict[str, torch.Tensor
 def _file_numbers(tensors: Mapping[str, torch.Tensor], ranks: Ranks) -> dict[str, int]:
     """Assign each key of every rank to a numbered file of about `FILE_BYTES`."""
     sizes = {key: local_shard(tensor).nbytes for key, tensor in tensors.items()}
-    known = ranks.of_main(sizes)
+    known = ranks.broadcast(sizes)
     for others in ranks.each(sizes.keys() - known.keys()):
         known |= dict.fromkeys(sorted(others), 0)
     return {key: number for number, keys in enumerate(split_into_files(known, FILE_BYTES), start=1) for key in keys}

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from fp8cli.compat.key_mapping import Tensors
 from fp8cli.hf.aux_files import (
-    Companions,
+    AuxFiles,
     edit_config,
     edit_json,
     read_aux_files,
@@ -36,7 +36,7 @@ class Output:
     def __init__(self, job: Job, model: PreTrainedModel, weights: Weights, is_main: bool) -> None:
         self.job, self.model = job, model
         data = filter(None, (job.config.data, job.config.eval_data))
-        self.aux_files: Companions = read_aux_files(weights, list(data)) if is_main else {}
+        self.aux_files: AuxFiles = read_aux_files(weights, list(data)) if is_main else {}
         if job.config.chat_template:
             set_chat_template(self.aux_files, str(job.tokenizer.chat_template))
         if job.is_pad_token_new:

@@ -181,7 +181,7 @@ class RunFolder:
         self.live = self.path
 
 
-class FollowedFolder(RunFolder):
+class ReadOnlyRunFolder(RunFolder):
     """The run folder as ranks other than 0 see it. Only rank 0 writes run.json and the metrics."""
 
     def note(self, **facts: Any) -> None:

@@ -16,7 +16,7 @@ from fp8cli.float8.head_loss import can_fuse, head_loss
 from fp8cli.kernels.loss.cross_entropy import IGNORED
 from fp8cli.model.layers import head_of
 from fp8cli.training.batching.batches import Batch
-from fp8cli.training.batching.packing import Packing, probe_batch, set_up_packing, trying_as_causal
+from fp8cli.training.batching.packing import Packing, explaining_causal_failure, probe_batch, set_up_packing
 
 log = logging.getLogger(__name__)
 
@@ -137,7 +137,7 @@ class CausalLoss(Loss):
             return planted[-1].clone()
 
         planting = _forward_replaced(self.head, plant) if can_fuse(self.head) else contextlib.nullcontext()
-        with trying_as_causal(self.model), planting:
+        with explaining_causal_failure(self.model), planting:
             output = self.model(**inputs, labels=batch.labels)
         if output.loss is None:
             raise Fp8Error(f"{type(self.model).__name__} gives no loss. Train it in your own loop with fp8cli.convert.")

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import typer
 
-from fp8cli.accuracy.config import CheckConfig
 from fp8cli.cli import app
+from fp8cli.commands.check import CheckConfig
 from fp8cli.errors import UsageError
 from fp8cli.plans.options import PlanOptions
 from fp8cli.settings import flag, options_of

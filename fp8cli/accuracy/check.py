@@ -12,7 +12,6 @@ import torch
 from fp8cli.accuracy import report
 from fp8cli.accuracy.budget import fewest_steps, steps_by_price
 from fp8cli.accuracy.compare import Reference, exact_predictions
-from fp8cli.accuracy.config import CheckConfig
 from fp8cli.accuracy.inputs import CheckInputs, load_inputs, read_data
 from fp8cli.accuracy.layers import LayerErrors, measure_layers
 from fp8cli.accuracy.plans import Variations, forward_gemms, gemms_to_report, plans_to_check
@@ -24,28 +23,27 @@ from fp8cli.training.config import TrainConfig
 
 log = logging.getLogger(__name__)
 
+Checked = tuple[dict[str, Any], Plan | None]  # the report, and the plan within any budget
 FEW_TOKENS = 500
 _NO_HISTORY = "One batch gives it no history, so it is tensorwise here. To see more, raise --sample-tokens."
 
 
-def check(config: TrainConfig, own: CheckConfig, planning: Mapping[str, Any]) -> tuple[dict[str, Any], Plan | None]:
+def check(config: TrainConfig, planning: Mapping[str, Any], sample_tokens: int | None, max_kl: float | None) -> Checked:
     request = resolve_request(planning, "check", config.model)
     if request.recipe.name == "bf16":
         raise UsageError("The bf16 recipe is the exact model, so there is nothing to check. Name another --recipe.")
     with contextlib.ExitStack() as resources:
-        job, tokens = read_data(config, request, own.sample_tokens, resources)
+        job, tokens = read_data(config, request, sample_tokens, resources)
         plans = plans_to_check(job.meta_model, request)
         with contextlib.suppress(torch.OutOfMemoryError):
-            return _measure(load_inputs(job, tokens, with_held_out=own.max_kl is not None), plans, own.max_kl)
+            return _measure(load_inputs(job, tokens, with_held_out=max_kl is not None), plans, max_kl)
     raise Fp8Error(
         "The GPU ran out of memory: a check holds the weights, their gradients and one batch. "
         "Lower --batch-size or --seq-len, or check on the CPU with CUDA_VISIBLE_DEVICES=''."
     )
 
 
-def _measure(
-    check_inputs: CheckInputs, plans: dict[str, Plan], max_kl: float | None
-) -> tuple[dict[str, Any], Plan | None]:
+def _measure(check_inputs: CheckInputs, plans: dict[str, Plan], max_kl: float | None) -> Checked:
     request = check_inputs.job.request
     first = request.recipe.name if request.recipe.name in plans else next(iter(plans))
     start = plans[first]

@@ -30,8 +30,8 @@ from fp8cli.training.batching.batches import Batch, make_batch
 from fp8cli.training.batching.packing import Packing
 from fp8cli.training.config import StepConfig
 from fp8cli.training.lora import add_adapters
-from fp8cli.training.step.clock import Timestamp
 from fp8cli.training.step.planning import plan_for_training, sequence_length, training_dtype
+from fp8cli.training.step.results import Timestamp
 from fp8cli.training.step.stepper import Stepper
 
 WARMUP_STEPS = 3

@@ -38,7 +38,7 @@ def plugins(as_json: Json = False) -> None:
 
 def _describe_plugin(plugin: Any) -> dict[str, Any]:
     from fp8cli.patching.discovery import version_of
-    from fp8cli.patching.points import examine
+    from fp8cli.patching.hooks import examine
 
     points = [
         {"target": point.package, "version": version_of(point.package), "point": str(point)}

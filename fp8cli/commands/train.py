@@ -10,19 +10,18 @@ import typer
 from fp8cli.commands.options import MODEL_ARGUMENT, as_argument, as_words, given, with_flags
 from fp8cli.commands.output import is_debugging, show, tell
 from fp8cli.commands.rank import as_rank
-from fp8cli.commands.views.progress import no_progress, training_progress
 from fp8cli.distributed.rank_info import RankInfo, current_rank_info, with_launcher_settings
 from fp8cli.settings import options_of, read_settings, subset, without
+from fp8cli.signals import Stopped
 from fp8cli.training.config import (
     PLANNING_OPTIONS,
     TRAIN_OPTIONS,
     TrainConfig,
     merge_settings,
     overlay,
+    quick_start_defaults,
     read_config_file,
 )
-from fp8cli.training.quickstart import quick_start_defaults
-from fp8cli.training.stopping import Stopped
 
 if TYPE_CHECKING:
     from fp8cli.distributed.ranks import Ranks
@@ -112,7 +111,7 @@ def _launch(run: _Run, model: str | None, flags: dict[str, Any]) -> int:
 
 def _train(run: _Run, ranks: "Ranks | None") -> int:
     from fp8cli.commands.views.dry_run import show_job
-    from fp8cli.commands.views.training import show_run
+    from fp8cli.commands.views.training import no_progress, show_run, training_progress
     from fp8cli.distributed.ranks import Ranks
     from fp8cli.training.run import prepared, train
 

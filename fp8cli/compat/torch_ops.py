@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ _GQA: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature
 
 foreach_copy_, foreach_div, foreach_norm = torch._foreach_copy_, torch._foreach_div, torch._foreach_norm
 without_dispatch_modes = _disable_current_modes
+_library = torch.library.Library("fp8cli", "FRAGMENT")
 
 
 def scaled_mm(*operands: torch.Tensor, **options: Any) -> torch.Tensor:
@@ -43,3 +44,13 @@ def without_onednn() -> Iterator[None]:
         yield
     finally:
         torch._C._set_mkldnn_enabled(was_enabled)
+
+
+def define_op(schema: str, body: Callable[..., Any], fake: Callable[..., Any], exact_strides: bool = False) -> None:
+    """Register `torch.ops.fp8cli.NAME`, an op that is opaque to torch.compile: its Python runs on every step.
+
+    This has less overhead per call than `torch.library.custom_op`.
+    """
+    name = _library.define(schema, tags=(torch.Tag.needs_exact_strides,) if exact_strides else ())
+    _library.impl(name, body, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fp8cli::{name}", fake, lib=_library)

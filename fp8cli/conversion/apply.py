@@ -1,5 +1,6 @@
 """Applies a plan to a model in place, by changing the classes of its modules, and reverts it."""
 
+import logging
 from collections.abc import Iterable
 
 import torch
@@ -7,14 +8,18 @@ from torch import nn
 
 from fp8cli.compat.fsdp import set_unwrapped_class, unwrapped_class
 from fp8cli.float8.experts.layer import Float8Experts, experts_class
-from fp8cli.float8.frozen_linear import Float8StoredLinear
+from fp8cli.float8.frozen_linear import Float8StoredLinear, StoredLinear, store_together
 from fp8cli.float8.linear import Float8Conv1D, Float8Layer, Float8Linear
 from fp8cli.float8.spec import Spec, make_spec
 from fp8cli.fusion.block import FusedBlock, unfuse_block
 from fp8cli.fusion.fuse import fuse_blocks
+from fp8cli.fusion.structure import parts_of
 from fp8cli.hardware.target import target_here
+from fp8cli.model.layers import BLOCK_KINDS
 from fp8cli.planner.runnable import runs_grouped
 from fp8cli.plans.plan import Plan
+
+log = logging.getLogger(__name__)
 
 
 def apply_plan(model: nn.Module, plan: Plan, classes: Iterable[type[Float8Layer]] = ()) -> None:
@@ -61,3 +66,24 @@ def scaling_histories(model: nn.Module) -> dict[str, torch.Tensor]:
     """Return the amax history (not a copy) of each layer with delayed scaling, by layer name."""
     layers = ((name, module) for name, module in model.named_modules() if isinstance(module, Float8Layer))
     return {name: layer._float8_history for name, layer in layers if layer._float8_history is not None}
+
+
+def store_base(model: nn.Module, plan: Plan, device: torch.device) -> None:
+    """Implement `--lora-base fp8`. Weights go to `device` a few at a time, so that it never holds the bf16 base."""
+    dtypes = {
+        model.get_submodule(layer.name): getattr(torch, layer.products.forward.dtypes[1])
+        for layer in plan.float8_layers
+        if layer.kind in BLOCK_KINDS and layer.products.forward
+    }
+    # A classifier's head is trained in full, and other modules read a tied weight, so both are skipped.
+    parameter_ids = [id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False)]
+    pending = {x: None for x in dtypes if not x.weight.requires_grad and parameter_ids.count(id(x.weight)) == 1}
+    before = sum(layer.get_parameter("weight").nbytes for layer in pending)
+    groups = [group for block in model.modules() if (parts := parts_of(block)) for group in parts.groups]
+    for group in (*groups, *([layer] for layer in pending)):
+        if all(layer in pending and dtypes[layer] == dtypes[group[0]] for layer in group):
+            store_together(group, dtypes[group[0]], device)
+            for layer in group:
+                del pending[layer]
+    after = sum(layer.weight.nbytes for layer in dtypes if isinstance(layer, StoredLinear))
+    log.info("The base's linear layers are stored in float8: %.2f GB in place of %.2f.", after / 1e9, before / 1e9)

@@ -4,22 +4,38 @@ import json
 import logging
 import math
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 import transformers
 
 from fp8cli.errors import Fp8Error, UsageError, first_and_count, suggest
-from fp8cli.export.aux_files import exported_aux_files
 from fp8cli.export.formats import FORMATS
 from fp8cli.export.selection import Selection, select
 from fp8cli.export.shards import Readback, ShardWriter
 from fp8cli.export.source import ExportSource
-from fp8cli.hf.aux_files import write_aux_files
+from fp8cli.hf.aux_files import (
+    AuxFiles,
+    config_parts,
+    edit_config,
+    edit_json,
+    parse_json,
+    read_aux_files,
+    write_aux_files,
+)
+from fp8cli.hf.folder.manifest import matches
 from fp8cli.hf.folder.replacing import replacing_model, require_empty, require_replaceable, writing_to
 from fp8cli.hf.folder.run_record import record_in
 from fp8cli.hf.weights.fingerprints import BASE_CHECKSUMS, stored_fingerprint, tensor_checksums
 
 log = logging.getLogger(__name__)
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+# These would override, or add to, the settings of an adapter's own tokenizer.
+_TOKENIZER_SETTINGS = (
+    *("tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.*", "additional_chat_templates/*"),
+)
+_DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
 class Exported(NamedTuple):
@@ -58,7 +74,7 @@ def _write(source: ExportSource, output: Path, name: str) -> Exported:
         log.warning("%s", remark)
     quantization = format.describe(selection.ignored) if format else {}
 
-    writer, aux_files = ShardWriter(source, format, selection.keys), exported_aux_files(source, quantization)
+    writer, aux_files = ShardWriter(source, format, selection.keys), _aux_files(source, quantization)
     require_replaceable(output, {**aux_files, **dict.fromkeys(writer.file_names)})
     with replacing_model(output) as staging:
         writer.write(staging, quantization)
@@ -107,3 +123,38 @@ def _difference(source: ExportSource, metadata: str) -> str | None:
     if changed := [key for key in shared if found[key] != recorded[key]]:
         return f"the values of {first_and_count(changed)} differ"
     return "most of its tensors have other names" if 2 * len(shared) < min(len(found), len(recorded)) else None
+
+
+def _aux_files(source: ExportSource, quantization: dict[str, Any]) -> AuxFiles:
+    """Return the export's auxiliary files: the base model's, with an adapter's laid over them."""
+    files = read_aux_files(source.weights)
+    if source.adapter:
+        files = _with_adapters(files, read_aux_files(source.adapter.weights, model_bytes=source.weights.nbytes))
+
+    def describe_weights(config: dict[str, Any]) -> dict[str, Any]:
+        if source.weights.main_dtype == torch.bfloat16 and not quantization:
+            return config  # No tensor changes its dtype.
+        for part in config_parts(config):
+            part.update({name: "bfloat16" for name in _DTYPE_KEYS if part.get(name)})
+        if not any(config.get(name) for name in _DTYPE_KEYS):
+            config["dtype"] = "bfloat16"
+        return config | ({"quantization_config": quantization} if quantization else {})
+
+    edit_config(files, source.config_changes)
+    edit_json(files, "config.json", describe_weights)
+    return files
+
+
+def _with_adapters(base: AuxFiles, adapter: AuxFiles) -> AuxFiles:
+    """Lay an adapter's files over its base's, since it may have its own chat template or tokens."""
+    adapter.pop("config.json", None)
+    card = adapter.get("README.md")
+    if isinstance(card, bytes) and b"library_name: peft" in card:  # It describes an adapter, and not a merged model.
+        del adapter["README.md"]
+    if _TOKENIZER_CONFIG not in adapter:
+        return base | adapter
+    # An adapter's folder has to name its tokenizer's class, which the export's config.json makes needless again.
+    own, bases = (parse_json(files, _TOKENIZER_CONFIG) | {"tokenizer_class": None} for files in (adapter, base))
+    if own == bases:
+        del adapter[_TOKENIZER_CONFIG]
+    return {name: content for name, content in base.items() if not matches(name, _TOKENIZER_SETTINGS)} | adapter

@@ -8,8 +8,7 @@ from torch import nn
 from fp8cli.export.formats import Float8Format
 from fp8cli.export.servers import WRAPPERS, Aliases, experts_of, fused_names
 from fp8cli.export.source import ExportSource
-from fp8cli.model.block_linears import reached_by_text
-from fp8cli.model.layers import Layer
+from fp8cli.model.layers import Layer, reached_by_text
 
 
 class IgnoreList:

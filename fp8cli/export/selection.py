@@ -13,9 +13,8 @@ from fp8cli.export.ignore_list import IgnoreList
 from fp8cli.export.servers import fused_part_sizes, is_never_quantized, sglang_drops_attention_scales
 from fp8cli.export.source import ExportSource
 from fp8cli.float8.experts.gate import has_swiglu
-from fp8cli.model.block_linears import block_linears, reached_by_text
 from fp8cli.model.experts import projection_names
-from fp8cli.model.layers import Layer, find_layers
+from fp8cli.model.layers import Layer, block_linears, find_layers, reached_by_text
 
 _ONE_EXPERT = re.compile(r"\.experts\.\d+\.\w+\.weight$")
 

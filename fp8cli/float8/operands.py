@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
+from fp8cli.compat.torch_ops import define_op
 from fp8cli.errors import Fp8Error
 from fp8cli.float8.observers import notify_observers
-from fp8cli.float8.ops import define_op
 from fp8cli.float8.spec import Format, Spec, is_emulated
 from fp8cli.float8.weight_cache import cached_cast
 from fp8cli.hardware.target import gpu_at

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fp8cli.compat.torch_ops import scaled_mm
+from fp8cli.compat.torch_ops import define_op, scaled_mm
 from fp8cli.float8.emulation import emulated_block_scaled_mm, emulated_scaled_mm, emulated_scaled_mm_op
 from fp8cli.float8.operands import Operand, has_block_scales, rows_of
-from fp8cli.float8.ops import define_op
 from fp8cli.float8.spec import Formats, Spec, is_emulated
 
 # Up to this contracted size, fast accumulation's error is about a tenth of float8's rounding.

@@ -14,7 +14,7 @@ from huggingface_hub import hf_hub_download, list_repo_tree
 from transformers.utils import cached_file
 
 from fp8cli.errors import Fp8Error, first_and_count, first_line
-from fp8cli.hf.folder.lock import LOCK_FILE
+from fp8cli.hf.folder.disk import LOCK_FILE
 from fp8cli.hf.folder.manifest import MANIFEST, matches
 from fp8cli.hf.folder.run_record import METRICS, RECORD, REPLACEMENT, record_in
 from fp8cli.hf.weights.reader import Weights

@@ -1,4 +1,4 @@
-"""Builds a config's model, with random weights or with those of its checkpoint."""
+"""Builds or loads a Hugging Face model, and loads its tokenizer."""
 
 import contextlib
 import copy
@@ -10,13 +10,15 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub.errors import GatedRepoError
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from fp8cli.compat.hf_models import build_from_config
 from fp8cli.errors import Fp8Error, caused_by, first_line
 from fp8cli.hf.configs import broken_config, explain_unreadable
+from fp8cli.hf.model_limits import check_tokenizer_files
 from fp8cli.hf.quantization import quantization_of, refuse_quantized, without_quantization
 from fp8cli.hf.weights.reader import Weights
+from fp8cli.limits import LimitError
 from fp8cli.model.experts import stack_of
 
 log = logging.getLogger(__name__)
@@ -178,3 +180,22 @@ def _model_factory(config: PreTrainedConfig, trust_remote_code: bool, auto_class
     if auto_map:
         raise Fp8Error(f"{config.name_or_path} is defined by code of its own. Read it, then add --trust-remote-code.")
     raise Fp8Error(f"No model class fits {config.name_or_path}. Name one under 'architectures' in its config.json.")
+
+
+def load_tokenizer(model: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
+    remedy = "Put the model's tokenizer files beside its config.json."
+    try:
+        check_tokenizer_files(model)
+        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=trust_remote_code)
+    except LimitError:
+        raise
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise Fp8Error(
+                f"The tokenizer of {model} is code of its own. Read it, then add --trust-remote-code."
+            ) from error
+        raise Fp8Error(f"Cannot load the tokenizer of {model}: {first_line(error)}. {remedy}") from error
+    # Without its files, transformers may build one that knows little more than its special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise Fp8Error(f"{model} has no tokenizer. {remedy}")
+    return tokenizer

@@ -6,16 +6,18 @@ from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from fp8cli.compat.modules import tensors_of
 from fp8cli.model.experts import ExpertStack, stack_of, weights_of
 from fp8cli.model.names import without_wrappers
-from fp8cli.model.obstacles import obstacle_of_experts, obstacle_of_linear
+from fp8cli.model.obstacles import UNKNOWN_CLASS, obstacle_of_experts, obstacle_of_linear
 from fp8cli.model.sites import EXPERT_COUNT, EXPERTS_PER_TOKEN, ModuleSite, sites_of
 from fp8cli.model.usage import children_sharing_input
 
 BLOCK_KINDS = ("linear", "conv1d")  # LoRA adapts these kinds, and may store them in float8.
+_IN_A_BLOCK = re.compile(r"\.\d+\.")
 
 
 @dataclass(frozen=True)
@@ -151,3 +153,20 @@ def _own_matrix(site: ModuleSite) -> torch.Tensor | None:
 
 def _reason_to_leave(site: ModuleSite, hints: Hints) -> str | None:
     return next((hints.leave[owner] for owner in site.lineage if owner in hints.leave), None)
+
+
+def reached_by_text(model: PreTrainedModel) -> set[nn.Module]:
+    """Return the modules that a text input runs through, which leaves out vision and audio towers."""
+    has_towers = bool(model.config.sub_configs) and not getattr(model.config, "is_encoder_decoder", False)
+    return set((model.get_decoder() if has_towers else model).modules())
+
+
+def block_linears(model: PreTrainedModel) -> list[Layer]:
+    """Return the blocks' linears, without routers, layers that their parent does not call, and towers."""
+    reached, found = reached_by_text(model), []
+    for layer in find_layers(model):
+        module = model.get_submodule(layer.name)
+        is_called = isinstance(module, nn.Linear | Conv1D) and (layer.obstacle or UNKNOWN_CLASS).endswith(UNKNOWN_CLASS)
+        if is_called and layer.kind != "head" and module in reached and _IN_A_BLOCK.search(f".{layer.name}"):
+            found.append(layer)
+    return found

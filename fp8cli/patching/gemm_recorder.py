@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import torch
 from torch import nn
 
+from fp8cli.compat.torch_ops import define_op
 from fp8cli.float8.observers import observers
-from fp8cli.float8.ops import define_op
 from fp8cli.model.experts import weights_of
 from fp8cli.patching.shared_folder import SharedFolder
 

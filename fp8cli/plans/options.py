@@ -1,7 +1,5 @@
 """The planning options, which are the same as flags, YAML keys and Python keywords. Imports no torch."""
 
-# ruff: noqa: RUF009 - `option` returns a dataclass field.
-
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The options of a training run, and how flags and a YAML file combine into them. Imports no torch."""
 
-# ruff: noqa: RUF009 - `option` returns a dataclass field.
-
 import math
 import os
 from collections.abc import Mapping
@@ -29,6 +27,8 @@ _data = partial(option, panel="Data", check=True)
 _input = partial(option, panel="Data", resume="input", per_machine=True)
 _checkpoints = partial(option, panel="Checkpoints", resume="may_change")
 _switch = partial(option, False, negatable=False, resume="not_inherited")
+QUICK_START_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SAMPLE = Path(__file__).parent / "sample"
 
 
 @dataclass(frozen=True)
@@ -252,3 +252,11 @@ def merge_settings(defaults: Mapping[str, Any], flags: Mapping[str, Any]) -> tup
         values.setdefault("lr", LORA_LR)
     config = TrainConfig(**read_settings(TrainConfig, without(values, *PLANNING_OPTIONS)))
     return config, subset(values, PLANNING_OPTIONS)
+
+
+def quick_start_defaults(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options for a bare `fp8 train`, sized for two CPU cores. Compiling would take longer than the run."""
+    defaults = {"model": QUICK_START_MODEL, "layers": "all", "steps": 10, "seq_len": 128, "batch_size": 2, "lr": 1e-4}
+    defaults |= {"compile": False, "processes": flags.get("num_machines", 1)}
+    sample = {"data": _SAMPLE / "train.jsonl", "eval_data": _SAMPLE / "eval.jsonl"}
+    return defaults if flags.get("data") else defaults | sample

@@ -26,10 +26,9 @@ from fp8cli.data.tokenizing import Encoder
 from fp8cli.distributed.sharded import require_shardable
 from fp8cli.errors import Fp8Error
 from fp8cli.hf.configs import load_config
-from fp8cli.hf.loading import build_model
+from fp8cli.hf.loading import build_model, load_tokenizer
 from fp8cli.hf.quantization import refuse_quantized
 from fp8cli.hf.tasks import AUTO_CLASSES, name_classes, own_task
-from fp8cli.hf.tokenizer import load_tokenizer
 from fp8cli.kernels.layouts import padded
 from fp8cli.planner.planner import PlanRequest
 from fp8cli.plans.plan import Plan

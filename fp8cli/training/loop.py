@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from fp8cli.errors import Fp8Error
 from fp8cli.hf.weights.finite import largest_weight
+from fp8cli.signals import Stopped, StopRequest
 from fp8cli.training.batching.batches import Batch, Batcher, Position
 from fp8cli.training.checkpoint.folder import CheckpointFolder
 from fp8cli.training.checkpoint.state import save
@@ -20,7 +21,6 @@ from fp8cli.training.output.run_folder import RunFolder
 from fp8cli.training.output.trackers import Trackers
 from fp8cli.training.step.results import StepResult
 from fp8cli.training.step.stepper import Stepper
-from fp8cli.training.stopping import Stopped, StopRequest
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from fp8cli.compat.sharded_loading import share_part
 from fp8cli.errors import Fp8Error, require_extra
 from fp8cli.hf.loading import is_in_head
 from fp8cli.hf.tasks import PEFT_TASKS, is_auto_class_for
-from fp8cli.model.block_linears import block_linears
+from fp8cli.model.layers import block_linears
 from fp8cli.plans.plan import Plan
 from fp8cli.training.config import StepConfig
 

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from fp8cli.compat.sharded_loading import loading_shard
 from fp8cli.distributed.ranks import Ranks
 from fp8cli.errors import Fp8Error, UsageError
-from fp8cli.hf.folder.lock import require_unlocked
+from fp8cli.hf.folder.disk import require_unlocked
 from fp8cli.hf.folder.replacing import require_replaceable, writing_to
 from fp8cli.hf.folder.run_record import METRICS
 from fp8cli.hf.loading import load_with_head
@@ -24,6 +24,7 @@ from fp8cli.hf.weights.reader import Weights
 from fp8cli.planner.planner import resolve_request
 from fp8cli.plans.plan import PLAN_FILE
 from fp8cli.settings import flag, options_of, subset, to_plain
+from fp8cli.signals import Stopped, deferring_signals
 from fp8cli.training.batching.batches import Position
 from fp8cli.training.batching.packing import Packing
 from fp8cli.training.checkpoint.folder import Checkpoint
@@ -42,7 +43,6 @@ from fp8cli.training.output.trackers import Trackers
 from fp8cli.training.resuming import absolute, conflict, require_same_data, require_same_plan
 from fp8cli.training.step.planning import training_dtype
 from fp8cli.training.step.stepper import Stepper
-from fp8cli.training.stopping import Stopped, deferring_signals
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import transformers
 
 from fp8cli import Fp8Error, limits
 from fp8cli.hf.configs import load_config
-from fp8cli.hf.tokenizer import load_tokenizer
+from fp8cli.hf.loading import load_tokenizer
 from tests.support import change_config
 
 HUGE = 10**8

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from fp8cli.errors import Fp8Error
 from fp8cli.export import shards
 from fp8cli.hf.folder import replacing
-from fp8cli.hf.folder.lock import locked
+from fp8cli.hf.folder.disk import locked
 from fp8cli.training import run
 from tests.support import read_run, save_folder, small_model, snapshot, write_files
 

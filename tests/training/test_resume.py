@@ -14,7 +14,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
-from fp8cli.hf.folder.lock import locked
+from fp8cli.hf.folder.disk import locked
 from fp8cli.training import loop
 from fp8cli.training.checkpoint import state as checkpoint
 from fp8cli.training.step.stepper import Stepper

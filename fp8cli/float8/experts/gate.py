@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from fp8cli.compat.hf_experts import gate_of
-from fp8cli.float8.ops import define_op
+from fp8cli.compat.torch_ops import define_op
 from fp8cli.float8.probe import isolated_torch_state
 from fp8cli.kernels.dispatch import kernels_for
 from fp8cli.kernels.moe import weighted_swiglu as references

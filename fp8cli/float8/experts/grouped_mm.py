@@ -11,10 +11,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fp8cli.compat.torch_ops import scaled_grouped_mm
+from fp8cli.compat.torch_ops import define_op, scaled_grouped_mm
 from fp8cli.float8.emulation import check_grouped_mm
 from fp8cli.float8.experts.operands import GroupedOperand
-from fp8cli.float8.ops import define_op
 from fp8cli.float8.scaled_mm import FAST_ACCUMULATION_LIMIT, scaled_gemm
 from fp8cli.float8.spec import Format, Spec, is_emulated
 from fp8cli.hardware.archs import MULTIPLE, arch_named

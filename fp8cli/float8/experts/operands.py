@@ -10,9 +10,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from fp8cli.compat.torch_ops import define_op
 from fp8cli.float8.observers import notify_observers
 from fp8cli.float8.operands import cast_operands, require_arch
-from fp8cli.float8.ops import define_op
 from fp8cli.float8.spec import Format, Spec, is_emulated
 from fp8cli.kernels.dispatch import kernels_for
 from fp8cli.kernels.layouts import MX_BLOCK, Cast, Layouts, Operand, padded, scale_shape

@@ -2,7 +2,7 @@
 
 import torch
 
-from fp8cli.float8.ops import define_op
+from fp8cli.compat.torch_ops import define_op
 from fp8cli.kernels.moe.grouped import BAND, Groups
 
 

@@ -14,8 +14,7 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path, PurePath
 
 from fp8cli.errors import Fp8Error, first_and_count
-from fp8cli.hf.folder.disk import draft_of, remove_if_empty, sync, sync_entry, write_failure
-from fp8cli.hf.folder.lock import LOCK_FILE, locked
+from fp8cli.hf.folder.disk import LOCK_FILE, draft_of, locked, remove_if_empty, sync, sync_entry, write_failure
 from fp8cli.hf.folder.manifest import (
     MANIFEST,
     Manifest,

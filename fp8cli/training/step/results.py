@@ -1,7 +1,8 @@
-"""Brings each step's loss and gradient norm to the host, and explains a step that is not finite."""
+"""Brings each step's loss, gradient norm and time to the host, and explains a step that is not finite."""
 
 import contextlib
 import math
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,8 +13,28 @@ from fp8cli.distributed.ranks import Ranks
 from fp8cli.training.batching.batches import Batch
 from fp8cli.training.divergence import NotFinite
 from fp8cli.training.optim.adamw import GradientNorms
-from fp8cli.training.step.clock import Timestamp
 from fp8cli.training.step.loss import Loss
+
+
+class Timestamp:
+    """The moment when the device finishes all that is queued so far. On a CPU, that is now."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._host_time = time.perf_counter()
+        self._event = None if device.type == "cpu" else torch.Event(enable_timing=True)
+        if self._event is not None:
+            self._event.record()
+
+    def wait(self) -> None:
+        """Block until that moment. Work that was queued later keeps running."""
+        if self._event is not None:
+            self._event.synchronize()
+
+    def seconds_since(self, earlier: "Timestamp") -> float:
+        if self._event is None or earlier._event is None:
+            return self._host_time - earlier._host_time
+        self.wait()
+        return earlier._event.elapsed_time(self._event) / 1e3
 
 
 class StepResult(NamedTuple):

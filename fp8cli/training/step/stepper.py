@@ -11,7 +11,7 @@ from accelerate import Accelerator
 from accelerate.utils import patch_environment
 from transformers import PreTrainedModel
 
-from fp8cli.conversion.frozen_base import store_base
+from fp8cli.conversion.apply import store_base
 from fp8cli.distributed.parallel import DdpModel, SingleDevice
 from fp8cli.distributed.ranks import Ranks
 from fp8cli.distributed.sharded import FsdpModel
@@ -22,12 +22,11 @@ from fp8cli.training.batching.batches import Batch
 from fp8cli.training.config import StepConfig
 from fp8cli.training.lora import plan_under_adapters
 from fp8cli.training.optim.adamw import AdamW
-from fp8cli.training.step.clock import Timestamp
 from fp8cli.training.step.converted_model import ConvertedModel
 from fp8cli.training.step.loss import make_loss
 from fp8cli.training.step.passes import ForwardBackward
 from fp8cli.training.step.planning import is_compiled, sequence_length
-from fp8cli.training.step.results import PendingStep, ResultQueue, StepResult
+from fp8cli.training.step.results import PendingStep, ResultQueue, StepResult, Timestamp
 
 log = logging.getLogger(__name__)
 

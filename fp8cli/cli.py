@@ -90,16 +90,8 @@ def _with_error_boundary(command: Command) -> Command:
     return guarded
 
 
-for _command in (
-    inspect.inspect,
-    check.check,
-    convert.convert,
-    train.train,
-    export.export,
-    bench.bench,
-    doctor.doctor,
-    plugins.plugins,
-):
+for _module in (inspect, check, convert, train, export, bench, doctor, plugins):
+    _command = getattr(_module, _module.__name__.rpartition(".")[2])  # Each module has a function of its own name.
     app.command(cls=PathCheckingCommand)(_with_error_boundary(_command))
 # In `fp8 run`, flags after the first word of the user's command belong to that command, even without the --.
 app.command(cls=PathCheckingCommand, context_settings={"allow_interspersed_args": False})(_with_error_boundary(run.run))

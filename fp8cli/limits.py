@@ -40,23 +40,8 @@ LARGEST_EXPANSION = 200
 EXPANSION_ALWAYS_ALLOWED = 500 * MB
 LONGEST_BLANK_RUN = 16 * MB
 
-# Numeric settings, by name. Any other whole number must fit 64 bits.
+# Options. Each may also declare tighter bounds of its own.
 LARGEST_INTEGER = 2**63 - 1
-LARGEST_SETTING = {
-    "seq_len": 2**24,
-    "batch_size": 2**16,
-    "grad_accum": 2**20,
-    "global_batch_size": 2**30,
-    "tokens": 2**40,
-    "sample_tokens": 2**30,
-    "lora": 2**12,
-    "lora_alpha": 10**6,
-    "steps": 10**12,
-    "epochs": 10**6,
-    "processes": 2**20,
-    "num_machines": 2**20,
-    "seed": 2**64 - 1,  # torch's generators take no more.
-}
 MOST_MICRO_BATCH_TOKENS = 2**24
 MOST_PROCESSES_A_MACHINE = 64
 MOST_BENCH_TOKENS = 2**26  # fp8 bench makes all its batches before it times any.

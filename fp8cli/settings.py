@@ -33,8 +33,6 @@ _BOUND_NAMES = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 
 @dataclass(frozen=True)
 class OptionSpec:
-    """The properties of one option."""
-
     help: str  # It may use {choices} and {default}. The default is appended unless the text names one.
     # Bounds on a number, or on each number of a tuple.
     ge: int | None = None

@@ -1,9 +1,8 @@
 """Reads YAML configs and saved plans safely, within the limits on size and nesting."""
 
-import functools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 
@@ -13,122 +12,73 @@ from fp8cli.errors import UsageError, first_line
 # libyaml is much faster, which a large plan needs. PyYAML's own parser explains a mistake better.
 _FastLoader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _FAST_FROM = 100_000  # bytes
-_TAG = "tag:yaml.org,2002:"
-_MERGE = object()  # The key `<<`.
 
 
-class _Anchored(NamedTuple):
-    """An anchored value, and how much each alias of it adds to the document."""
+class _LimitChecker:
+    """Walks the parser's events before any value is built, and counts each alias as if it were written out."""
 
-    value: Any
-    values: int
-    characters: int
-    levels: int
+    def __init__(self, events: Iterator[Any], largest: int) -> None:
+        self._events, self._largest = events, largest
+        self._values = self._characters = 0
+        self._anchors: dict[str | None, tuple[int, int, int]] = {}  # the values, characters and levels under each
 
-
-class _Builder:
-    """Builds values from PyYAML's parser events, and counts each alias as if it were written out.
-
-    `yaml.safe_load` has no limits and silently keeps the last of two equal keys. A subclass could check both, but would
-    still build a graph of nodes first, which for a large plan takes five times the time and nine times the memory.
-    """
-
-    def __init__(self, content: bytes, largest: int) -> None:
-        self._loader = (yaml.SafeLoader if len(content) < _FAST_FROM else _FastLoader)(content)
-        self._largest = largest
-        self._anchors: dict[str, _Anchored] = {}
-        self._values = self._characters = self._deepest = 0
-        self._scalar = functools.lru_cache(4096)(self._construct_scalar)  # A plan repeats a few words.
-
-    def document(self) -> Any:
-        """Return the value of the file's only document, or None if the file is empty."""
-        self._loader.get_event()  # the start of the stream
-        if isinstance(self._loader.get_event(), yaml.StreamEndEvent):
-            return None
-        value = self._value(self._loader.get_event(), 0)
-        self._loader.get_event()  # the end of the document
-        if not isinstance(event := self._loader.get_event(), yaml.StreamEndEvent):
-            raise _error_at(event, "a second document starts here")
-        return value
-
-    def _value(self, event: Any, depth: int) -> Any:
-        """Build the value that starts with `event`, resolving an alias or recording an anchor."""
+    def check(self, event: Any, depth: int) -> int:
+        """Check the value that starts with `event`, and return how many levels it has."""
+        values, characters, levels = self._values, self._characters, 0
         if isinstance(event, yaml.AliasEvent):
-            if (anchored := self._anchors.get(event.anchor or "")) is None:
+            if event.anchor not in self._anchors:
                 raise _error_at(event, "this alias names no value that is complete before it")
-            self._count(event, anchored.values, anchored.characters, depth + anchored.levels)
-            return anchored.value
-        if event.anchor is None:
-            return self._new_value(event, depth)
-        values, characters, deepest, self._deepest = self._values, self._characters, self._deepest, depth
-        value = self._new_value(event, depth)
-        added = (self._values - values, self._characters - characters, self._deepest - depth)
-        self._anchors[event.anchor], self._deepest = _Anchored(value, *added), max(deepest, self._deepest)
-        return value
-
-    def _new_value(self, event: Any, depth: int) -> Any:
+            values, characters, levels = self._anchors[event.anchor]
+            self._count(event, values, characters, depth + levels)
+            return levels
         if isinstance(event, yaml.ScalarEvent):
             if len(event.value) > limits.LONGEST_YAML_SCALAR:
                 raise _error_at(event, f"a value is longer than the limit of {limits.LONGEST_YAML_SCALAR:,} characters")
             self._count(event, 1, len(event.value) + 1, depth)
-            try:
-                return self._scalar(event.tag, event.implicit, event.value)
-            except (yaml.YAMLError, ValueError, LookupError, AttributeError, OverflowError) as error:
-                raise _error_at(event, f"this value cannot be read ({first_line(error)})") from error
-        self._count(event, 1, 1, depth + 1)
-        is_list = isinstance(event, yaml.SequenceStartEvent)
-        if event.tag not in (None, "!", _TAG + ("seq" if is_list else "map")):
-            raise _error_at(event, f"the tag {event.tag[:80]} is not allowed")
-        if not is_list:
-            return self._mapping(depth + 1)
-        return [self._value(item, depth + 1) for item in self._items()]
+        else:
+            self._count(event, 1, 1, depth + 1)
+            levels = 1 + max((self.check(item, depth + 1) for item in self._items(event)), default=0)
+        self._anchors[event.anchor] = self._values - values, self._characters - characters, levels
+        return levels
 
-    def _items(self) -> Iterator[Any]:
-        """Yield the first event of each item of a list, or of each key of a mapping."""
-        count = 0
-        while not isinstance(event := self._loader.get_event(), yaml.CollectionEndEvent):
-            if (count := count + 1) > limits.MOST_YAML_ITEMS:
-                raise _error_at(
-                    event, f"a list or mapping is longer than the limit of {limits.MOST_YAML_ITEMS:,} items"
-                )
+    def _items(self, start: Any) -> Iterator[Any]:
+        """Yield the first event of each item, key and value. PyYAML would silently keep the last of two equal keys."""
+        is_mapping, most, keys = isinstance(start, yaml.MappingStartEvent), limits.MOST_YAML_ITEMS, set()
+        for index, event in enumerate(self._events):
+            if isinstance(event, yaml.CollectionEndEvent):
+                return
+            if index == (2 * most if is_mapping else most):
+                raise _error_at(event, f"a list or mapping is longer than the limit of {most:,} items")
+            if is_mapping and index % 2 == 0 and isinstance(event, yaml.ScalarEvent):
+                if event.value in keys:
+                    raise _error_at(event, f"'{event.value}' is given twice")
+                keys.add(event.value)
             yield event
 
-    def _mapping(self, depth: int) -> dict[Any, Any]:
-        mapping: dict[Any, Any] = {}
-        for event in self._items():
-            key = self._value(event, depth)
-            if isinstance(key, list | dict):
-                raise _error_at(event, "a key cannot be a list or a mapping")
-            if key in mapping:
-                raise _error_at(event, f"'{'<<' if key is _MERGE else key}' is given twice")
-            value = mapping[key] = self._value(self._loader.get_event(), depth)
-            if key is _MERGE:
-                mapping[key] = value if isinstance(value, list) else [value]
-                if not all(isinstance(merged, dict) for merged in mapping[key]):
-                    raise _error_at(event, "'<<' takes a mapping, or a list of mappings")
-        if _MERGE not in mapping:
-            return mapping
-        # A mapping's own keys win over merged ones, and an earlier merge wins over a later one.
-        sources = [*reversed(mapping.pop(_MERGE)), mapping]
-        return {key: value for source in sources for key, value in source.items()}
-
-    def _construct_scalar(self, tag: str | None, implicit: tuple[bool, bool], text: str) -> Any:
-        if tag is None or tag == "!":
-            tag = self._loader.resolve(yaml.ScalarNode, text, implicit)
-        return _MERGE if tag == _TAG + "merge" else self._loader.construct_document(yaml.ScalarNode(str(tag), text))
-
     def _count(self, event: Any, values: int, characters: int, depth: int) -> None:
-        """Add to the document's totals, and refuse it as soon as one is past its limit."""
         self._values += values
         self._characters += characters
-        if depth > self._deepest:
-            self._deepest = depth
-            if depth > limits.DEEPEST_NESTING:
-                raise _error_at(event, f"this {limits.TOO_DEEP}")
-        if self._values > limits.MOST_VALUES or self._characters > self._largest:
-            is_long = self._characters > self._largest
+        if depth > limits.DEEPEST_NESTING:
+            raise _error_at(event, f"this {limits.TOO_DEEP}")
+        if (is_long := self._characters > self._largest) or self._values > limits.MOST_VALUES:
             limit = f"{self._largest // limits.MB} MB" if is_long else f"{limits.MOST_VALUES:,} values"
             raise _error_at(event, f"with any aliases written out, the file passes the limit of {limit} here")
+
+
+def _load(content: bytes, largest: int) -> Any:
+    class Loader(yaml.SafeLoader if len(content) < _FAST_FROM else _FastLoader):  # type: ignore[misc]
+        def construct_object(self, node: Any, deep: bool = False) -> Any:
+            try:
+                return super().construct_object(node, deep)
+            except (ValueError, LookupError, AttributeError, OverflowError) as error:  # These would name no line.
+                raise _error_at(node, f"this value cannot be read ({first_line(error)})") from error
+
+    events = yaml.parse(content, Loader)
+    for index, root in enumerate(event for event in events if isinstance(event, yaml.NodeEvent)):
+        if index:
+            raise _error_at(root, "a second document starts here")
+        _LimitChecker(events, largest).check(root, 0)
+    return yaml.load(content, Loader)
 
 
 def _error_at(event: Any, problem: str) -> yaml.MarkedYAMLError:
@@ -139,7 +89,7 @@ def read_mapping(path: Path, largest: int = limits.LARGEST_SETTINGS) -> dict[Any
     """Read a YAML file that holds a mapping. `largest` bounds its bytes, also with its aliases expanded."""
     try:
         # Given bytes, PyYAML tells UTF-8 from UTF-16 by the byte-order mark.
-        content = _Builder(limits.read_bytes(path, largest), largest).document()
+        content = _load(limits.read_bytes(path, largest), largest)
     except limits.LimitError as error:
         raise UsageError(str(error)) from error
     except OSError as error:

@@ -4,7 +4,7 @@ import yaml
 import fp8cli
 from fp8cli import limits
 from fp8cli.errors import UsageError
-from fp8cli.planner.saved import read_plan
+from fp8cli.plans.saved import read_plan
 from fp8cli.yaml_files import read_mapping
 from tests.support import small_model
 

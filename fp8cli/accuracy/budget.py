@@ -1,5 +1,6 @@
 """Finds the fastest plan whose KL stays within a budget. Only forward GEMMs change, as only they cause KL."""
 
+import itertools
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -62,10 +63,8 @@ def fewest_steps(
     steps: Sequence[Step], max_kl: float, first_kl: float, measure: Callable[[Sequence[Step]], Divergence]
 ) -> tuple[Sequence[Step], Divergence]:
     """Search for the fewest steps whose measured KL is within `max_kl`. Estimates and `first_kl` only guide it."""
-    left = [0.0]
-    for step in reversed(steps):
-        left.append(left[-1] + step.kl_saved)
-    left.reverse()  # the estimated KL after so many steps
+    # left[n] is the estimated KL after n steps.
+    left = list(itertools.accumulate((step.kl_saved for step in reversed(steps)), initial=0.0))[::-1]
 
     too_few, enough, found = -1, len(steps), None  # all the steps together leave no KL
     count, bound = 0, first_kl

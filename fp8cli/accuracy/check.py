@@ -43,13 +43,13 @@ def check(config: TrainConfig, planning: Mapping[str, Any], sample_tokens: int |
     )
 
 
-def _measure(check_inputs: CheckInputs, plans: dict[str, Plan], max_kl: float | None) -> Checked:
-    request = check_inputs.job.request
+def _measure(inputs: CheckInputs, plans: dict[str, Plan], max_kl: float | None) -> Checked:
+    request = inputs.job.request
     first = request.recipe.name if request.recipe.name in plans else next(iter(plans))
     start = plans[first]
-    if (labelled := sum(batch.labelled for batch in check_inputs.batches)) < FEW_TOKENS:
+    if (labelled := sum(batch.labelled for batch in inputs.batches)) < FEW_TOKENS:
         log.warning("The sample has only %d labelled tokens, so the figures are rough.", labelled)
-    measured = {name: plan for name, plan in plans.items() if not _is_tensorwise_here(name, plans, check_inputs)}
+    measured = {name: plan for name, plan in plans.items() if not _is_tensorwise_here(name, plans, inputs)}
     shown = {name: gemms_to_report(plan, request) for name, plan in measured.items()}
     tried: dict[str, list[LinearGemms]] = defaultdict(list)
     for gemms in shown.values():
@@ -61,56 +61,41 @@ def _measure(check_inputs: CheckInputs, plans: dict[str, Plan], max_kl: float | 
             tried[entry.name] += others if entry.products.forward and entry.kind != "experts" else []
 
     log.info("Measuring the exact model, and %d layers one by one.", len(tried))
-    reference, errors = measure_layers(check_inputs, tried)
+    reference, errors = measure_layers(inputs, tried)
     results: dict[str, dict[str, Any]] = {}
     for name, plan in plans.items():
         if name in measured:
             log.info("Measuring %s.", name)
             comparison = reference.compare(plan)
             layers = report.describe_layers(plan, shown[name], errors, comparison)
-            results[name] = {
-                "recipe": name,
-                **report.describe_result(plan, comparison, reference),
-                "note": None,
-                "layers": layers,
-            }
+            totals = report.describe_result(plan, comparison, reference)
+            results[name] = {"recipe": name, **totals, "note": None, "layers": layers}
         else:
-            results[name] = results["tensorwise"] | {
-                "recipe": name,
-                "predicted_speedup": plan.predicted_speedup,
-                "predicted_float8_gain": plan.prediction.float8_gain,
-                "note": _NO_HISTORY,
-            }
-    facts = report.describe_check(check_inputs, reference) | {"recipes": list(results.values()), "plan": None}
+            results[name] = results["tensorwise"] | {"recipe": name, **report.describe_speed(plan), "note": _NO_HISTORY}
+    facts = report.describe_check(inputs, reference) | {"recipes": list(results.values()), "plan": None}
     if max_kl is None:
         return facts, None
-    first_kl = results[first]["kl"]
-    plan, facts["plan"] = _within_budget(
-        check_inputs, start, max_kl, math.inf if first_kl is None else first_kl, reference, errors
-    )
+    first_kl = math.inf if results[first]["kl"] is None else results[first]["kl"]
+    plan, facts["plan"] = _within_budget(start, max_kl, first_kl, reference, errors)
     return facts, plan
 
 
-def _is_tensorwise_here(name: str, plans: Mapping[str, Plan], check_inputs: CheckInputs) -> bool:
-    if name != "delayed" or "tensorwise" not in plans or len(check_inputs.batches) > 1:
+def _is_tensorwise_here(name: str, plans: Mapping[str, Plan], inputs: CheckInputs) -> bool:
+    if name != "delayed" or "tensorwise" not in plans or len(inputs.batches) > 1:
         return False
     return [x.action for x in plans[name].layers] == [x.action for x in plans["tensorwise"].layers]
 
 
 def _within_budget(
-    check_inputs: CheckInputs,
-    start: Plan,
-    max_kl: float,
-    first_kl: float,
-    reference: Reference,
-    errors: Mapping[str, LayerErrors],
+    start: Plan, max_kl: float, first_kl: float, reference: Reference, errors: Mapping[str, LayerErrors]
 ) -> tuple[Plan, dict[str, Any]]:
     """Find the fastest plan within `max_kl`, on both the sample that ranks the layers and a held-out one."""
     log.info("Looking for the fastest plan with a KL of at most %g.", max_kl)
-    request = check_inputs.job.request
-    variations = Variations(check_inputs.job.meta_model, request, start)
+    inputs = reference.inputs
+    request = inputs.job.request
+    variations = Variations(inputs.job.meta_model, request, start)
     steps = steps_by_price(variations.options(errors, forward_gemms(request)))
-    held_out = exact_predictions(check_inputs, check_inputs.held_out)
+    held_out = exact_predictions(inputs, inputs.held_out)
     for aim in (max_kl, 0.8 * max_kl, 0.5 * max_kl, 0.0):
         taken, divergence = fewest_steps(steps, aim, first_kl, lambda some: held_out.divergence(variations.plan(some)))
         plan = variations.plan(taken)
@@ -118,5 +103,5 @@ def _within_budget(
         if comparison.divergence.kl <= max_kl:
             break
         log.info("On the first sample that plan's KL is %.4f, so the search aims lower.", comparison.divergence.kl)
-    facts = report.describe_budget(plan, max_kl, divergence, check_inputs.held_out)
+    facts = report.describe_budget(plan, max_kl, divergence, inputs.held_out)
     return plan, facts | report.describe_result(plan, comparison, reference)

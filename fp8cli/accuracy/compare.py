@@ -37,8 +37,8 @@ class Comparison(NamedTuple):
 class Reference:
     """The unconverted model's logits and gradients on some batches. They stay on the CPU, to save GPU memory."""
 
-    def __init__(self, check_inputs: CheckInputs, batches: Sequence[Batch]) -> None:
-        self.check_inputs, self.batches = check_inputs, batches
+    def __init__(self, inputs: CheckInputs, batches: Sequence[Batch]) -> None:
+        self.inputs, self.batches = inputs, batches
         self.labelled = sum(batch.labelled for batch in batches)
         self.loss = 0.0
         self._logits: list[torch.Tensor] = []
@@ -54,16 +54,16 @@ class Reference:
         return loss
 
     def take_gradients(self) -> None:
-        model = self.check_inputs.model
+        model = self.inputs.model
         self._gradients = {p: p.grad.cpu() for p in model.parameters() if p.grad is not None}
         model.zero_grad(set_to_none=True)
 
     def divergence(self, plan: Plan) -> Divergence:
-        with _converted(self.check_inputs.model, plan), torch.no_grad():
+        with _converted(self.inputs.model, plan), torch.no_grad():
             return self._run(backward=False)[1]
 
     def compare(self, plan: Plan) -> Comparison:
-        model = self.check_inputs.model
+        model = self.inputs.model
         with _converted(model, plan), observe_float8() as seen:
             loss, divergence = self._run(backward=True)
             prove_float8_ran(model, plan, seen)
@@ -77,7 +77,7 @@ class Reference:
     def _run(self, backward: bool) -> tuple[float, Divergence]:
         total, by_token, rows, first_row = 0.0, [], [], 0
         for batch, exact in zip(self.batches, self._logits, strict=True):
-            logits, targets, row = self.check_inputs.loss.predict(batch)
+            logits, targets, row = self.inputs.loss.predict(batch)
             by_token.append(_kl(exact, logits.detach()))
             rows.append(row.cpu() + first_row)
             first_row += len(batch.input_ids)
@@ -88,12 +88,12 @@ class Reference:
         return total, _mean_and_error(torch.cat(by_token), torch.cat(rows))
 
 
-def exact_predictions(check_inputs: CheckInputs, batches: Sequence[Batch]) -> Reference:
+def exact_predictions(inputs: CheckInputs, batches: Sequence[Batch]) -> Reference:
     """Return a reference that has logits and no gradients."""
-    reference = Reference(check_inputs, batches)
+    reference = Reference(inputs, batches)
     with torch.no_grad():
         for batch in batches:
-            reference.add(*check_inputs.loss.predict(batch)[:2])
+            reference.add(*inputs.loss.predict(batch)[:2])
     return reference
 
 

@@ -4,7 +4,6 @@ import contextlib
 import datetime
 import logging
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedModel
@@ -25,12 +24,7 @@ from fp8cli.training.step.planning import training_dtype
 log = logging.getLogger(__name__)
 
 
-class Size(NamedTuple):
-    seq_len: int
-    tokens: int
-
-
-ON_CPU, ON_GPU = Size(256, 1024), Size(1024, 16384)
+ON_CPU, ON_GPU = (256, 1024), (1024, 16384)  # the default --seq-len and --sample-tokens
 # The sample is drawn from this many times its tokens, at the start of the data.
 POOL = 100
 LEAST_HELD_OUT = 2048  # tokens; they cost only forward passes
@@ -49,12 +43,12 @@ def read_data(
     config: TrainConfig, request: PlanRequest, tokens: int | None, resources: contextlib.ExitStack
 ) -> tuple[Job, int]:
     """Return the job with its data read, and the number of tokens that a sample is to have."""
-    size = ON_GPU if request.target.gpu else ON_CPU
+    seq_len, default_tokens = ON_GPU if request.target.gpu else ON_CPU
     if not config.seq_len:
         trusted = config.trust_remote_code
         limit = context_limit(build_model(load_config(config.model, trusted), "meta", torch.bfloat16, trusted))
-        config = replace(config, seq_len=size.seq_len if not limit or limit > size.seq_len + 2 else None)
-    tokens = tokens or size.tokens
+        config = replace(config, seq_len=seq_len if not limit or limit > seq_len + 2 else None)
+    tokens = tokens or default_tokens
     return prepare(config, request, datetime.datetime.now(), resources, token_limit=POOL * tokens), tokens
 
 

@@ -34,9 +34,15 @@ class Underflow:
     before: int = 0
     after: int = 0
 
-    def add(self, x: torch.Tensor, operand: Operand) -> None:
+    def cast(self, x: torch.Tensor, spec: Spec, history: torch.Tensor | None, role: int) -> tuple[Operand, Any]:
+        """Cast a layer's INPUT, WEIGHT or GRADIENT, and count its values. Return the operand and any delayed amax."""
+        assert spec.forward
+        is_weight, amaxes = role == past.WEIGHT, past.of(history, role)
+        operand, _, amax = cast_operands(x, spec, spec.forward[is_weight], None, amaxes, is_weight=is_weight)
+        assert operand
         self.before += int(x.count_nonzero())
         self.after += int((operand[0].view(torch.uint8) & 0x7F).count_nonzero())
+        return operand, amax
 
     @property
     def share(self) -> float:
@@ -78,11 +84,8 @@ class LayerErrors:
         self.is_reached = True
         for gemm, underflow in self.gradient.items():
             spec, history = self._spec(gemm, is_forward=False, device=dy.device)
-            assert spec.forward
-            dy8, _, seen = cast_operands(dy, spec, spec.forward[0], None, past.of(history, past.GRADIENT))
-            assert dy8
-            past.remember(history, (None, None, seen))
-            underflow.add(dy, dy8)
+            _, amax = underflow.cast(dy, spec, history, past.GRADIENT)
+            past.remember(history, (None, None, amax))
 
     def add_forward(self, inputs: Sequence[torch.Tensor], g: torch.Tensor, tokens: int) -> None:
         """Add a batch's forward errors. `g` is the output gradient for the sampled labels, `tokens` in all batches."""
@@ -94,21 +97,14 @@ class LayerErrors:
         exact = (module.forward(x, *routing) if is_experts else F.linear(x, weights[0])).float()
         for gemm, error in self.forward.items():
             spec, history = self._spec(gemm, is_forward=True, device=x.device)
-            assert spec.forward
-            x8, _, x_seen = cast_operands(x, spec, spec.forward[0], None, past.of(history, past.INPUT))
-            assert x8
-            error.input.add(x, x8)
+            x8, x_amax = error.input.cast(x, spec, history, past.INPUT)
             for weight in weights:
-                w8, _, w_seen = cast_operands(
-                    weight, spec, spec.forward[1], None, past.of(history, past.WEIGHT), is_weight=True
-                )
-                assert w8
-                error.weight.add(weight, w8)
-            past.remember(history, (x_seen, w_seen, None))
+                w8, w_amax = error.weight.cast(weight, spec, history, past.WEIGHT)
+            past.remember(history, (x_amax, w_amax, None))
             if is_experts:
                 out = experts_gemm(module, spec, x, *routing)
             else:
-                assert w8
+                assert spec.forward
                 out = scaled_gemm(x8, w8, spec.forward, spec, len(x), x.dtype, None, spec.fast_accumulation)
             difference = out[:, : exact.shape[1]].float() - exact
             error.signal += exact.square().sum().item()

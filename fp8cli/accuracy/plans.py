@@ -80,22 +80,17 @@ class Variations:
 
     def options(self, errors: Mapping[str, LayerErrors], forwards: Iterable[GemmConfig]) -> dict[str, list[Option]]:
         """Return the options of each layer with a float8 forward GEMM, starting with its current one."""
-        options = {}
+        options, compiled = {}, self.start.options.compile
         for entry in self.start.float8_layers:
-            if entry.products.forward:
-                layer, measured = self.layers[entry.name], errors[entry.name].forward
-                others = () if layer.stack else forwards  # The GEMMs of experts must all be alike.
-                ways = [
-                    entry.products._replace(forward=x) for x in dict.fromkeys((entry.products.forward, *others, None))
-                ]
-                if self.start.options.misfit in ("skip", "error"):
-                    ways = ways[:1] + [x for x in ways[1:] if not layer.misfits(x.multiple(self.target.arch))]
-                options[entry.name] = [
-                    Option(
-                        x, self.prices.layer_seconds(layer, x), _finite(measured[x.forward].kl) if x.forward else 0.0
-                    )
-                    for x in ways
-                ]
+            if not entry.products.forward:
+                continue
+            layer, measured = self.layers[entry.name], errors[entry.name].forward
+            others = () if layer.stack else forwards  # The GEMMs of experts must all be alike.
+            ways = [entry.products._replace(forward=x) for x in dict.fromkeys((entry.products.forward, *others, None))]
+            if self.start.options.misfit in ("skip", "error"):
+                ways = ways[:1] + [x for x in ways[1:] if not layer.misfits(x.multiple(self.target.arch))]
+            kl = {x: _finite(measured[x.forward].kl) if x.forward else 0.0 for x in ways}
+            options[entry.name] = [Option(x, self.prices.layer_seconds(layer, x, compiled), kl[x]) for x in ways]
         return options
 
     def plan(self, steps: Iterable[Step]) -> Plan:

@@ -19,8 +19,8 @@ SCHEMA = 1
 MOST_KL, LEAST_SQNR_DB, MOST_UNDERFLOW = 0.05, 15.0, 0.5
 
 
-def describe_check(check_inputs: CheckInputs, reference: Reference) -> dict[str, Any]:
-    job = check_inputs.job
+def describe_check(inputs: CheckInputs, reference: Reference) -> dict[str, Any]:
+    job = inputs.job
     target = job.request.target
     return {
         "schema": SCHEMA,
@@ -30,8 +30,8 @@ def describe_check(check_inputs: CheckInputs, reference: Reference) -> dict[str,
         "card": target.card.name,
         "emulated": target.emulated,
         "device": target.gpu.name if target.gpu else "cpu",
-        "dtype": dtype_name(check_inputs.model.dtype),
-        "data": {"source": job.corpus.source.name, "seq_len": job.config.seq_len, **_counts(check_inputs.batches)},
+        "dtype": dtype_name(inputs.model.dtype),
+        "data": {"source": job.corpus.source.name, "seq_len": job.config.seq_len, **_counts(inputs.batches)},
         "loss": reference.loss,
     }
 
@@ -45,16 +45,16 @@ def describe_result(plan: Plan, comparison: Comparison, reference: Reference) ->
         "kl_error": _finite(comparison.divergence.error),
         "gradient_cosine": _finite(comparison.gradient_cosine),
         "coverage": plan.coverage,
-        "predicted_speedup": plan.predicted_speedup,
-        "predicted_float8_gain": plan.prediction.float8_gain,
+        **describe_speed(plan),
     }
 
 
+def describe_speed(plan: Plan) -> dict[str, float]:
+    return {"predicted_speedup": plan.predicted_speedup, "predicted_float8_gain": plan.prediction.float8_gain}
+
+
 def describe_layers(
-    plan: Plan,
-    tried: Mapping[str, LinearGemms],
-    errors: Mapping[str, LayerErrors],
-    comparison: Comparison,
+    plan: Plan, tried: Mapping[str, LinearGemms], errors: Mapping[str, LayerErrors], comparison: Comparison
 ) -> list[dict[str, Any]]:
     """Describe each float8 layer that the data reached, worst first."""
     layers = [

@@ -12,13 +12,12 @@ import torch
 
 from fp8cli.bench.measure import BenchJob, is_preset, load_libraries, measure
 from fp8cli.bench.workloads import CONTENDERS, PRESETS
-from fp8cli.errors import Fp8Error, UsageError, first_line, suggest
+from fp8cli.errors import Fp8Error, UsageError, first_line, require_extra, suggest
 from fp8cli.hf.tasks import own_task
 from fp8cli.limits import MOST_BENCH_TOKENS
 from fp8cli.planner.planner import PlanRequest, resolve_request
 from fp8cli.settings import options_of, read_settings, subset, to_plain, without
 from fp8cli.training.config import StepConfig
-from fp8cli.training.lora import require_peft
 from fp8cli.training.output.record import versions
 from fp8cli.training.step.planning import is_compiled, plan_for_training, sequence_length
 
@@ -52,7 +51,7 @@ def compare(
             "Lower --steps, --grad-accum, --batch-size or --seq-len."
         )
     if config.lora:
-        require_peft()
+        require_extra("peft", "lora", "--lora")
     plan = plan_for_training(meta_model, request, config)
 
     results = []

@@ -86,8 +86,6 @@ def measure(job: BenchJob, contender: str) -> dict[str, Any]:
 
 
 class Contender(NamedTuple):
-    """A training step that is ready to be timed."""
-
     step: Callable[[Sequence[Batch]], object]
     steps: list[list[Batch]]  # Each step's micro-batches, warm-up steps first.
     device: torch.device

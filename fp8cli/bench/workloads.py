@@ -17,6 +17,7 @@ _LLAMA = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 8192,
 }
+_TIED = {"tie_word_embeddings": True}
 
 PRESETS = {
     # Llama-3-8B's widths, with 8 of its 32 layers.
@@ -26,13 +27,7 @@ PRESETS = {
     ),
     # Llama-3.2-1B.
     "1b": Preset(
-        {
-            **_LLAMA,
-            "hidden_size": 2048,
-            "intermediate_size": 8192,
-            "num_hidden_layers": 16,
-            "tie_word_embeddings": True,
-        },
+        {**_LLAMA, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, **_TIED},
         {"batch_size": 4, "seq_len": 2048},
     ),
     # Qwen2.5-1.5B.
@@ -45,7 +40,7 @@ PRESETS = {
             "num_hidden_layers": 28,
             "num_attention_heads": 12,
             "num_key_value_heads": 2,
-            "tie_word_embeddings": True,
+            **_TIED,
         },
         {"batch_size": 16, "seq_len": 1024, "grad_accum": 4},
     ),

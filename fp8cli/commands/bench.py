@@ -73,13 +73,8 @@ def _show_report(report: dict[str, Any]) -> None:
     milliseconds = {row["name"]: row["step_ms"] for row in timed}
     peers = [name for name in CONTENDERS if name.startswith("torchao")]
     pairs = [("fp8", other) for other in (*peers, "fp8-bf16")]
-    pairs += [
-        ("fp8", "fp8-bf16-experts"),
-        ("fp8-head", "torchao-head"),
-        ("fp8-recompute-mlp", "torchao"),
-        ("fp8-rowwise", "torchao-rowwise"),
-        ("fp8-eager", "bf16-eager"),
-    ]
+    pairs += [("fp8", "fp8-bf16-experts"), ("fp8-head", "torchao-head"), ("fp8-recompute-mlp", "torchao")]
+    pairs += [("fp8-rowwise", "torchao-rowwise"), ("fp8-eager", "bf16-eager")]
     for ours, other in pairs:
         if ours in milliseconds and other in milliseconds:
             note = " (float8's own share of the gain)" if other == "fp8-bf16" else ""

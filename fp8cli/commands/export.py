@@ -26,7 +26,7 @@ def export(
     """Write a checkpoint for serving, with any LoRA adapter merged, and read it back."""
     from fp8cli.export import exporting
 
-    flags = {"trust_remote_code": bool(flags["trust_remote_code"]), "allow_different_base": allow_different_base}
+    flags = {"trusted": bool(flags["trust_remote_code"]), "any_base": allow_different_base}
     with exiting_on_sigterm():
         done = exporting.export(folder, output, format, base=base, overwrite=overwrite, **flags)
     readback, (worst, worst_key) = done.readback, done.readback.worst

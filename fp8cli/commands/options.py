@@ -60,7 +60,7 @@ def _parameter(option: OptionSpec) -> inspect.Parameter:
     names = [name, option.alias] if option.alias else [name]
     metavar = option.metavar or ("FILE" if option.item_type is Path else None)
     info = typer.Option(*names, help=_help(option), rich_help_panel=option.panel, metavar=metavar)
-    annotation = Annotated[kind | None, info]  # type: ignore[valid-type]
+    annotation = Annotated[kind | None, info]
     return inspect.Parameter(option.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 

@@ -13,15 +13,8 @@ from fp8cli.commands.rank import as_rank
 from fp8cli.distributed.rank_info import RankInfo, current_rank_info, with_launcher_settings
 from fp8cli.settings import options_of, read_settings, subset, without
 from fp8cli.signals import Stopped
-from fp8cli.training.config import (
-    PLANNING_OPTIONS,
-    TRAIN_OPTIONS,
-    TrainConfig,
-    merge_settings,
-    overlay,
-    quick_start_defaults,
-    read_config_file,
-)
+from fp8cli.training import config as configuration
+from fp8cli.training.config import PLANNING_OPTIONS, TRAIN_OPTIONS, TrainConfig, merge_settings, overlay
 
 if TYPE_CHECKING:
     from fp8cli.distributed.ranks import Ranks
@@ -35,7 +28,7 @@ def train(
     **flags: Any,
 ) -> None:
     """Convert a model and train it. With no model and no config, run a quick start."""
-    values = overlay(read_config_file(config) if config else {}, given({**flags, "model": model}))
+    values = overlay(configuration.read_config_file(config) if config else {}, given({**flags, "model": model}))
     values |= read_settings(TrainConfig, subset(values, ["resume", *options_of(TrainConfig, panel="Scale")]))
     rank_info = current_rank_info(values)
     values = with_launcher_settings(values, values.get("accelerate_config"), rank_info)
@@ -74,7 +67,7 @@ def _resolve_run(values: dict[str, Any], is_unnamed: bool, ranks: "Ranks | None"
             processes = values.get("processes", default_processes(machines, world_size(earlier)))
             values = resumed_settings(earlier, values | {"processes": processes})
     is_quick_start = is_unnamed and earlier is None
-    defaults = quick_start_defaults(values) if is_quick_start else {}
+    defaults = configuration.quick_start_defaults(values) if is_quick_start else {}
     settings, planning = merge_settings({"processes": default_processes(machines, None), **defaults}, values)
     is_main = ranks is None or ranks.is_main
     will_launch = ranks is None and settings.processes > 1 and not settings.dry_run
@@ -95,9 +88,8 @@ def _launch(run: _Run, model: str | None, flags: dict[str, Any]) -> int:
 
     config = run.settings
     address = config.main_process_ip, config.main_process_port
-    machines = launch.Launch(
-        config.processes, config.num_machines, config.machine_rank, *address, config.accelerate_config
-    )
+    sizes = config.processes, config.num_machines
+    machines = launch.Launch(*sizes, config.machine_rank, *address, config.accelerate_config)
     machines.check(config.dry_run)
     flags = without(flags, "dry_run", *options_of(TrainConfig, launcher_only=True))
     named = [as_argument(model)] if model else []

@@ -49,9 +49,7 @@ def loading_shard(index: int, shards: int, dtype: torch.dtype, device: torch.dev
         # transformers compares a checkpoint's two copies of a tied weight, so placeholders must differ as those do.
         row = sample[torch.arange(whole.shape[-1]) % len(sample)]
         placeholder = nn.Parameter(row.expand(whole.shape), whole.requires_grad)
-        vars(placeholder).update(
-            vars(whole), **{_PART: _Part(rows, whole.detach()[rows].to(device, copy=True), sample)}
-        )
+        vars(placeholder).update(vars(whole) | {_PART: _Part(rows, whole.detach()[rows].to(device, copy=True), sample)})
         return placeholder
 
     hook = register_module_parameter_registration_hook(cut)  # type: ignore[arg-type]

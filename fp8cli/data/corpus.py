@@ -19,8 +19,6 @@ _LOG_EVERY_SECONDS = 15
 
 @dataclass(frozen=True)
 class Corpus:
-    """The samples of one data source, with the layouts and counts of its records."""
-
     source: DataSource
     layouts: tuple[str, ...]
     counts: RecordCounts

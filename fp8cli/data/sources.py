@@ -16,16 +16,8 @@ from fp8cli.errors import Fp8Error
 
 log = logging.getLogger(__name__)
 
-_FORMATS = {
-    ".jsonl": "json",
-    ".ndjson": "json",
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "csv",
-    ".parquet": "parquet",
-    ".txt": "text",
-    ".md": "text",
-}
+_FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "csv", ".parquet": "parquet"}
+_FORMATS |= {".txt": "text", ".md": "text"}
 _KNOWN = f"{', '.join(_FORMATS)}, or one of these with .gz"
 _HUB_DATASET = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+){0,2}")
 # These files of a dataset's folder are not data.

@@ -43,8 +43,6 @@ class ScratchFile:
 
 
 class SampleStore:
-    """An append-only list of samples on disk."""
-
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder
         self._data = ScratchFile(folder)

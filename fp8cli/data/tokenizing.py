@@ -65,8 +65,6 @@ class RecordCounts:
 
 
 class Encoder:
-    """Tokenizes examples into samples of at most `seq_len` tokens for one task."""
-
     def __init__(self, task: str, tokenizer: PreTrainedTokenizerBase, seq_len: int, now: datetime.datetime) -> None:
         self.task, self.tokenizer, self.seq_len = task, tokenizer, seq_len
         self.template, self.classes = ChatTemplate(tokenizer, now), Classes()

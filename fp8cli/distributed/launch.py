@@ -44,9 +44,7 @@ class Launch(NamedTuple):
         options: dict[str, object] = {"num_processes": self.processes, "num_machines": self.machines}
         if self.machines > 1:
             options |= {"machine_rank": self.machine_rank, "main_process_ip": self.address}
-        options |= {
-            "main_process_port": self.port or (DEFAULT_PORT if self.machines > 1 else 0)
-        }  # Port 0 picks a free one.
+        options["main_process_port"] = self.port or (DEFAULT_PORT if self.machines > 1 else 0)  # 0 picks a free port.
         options |= {"config_file": self.config_file} if self.config_file else {"gpu_ids": "all"}
         options |= {"rdzv_backend": "static", "mixed_precision": "no", "dynamo_backend": "no"}
         if not target.count_gpus() and "OMP_NUM_THREADS" not in os.environ:

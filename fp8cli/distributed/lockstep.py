@@ -43,8 +43,6 @@ def _has_alike_members(module: nn.Module) -> bool:
 
 
 class Lockstep:
-    """Hooks a sharded model's all-gathers and reduce-scatters, so that all ranks run each one together."""
-
     def __init__(self, model: Any, ranks: Ranks, used: UsedParameters) -> None:
         self._model, self._ranks, self._used = model, ranks, used
         self._is_backward = False

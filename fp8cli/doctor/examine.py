@@ -45,44 +45,32 @@ def examine(arch: str, emulate: bool) -> dict[str, Any]:
         cause = f"torch or transformers cannot be imported ({type(error).__name__}: {first_line(error)})."
         problems.append(Problem(cause, "Fix any other problem here, or install fp8cli into a new environment."))
     else:
+        import torch
+
         from fp8cli.hardware.target import resolve_target
 
         target = resolve_target(arch, emulate=emulate, float8=False, runs_here=False)
-        versions |= _build()
+        versions |= {name: x for name, x in (("cuda", torch.version.cuda), ("rocm", torch.version.hip)) if x}
         report |= _describe(target)
         gpu = target.gpu
-    machine = Machine(
-        versions,
-        platform.system(),
-        gpu.arch.name if gpu else None,
-        bool(gpu and gpu.arch.dtypes),
-        report["driver"],
-        hides_gpus=os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"),
-    )
+    arch_name, has_float8 = (gpu.arch.name, bool(gpu.arch.dtypes)) if gpu else (None, False)
+    hides_gpus = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    machine = Machine(versions, platform.system(), arch_name, has_float8, report["driver"], hides_gpus)
     return report | {"problems": [problem._asdict() for problem in (*problems, *known_problems(machine))]}
-
-
-def _build() -> dict[str, str]:
-    import torch
-
-    return {name: version for name, version in (("cuda", torch.version.cuda), ("rocm", torch.version.hip)) if version}
 
 
 def _describe(target: "Target") -> dict[str, Any]:
     import torch
 
     from fp8cli.float8.probe import Probe, probe, probe_experts
+    from fp8cli.hardware.target import gpu_at
 
     gpus = []
     if target.gpu and target.gpu.device_type != "cpu":
-        from fp8cli.hardware.target import gpu_at
-
         devices = torch.get_device_module(target.gpu.device_type)
         for index in range(devices.device_count()):
-            gpu, memory = (
-                gpu_at(torch.device(target.gpu.device_type, index)),
-                devices.get_device_properties(index).total_memory,
-            )
+            gpu = gpu_at(torch.device(target.gpu.device_type, index))
+            memory = devices.get_device_properties(index).total_memory
             gpus.append({"name": gpu.name, "arch": gpu.arch.name, "memory_gib": round(memory / 2**30)})
     absent = Probe("absent", f"{target.arch.name} does not have it")
     probes = {

@@ -47,23 +47,17 @@ class Exported(NamedTuple):
 
 
 def export(
-    location: str,
-    output: Path,
-    name: str,
-    *,
-    base: str | None,
-    allow_different_base: bool,
-    overwrite: bool,
-    trust_remote_code: bool,
+    location: str, output: Path, name: str, *, base: str | None, any_base: bool, overwrite: bool, trusted: bool
 ) -> Exported:
+    """Export in the format called `name`. `any_base` is --allow-different-base, and `trusted` --trust-remote-code."""
     if name not in FORMATS:
         raise UsageError(f"--format cannot be '{name}'. {suggest(name, FORMATS)}")
     _require_another_folder(output, location)
     with writing_to(output):
         require_empty(output, overwrite)
-        source = ExportSource(location, base, trust_remote_code)
+        source = ExportSource(location, base, trusted)
         _require_another_folder(output, source.base)
-        require_same_base(source, only_warn=allow_different_base)
+        require_same_base(source, only_warn=any_base)
         return _write(source, output, name)
 
 

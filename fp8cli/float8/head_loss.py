@@ -18,7 +18,7 @@ from fp8cli.float8.linear_gemms import LinearCall, SavedTensors, cast_for_forwar
 from fp8cli.float8.operands import Operand, cast_operands, rows_of
 from fp8cli.float8.scaled_mm import scaled_gemm
 from fp8cli.float8.spec import Spec, is_emulated
-from fp8cli.kernels.dispatch import uses_triton
+from fp8cli.kernels.dispatch import kernels_for
 from fp8cli.kernels.layouts import padded
 from fp8cli.kernels.loss import cross_entropy
 from fp8cli.kernels.loss.cross_entropy import CHUNK_ELEMENTS, IGNORED, gradient_limit, log_denominator
@@ -80,7 +80,7 @@ class _HeadLoss(torch.autograd.Function):
         forward_call = call._replace(wants_grad_input=False) if casts_late else call
         x8, w8, saved = cast_for_forward(x, weight, forward_call, history)
         logits_of = _chunked_logits(x, weight, bias, x8, w8, call)
-        block_sums, write_gradient = _kernels(x, call.spec)
+        kernels = kernels_for(cross_entropy, x, is_emulated(x, call.spec))
 
         # Allocate the gradient of the logits: straight [T, Vp], and in float8 also transposed [Vp, Tp].
         straight = transposed = None
@@ -98,10 +98,10 @@ class _HeadLoss(torch.autograd.Function):
         for start in range(0, tokens, chunk):
             rows = slice(start, start + chunk)
             logits, labels = logits_of(rows)[:, :vocabulary], targets[rows]
-            log_denominators = log_denominator(*block_sums(logits))
+            log_denominators = log_denominator(*kernels.block_sums(logits))
             losses.append(log_denominators - logits.gather(1, labels.clamp(min=0)[:, None])[:, 0])
             if straight is not None or transposed is not None:
-                write_gradient(
+                kernels.write_gradient(
                     logits,
                     log_denominators,
                     labels,
@@ -176,11 +176,3 @@ def _chunked_logits(
     if extra := padded(weight.shape[0]) - weight.shape[0]:
         weight, bias = F.pad(weight, (0, 0, 0, extra)), None if bias is None else F.pad(bias, (0, extra))
     return lambda rows: F.linear(x[rows], weight, bias)
-
-
-def _kernels(x: torch.Tensor, spec: Spec) -> tuple[Callable[..., Any], Callable[..., None]]:
-    if uses_triton(x) and not is_emulated(x, spec):
-        from fp8cli.kernels.loss import cross_entropy_triton
-
-        return cross_entropy_triton.block_sums, cross_entropy_triton.write_gradient
-    return cross_entropy.block_sums_reference, cross_entropy.write_gradient_reference

@@ -12,18 +12,8 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from fp8cli.float8.observers import notify_observers
-from fp8cli.fusion.projection import (
-    BlockCall,
-    Projection,
-    SavedState,
-    bias_lora_gradients,
-    cast_gradient,
-    input_gradient,
-    project,
-    project_backward,
-    with_weight_gradients,
-    zero_amaxes,
-)
+from fp8cli.fusion import projection as gemms
+from fp8cli.fusion.projection import BlockCall, Projection, SavedState, project, project_backward, zero_amaxes
 from fp8cli.kernels.fused.rotary import Rotation
 
 _FIELDS = len(Projection._fields)
@@ -68,7 +58,7 @@ class BeforeAttention(torch.autograd.Function):
             gradients = [gradient.contiguous() for gradient in grad_heads]
             grad_qkv, grad_norms = kernels.rotary.rotate_backward(gradients, unnormed, rotation, call.heads, amax)
             grad_normed, grad_layer = project_backward(
-                *(call, layer, wanted, state, cast_gradient(call, grad_qkv, amax, wanted)),
+                *(call, layer, wanted, state, gemms.cast_gradient(call, grad_qkv, amax, wanted)),
                 lambda: kernels.stacked.cast_transposed([x], dtype, x_amax, (inverse_rms, norm_weight)),
                 wants_grad_input=any(ctx.needs_input_grad[1:3]),  # False in the first block under LoRA.
             )
@@ -127,9 +117,9 @@ class AfterAttention(torch.autograd.Function):
                     _, hidden, _ = kernels.swiglu.swiglu_cast(gate_up, call.input_cast(scratch[2], down_layer))
                     down_state = down_state._replace(lora_input=hidden)
 
-            dy = cast_gradient(call, grad_out, None, down_wanted)
-            grad_down, lora_term = bias_lora_gradients(call, down_layer, down_wanted, down_state, dy)
-            grad_hidden = input_gradient(call, down_layer, down_state, dy, lora_term)
+            dy = gemms.cast_gradient(call, grad_out, None, down_wanted)
+            grad_down, lora_term = gemms.bias_lora_gradients(call, down_layer, down_wanted, down_state, dy)
+            grad_hidden = gemms.input_gradient(call, down_layer, down_state, dy, lora_term)
             wants_plain = in_wanted.bias or in_layer.lora_a is not None
             hidden_cast = (dtype, hidden_amax) if down_wanted.trains else None
             grad_gate_up, hidden_t = kernels.swiglu.swiglu_backward(
@@ -137,7 +127,7 @@ class AfterAttention(torch.autograd.Function):
             )
             del grad_hidden, gate_up
             if hidden_t:
-                grad_down = with_weight_gradients(grad_down, call, down_layer, dy, hidden_t)
+                grad_down = gemms.with_weight_gradients(grad_down, call, down_layer, dy, hidden_t)
             del hidden_t, dy
             grad_normed, grad_in = project_backward(
                 *(call, in_layer, in_wanted, in_state, grad_gate_up),
@@ -148,7 +138,7 @@ class AfterAttention(torch.autograd.Function):
                 grad_normed, grad_out, x, inverse_rms, norm_weight, grad_x_amax, ctx.needs_input_grad[3]
             )
             grad_attended, grad_out_layer = project_backward(
-                *(call, out_layer, out_wanted, out_state, cast_gradient(call, grad_x, grad_x_amax, out_wanted)),
+                *(call, out_layer, out_wanted, out_state, gemms.cast_gradient(call, grad_x, grad_x_amax, out_wanted)),
                 lambda: kernels.stacked.cast_transposed([attended], dtype, attended_amax),
             )
         return None, grad_attended, grad_x, grad_norm, *grad_out_layer, *grad_in, *grad_down

@@ -14,8 +14,6 @@ FNUZ = ("float8_e4m3fnuz", "float8_e5m2fnuz")
 
 @dataclass(frozen=True)
 class Arch:
-    """A GPU architecture, and the float8 GEMMs that it has."""
-
     name: str
     dtypes: tuple[str, str] | None  # (e4m3, e5m2); None without a float8 GEMM
     card: str  # the card whose figures apply when only the arch is named

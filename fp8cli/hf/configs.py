@@ -79,9 +79,8 @@ def explain_unreadable(model: str, error: Exception) -> Fp8Error:
     if Path(model).exists():
         return broken_config(model, error.__context__ or error)
     if caused_by(error, GatedRepoError):
-        return Fp8Error(
-            f"{model} is gated. Accept its terms at https://huggingface.co/{model}, then run: hf auth login"
-        )
+        page = f"https://huggingface.co/{model}"
+        return Fp8Error(f"{model} is gated. Accept its terms at {page}, then run: hf auth login")
     if caused_by(error, RepositoryNotFoundError):
         return Fp8Error(
             f"{model} is neither a folder nor a model on the Hub. Check the name; if it is private, run: hf auth login"

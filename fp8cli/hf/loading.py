@@ -33,6 +33,7 @@ _AUTO_CLASSES = {
     "AutoModel": "MODEL_MAPPING",
 }
 CLASSIFIER = "AutoModelForSequenceClassification"
+Dtype = torch.dtype | str  # "auto" is the checkpoint's own.
 
 
 def build_model(
@@ -58,14 +59,12 @@ def build_model(
         raise broken_config(str(config.name_or_path), error) from error
 
 
-def load_model(
-    model: str, config: PreTrainedConfig, dtype: torch.dtype | str, trust_remote_code: bool = False
-) -> PreTrainedModel:
+def load_model(model: str, config: PreTrainedConfig, dtype: Dtype, trust_remote_code: bool = False) -> PreTrainedModel:
     return load_with_head(model, config, dtype, trust_remote_code, None)[0]
 
 
 def load_with_head(
-    model: str, config: PreTrainedConfig, dtype: torch.dtype | str, trust_remote_code: bool, auto_class: str | None
+    model: str, config: PreTrainedConfig, dtype: Dtype, trust_remote_code: bool, auto_class: str | None
 ) -> tuple[PreTrainedModel, list[str]]:
     """Load a model, and name its randomly initialized parameters. Only the head of `auto_class` may have any."""
     refuse_quantized(model, config)
@@ -73,7 +72,7 @@ def load_with_head(
     options = {"output_loading_info": True, "ignore_mismatched_sizes": auto_class is not None}
     try:
         if quantization_of(config):
-            loaded, report = _load_float8(model, config, dtype, trust_remote_code, auto_class, options)
+            loaded, report = _load_float8(model, config, dtype, trust_remote_code, auto_class, **options)
         else:
             loaded, report = factory.from_pretrained(
                 model, config=config, dtype=dtype, trust_remote_code=trust_remote_code, **options
@@ -132,12 +131,7 @@ class _LazyTensor:
 
 
 def _load_float8(
-    model: str,
-    config: PreTrainedConfig,
-    dtype: torch.dtype | str,
-    trust_remote_code: bool,
-    auto_class: str | None,
-    options: dict[str, Any],
+    model: str, config: PreTrainedConfig, dtype: Dtype, trust_remote_code: bool, auto_class: str | None, **options: Any
 ) -> tuple[PreTrainedModel, dict[str, Any]]:
     """Load an FP8 checkpoint dequantized. transformers would keep float8, and misread a partial last block's scale."""
     if not isinstance(dtype, torch.dtype):

@@ -75,6 +75,5 @@ def _is_router(site: ModuleSite, out_features: int) -> bool:
     if leaf not in ("gate", "wg"):
         return False
     # Some dense MLPs have a `gate` too; a router has experts beside it, or one output for each.
-    return any(hasattr(parent, "experts") for parent in site.ancestors[-2:]) or out_features == site.setting(
-        EXPERT_COUNT
-    )
+    is_beside_experts = any(hasattr(parent, "experts") for parent in site.ancestors[-2:])
+    return is_beside_experts or out_features == site.setting(EXPERT_COUNT)

@@ -12,8 +12,6 @@ EXPERTS_PER_TOKEN = ("num_experts_per_tok", "top_k", "top_k_experts", "moe_top_k
 
 @dataclass(frozen=True)
 class ModuleSite:
-    """A module, with its name and its ancestors in the model."""
-
     name: str
     module: nn.Module
     ancestors: tuple[nn.Module, ...]  # from the root to the parent

@@ -45,11 +45,9 @@ class Converter:
         if layer := next(filter(_is_float8, model.modules()), None):
             if not isinstance(layer, Float8Layer):
                 library = unwrapped_class(layer).__module__.partition(".")[0]
-                remedy = " Keep the plugin 'torchao' active to watch them." * (library == "torchao")
-                text = (
-                    f"{unwrapped_class(model).__name__} has {library}'s own float8 layers, and was left alone.{remedy}"
-                )
-                self.folder.record("left", text=text)
+                hint = " Keep the plugin 'torchao' active to watch them." * (library == "torchao")
+                name = unwrapped_class(model).__name__
+                self.folder.record("left", text=f"{name} has {library}'s own float8 layers, and was left alone.{hint}")
             return None
         hints = Hints(_head(model) if head is None else head, leave, [cls.plain_class for cls in classes])
         plan = self._plan(model, hints, defaults)

@@ -42,10 +42,7 @@ def converted(layer: Layer, gemms: LinearGemms, arch: Arch, recipe: Recipe) -> L
         del differences["grad_weight"]
     if differences.get("forward", "") == differences.get("backward"):
         differences = {"every matmul": differences["forward"]}
-    remarks += [
-        f"{name} stays in bf16" if scaling == "bf16" else f"{name} is {scaling}"
-        for name, scaling in differences.items()
-    ]
+    remarks += [f"{name} stays in bf16" if x == "bf16" else f"{name} is {x}" for name, x in differences.items()]
     return layer_plan(layer, gemms, "; ".join(remarks), multiple)
 
 

@@ -4,7 +4,7 @@ The constants describe an H100 and are applied to every card; docs/performance.m
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import nn
@@ -18,7 +18,7 @@ from fp8cli.planner.expert_cost import seconds_of_experts
 from fp8cli.planner.memory import GIB, can_be_captured, cast_cache_bytes, peak_bytes
 from fp8cli.planner.runnable import runs_grouped
 from fp8cli.planner.strategy import footprint
-from fp8cli.planner.workload import BF16, Batching, Block, Workload, sharing_cast
+from fp8cli.planner.workload import BF16, Batching, Block, Chosen, Workload, sharing_cast
 from fp8cli.plans.options import PlanOptions
 from fp8cli.plans.plan import Prediction
 from fp8cli.plans.recipes import GemmConfig, LinearGemms
@@ -89,20 +89,13 @@ class CostModel:
     def layer_speedup(self, layer: Layer, gemms: LinearGemms, *, padding: bool = True) -> float:
         """Return the layer's speedup over bf16 in GPU time, casts included."""
         compiled = self.options.compile
-        return self._layer_seconds(layer, BF16, compiled) / self._layer_seconds(layer, gemms, compiled, padding)
+        return self.layer_seconds(layer, BF16, compiled) / self.layer_seconds(layer, gemms, compiled, padding)
 
     def block_speedup(self, block: Block, gemms: LinearGemms) -> float:
         """Return the fused block's speedup over unfused bf16 in GPU time."""
         compiled = self.options.compile
-        apart = sum(self._layer_seconds(x, BF16, compiled) + self._elementwise(x, compiled) for x in block.layers)
+        apart = sum(self.layer_seconds(x, BF16, compiled) + self._elementwise(x, compiled) for x in block.layers)
         return apart / self._block_seconds(block, gemms, weight_casts=1.0)
-
-    def layer_seconds(self, layer: Layer, gemms: LinearGemms) -> float:
-        return self._layer_seconds(layer, gemms, self.options.compile)
-
-    def is_grouped(self, layer: Layer, gemms: LinearGemms) -> bool:
-        """Return whether all of the layer's experts run in one grouped GEMM."""
-        return layer.stack is not None and layer.stack.experts <= MOST_GROUPS and runs_grouped(gemms, self.target)
 
     def predict(self, chosen: Sequence[LinearGemms]) -> Prediction:
         """Predict a step's speed and memory. `chosen` has the GEMMs of each layer, in order."""
@@ -138,11 +131,12 @@ class CostModel:
     def _gemm_seconds(self, flops: float, rate: float, traffic: float) -> float:
         return GEMM_LATENCY + max(flops / rate, traffic / self.bandwidth)
 
-    def _layer_seconds(self, layer: Layer, gemms: LinearGemms, compiled: bool, padding: bool = True) -> float:
+    def layer_seconds(self, layer: Layer, gemms: LinearGemms, compiled: bool, padding: bool = True) -> float:
         work = self.work
         if layer.stack:
-            is_grouped, peaks = self.is_grouped(layer, gemms), (self.card.bf16_tflops * 1e12, self.float8_peak)
-            return seconds_of_experts(work, layer, gemms, compiled, is_grouped, peaks, self.bandwidth)
+            is_grouped = layer.stack.experts <= MOST_GROUPS and runs_grouped(gemms, self.target)
+            rates = self.card.bf16_tflops * 1e12, self.float8_peak, self.bandwidth
+            return seconds_of_experts(work, layer, gemms, compiled, is_grouped, rates)
         (inputs, outputs), passes = work.elements(layer), work.forward_passes(layer)
         flops = 2 * work.tokens * layer.token_share * layer.weights
         forward, grad_input, grad_weight = gemms if work.trains(layer) else gemms._replace(grad_weight=None)
@@ -194,9 +188,8 @@ class CostModel:
         for index, (inputs, outputs) in enumerate(block.gemms):
             weights, again = inputs * outputs, self.options.recompute_mlp and index == 2
             traffics = [weights + tokens * (inputs + 2 * outputs)] * (passes + again)
-            traffics += [weights + tokens * (2 * inputs + outputs)] + [
-                2 * weights + tokens * (inputs + outputs)
-            ] * trains
+            traffics += [weights + tokens * (2 * inputs + outputs)]
+            traffics += [2 * weights + tokens * (inputs + outputs)] * trains
             seconds += sum(self._gemm_seconds(2 * tokens * weights, rate, traffic) for traffic in traffics)
 
         # Bytes for each token, as the kernels read and write them. One scale for a whole tensor takes a further read.
@@ -209,20 +202,16 @@ class CostModel:
         casts = block.weights * (passes * (3 + 2 * reads_twice) + 3) * weight_casts
         return seconds + (tokens * (passes * forward + backward + adapters) + casts) / self.bandwidth
 
-    def _step_seconds(
-        self, chosen: Mapping[str, LinearGemms], compiled: bool, optimizer: str, caches_casts: bool = False
-    ) -> float:
+    def _step_seconds(self, chosen: Chosen, compiled: bool, optimizer: str, caches_casts: bool = False) -> float:
         """Return the time per micro-batch. With torch's optimizer the loop is not ours, and has no CUDA graph."""
         gpu = self._gpu_seconds(chosen, compiled, optimizer, caches_casts)
         uses_cuda_graph = optimizer != "torch" and self._uses_cuda_graph(chosen)
         return gpu if uses_cuda_graph else max(gpu, self._host_seconds(chosen, compiled))
 
-    def _uses_cuda_graph(self, chosen: Mapping[str, LinearGemms]) -> bool:
+    def _uses_cuda_graph(self, chosen: Chosen) -> bool:
         return not self.in_framework and can_be_captured(self.work, chosen, self.card.memory_gb)
 
-    def _gpu_seconds(
-        self, chosen: Mapping[str, LinearGemms], compiled: bool, optimizer: str, caches_casts: bool
-    ) -> float:
+    def _gpu_seconds(self, chosen: Chosen, compiled: bool, optimizer: str, caches_casts: bool) -> float:
         work = self.work
         updating = OPTIMIZER_BYTES[optimizer] + ACCUMULATION_BYTES * (work.micro_batches - 1)
         gpu = GEMM_LATENCY + self.attention_seconds + work.trained * updating / work.micro_batches / self.bandwidth
@@ -231,10 +220,10 @@ class CostModel:
         for block in work.fused(chosen):
             gpu += self._block_seconds(block, chosen[block.layers[0].name], weight_casts)
         for layer in work.unfused(chosen):
-            gpu += self._layer_seconds(layer, chosen[layer.name], compiled) + self._elementwise(layer, compiled)
+            gpu += self.layer_seconds(layer, chosen[layer.name], compiled) + self._elementwise(layer, compiled)
         return gpu
 
-    def _host_seconds(self, chosen: Mapping[str, LinearGemms], compiled: bool) -> float:
+    def _host_seconds(self, chosen: Chosen, compiled: bool) -> float:
         work, for_a_block = self.work, FUSED_HOST_SECONDS * (ADAPTER_HOST_FACTOR if self.options.lora else 1)
         launching = [(block.layers[0], for_a_block) for block in work.fused(chosen)]
         for layer in work.unfused(chosen):

@@ -26,16 +26,11 @@ OWN_GATE_BYTES = {True: 10.0, False: 155.0}  # A custom gate, such as gpt-oss's,
 
 
 def seconds_of_experts(
-    work: Workload,
-    layer: Layer,
-    gemms: LinearGemms,
-    compiled: bool,
-    is_grouped: bool,
-    peaks: tuple[float, float],
-    bandwidth: float,
+    work: Workload, layer: Layer, gemms: LinearGemms, compiled: bool, is_grouped: bool, rates: tuple[float, ...]
 ) -> float:
-    """Return the experts' GPU time. `peaks` are the datasheet's FLOP rates for bf16 and float8."""
+    """Return the experts' GPU time. `rates` are the peak FLOP/s in bf16 and float8, and the bandwidth in bytes/s."""
     assert layer.stack
+    *peaks, bandwidth = rates
     count, projections, has_own_gate = layer.stack
     (width, _), (inner, _) = projections
     rows, passes, trains = _rows(work, layer), work.forward_passes(layer), work.trains(layer)

@@ -1,11 +1,9 @@
 """Estimates the peak memory of a training step on one GPU, in bf16, without the allocator's slack."""
 
-from collections.abc import Mapping
-
 from fp8cli.kernels.loss.cross_entropy import CHUNK_ELEMENTS
 from fp8cli.model.layers import Layer
 from fp8cli.planner.expert_cost import saved_by_experts, transient_in_experts
-from fp8cli.planner.workload import Block, Workload, sharing_cast
+from fp8cli.planner.workload import Block, Chosen, Workload, sharing_cast
 from fp8cli.plans.parallel import ParallelConfig
 from fp8cli.plans.recipes import LinearGemms, why_gathered_plain
 
@@ -19,7 +17,7 @@ SHARE_FOR_CASTS = 1 / 3
 _SINGLE = ParallelConfig(strategy="single")
 
 
-def peak_bytes(work: Workload, chosen: Mapping[str, LinearGemms], parallel_config: ParallelConfig = _SINGLE) -> float:
+def peak_bytes(work: Workload, chosen: Chosen, parallel_config: ParallelConfig = _SINGLE) -> float:
     """Return a step's peak memory, which comes at the start or at the end of the backward pass.
 
     Activations are freed as the gradients appear, unless earlier micro-batches have allocated those already.
@@ -51,7 +49,7 @@ def peak_bytes(work: Workload, chosen: Mapping[str, LinearGemms], parallel_confi
     return state_bytes(work, chosen) + buckets + max(at_start, at_end + stream)
 
 
-def gathered_bytes(work: Workload, chosen: Mapping[str, LinearGemms], parallel_config: ParallelConfig) -> list[int]:
+def gathered_bytes(work: Workload, chosen: Chosen, parallel_config: ParallelConfig) -> list[int]:
     """Return the size of each FSDP2 unit's all-gather."""
 
     def bytes_saved(layer: Layer) -> int:
@@ -61,7 +59,7 @@ def gathered_bytes(work: Workload, chosen: Mapping[str, LinearGemms], parallel_c
 
 
 def _sharded_peak(
-    work: Workload, chosen: Mapping[str, LinearGemms], parallel_config: ParallelConfig, in_head: float, in_block: float
+    work: Workload, chosen: Chosen, parallel_config: ParallelConfig, in_head: float, in_block: float
 ) -> float:
     """Return the peak under FSDP2. `in_head` and `in_block` are the activations held in each, without weights."""
     *blocks, root = (2 * unit.parameters for unit in work.units)
@@ -76,7 +74,7 @@ def _sharded_peak(
 
 
 def cast_cache_bytes(
-    work: Workload, chosen: Mapping[str, LinearGemms], card_gb: float, parallel_config: ParallelConfig = _SINGLE
+    work: Workload, chosen: Chosen, card_gb: float, parallel_config: ParallelConfig = _SINGLE
 ) -> float:
     """Return the size of the weight-cast cache of `fp8 train`, or 0 if it will have none."""
     if work.options.saves_memory or parallel_config.is_sharded or not (work.options.lora or work.micro_batches > 1):
@@ -87,7 +85,7 @@ def cast_cache_bytes(
     return size if size <= SHARE_FOR_CASTS * (card_gb * GIB - peak_bytes(work, chosen, parallel_config)) else 0.0
 
 
-def can_be_captured(work: Workload, chosen: Mapping[str, LinearGemms], card_gb: float) -> bool:
+def can_be_captured(work: Workload, chosen: Chosen, card_gb: float) -> bool:
     """Return whether `fp8 train` will capture its step as a CUDA graph. That needs room for a second step's tensors.
 
     All blocks must be like Llama's, which do the same work on every call.
@@ -100,7 +98,7 @@ def can_be_captured(work: Workload, chosen: Mapping[str, LinearGemms], card_gb: 
     return peak + cast_cache_bytes(work, chosen, card_gb) + transient <= card_gb * GIB
 
 
-def state_bytes(work: Workload, chosen: Mapping[str, LinearGemms]) -> float:
+def state_bytes(work: Workload, chosen: Chosen) -> float:
     """Return the size of the weights, adapters and optimizer moments."""
     stored = sum(layer.weights for layer in work.layers if work.is_stored(layer, chosen[layer.name]))
     for_each_trained = MOMENT_BYTES[work.options.optimizer] + 2 * bool(work.options.lora)

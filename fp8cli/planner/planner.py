@@ -54,9 +54,8 @@ def resolve_request(
     saved = None if source is None else read_plan(source if isinstance(source, Plan) else Path(source))
 
     options = replace(saved.options if saved else PlanOptions(), **named)
-    target = resolve_target(
-        options.arch, emulate=emulate, float8=options.recipe != "bf16", runs_here=purpose != "inspect"
-    )
+    is_float8 = options.recipe != "bf16"
+    target = resolve_target(options.arch, emulate=emulate, float8=is_float8, runs_here=purpose != "inspect")
     if saved and (reason := _why_plan_afresh(saved, named, target, is_resumed)):
         log.warning("Planning afresh, without any edits to %s: %s.", saved.source, reason)
         saved = None

@@ -21,7 +21,7 @@ def failure(gemms: LinearGemms, target: Target, of_experts: bool = False) -> str
         return None
     result = probe_experts(gemms, target, is_grouped=False) if of_experts else probe(gemms, target)
     if result.status == "unknown":
-        _warn_untried(result.detail)
+        _warn_once(f"Float8 could not be tried on this GPU ({result.detail}), so the table of archs is trusted.")
     return result.detail if result.status == "fails" else None
 
 
@@ -33,7 +33,7 @@ def runs_grouped(gemms: LinearGemms, target: Target) -> bool:
         return True
     result = probe_experts(gemms, target, is_grouped=True)
     if result.status == "fails":
-        _warn_looped(result.detail)
+        _warn_once(f"The grouped float8 matmul fails on this GPU ({result.detail}), so experts run one by one.")
     return result.status != "fails"
 
 
@@ -73,13 +73,8 @@ def require_runnable(layers: Iterable[LayerPlan], target: Target, source: str) -
 
 
 @functools.cache
-def _warn_untried(cause: str) -> None:
-    log.warning("Float8 could not be tried on this GPU (%s), so the table of archs is trusted.", cause)
-
-
-@functools.cache
-def _warn_looped(cause: str) -> None:
-    log.warning("The grouped float8 matmul fails on this GPU (%s), so experts are multiplied one by one.", cause)
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
 def _where(target: Target) -> str:

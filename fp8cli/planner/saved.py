@@ -11,7 +11,6 @@ from fp8cli.planner.choose import converted, layer_plan, skipped
 from fp8cli.plans.plan import LayerPlan
 from fp8cli.plans.recipes import make_gemm, make_recipe
 from fp8cli.plans.saved import SavedPlan, read_gemms
-from fp8cli.plans.saved import read_plan as read_plan
 from fp8cli.settings import brief
 
 _ACTIONS = ("convert", "pad", "skip")

@@ -1,18 +1,17 @@
 """Resolves `--strategy auto` by the memory estimate, and works out each GPU's host memory and traffic."""
 
-from collections.abc import Mapping
+import bisect
 
 from fp8cli.errors import UsageError
 from fp8cli.planner.memory import GIB, gathered_bytes, peak_bytes, state_bytes
-from fp8cli.planner.workload import Workload
+from fp8cli.planner.workload import Chosen, Workload
 from fp8cli.plans.parallel import Footprint, ParallelConfig
-from fp8cli.plans.recipes import LinearGemms
 
 USABLE_SHARE = 0.9  # of a card's memory; the rest is for the allocator's slack and the collectives' buffers
 MOST_GPUS = 2**14
 
 
-def footprint(work: Workload, chosen: Mapping[str, LinearGemms], card_gb: float) -> Footprint:
+def footprint(work: Workload, chosen: Chosen, card_gb: float) -> Footprint:
     usable = USABLE_SHARE * card_gb * GIB
     parallel_config, reason = _resolve_strategy(work, chosen, usable)
     if parallel_config.is_sharded and work.options.lora_base == "fp8":
@@ -21,12 +20,11 @@ def footprint(work: Workload, chosen: Mapping[str, LinearGemms], card_gb: float)
         )
     host = (state_bytes(work, chosen) + 2 * work.trained) / parallel_config.shards * parallel_config.cpu_offload
     traffic = _traffic_bytes(work, chosen, parallel_config)
-    return Footprint(
-        parallel_config, reason, round(host / GIB, 2), round(traffic / GIB, 2), _fewest_gpus(work, chosen, usable)
-    )
+    fewest = _fewest_gpus(work, chosen, usable)
+    return Footprint(parallel_config, reason, round(host / GIB, 2), round(traffic / GIB, 2), fewest)
 
 
-def _resolve_strategy(work: Workload, chosen: Mapping[str, LinearGemms], usable: float) -> tuple[ParallelConfig, str]:
+def _resolve_strategy(work: Workload, chosen: Chosen, usable: float) -> tuple[ParallelConfig, str]:
     asked = work.parallel_config
     if asked.is_single:
         return asked._replace(strategy="single"), "there is one process"
@@ -40,26 +38,20 @@ def _resolve_strategy(work: Workload, chosen: Mapping[str, LinearGemms], usable:
     return (replicated if needed <= usable else asked._replace(strategy="fsdp")), figures
 
 
-def _fewest_gpus(work: Workload, chosen: Mapping[str, LinearGemms], usable: float) -> int | None:
+def _fewest_gpus(work: Workload, chosen: Chosen, usable: float) -> int | None:
     def fits(count: int) -> bool:
-        is_sharded = count > 1 or work.parallel_config.cpu_offload
-        parallel_config = work.parallel_config._replace(
-            processes=count, machines=1, strategy="fsdp" if is_sharded else "single"
-        )
+        strategy = "fsdp" if count > 1 or work.parallel_config.cpu_offload else "single"
+        parallel_config = work.parallel_config._replace(processes=count, machines=1, strategy=strategy)
         return peak_bytes(work, chosen, parallel_config) <= usable
 
     if fits(1):
         return 1
-    too_few, enough = 1, MOST_GPUS
-    if work.options.lora_base == "fp8" or not fits(enough):
+    if work.options.lora_base == "fp8" or not fits(MOST_GPUS):
         return None
-    while enough - too_few > 1:
-        middle = (too_few + enough) // 2
-        too_few, enough = (too_few, middle) if fits(middle) else (middle, enough)
-    return enough
+    return bisect.bisect_left(range(MOST_GPUS), True, lo=2, key=fits)
 
 
-def _traffic_bytes(work: Workload, chosen: Mapping[str, LinearGemms], parallel_config: ParallelConfig) -> float:
+def _traffic_bytes(work: Workload, chosen: Chosen, parallel_config: ParallelConfig) -> float:
     """Return the bytes that a GPU sends per step. A ring of n sends (n - 1) / n of a tensor, or twice to all-reduce."""
     gradients = 2 * work.trained
     between_replicas = 2 * (1 - 1 / parallel_config.replicas) * gradients / parallel_config.shards

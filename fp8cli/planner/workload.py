@@ -17,6 +17,7 @@ from fp8cli.plans.parallel import ParallelConfig
 from fp8cli.plans.recipes import LinearGemms, fused_gemms
 
 BF16 = LinearGemms()
+Chosen = Mapping[str, LinearGemms]  # the GEMMs that a plan gives to each layer, by name
 
 
 class Batching(NamedTuple):
@@ -35,37 +36,17 @@ class Unit(NamedTuple):
     layers: tuple[Layer, ...]  # those whose weight is not tied
 
 
-class Block(NamedTuple):
-    """One that can be fused."""
+class Block:
+    """The sizes of a block that can be fused. Its layers are q, k, v, o, gate, up and down."""
 
-    layers: tuple[Layer, ...]  # q, k, v, o, gate, up, down
-    has_head_norms: bool
-
-    @property
-    def width(self) -> int:
-        return self.layers[0].in_features
-
-    @property
-    def attended(self) -> int:
-        return self.layers[3].in_features
-
-    @property
-    def qkv(self) -> int:
-        return sum(layer.out_features for layer in self.layers[:3])
-
-    @property
-    def inner(self) -> int:
-        return self.layers[6].in_features
-
-    @property
-    def gemms(self) -> list[tuple[int, int]]:
-        """The in and out features of each."""
+    def __init__(self, layers: Sequence[Layer], has_head_norms: bool) -> None:
+        self.layers, self.has_head_norms = layers, has_head_norms
+        self.width, self.attended, self.inner = (layers[index].in_features for index in (0, 3, 6))
+        self.qkv = sum(layer.out_features for layer in layers[:3])
+        self.weights = sum(layer.weights for layer in layers)
+        # These are the in and out features of its four GEMMs: qkv, o, gate with up, and down.
         width = self.width
-        return [(width, self.qkv), (self.attended, width), (width, 2 * self.inner), (self.inner, width)]
-
-    @property
-    def weights(self) -> int:
-        return sum(layer.weights for layer in self.layers)
+        self.gemms = [(width, self.qkv), (self.attended, width), (width, 2 * self.inner), (self.inner, width)]
 
 
 class Workload:
@@ -102,11 +83,11 @@ class Workload:
         rows = self.tokens * layer.token_share * layer.weights / max(layer.in_features * layer.out_features, 1)
         return rows * layer.in_features, rows * layer.out_features
 
-    def fused(self, chosen: Mapping[str, LinearGemms]) -> list[Block]:
-        ways = ({chosen[layer.name] for layer in block.layers} for block in self.blocks)
-        return [x for x, way in zip(self.blocks, ways, strict=True) if len(way) == 1 and way <= self.fused_gemms]
+    def fused(self, chosen: Chosen) -> list[Block]:
+        kinds = ({chosen[layer.name] for layer in block.layers} for block in self.blocks)
+        return [x for x, kind in zip(self.blocks, kinds, strict=True) if len(kind) == 1 and kind <= self.fused_gemms]
 
-    def unfused(self, chosen: Mapping[str, LinearGemms]) -> list[Layer]:
+    def unfused(self, chosen: Chosen) -> list[Layer]:
         inside = {layer.name for block in self.fused(chosen) for layer in block.layers}
         return [layer for layer in self.layers if layer.name not in inside]
 
@@ -142,5 +123,5 @@ def _blocks(model: nn.Module, layers: Sequence[Layer]) -> list[Block]:
     for _, _, parts, _ in fusable_blocks(model) if layers else ():
         own = [by_name[names[linear]] for linear in parts.linears if names[linear] in by_name]
         if len(own) == len(parts.linears):
-            blocks.append(Block(tuple(own), parts.norms[2] is not None))
+            blocks.append(Block(own, parts.norms[2] is not None))
     return blocks

@@ -4,8 +4,6 @@ from typing import Any, NamedTuple
 
 
 class ParallelConfig(NamedTuple):
-    """The number of processes, and how the model is replicated or sharded over them."""
-
     processes: int = 1
     strategy: str = "auto"  # The planner resolves it to single, ddp, fsdp or hsdp.
     machines: int = 1

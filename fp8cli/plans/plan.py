@@ -27,8 +27,6 @@ _FILE_HEADER = """\
 
 @dataclass(frozen=True)
 class LayerPlan:
-    """What happens to one layer, and why."""
-
     name: str
     kind: str  # linear, conv1d, experts or head
     in_features: int

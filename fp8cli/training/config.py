@@ -54,9 +54,8 @@ class ParallelOptions:
 
     @property
     def parallel_config(self) -> ParallelConfig:
-        return ParallelConfig(
-            self.processes, self.strategy, self.num_machines, self.cpu_offload, self.float8_all_gather
-        )
+        sharding = self.cpu_offload, self.float8_all_gather
+        return ParallelConfig(self.processes, self.strategy, self.num_machines, *sharding)
 
 
 @dataclass(frozen=True)
@@ -78,12 +77,7 @@ class UpdateOptions(ParallelOptions):
         1.0, "Largest gradient norm; 0 for no limit.", ge=0, bench=True, resume="may_change_after_divergence"
     )
     lora: int | None = same_option(
-        WorkloadOptions,
-        "lora",
-        None,
-        help="Train LoRA adapters of this rank on a frozen base.",
-        panel="LoRA",
-        bench=True,
+        WorkloadOptions, "lora", None, help="Train adapters of this rank on a frozen base.", panel="LoRA", bench=True
     )
     lora_alpha: float | None = option(
         None, "The adapters' scale times their rank. Default: twice the rank.", gt=0, le=10**6, panel="LoRA"

@@ -24,7 +24,7 @@ from fp8cli.data.sources import DataSource
 from fp8cli.data.store import SampleStore
 from fp8cli.data.tokenizing import Encoder
 from fp8cli.distributed.sharded import require_shardable
-from fp8cli.errors import Fp8Error
+from fp8cli.errors import Fp8Error, require_extra
 from fp8cli.hf.configs import load_config
 from fp8cli.hf.loading import build_model, load_tokenizer
 from fp8cli.hf.quantization import refuse_quantized
@@ -35,8 +35,6 @@ from fp8cli.plans.plan import Plan
 from fp8cli.training.batching.batches import Batch, Batcher, make_batch, make_padded_batch
 from fp8cli.training.batching.masking import Masker
 from fp8cli.training.config import TrainConfig
-from fp8cli.training.lora import require_peft
-from fp8cli.training.output.trackers import require_trackers
 from fp8cli.training.step.planning import is_compiled, plan_for_training, sequence_length
 from fp8cli.training.task import choose_task
 
@@ -92,9 +90,10 @@ def prepare(
 ) -> Job:
     """Build the job, with the quickest checks first. The token store's files stay open as long as `resources`."""
     read_columns(config.column)
-    require_trackers(config.tracker)
+    for tracker in config.tracker:
+        require_extra(tracker, tracker, f"--tracker {tracker}")
     if config.lora:
-        require_peft()
+        require_extra("peft", "lora", "--lora")
     trusted = config.trust_remote_code
     held_out_source = DataSource(config.eval_data, is_held_out=True) if config.eval_data else None
     source = DataSource(config.data, held_out_source)
@@ -123,7 +122,7 @@ def prepare(
 
     corpus = read(source)
     if task == "classification":
-        _set_classes(encoder.classes, source, model_config, tokenizer, is_classifier=head_task == task)
+        _set_classes(encoder.classes, source.name, model_config, tokenizer, is_classifier=head_task == task)
         meta_model = build_model(model_config, "meta", torch.bfloat16, trusted, auto_class)
         finish = functools.partial(_with_models_class, encoder.classes)
     held_out = read(held_out_source) if held_out_source else None
@@ -153,7 +152,7 @@ def prepare(
 def _tokenizer(config: TrainConfig) -> PreTrainedTokenizerBase:
     tokenizer = load_tokenizer(config.model, config.trust_remote_code)
     if config.chat_template:
-        tokenizer.chat_template = "".join(read_document(config.chat_template))
+        tokenizer.chat_template = read_document(config.chat_template)
     return tokenizer
 
 
@@ -165,14 +164,10 @@ def _scratch_folder(output: Path | None) -> Path | None:
 
 
 def _set_classes(
-    classes: Classes,
-    source: DataSource,
-    config: PreTrainedConfig,
-    tokenizer: PreTrainedTokenizerBase,
-    is_classifier: bool,
+    classes: Classes, source: str, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, is_classifier: bool
 ) -> None:
     own = [str(name) for _, name in sorted((config.id2label or {}).items())] if is_classifier else []
-    classes.settle(source.name, own)
+    classes.settle(source, own)
     if own and not classes.are_the_models:
         log.warning("The labels are not among the model's classes (%s), so they replace them.", ", ".join(own[:5]))
     if tokenizer.pad_token_id is None:

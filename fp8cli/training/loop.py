@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from fp8cli.errors import Fp8Error
 from fp8cli.hf.weights.finite import largest_weight
@@ -39,8 +39,6 @@ def sample_loss(stepper: Stepper, batcher: Batcher, config: TrainConfig, steps: 
 
 @dataclass
 class Loop:
-    """Runs a job's steps, and records their metrics and checkpoints in its folder."""
-
     job: Job
     stepper: Stepper
     batcher: Batcher
@@ -50,17 +48,12 @@ class Loop:
     stop: StopRequest
     monitor: LossMonitor
     position: Position
-    _resumed_step: int = field(init=False)
-    _initial_amax: float = field(init=False)
-    _largest_at_start: str = field(init=False)  # This names the parameter with that amax.
-    _saved_step: int = field(init=False)
-    _saved_at: float = field(init=False)
-    _has_spare_checkpoint: bool = True  # An older one stays until the newest proves healthy.
 
     def __post_init__(self) -> None:
         self._saved_step, self._saved_at = self.stepper.steps_taken, time.monotonic()
         self._resumed_step = self.stepper.steps_taken
-        self._initial_amax, self._largest_at_start = self._largest_weight()
+        self._initial_amax, self._largest_at_start = self._largest_weight()  # the amax, and its parameter's name
+        self._has_spare_checkpoint = True  # An older one stays until the newest proves healthy.
 
     def run(self, steps: int, progress: Progress, output: Output) -> None:
         """Train and evaluate. If this returns, the model is unconverted and fit to be saved."""

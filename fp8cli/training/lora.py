@@ -11,16 +11,12 @@ from transformers import PreTrainedModel
 
 from fp8cli.compat.modules import name_under_peft, peft_copies
 from fp8cli.compat.sharded_loading import share_part
-from fp8cli.errors import Fp8Error, require_extra
+from fp8cli.errors import Fp8Error
 from fp8cli.hf.loading import is_in_head
 from fp8cli.hf.tasks import PEFT_TASKS, is_auto_class_for
 from fp8cli.model.layers import block_linears
 from fp8cli.plans.plan import Plan
 from fp8cli.training.config import StepConfig
-
-
-def require_peft() -> None:
-    require_extra("peft", "lora", "--lora")
 
 
 def add_adapters(model: PreTrainedModel, config: StepConfig, task: str = "causal", new: Sequence[str] = ()) -> Any:

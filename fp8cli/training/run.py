@@ -66,9 +66,8 @@ def prepared(
         options = {"plan": earlier and earlier.record.get("plan_file"), **planning}
         if latest:  # The checkpoint's plan applies, whatever `auto` would choose here.
             options = {"plan": latest.path / PLAN_FILE, "emulate": planning.get("emulate")}
-        job = prepare(
-            config, resolve_request(options, "train", config.model, is_resumed=bool(latest)), started, resources
-        )
+        request = resolve_request(options, "train", config.model, is_resumed=bool(latest))
+        job = prepare(config, request, started, resources)
         if earlier:
             require_same_data(earlier, "data", job.corpus.facts())
             require_same_data(earlier, "eval_data", job.held_out.facts() if job.held_out else None)

@@ -13,7 +13,7 @@ from fp8cli.kernels.cast.tensorwise import cast_delayed_reference, cast_referenc
 from fp8cli.kernels.layouts import Layouts, padded
 from fp8cli.kernels.loss import cross_entropy, cross_entropy_triton
 from fp8cli.kernels.optim import adamw_triton, grad_norm_triton
-from fp8cli.kernels.optim.adamw import Update, adamw_reference
+from fp8cli.kernels.optim.adamw import Update, adamw
 from fp8cli.kernels.optim.moments import runs_in
 from fp8cli.kernels.tiles_triton import rounded_to_odd
 from tests.kernels.cases import (
@@ -201,11 +201,11 @@ def test_cross_entropy(device, shape, out, logits_dtype):
         labels = torch.randint(vocabulary, (tokens,), device=device)
         labels[3::5] = cross_entropy.IGNORED
         blocks = cross_entropy_triton.block_sums(logits)
-        for part, expected in zip(blocks, cross_entropy.block_sums_reference(logits), strict=True):
+        for part, expected in zip(blocks, cross_entropy.block_sums(logits), strict=True):
             assert_same_bits(part, expected)
 
         results = []
-        for write in (cross_entropy_triton.write_gradient, cross_entropy.write_gradient_reference):
+        for write in (cross_entropy_triton.write_gradient, cross_entropy.write_gradient):
             straight = torch.ones(tokens, padded(vocabulary), device=device).to(dtype)
             wider = torch.ones(padded(vocabulary), padded(tokens) + 32, device=device).to(dtype)
             write(logits, cross_entropy.log_denominator(*blocks), labels, straight, wider[:, 16:-16])
@@ -219,7 +219,7 @@ def test_block_sums_of_a_logit_that_is_not_finite(device, bad):
     logits = torch.randn(4, 5000, device=device).bfloat16()
     logits[2, 4500] = bad
     blocks = cross_entropy_triton.block_sums(logits)
-    for part, expected in zip(blocks, cross_entropy.block_sums_reference(logits), strict=True):
+    for part, expected in zip(blocks, cross_entropy.block_sums(logits), strict=True):
         assert_same_bits(part, expected)
     assert cross_entropy.log_denominator(*blocks).isfinite().tolist() == [True, True, False, True]
 
@@ -238,7 +238,7 @@ def test_adamw(device, shape, dtype, in_8_bits):
         update = Update(0.9, 0.1, 0.95, 0.05, 1e-3 / (1 - 0.9**step), (1 - 0.95**step) ** -0.5, 1e-8, 1e-4 * (step % 2))
         shared = (torch.tensor(scale, device=device), update, 2**31 - step)
         adamw_triton.adamw(kernel[0], gradient, *kernel[1:3], *shared, *kernel[3:])
-        adamw_reference(reference[0], gradient, *reference[1:3], *shared, *reference[3:])
+        adamw(reference[0], gradient, *reference[1:3], *shared, *reference[3:])
         for part, expected in zip(kernel, reference, strict=True):
             assert_same_bits(part, expected)
 

@@ -102,9 +102,9 @@ def adamw_step(moment_dtype=torch.bfloat16, scales=None):
 @pytest.mark.parametrize("arch", TARGETS)
 def test_every_kernel_of_every_recipe_compiles_to_the_archs_native_float8(compiled_for, monkeypatch, arch):
     launches = compiled_for(arch)
-    for module in (operands, head_loss):
-        monkeypatch.setattr(module, "uses_triton", lambda _: True)
-        monkeypatch.setattr(module, "is_emulated", lambda *_: False)
+    monkeypatch.setattr(operands, "uses_triton", lambda _: True)
+    monkeypatch.setattr(operands, "is_emulated", lambda *_: False)
+    monkeypatch.setattr(head_loss, "kernels_for", lambda *_: cross_entropy_triton)
     monkeypatch.setattr(operands, "gpu_at", lambda _: Gpu("ahead of time", ARCHS[arch]))
     x, weight = (torch.zeros(256, 384, dtype=torch.bfloat16, requires_grad=True) for _ in range(2))
     for name in recipes_of(ARCHS[arch]):

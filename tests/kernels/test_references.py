@@ -10,7 +10,7 @@ from fp8cli.kernels.cast.stacked import RowCast
 from fp8cli.kernels.cast.tensorwise import cast_reference
 from fp8cli.kernels.fused import swiglu
 from fp8cli.kernels.layouts import Layouts
-from fp8cli.kernels.loss.cross_entropy import block_sums_reference, log_denominator
+from fp8cli.kernels.loss.cross_entropy import block_sums, log_denominator
 from tests.kernels.cases import MX_NVIDIA
 from tests.support import sqnr
 
@@ -47,7 +47,7 @@ def test_cast_clamps_values_above_a_given_amax(dtype):
 def test_block_sums_give_the_log_sum_exp(vocabulary):
     logits = 8 * torch.randn(5, vocabulary)
     exact = logits.double().logsumexp(1).float()
-    torch.testing.assert_close(log_denominator(*block_sums_reference(logits)), exact, rtol=0, atol=1e-5)
+    torch.testing.assert_close(log_denominator(*block_sums(logits)), exact, rtol=0, atol=1e-5)
 
 
 def test_swizzled_mx_cast_matches_torchao_bit_for_bit():

@@ -14,17 +14,9 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path, PurePath
 
 from fp8cli.errors import Fp8Error, first_and_count
+from fp8cli.hf.folder import manifest as manifests
 from fp8cli.hf.folder.disk import LOCK_FILE, draft_of, locked, remove_if_empty, sync, sync_entry, write_failure
-from fp8cli.hf.folder.manifest import (
-    MANIFEST,
-    Manifest,
-    entry_for,
-    is_model_file,
-    is_under_link,
-    matches,
-    read_manifest,
-    written_files,
-)
+from fp8cli.hf.folder.manifest import MANIFEST, Manifest, is_model_file, is_under_link, matches, written_files
 from fp8cli.hf.folder.run_record import METRICS, RECORD
 
 log = logging.getLogger(__name__)
@@ -115,12 +107,12 @@ def _commit(staging: Path, folder: Path, also_ours: Collection[str]) -> None:
             log.warning("Your own %s stays, in place of the model's.", folder / name)
     sync(staging)
     stale = sorted(name for name in written_files(folder) if name not in new)
-    Manifest({name: entry_for(staging, name) for name in new}, staging.name, tuple(stale)).save(folder)
+    Manifest({name: manifests.entry_for(staging, name) for name in new}, staging.name, tuple(stale)).save(folder)
 
 
 def _complete_move(folder: Path) -> None:
     """Rename the files of a committed model into place. It is safe to run again after a kill at any point."""
-    manifest = read_manifest(folder)
+    manifest = manifests.read_manifest(folder)
     if not manifest or not manifest.staging or not _STAGING.fullmatch(manifest.staging):
         return
     staging = folder / manifest.staging

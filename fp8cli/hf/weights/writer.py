@@ -17,16 +17,8 @@ from transformers import PreTrainedModel
 from fp8cli.compat.fsdp import is_shard, local_shard, shard_offset
 from fp8cli.compat.hf_models import unsaved_keys
 from fp8cli.compat.key_mapping import Group, Tensors, key_groups
-from fp8cli.hf.weights.files import (
-    INDEX,
-    SINGLE_FILE,
-    SafetensorsFile,
-    SafetensorsWriter,
-    TensorSpec,
-    file_name,
-    make_header,
-    make_index,
-)
+from fp8cli.hf.weights import files as weight_files
+from fp8cli.hf.weights.files import INDEX, SINGLE_FILE, SafetensorsFile, SafetensorsWriter, TensorSpec, make_header
 from fp8cli.hf.weights.finite import is_weight, require_finite
 from fp8cli.hf.weights.reader import Weights, row_ranges
 from fp8cli.kernels.optim.adamw import round_stochastically
@@ -174,13 +166,13 @@ class WeightsWriter:
             if isinstance(file, SafetensorsFile) and specs == file.specs:
                 headers[name] = file.header
             else:
-                name = name if isinstance(file, SafetensorsFile) else file_name(number, len(files))
+                name = name if isinstance(file, SafetensorsFile) else weight_files.file_name(number, len(files))
                 headers[name], is_same = make_header(specs, file.metadata), False
             file_of |= dict.fromkeys(specs, name)
         if is_same:
             return headers, self.source.indexes
         names = [name if name.endswith(".safetensors.index.json") else INDEX for name in self.source.indexes]
-        index = make_index(file_of, sum(spec.nbytes for spec in self._specs.values()))
+        index = weight_files.make_index(file_of, sum(spec.nbytes for spec in self._specs.values()))
         return headers, {} if SINGLE_FILE in headers else dict.fromkeys(names, index)
 
 

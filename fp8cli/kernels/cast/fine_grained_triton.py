@@ -4,21 +4,10 @@ import torch
 import triton
 import triton.language as tl
 
+from fp8cli.kernels import tiles_triton as tiles
 from fp8cli.kernels.cast.strips_triton import cast_strips
 from fp8cli.kernels.layouts import SCALES_ALIGNED, Cast, Layouts, empty_cast, padded
-from fp8cli.kernels.tiles_triton import (
-    TILE,
-    kernel_input,
-    load_tile,
-    magnitude_bits,
-    multiplied,
-    multiplier_and_scale,
-    scaled_by_row,
-    store_tile,
-    tile_count,
-    update_amax,
-    update_row_amaxes,
-)
+from fp8cli.kernels.tiles_triton import TILE
 
 ALIGNED = tl.constexpr(SCALES_ALIGNED)
 # Without this cap, a whole tile's amax takes so many registers that one program fills a multiprocessor.
@@ -38,9 +27,9 @@ def _update_amaxes(
     AXIS: tl.constexpr,
 ) -> None:
     if GRANULARITY == "row":
-        update_row_amaxes(amaxes_ptr, bits, first_row, rows, AXIS)
+        tiles.update_row_amaxes(amaxes_ptr, bits, first_row, rows, AXIS)
     else:
-        update_amax(amaxes_ptr, tl.max(bits))
+        tiles.update_amax(amaxes_ptr, tl.max(bits))
 
 
 @triton.jit
@@ -55,8 +44,8 @@ def row_amax_kernel(
     TILE: tl.constexpr,
 ) -> None:
     """Find the amaxes of both copies, which must start as zeros. A program folds in one [TILE, TILE] tile."""
-    x, first_row, first_col = load_tile(x_ptr, rows, cols, TILE)
-    bits = magnitude_bits(x)
+    x, first_row, first_col = tiles.load_tile(x_ptr, rows, cols, TILE)
+    bits = tiles.magnitude_bits(x)
     if STRAIGHT is not None:
         _update_amaxes(straight_amaxes_ptr, bits, first_row, rows, STRAIGHT, 1)
     if TRANSPOSED is not None:
@@ -80,21 +69,22 @@ def _scaled(
 ) -> tl.tensor:
     """Write the tile's scales, and return its scaled values."""
     if GRANULARITY == "tensor":
-        bits = magnitude_bits(tl.load(amaxes_ptr))
-        multiplier, scale = multiplier_and_scale(bits, LIMIT)
+        bits = tiles.magnitude_bits(tl.load(amaxes_ptr))
+        multiplier, scale = tiles.multiplier_and_scale(bits, LIMIT)
         tl.store(scale_ptr, scale, mask=tl.program_id(0) == 0)
-        data = multiplied(x, multiplier, bits, LIMIT)
+        data = tiles.multiplied(x, multiplier, bits, LIMIT)
     elif GRANULARITY == "row":
-        data = scaled_by_row(x, amaxes_ptr, scale_ptr, first_row, first_inner == 0, unpadded_rows, rows, LIMIT, AXIS)
+        is_first = first_inner == 0
+        data = tiles.scaled_by_row(x, amaxes_ptr, scale_ptr, first_row, is_first, unpadded_rows, rows, LIMIT, AXIS)
     else:
-        bits = tl.max(magnitude_bits(x))
-        multiplier, scale = multiplier_and_scale(bits, LIMIT)
+        bits = tl.max(tiles.magnitude_bits(x))
+        multiplier, scale = tiles.multiplier_and_scale(bits, LIMIT)
         # The last block of a row also writes the zeros that pad the row of scales.
         block, blocks = first_inner // TILE, inner // TILE
         slot, stride = block + tl.arange(0, ALIGNED), tl.cdiv(blocks, ALIGNED) * ALIGNED
         is_written = (slot == block) | ((block == blocks - 1) & (slot < stride))
         tl.store(scale_ptr + first_row // TILE * stride + slot, tl.where(slot == block, scale, 0.0), mask=is_written)
-        data = multiplied(x, multiplier, bits, LIMIT)
+        data = tiles.multiplied(x, multiplier, bits, LIMIT)
     return data
 
 
@@ -118,28 +108,26 @@ def cast_fine_kernel(
     TILE: tl.constexpr,
 ) -> None:
     """Cast x to float8 by row, tensor or 128x128 block. A program writes one [TILE, TILE] tile to each copy."""
-    x, row, col = load_tile(x_ptr, rows, cols, TILE)
+    x, row, col = tiles.load_tile(x_ptr, rows, cols, TILE)
     if STRAIGHT is not None:
         amaxes, scale = straight_amaxes_ptr, straight_scale_ptr
         data = _scaled(x, amaxes, scale, row, col, rows, straight_rows, padded_cols, LIMIT, STRAIGHT, 1, TILE)
-        store_tile(straight_ptr, data, row, col, straight_rows, padded_cols, padded_cols)
+        tiles.store_tile(straight_ptr, data, row, col, straight_rows, padded_cols, padded_cols)
     if TRANSPOSED is not None:
         amaxes, scale = transposed_amaxes_ptr, transposed_scale_ptr
         data = _scaled(x, amaxes, scale, col, row, cols, padded_cols, padded_rows, LIMIT, TRANSPOSED, 0, TILE)
-        store_tile(transposed_ptr, tl.trans(data), col, row, padded_cols, padded_rows, padded_rows)
+        tiles.store_tile(transposed_ptr, tl.trans(data), col, row, padded_cols, padded_rows, padded_rows)
 
 
 def cast(x: torch.Tensor, dtype: torch.dtype, layouts: Layouts, *amaxes: torch.Tensor) -> Cast:
     if layouts.granularities[0] in ("1x128", "mx", "mx-swizzled"):
         return cast_strips(x, dtype, layouts)
-    x = kernel_input(x)
+    x = tiles.kernel_input(x)
     rows, cols = x.shape
     padded_rows, padded_cols = padded(rows, layouts.multiple), padded(cols, layouts.multiple)
-    granularities = (
-        layouts.granularities[0] if layouts.straight else None,
-        layouts.granularities[1] if layouts.transposed else None,
-    )
-    grid, outputs, is_square = (tile_count(rows, cols),), empty_cast(x, dtype, layouts), "128x128" in granularities
+    granularities = [x if wanted else None for x, wanted in zip(layouts.granularities, layouts[:2], strict=True)]
+    grid, outputs = (tiles.tile_count(rows, cols),), empty_cast(x, dtype, layouts)
+    is_square = "128x128" in granularities
     with torch.cuda.device_of(x):
         if is_square:
             amaxes = (x,)  # The kernel reads no amaxes.

@@ -8,19 +8,10 @@ import torch
 import triton
 import triton.language as tl
 
+from fp8cli.kernels import tiles_triton as tiles
 from fp8cli.kernels.cast import fine_grained
 from fp8cli.kernels.layouts import MX_BLOCK, SCALES_ALIGNED, Cast, Layouts, empty_cast, padded
-from fp8cli.kernels.tiles_triton import (
-    INF_BITS,
-    SMALLEST,
-    TILE,
-    kernel_input,
-    magnitude_bits,
-    multiplied,
-    multiplier_and_scale,
-    store_tile,
-    tile_count,
-)
+from fp8cli.kernels.tiles_triton import TILE
 
 STRIP, WARPS = 64, 4
 
@@ -35,12 +26,13 @@ E8M0_NAN = tl.constexpr(fine_grained.E8M0_NAN)
 @triton.jit
 def _scaled_by_powers_of_two(x: tl.tensor, LIMIT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     blocks = tl.reshape(x, (x.shape[0], x.shape[1] // MX, MX))
-    bits = tl.max(magnitude_bits(blocks), 2)
-    bounded = tl.minimum(tl.maximum(bits, magnitude_bits(tl.full((), SMALLEST, tl.float32))), INF_BITS)
-    exponent = (bounded - magnitude_bits(tl.full((), LIMIT, tl.float32)) + MANTISSA_MASK) >> MANTISSA_BITS
+    bits = tl.max(tiles.magnitude_bits(blocks), 2)
+    smallest = tiles.magnitude_bits(tl.full((), tiles.SMALLEST, tl.float32))
+    bounded = tl.minimum(tl.maximum(bits, smallest), tiles.INF_BITS)
+    exponent = (bounded - tiles.magnitude_bits(tl.full((), LIMIT, tl.float32)) + MANTISSA_MASK) >> MANTISSA_BITS
     multiplier = ((-exponent + EXPONENT_BIAS) << MANTISSA_BITS).to(tl.float32, bitcast=True)
-    data = tl.reshape(multiplied(blocks, multiplier[:, :, None], bits[:, :, None], LIMIT), x.shape)
-    return data, tl.where(bits < INF_BITS, exponent + EXPONENT_BIAS, E8M0_NAN).to(tl.uint8)
+    data = tl.reshape(tiles.multiplied(blocks, multiplier[:, :, None], bits[:, :, None], LIMIT), x.shape)
+    return data, tl.where(bits < tiles.INF_BITS, exponent + EXPONENT_BIAS, E8M0_NAN).to(tl.uint8)
 
 
 @triton.jit
@@ -59,10 +51,10 @@ def _cast_strip(
     """Scale and write `x`, a [STRIP, TILE] strip of the copy [rows, inner], and write its scales."""
     row = first_row + tl.arange(0, x.shape[0])
     if GRANULARITY == "1x128":
-        bits = tl.max(magnitude_bits(x), 1)
-        multiplier, scale = multiplier_and_scale(bits, LIMIT)
+        bits = tl.max(tiles.magnitude_bits(x), 1)
+        multiplier, scale = tiles.multiplier_and_scale(bits, LIMIT)
         tl.store(scale_ptr + first_inner // TILE * rows + row, scale)
-        data = multiplied(x, multiplier[:, None], bits[:, None], LIMIT)
+        data = tiles.multiplied(x, multiplier[:, None], bits[:, None], LIMIT)
     else:
         data, scale = _scaled_by_powers_of_two(x, LIMIT)
         if GRANULARITY == "mx":
@@ -71,7 +63,7 @@ def _cast_strip(
             tile = first_row // TILE * tl.cdiv(inner, TILE) + first_inner // TILE
             start = tile * (TILE * ALIGNED) + row % 32 * 16 + row % TILE // 32 * ALIGNED
         tl.store(scale_ptr + start[:, None] + tl.arange(0, ALIGNED)[None, :], scale)
-    store_tile(out_ptr, data, first_row, first_inner, rows, inner, inner)
+    tiles.store_tile(out_ptr, data, first_row, first_inner, rows, inner, inner)
 
 
 @triton.jit
@@ -111,12 +103,12 @@ def cast_strips_kernel(
 
 
 def cast_strips(x: torch.Tensor, dtype: torch.dtype, layouts: Layouts) -> Cast:
-    x = kernel_input(x)
+    x = tiles.kernel_input(x)
     rows, cols = x.shape
     programs = (TILE // STRIP * layouts.straight, TILE // STRIP * layouts.transposed)
     outputs, sizes = empty_cast(x, dtype, layouts), (padded(rows, layouts.multiple), padded(cols, layouts.multiple))
     constants = (torch.finfo(dtype).max, layouts.granularities[0], *programs, STRIP, TILE)
-    grid = (tile_count(rows, cols) * sum(programs),)
+    grid = (tiles.tile_count(rows, cols) * sum(programs),)
     with torch.cuda.device_of(x):
         cast_strips_kernel[grid](x, *outputs, rows, cols, *sizes, *constants, num_warps=WARPS)
     return outputs

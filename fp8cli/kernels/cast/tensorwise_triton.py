@@ -4,19 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
+from fp8cli.kernels import tiles_triton as tiles
 from fp8cli.kernels.layouts import Cast, Layouts, empty_cast, padded
-from fp8cli.kernels.tiles_triton import (
-    INF_BITS,
-    TILE,
-    kernel_input,
-    load_tile,
-    magnitude_bits,
-    multiplied,
-    multiplier_and_scale,
-    store_tile,
-    tile_count,
-    update_amax,
-)
+from fp8cli.kernels.tiles_triton import TILE
 
 PARTIAL_AMAXES = 512
 AMAX_BLOCK = 8192
@@ -39,7 +29,7 @@ def amax_kernel(
     running_amax = tl.zeros((BLOCK,), tl.int32)
     start = tl.program_id(0).to(tl.int64) * BLOCK
     if HISTORY:
-        past = tl.max(magnitude_bits(tl.load(history_ptr + tl.arange(0, HISTORY))))
+        past = tl.max(tiles.magnitude_bits(tl.load(history_ptr + tl.arange(0, HISTORY))))
         running_amax += past
         start = tl.where(past > 0, size, start)
         if tl.program_id(0) == 0:  # The cast updates both with atomics.
@@ -47,9 +37,8 @@ def amax_kernel(
             tl.store(current_amax_ptr, 0.0)
     while start < size:
         offsets = start + tl.arange(0, BLOCK)
-        running_amax = tl.maximum(
-            running_amax, magnitude_bits(tl.load(x_ptr + offsets, mask=offsets < size, other=0.0))
-        )
+        x = tl.load(x_ptr + offsets, mask=offsets < size, other=0.0)
+        running_amax = tl.maximum(running_amax, tiles.magnitude_bits(x))
         start += tl.num_programs(0) * BLOCK
     tl.store(amaxes_ptr + tl.program_id(0), tl.max(running_amax).to(tl.float32, bitcast=True))
 
@@ -75,29 +64,29 @@ def cast_kernel(
     TILE: tl.constexpr,
 ) -> None:
     """Cast x to float8 with one scale. A program writes one [TILE, TILE] tile to each requested copy."""
-    x, first_row, first_col = load_tile(x_ptr, rows, cols, TILE)
-    bits = tl.max(magnitude_bits(tl.load(amaxes_ptr + tl.arange(0, AMAXES))))
-    multiplier, scale = multiplier_and_scale(bits, LIMIT)
+    x, first_row, first_col = tiles.load_tile(x_ptr, rows, cols, TILE)
+    bits = tl.max(tiles.magnitude_bits(tl.load(amaxes_ptr + tl.arange(0, AMAXES))))
+    multiplier, scale = tiles.multiplier_and_scale(bits, LIMIT)
     if DELAYED:
-        current = tl.minimum(tl.max(magnitude_bits(x)), INF_BITS)
-        update_amax(current_amax_ptr, current)
-        if (tl.program_id(0) == 0) | (current == INF_BITS):
-            scale_bits = tl.where(current == INF_BITS, NAN_BITS, magnitude_bits(scale))
-            update_amax(scale_ptr, scale_bits)
+        current = tl.minimum(tl.max(tiles.magnitude_bits(x)), tiles.INF_BITS)
+        tiles.update_amax(current_amax_ptr, current)
+        if (tl.program_id(0) == 0) | (current == tiles.INF_BITS):
+            scale_bits = tl.where(current == tiles.INF_BITS, NAN_BITS, tiles.magnitude_bits(scale))
+            tiles.update_amax(scale_ptr, scale_bits)
         x = tl.where(x == x, x, 0.0)
     elif tl.program_id(0) == 0:
         tl.store(scale_ptr, scale)
 
-    data = multiplied(x, multiplier, bits, LIMIT)
+    data = tiles.multiplied(x, multiplier, bits, LIMIT)
     if STRAIGHT:
-        store_tile(straight_ptr, data, first_row, first_col, straight_rows, padded_cols, padded_cols)
+        tiles.store_tile(straight_ptr, data, first_row, first_col, straight_rows, padded_cols, padded_cols)
     if TRANSPOSED:
-        store_tile(transposed_ptr, tl.trans(data), first_col, first_row, padded_cols, padded_rows, padded_rows)
+        tiles.store_tile(transposed_ptr, tl.trans(data), first_col, first_row, padded_cols, padded_rows, padded_rows)
 
 
 def cast(x: torch.Tensor, dtype: torch.dtype, layouts: Layouts, known: torch.Tensor | None = None) -> Cast:
     """Cast `x`. `known` is its amax or, for delayed scaling, the amax history, whose length is a power of two."""
-    x = kernel_input(x)
+    x = tiles.kernel_input(x)
     rows, cols = x.shape
     padded_rows, padded_cols = padded(rows), padded(cols)
     outputs = straight, transposed, scale, *rest = empty_cast(x, dtype, layouts)
@@ -112,5 +101,5 @@ def cast(x: torch.Tensor, dtype: torch.dtype, layouts: Layouts, known: torch.Ten
         pointers = (x, amaxes, straight, transposed, scale, current)
         sizes = (rows, cols, padded_rows if layouts.pad_rows else rows, padded_rows, padded_cols)
         constants = (torch.finfo(dtype).max, amaxes.numel(), layouts.straight, layouts.transposed, current is not None)
-        cast_kernel[(tile_count(rows, cols),)](*pointers, *sizes, *constants, TILE, num_warps=8)
+        cast_kernel[(tiles.tile_count(rows, cols),)](*pointers, *sizes, *constants, TILE, num_warps=8)
     return outputs

@@ -4,16 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from fp8cli.kernels.tiles_triton import (
-    SMALLEST,
-    Tiling,
-    magnitude_bits,
-    multiplied,
-    multiplier_and_scale,
-    read_tile,
-    store_tile,
-    tile_corner,
-)
+from fp8cli.kernels import tiles_triton as tiles
+from fp8cli.kernels.tiles_triton import Tiling
 
 TILING = Tiling(height=16, width=256, stack=1, warps=4)
 
@@ -54,16 +46,16 @@ def transport_kernel(
     STACK: tl.constexpr,
 ) -> None:
     """Pack x if the output is float8, and otherwise unpack it. A program handles one [HEIGHT, WIDTH] tile."""
-    first_row, first_col = tile_corner(rows, cols, HEIGHT, WIDTH, STACK)
-    x = read_tile(x_ptr, first_row, first_col, rows, cols, cols, HEIGHT, WIDTH).to(tl.float32)
+    first_row, first_col = tiles.tile_corner(rows, cols, HEIGHT, WIDTH, STACK)
+    x = tiles.read_tile(x_ptr, first_row, first_col, rows, cols, cols, HEIGHT, WIDTH).to(tl.float32)
     amaxes = _amaxes(amaxes_ptr, first_row, first_col, rows, cols, GRANULARITY, HEIGHT, WIDTH)
     if out_ptr.dtype.element_ty.is_fp8():
-        multiplier, _ = multiplier_and_scale(magnitude_bits(amaxes), LIMIT)
-        values = multiplied(x, multiplier, magnitude_bits(amaxes), LIMIT)
+        multiplier, _ = tiles.multiplier_and_scale(tiles.magnitude_bits(amaxes), LIMIT)
+        values = tiles.multiplied(x, multiplier, tiles.magnitude_bits(amaxes), LIMIT)
     else:
         fractions = tl.where(tl.abs(x) == LIMIT, tl.where(x < 0, -1.0, 1.0), x * (1.0 / LIMIT))
-        values = fractions * tl.where(amaxes < SMALLEST, SMALLEST, amaxes)
-    store_tile(out_ptr, values, first_row, first_col, rows, cols, cols)
+        values = fractions * tl.where(amaxes < tiles.SMALLEST, tiles.SMALLEST, amaxes)
+    tiles.store_tile(out_ptr, values, first_row, first_col, rows, cols, cols)
 
 
 def pack(x: torch.Tensor, amaxes: torch.Tensor, out: torch.Tensor) -> None:

@@ -10,8 +10,6 @@ from fp8cli.kernels.layouts import Operand
 
 
 class Normed(NamedTuple):
-    """The results of `norm_cast`."""
-
     operand: Operand
     plain: torch.Tensor | None  # the same values in high precision
     total: torch.Tensor  # x + branch, the norm's input, in x's dtype

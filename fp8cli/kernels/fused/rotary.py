@@ -9,8 +9,6 @@ from fp8cli.kernels.fused.norm import rms_norm_backward
 
 
 class Heads(NamedTuple):
-    """The head counts and head size of an attention layer."""
-
     queries: int  # Q, the number of query heads
     keys: int  # K, the number of key heads, and of value heads
     size: int  # D

@@ -24,10 +24,8 @@ def _offsets(COUNT: tl.constexpr, SIZE: tl.constexpr) -> tuple[tl.tensor, tl.ten
 @triton.jit
 def _read(ptr: tl.tensor, COUNT: tl.constexpr, SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     start, inside = _offsets(COUNT, SIZE)
-    first, second = (
-        tl.load(ptr + start, mask=inside, other=0.0),
-        tl.load(ptr + start + SIZE // 2, mask=inside, other=0.0),
-    )
+    first = tl.load(ptr + start, mask=inside, other=0.0)
+    second = tl.load(ptr + start + SIZE // 2, mask=inside, other=0.0)
     return first.to(tl.float32), second.to(tl.float32)
 
 

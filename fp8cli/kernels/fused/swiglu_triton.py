@@ -4,21 +4,12 @@ import torch
 import triton
 import triton.language as tl
 
+from fp8cli.kernels import tiles_triton as tiles
 from fp8cli.kernels.cast.stacked import RowCast
 from fp8cli.kernels.fused.swiglu import MAX_SILU_SLOPE, Gradient
 from fp8cli.kernels.layouts import Operand, padded
 from fp8cli.kernels.rows_triton import launch_rows, read_chunk, row_options, write_row
-from fp8cli.kernels.tiles_triton import (
-    INF_BITS,
-    Tiling,
-    magnitude_bits,
-    multiplied,
-    multiplier_and_scale,
-    read_tile,
-    store_tile,
-    tile_corner,
-    update_amax,
-)
+from fp8cli.kernels.tiles_triton import Tiling
 
 # Keyed by whether the transposed copies are written.
 TILES = {True: Tiling(32, 128, stack=16, warps=8), False: Tiling(32, 128, stack=1, warps=8)}
@@ -65,9 +56,9 @@ def bound_kernel(
     row_ptr = gradient_ptr + tl.program_id(0).to(tl.int64) * WIDTH
     amaxes = tl.zeros((CHUNK,), tl.int32)
     for start in tl.static_range(0, WIDTH, CHUNK):
-        amaxes = tl.maximum(amaxes, magnitude_bits(read_chunk(row_ptr, start, WIDTH, CHUNK)))
+        amaxes = tl.maximum(amaxes, tiles.magnitude_bits(read_chunk(row_ptr, start, WIDTH, CHUNK)))
     bound = tl.max(amaxes).to(tl.float32, bitcast=True) * tl.load(max_gain_ptr + tl.program_id(0))
-    update_amax(bound_ptr, magnitude_bits(bound))
+    tiles.update_amax(bound_ptr, tiles.magnitude_bits(bound))
 
 
 @triton.jit
@@ -92,31 +83,31 @@ def swiglu_backward_kernel(
     STACK: tl.constexpr,
 ) -> None:
     """Cast the gradients of gate and up. A program handles one [HEIGHT, WIDTH] tile of each."""
-    row, col = tile_corner(rows, cols, HEIGHT, WIDTH, STACK)
-    gate = read_tile(gate_up_ptr, row, col, rows, cols, 2 * cols, HEIGHT, WIDTH).to(tl.float32)
-    up = read_tile(gate_up_ptr + cols, row, col, rows, cols, 2 * cols, HEIGHT, WIDTH).to(tl.float32)
-    gradient = read_tile(gradient_ptr, row, col, rows, cols, cols, HEIGHT, WIDTH).to(tl.float32)
-    bits = magnitude_bits(tl.load(bound_ptr))
-    multiplier, scale = multiplier_and_scale(bits, LIMIT)
+    row, col = tiles.tile_corner(rows, cols, HEIGHT, WIDTH, STACK)
+    gate = tiles.read_tile(gate_up_ptr, row, col, rows, cols, 2 * cols, HEIGHT, WIDTH).to(tl.float32)
+    up = tiles.read_tile(gate_up_ptr + cols, row, col, rows, cols, 2 * cols, HEIGHT, WIDTH).to(tl.float32)
+    gradient = tiles.read_tile(gradient_ptr, row, col, rows, cols, cols, HEIGHT, WIDTH).to(tl.float32)
+    bits = tiles.magnitude_bits(tl.load(bound_ptr))
+    multiplier, scale = tiles.multiplier_and_scale(bits, LIMIT)
     tl.store(scale_ptr, scale, mask=tl.program_id(0) == 0)
     sigmoid = quick_sigmoid(gate)
     silu = gate * sigmoid
 
     if output_ptr is not None:
-        output_bits = magnitude_bits(tl.load(output_amax_ptr))
-        output_multiplier, output_scale = multiplier_and_scale(output_bits, OUTPUT_LIMIT)
+        output_bits = tiles.magnitude_bits(tl.load(output_amax_ptr))
+        output_multiplier, output_scale = tiles.multiplier_and_scale(output_bits, OUTPUT_LIMIT)
         tl.store(output_scale_ptr, output_scale, mask=tl.program_id(0) == 0)
-        output = multiplied(silu * up, output_multiplier, output_bits, OUTPUT_LIMIT)
-        store_tile(output_ptr, tl.trans(output), col, row, cols, padded_rows, padded_rows)
+        output = tiles.multiplied(silu * up, output_multiplier, output_bits, OUTPUT_LIMIT)
+        tiles.store_tile(output_ptr, tl.trans(output), col, row, cols, padded_rows, padded_rows)
     halves = (gradient * up * (sigmoid + silu * (1.0 - sigmoid)), gradient * silu)
     for half in tl.static_range(2):
         if plain_ptr is not None:
-            store_tile(plain_ptr + half * cols, halves[half], row, col, rows, cols, 2 * cols)
-        data = tl.where(bits < INF_BITS, halves[half] * multiplier, 0.0)  # The bound makes a clamp needless.
-        store_tile(straight_ptr + half * cols, data, row, col, rows, cols, 2 * cols)
+            tiles.store_tile(plain_ptr + half * cols, halves[half], row, col, rows, cols, 2 * cols)
+        data = tl.where(bits < tiles.INF_BITS, halves[half] * multiplier, 0.0)  # The bound makes a clamp needless.
+        tiles.store_tile(straight_ptr + half * cols, data, row, col, rows, cols, 2 * cols)
         if transposed_ptr is not None:
             half_ptr = transposed_ptr + half * tl.cast(cols, tl.int64) * padded_rows
-            store_tile(half_ptr, tl.trans(data), col, row, cols, padded_rows, padded_rows)
+            tiles.store_tile(half_ptr, tl.trans(data), col, row, cols, padded_rows, padded_rows)
 
 
 def swiglu_cast(gate_up: torch.Tensor, row_cast: RowCast) -> tuple[Operand, torch.Tensor | None, torch.Tensor]:

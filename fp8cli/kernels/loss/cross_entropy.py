@@ -17,7 +17,7 @@ FIXED_POINT = 2.0**30
 MIN_EXPONENT = -120.0
 
 
-def block_sums_reference(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def block_sums(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the largest logit of each block of a row, and the fixed-point sum of exp(logit - largest): [T, blocks].
 
     NaN counts as inf, and a block with either gets the sum 1, so the row's loss is not finite.
@@ -30,7 +30,7 @@ def block_sums_reference(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tens
 
 
 def log_denominator(max_logits: torch.Tensor, sums: torch.Tensor) -> torch.Tensor:
-    """Return each row's log-sum-exp [T], from the results of `block_sums_reference`."""
+    """Return each row's log-sum-exp [T], from the results of `block_sums`."""
     return torch.logsumexp(max_logits + (sums / FIXED_POINT).log(), dim=1)
 
 
@@ -39,7 +39,7 @@ def gradient_limit(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).max if dtype.itemsize == 1 else 1.0
 
 
-def write_gradient_reference(
+def write_gradient(
     logits: torch.Tensor,
     log_denominators: torch.Tensor,
     labels: torch.Tensor,

@@ -5,16 +5,12 @@ import triton
 import triton.language as tl
 
 from fp8cli.kernels.layouts import padded
-from fp8cli.kernels.loss.cross_entropy import (
-    FIXED_POINT,
-    IGNORED,
-    LOG2_E,
-    MIN_EXPONENT,
-    VOCABULARY_BLOCK,
-    gradient_limit,
-)
+from fp8cli.kernels.loss import cross_entropy
+from fp8cli.kernels.loss.cross_entropy import VOCABULARY_BLOCK, gradient_limit
 from fp8cli.kernels.tiles_triton import Tiling, store_tile, tile_corner
 
+LOG2_E, FIXED_POINT = tl.constexpr(cross_entropy.LOG2_E), tl.constexpr(cross_entropy.FIXED_POINT)
+MIN_EXPONENT, IGNORED = tl.constexpr(cross_entropy.MIN_EXPONENT), tl.constexpr(cross_entropy.IGNORED)
 # Keyed by whether the transposed copy is written.
 TILES = {True: Tiling(128, 32, stack=4, warps=4), False: Tiling(128, 128, stack=1, warps=8)}
 
@@ -26,8 +22,6 @@ def block_sums_kernel(
     sums_ptr: tl.tensor,  # int64 [tokens, blocks]
     vocabulary: tl.tensor,
     row_stride: tl.tensor,
-    LOG2_E: tl.constexpr,
-    FIXED_POINT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Find the largest logit and the sum of exponentials. A program handles BLOCK logits of one token."""
@@ -56,9 +50,6 @@ def gradient_kernel(
     padded_vocabulary: tl.tensor,
     transposed_stride: tl.tensor,
     LIMIT: tl.constexpr,
-    LOG2_E: tl.constexpr,
-    MIN_EXPONENT: tl.constexpr,
-    IGNORED: tl.constexpr,
     STRAIGHT: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     HEIGHT: tl.constexpr,
@@ -92,7 +83,7 @@ def block_sums(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     max_logits, sums = logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int64)
     with torch.cuda.device_of(logits):
         block_sums_kernel[(max_logits.numel(),)](
-            logits, max_logits, sums, vocabulary, logits.stride(0), LOG2_E, FIXED_POINT, VOCABULARY_BLOCK, num_warps=4
+            logits, max_logits, sums, vocabulary, logits.stride(0), VOCABULARY_BLOCK, num_warps=4
         )
     return max_logits, sums
 
@@ -112,6 +103,6 @@ def write_gradient(
     pointers = (logits, log_denominators, labels, out, out if transposed is None else transposed)
     transposed_stride = 0 if transposed is None else transposed.stride(0)
     sizes = (tokens, vocabulary, logits.stride(0), padded(tokens), padded(vocabulary), transposed_stride)
-    constants = (gradient_limit(out.dtype), LOG2_E, MIN_EXPONENT, IGNORED, straight is not None, transposed is not None)
+    constants = (gradient_limit(out.dtype), straight is not None, transposed is not None)
     with torch.cuda.device_of(logits):
         gradient_kernel[tiling.grid(tokens, vocabulary)](*pointers, *sizes, *constants, **tiling.options)

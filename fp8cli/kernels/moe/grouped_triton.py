@@ -4,16 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
+from fp8cli.kernels import tiles_triton as tiles
 from fp8cli.kernels.layouts import Cast, Layouts, padded
 from fp8cli.kernels.moe.grouped import BAND, Groups, empty_cast
-from fp8cli.kernels.tiles_triton import (
-    kernel_input,
-    magnitude_bits,
-    read_tile,
-    scaled_by_row,
-    store_tile,
-    update_row_amaxes,
-)
 
 AMAX_TILE = {"HEIGHT": BAND, "WIDTH": 64, "num_warps": 4}
 CAST_TILE = {"HEIGHT": BAND, "WIDTH": 64, "num_warps": 8}
@@ -36,7 +29,7 @@ def _experts_tile(
     matrix, first_row = (band // tl.cdiv(rows, HEIGHT)).to(tl.int64), band % tl.cdiv(rows, HEIGHT) * HEIGHT
     if tokens_ptr is None:
         expert = matrix
-        x = read_tile(x_ptr + matrix * rows * cols, first_row, first_col, rows, cols, cols, HEIGHT, WIDTH)
+        x = tiles.read_tile(x_ptr + matrix * rows * cols, first_row, first_col, rows, cols, cols, HEIGHT, WIDTH)
     else:
         expert = tl.load(owners_ptr + band).to(tl.int64)
         row, col = first_row + tl.arange(0, HEIGHT)[:, None], first_col + tl.arange(0, WIDTH)[None, :]
@@ -61,11 +54,11 @@ def grouped_amax_kernel(
 ) -> None:
     """Find the amax of each row, and of each expert's columns. A program folds in one [HEIGHT, WIDTH] tile."""
     x, expert, matrix, row, col = _experts_tile(x_ptr, owners_ptr, tokens_ptr, rows, cols, GATHERS, HEIGHT, WIDTH)
-    bits = magnitude_bits(x)
+    bits = tiles.magnitude_bits(x)
     if row_amaxes_ptr is not None:
-        update_row_amaxes(row_amaxes_ptr + matrix * rows, bits, row, rows, 1)
+        tiles.update_row_amaxes(row_amaxes_ptr + matrix * rows, bits, row, rows, 1)
     if col_amaxes_ptr is not None:
-        update_row_amaxes(col_amaxes_ptr + expert * cols, bits, col, cols, 0)
+        tiles.update_row_amaxes(col_amaxes_ptr + expert * cols, bits, col, cols, 0)
 
 
 @triton.jit
@@ -93,13 +86,13 @@ def grouped_cast_kernel(
     start = matrix * padded_rows * padded_cols
     if row_amaxes_ptr is not None:
         amaxes, scale = row_amaxes_ptr + matrix * rows, straight_scale_ptr + matrix * padded_rows
-        data = scaled_by_row(x, amaxes, scale, row, col == 0, rows, padded_rows, LIMIT, 1)
-        store_tile(straight_ptr + start, data, row, col, padded_rows, padded_cols, padded_cols)
+        data = tiles.scaled_by_row(x, amaxes, scale, row, col == 0, rows, padded_rows, LIMIT, 1)
+        tiles.store_tile(straight_ptr + start, data, row, col, padded_rows, padded_cols, padded_cols)
     if col_amaxes_ptr is not None:
         # Every band of an expert writes the same scales.
         amaxes, scale = col_amaxes_ptr + expert * cols, transposed_scale_ptr + expert * padded_cols
-        data = scaled_by_row(x, amaxes, scale, col, True, cols, padded_cols, LIMIT, 0)
-        store_tile(transposed_ptr + start, tl.trans(data), col, row, padded_cols, padded_rows, padded_rows)
+        data = tiles.scaled_by_row(x, amaxes, scale, col, True, cols, padded_cols, LIMIT, 0)
+        tiles.store_tile(transposed_ptr + start, tl.trans(data), col, row, padded_cols, padded_rows, padded_rows)
 
 
 @triton.jit
@@ -122,7 +115,7 @@ def summed_kernel(
 
 
 def cast(x: torch.Tensor, groups: Groups, gathers: bool, dtype: torch.dtype, layouts: Layouts) -> Cast:
-    outputs, x = empty_cast(x, groups, dtype, layouts), kernel_input(x)
+    outputs, x = empty_cast(x, groups, dtype, layouts), tiles.kernel_input(x)
     experts, cols, is_stack = len(groups.ends), x.shape[-1], x.ndim == 3
     matrices, rows = (experts, x.shape[1]) if is_stack else (1, len(groups.tokens))
     amaxes = [

@@ -41,7 +41,7 @@ def round_stochastically(value: torch.Tensor, noise: torch.Tensor) -> torch.Tens
     return (bits & -0x10000).view(torch.float32)
 
 
-def adamw_reference(
+def adamw(
     weight: torch.Tensor,
     gradient: torch.Tensor,
     first: torch.Tensor,

@@ -1,4 +1,4 @@
-"""Triton version of `adamw.adamw_reference`."""
+"""Triton version of the function in `adamw`."""
 
 import torch
 import triton
@@ -115,7 +115,7 @@ def adamw(
     key: int,
     scales: torch.Tensor | None = None,
 ) -> None:
-    """Run `adamw_reference` as one kernel. The weight and its moments must be contiguous."""
+    """Run the update as one kernel. The weight and its moments must be contiguous."""
     size = weight.numel()
     pointers = (weight, gradient.contiguous(), first, second, scales, gradient_scale)
     with torch.cuda.device_of(weight):

@@ -11,8 +11,9 @@ import torch.distributed as dist
 from fp8cli.compat.fsdp import is_shard, local_shard, shard_offset
 from fp8cli.compat.torch_ops import foreach_div, foreach_norm
 from fp8cli.errors import Fp8Error
-from fp8cli.kernels.dispatch import uses_triton
-from fp8cli.kernels.optim.adamw import Update, adamw_reference
+from fp8cli.kernels.dispatch import kernels_for, uses_triton
+from fp8cli.kernels.optim import adamw
+from fp8cli.kernels.optim.adamw import Update
 from fp8cli.kernels.optim.moments import runs_in
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -119,9 +120,7 @@ class AdamW(torch.optim.Optimizer):
                 gradient, *working = (x.to(self.device, non_blocking=True) for x in (gradient, *stored))
             if scale is None:
                 scale = gradient.new_ones((), dtype=torch.float32)
-            update = adamw_reference
-            if uses_triton(gradient):
-                from fp8cli.kernels.optim.adamw_triton import adamw as update
+            update = kernels_for(adamw, gradient).adamw
             weight, first, second, *scales = working
             update(weight, gradient, first, second, scale, _scalars(group, state["step"]), key, *scales)
             for home, tensor in zip(stored, working, strict=True) if is_offloaded else ():

@@ -11,14 +11,7 @@ import torch
 from transformers import PreTrainedModel
 
 from fp8cli.compat.key_mapping import Tensors
-from fp8cli.hf.aux_files import (
-    AuxFiles,
-    edit_config,
-    edit_json,
-    read_aux_files,
-    set_chat_template,
-    write_aux_files,
-)
+from fp8cli.hf.aux_files import AuxFiles, edit_config, edit_json, read_aux_files, set_chat_template, write_aux_files
 from fp8cli.hf.folder.replacing import Content
 from fp8cli.hf.loading import build_model
 from fp8cli.hf.tasks import keys_of_old_head, name_classes
@@ -35,6 +28,7 @@ class Output:
 
     def __init__(self, job: Job, model: PreTrainedModel, weights: Weights, is_main: bool) -> None:
         self.job, self.model = job, model
+        self._weight_files: Sequence[str] = ()
         data = filter(None, (job.config.data, job.config.eval_data))
         self.aux_files: AuxFiles = read_aux_files(weights, list(data)) if is_main else {}
         if job.config.chat_template:
@@ -45,7 +39,7 @@ class Output:
 
     @property
     def files(self) -> dict[str, Content]:
-        return {**self.aux_files, **dict.fromkeys((*self._own_files(), PLAN_FILE))}
+        return {**self.aux_files, **dict.fromkeys((*self._weight_files, PLAN_FILE))}
 
     def round_weights(self) -> None:
         """Round the weights to the dtype that they are saved in, so that the last evaluation measures those values."""
@@ -66,9 +60,6 @@ class Output:
             if is_sharded(self.model):  # Every rank takes part in every gather, also after a write has failed.
                 collections.deque(trained, maxlen=0)
 
-    def _own_files(self) -> Sequence[str]:
-        raise NotImplementedError
-
     def _gathered(self) -> Iterator[Tensors]:
         raise NotImplementedError
 
@@ -88,15 +79,13 @@ class ModelOutput(Output):
         if job.classes:
             changes |= name_classes(job.model_config, job.classes, job.tokenizer.pad_token_id)
         self.writer = WeightsWriter(weights, model, new, old_head)
+        self._weight_files = self.writer.file_names
         if is_main:
             edit_config(self.aux_files, changes)
             self.writer.require_finite_extras()
 
     def round_weights(self) -> None:
         self.writer.round_model()
-
-    def _own_files(self) -> Sequence[str]:
-        return self.writer.file_names
 
     def _gathered(self) -> Iterator[Tensors]:
         return self.writer.gathered()
@@ -108,7 +97,7 @@ class ModelOutput(Output):
 class AdapterOutput(Output):
     def __init__(self, job: Job, model: PreTrainedModel, weights: Weights, is_main: bool, peft_model: Any) -> None:
         super().__init__(job, model, weights, is_main)
-        self._peft_model = peft_model
+        self._peft_model, self._weight_files = peft_model, (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
         self._base_checksums = tensor_checksums(weights, model.base_model_prefix) if is_main else {}
         # With a config.json, loaders would take the folder for a whole model. Without one, only the tokenizer's own
         # config can name its class.
@@ -119,9 +108,6 @@ class AdapterOutput(Output):
         name = type(self.job.tokenizer).__name__
         is_named = settings.get("tokenizer_class") in (name, f"{name}Fast")
         return settings if is_named else settings | {"tokenizer_class": name}
-
-    def _own_files(self) -> Sequence[str]:
-        return ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
     def _gathered(self) -> Iterator[Tensors]:
         yield gather_adapters(self._peft_model)

@@ -87,14 +87,11 @@ def folder_stem(model: str) -> str:
 
 
 def fresh_folder(model: str) -> Path:
-    for number in itertools.count(1):
-        path = DEFAULT_PARENT / f"{folder_stem(model)}-{number}"
-        try:
-            path.mkdir(parents=True)
-        except FileExistsError:
-            continue
-        return path
-    raise AssertionError
+    numbered = (DEFAULT_PARENT / f"{folder_stem(model)}-{number}" for number in itertools.count(1))
+    while True:
+        with contextlib.suppress(FileExistsError):
+            (path := next(numbered)).mkdir(parents=True)
+            return path
 
 
 def _holds_only_logs(folder: Path) -> bool:

@@ -4,13 +4,13 @@ import contextlib
 import logging
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from accelerate.tracking import GeneralTracker, TensorBoardTracker, WandBTracker
 
-from fp8cli.errors import Fp8Error, first_line, require_extra
+from fp8cli.errors import Fp8Error, first_line
 from fp8cli.hf.folder.disk import remove_if_empty
 
 log = logging.getLogger(__name__)
@@ -43,11 +43,6 @@ def move_logs(source: Path, target: Path, record: Mapping[str, Any]) -> None:
 
 def _trackers_of(record: Mapping[str, Any]) -> list[str]:
     return [name for name in TRACKERS if name in (record.get("config", {}).get("tracker") or ())]
-
-
-def require_trackers(names: Sequence[str]) -> None:
-    for name in names:
-        require_extra(name, name, f"--tracker {name}")
 
 
 class Trackers:

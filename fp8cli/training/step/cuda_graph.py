@@ -73,8 +73,6 @@ class _Capture(NamedTuple):
 
 
 class CudaGraphRunner:
-    """Runs a step's passes as a CUDA graph where it can, and eagerly where it cannot."""
-
     def __init__(
         self, parameters: Sequence[torch.Tensor], micro_batches: int, log_failure: Callable[[str], None]
     ) -> None:

@@ -65,3 +65,10 @@ def test_no_two_classes_share_a_name():
     nodes = [node for path in MODULES.values() for node in ast.walk(ast.parse(path.read_text()))]
     names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
     assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_the_files_that_the_docs_name_exist():
+    text = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    names = set(re.findall(r"`(\w+/[\w/]+\.py)`", text))
+    assert len(names) > 40
+    assert [name for name in names if not (PACKAGE / name).exists() and not (ROOT / name).exists()] == []

@@ -85,7 +85,10 @@ def cast_operands(
         _, x8_t, amax_t = cast_operands(x, spec, None, transposed, history, owner=owner, is_weight=is_weight)
         return x8, x8_t, amax_t if amax is None else amax
 
-    granularities = tuple(None if each is None else each.granularity for each in (straight, transposed))
+    granularities = (
+        None if straight is None else straight.granularity,
+        None if transposed is None else transposed.granularity,
+    )
     cast, amaxes = _cast, []
     if torch.compiler.is_compiling():
         cast = torch.ops.fp8cli.cast

@@ -120,7 +120,7 @@ def test_an_amax_ages_although_some_rank_never_runs_its_layer(monkeypatch):
     before = torch.tensor([[[9.0, 0.0]], [[9.0, 0.0]], [[9.0, 0.0]]])
     own = torch.tensor([[[9.0, 0.0]], [[3.0, 9.0]], [[9.0, 0.0]]])
     other = torch.tensor([[[1.0, 9.0]], [[2.0, 9.0]], [[-1.0, -1.0]]])
-    monkeypatch.setattr(parallel.dist, "all_reduce", lambda sent, _: sent.copy_(sent.amax(other)))
+    monkeypatch.setattr(parallel.dist, "all_reduce", lambda sent, _: sent.copy_(sent.maximum(other)))
     assert parallel.largest_histories(own, before).flatten(1).tolist() == [[1, 9], [3, 9], [9, 0]]
 
 

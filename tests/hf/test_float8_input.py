@@ -26,10 +26,10 @@ def quantized_folder(folder, settings, suffix="_scale_inv", block=(128, 128), st
         rows, columns = tensors[key].shape
         height, width = block[0] or rows, block[1] or columns
         scale = torch.randint(-11, -7, (-(-rows // height), -(-columns // width))).float().exp2()
-        parallel_config = torch.kron(scale, torch.ones(height, width))[:rows, :columns]
-        tensors[key], tensors[key + suffix] = (tensors[key] / parallel_config).to(torch.float8_e4m3fn), stored(scale)
+        expanded = torch.kron(scale, torch.ones(height, width))[:rows, :columns]
+        tensors[key], tensors[key + suffix] = (tensors[key] / expanded).to(torch.float8_e4m3fn), stored(scale)
         tensors[key.replace(".weight", ".input_scale")] = torch.ones(())
-        expected[key] = tensors[key].float() * parallel_config
+        expected[key] = tensors[key].float() * expanded
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     change_config(folder, quantization_config=settings)
     return expected

@@ -17,9 +17,9 @@ STEPS = 3
 # The first that matches a kernel's name.
 KINDS = {
     "attention": "sdpa|flash|fmha|cudnn",
-    "grouped products": "GroupProblemShape",
-    "float8 products": "nvjet_(sm90_)?[qr][qr]|e4m3|e5m2",
-    "bf16 products": "nvjet|gemm|cutlass|splitK",
+    "grouped GEMMs": "GroupProblemShape",
+    "float8 GEMMs": "nvjet_(sm90_)?[qr][qr]|e4m3|e5m2",
+    "bf16 GEMMs": "nvjet|gemm|cutlass|splitK",
     "optimizer and norm": "adam|multi_tensor|lpnorm|squares_kernel",
     "loss": "block_sums_kernel|^gradient_kernel",
     "SwiGLU": "swiglu|bound_kernel",

@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 VOCABULARY = 512
 _DEPTH = r"(num|n)_(\w+_)?layers?|(encoder|decoder)_layers|depth|num_blocks"
 _NOT_DEPTH = r".*(shared|dense|nextn|mtp|window|merge|expert|conv|feat).*"
-# The most that each may be. No head or product depends on these.
+# The most that each may be. No head or matmul depends on these.
 _FREE = {
     r"(\w+_)?vocab(_size(_\w+)?)?": VOCABULARY,
     r"(\w+_)?intermediate_(size|dim)(_\w+)?|\w*ffn_(dim|hidden_size)|d_ff|dff|d_inner|n_inner": 96,

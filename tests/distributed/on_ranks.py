@@ -115,7 +115,7 @@ def at_step(number, action, on_rank, rank):
 
 
 def killed_beside_a_slow_disk(rank):
-    """The first rank is still writing that the run failed when its lifeline ends it."""
+    """The first rank is still writing that the run failed when its watchdog ends it."""
 
     def slowly(sync, *_):
         if threading.current_thread() is threading.main_thread():

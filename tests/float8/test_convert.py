@@ -13,7 +13,7 @@ IDS = torch.arange(3, 18)[None]
 
 
 def train_once(model):
-    """The names of the modules that ran a float8 product."""
+    """The names of the modules that ran a float8 GEMM."""
     with observe_float8() as seen:
         model(input_ids=IDS, labels=IDS).loss.backward()
     modules = [(name, module) for name, module in model.named_modules() if hasattr(module, "float8")]

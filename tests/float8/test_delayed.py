@@ -28,10 +28,10 @@ def histories(model):
 def test_the_scale_comes_from_earlier_steps_and_forgets_them(device):
     layer, x, dy = mlp(device)[2], torch.randn(15, 24, device=device), torch.randn(15, 32, device=device)
     exact = x @ layer.weight.t()
-    assert sqnr(forward_backward(layer, x, dy)[0], exact) > 25  # with no history yet, by the present maximum
+    assert sqnr(forward_backward(layer, x, dy)[0], exact) > 25  # with no history yet, by the present amax
     expected = torch.stack([tensor.abs().max() for tensor in (x, layer.weight, dy)])
     assert torch.equal(histories(layer)[0, :, 0], expected) and not histories(layer)[0, :, 1:].any()
-    assert sqnr(forward_backward(layer, 1e7 * x, dy)[0], 1e7 * exact) < 1  # clamped to the old maximum
+    assert sqnr(forward_backward(layer, 1e7 * x, dy)[0], 1e7 * exact) < 1  # clamped to the old amax
     assert sqnr(layer(1e7 * x), 1e7 * exact) > 25
     lost = [sqnr(forward_backward(layer, x, dy)[0], exact) < 3 for _ in range(LENGTH + 1)]
     assert lost == [True] * LENGTH + [False]

@@ -58,7 +58,7 @@ def test_the_real_sm90_agrees():
     torch.testing.assert_close(emulated_scaled_mm(*operands, out, "sm90"), real, rtol=1e-2, atol=1e-2)
 
 
-def test_the_product_never_goes_to_onednn_which_has_no_fnuz_types(monkeypatch):
+def test_the_gemm_never_goes_to_onednn_which_has_no_fnuz_types(monkeypatch):
     """It would only on a CPU with AMX, so the switch is what is checked."""
     enabled = []
     monkeypatch.setattr(torch, "_scaled_mm", lambda *_, **__: enabled.append(torch.backends.mkldnn.enabled))

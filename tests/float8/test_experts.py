@@ -98,7 +98,7 @@ def converted(module, **options):
 
 
 def assert_close(actual, exact, decibels=20):
-    """Each result has been through up to three float8 products."""
+    """Each result has been through up to three float8 GEMMs."""
     for ours, theirs in zip(actual, exact, strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         assert sqnr(ours, theirs) > decibels
@@ -165,7 +165,7 @@ def test_other_archs(device, arch):
 
 @pytest.mark.parametrize("in_bf16", ["forward", "grad_input", "grad_weight"])
 @pytest.mark.parametrize("is_transposed", [False, True])
-def test_one_product_can_stay_in_bf16(device, in_bf16, is_transposed):
+def test_one_gemm_can_stay_in_bf16(device, in_bf16, is_transposed):
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
     module = make_experts(device, is_transposed=is_transposed).to(dtype)
     inputs, plan = routed(150, device, dtype=dtype), fp8cli.plan(module, layers="all")
@@ -191,7 +191,7 @@ def test_a_choice_beyond_the_last_expert_is_none():
     assert_close(results(converted(module), *inputs), results(module, *inputs))
 
 
-def test_frozen_experts_have_two_products():
+def test_frozen_experts_have_two_gemms():
     module, inputs = make_experts().requires_grad_(False), routed(40)
     with ScaledMmCalls() as watched:
         actual = results(converted(module), *inputs)
@@ -228,7 +228,7 @@ def test_compiled_it_has_one_graph_for_any_number_of_tokens(device):
 
 
 @pytest.mark.parametrize("arch", ["sm90", "sm100"])
-def test_the_operands_are_those_that_torchs_grouped_product_takes(arch):
+def test_the_operands_are_those_that_torchs_grouped_gemm_takes(arch):
     """On the meta device torch applies its rules. The compiler must be told the same shapes."""
     x, choices, _, _ = routed(300, width=160)
     spec, groups, stack = spec_for(arch), route(choices, EXPERTS), torch.randn(EXPERTS, 96, 160)
@@ -322,7 +322,7 @@ def test_conversion_is_by_layer_and_leaves_no_trace(tmp_path):
     assert model.generate(ids, max_new_tokens=2, min_new_tokens=2).shape == (2, 11)
 
 
-def test_a_gpu_whose_grouped_product_fails_takes_the_experts_one_by_one(pretend_gpu, monkeypatch, caplog):
+def test_a_gpu_whose_grouped_gemm_fails_takes_the_experts_one_by_one(pretend_gpu, monkeypatch, caplog):
     pretend_gpu("NVIDIA H100", "sm90")
     real = probe.project
 
@@ -344,7 +344,7 @@ def test_a_gpu_whose_grouped_product_fails_takes_the_experts_one_by_one(pretend_
 def test_the_host_never_waits_and_one_by_one_gives_the_same():
     module, inputs = converted(make_experts("cuda", 256, 384, has_bias=True)), routed(1000, "cuda", 256)
     if not module.float8.is_grouped:
-        pytest.skip("this GPU has no grouped product")
+        pytest.skip("this GPU has no grouped GEMM")
     torch.cuda.set_sync_debug_mode("error")
     try:
         grouped = results(module, *inputs)

@@ -85,7 +85,7 @@ def test_every_recipe_across_chunks(device, monkeypatch, recipe, gradients):
     assert min(map(sqnr, ours[1:], exact[1:])) > 20
 
 
-def test_a_frozen_head_runs_one_backward_product(device):
+def test_a_frozen_head_runs_one_backward_gemm(device):
     with ScaledMmCalls() as spy:
         ours, exact = both_ways(device, "backward", frozen=True)
     assert len(spy.calls) == 1
@@ -99,7 +99,7 @@ def test_a_bad_logit_shows_in_the_loss(device, bad):
     assert not head_loss(head, torch.randn(5, 8, device=device), torch.arange(5, device=device)).isfinite()
 
 
-def test_ignored_tokens_are_left_out_of_the_products():
+def test_ignored_tokens_are_left_out_of_the_gemms():
     head, results = nn.Linear(32, 48, bias=False), []
     fp8cli.convert(head, recipe="tensorwise")
     hidden, targets = torch.randn(2, 300, 32).clamp(-2, 2).requires_grad_(), torch.randint(48, (2, 300))

@@ -105,7 +105,7 @@ def test_a_gradient_with_stride_zero(device, compiled, target):
         ("mi355x", torch.float8_e4m3fn, torch.float8_e5m2, 448),
     ],
 )
-def test_the_arch_sets_the_types_of_all_three_products(arch, e4m3, e5m2, limit):
+def test_the_arch_sets_the_types_of_all_three_gemms(arch, e4m3, e5m2, limit):
     layer, _ = pair(nn.Linear(32, 48), arch=arch)
     with ScaledMmCalls() as spy:
         forward_backward(layer, 1e4 * torch.randn(15, 32))
@@ -153,7 +153,7 @@ def test_fp32_weights_under_autocast(device, input_dtype):
 
 
 @pytest.mark.parametrize(("frozen", "wants_input", "gemms"), [(True, True, 2), (False, False, 2), (True, False, 1)])
-def test_only_the_products_that_autograd_asks_for_run(device, frozen, wants_input, gemms):
+def test_only_the_gemms_that_autograd_asks_for_run(device, frozen, wants_input, gemms):
     layer, _ = pair(nn.Linear(32, 48).requires_grad_(not frozen), device)
     layer.bias.requires_grad_()
     with ScaledMmCalls() as spy:

@@ -1,4 +1,4 @@
-"""Each recipe through the one linear: against its definition, its twin and the exact layer."""
+"""Each recipe through the one linear: against its definition, its reference and the exact layer."""
 
 import copy
 import math
@@ -108,8 +108,8 @@ class Branches(nn.ModuleList):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-def test_matches_its_twin(device, recipe, compiled):
-    """The twin casts in plain torch and multiplies in float32. No size is a multiple of 512."""
+def test_matches_its_reference(device, recipe, compiled):
+    """The reference casts in plain torch and multiplies in float32. No size is a multiple of 512."""
     exact = Branches([nn.Linear(384, 640, bias=False), nn.Linear(384, 250), Conv1D(128, 384)]).to(
         device, torch.bfloat16
     )

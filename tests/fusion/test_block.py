@@ -118,7 +118,7 @@ def test_padded_rows_and_positions_of_their_own(device):
     )
 
 
-def test_a_block_runs_four_products_a_pass_and_every_layer_is_seen():
+def test_a_block_runs_four_gemms_a_pass_and_every_layer_is_seen():
     model = build()
     fuse(model, recipe="tensorwise")
     with ScaledMmCalls() as calls, observe_float8() as seen:
@@ -127,7 +127,7 @@ def test_a_block_runs_four_products_a_pass_and_every_layer_is_seen():
     assert seen == {model.get_submodule(name).weight.data_ptr() for name in float8_names(model)}
 
 
-def test_frozen_weights_get_no_product_and_no_gradient():
+def test_frozen_weights_get_no_gemm_and_no_gradient():
     model = build()
     fuse(model, recipe="tensorwise")
     whole = results(model)

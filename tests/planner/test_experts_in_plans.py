@@ -46,7 +46,7 @@ def test_routers_stay_in_bf16_and_experts_are_listed(model_type):
     ("arch", "scaling", "is_grouped"),
     [("sm89", "rowwise", False), ("sm100", "mxfp8", True), ("sm120", "rowwise", False), ("gfx942", "rowwise", True)],
 )
-def test_experts_are_scaled_as_the_archs_grouped_product_needs(arch, scaling, is_grouped):
+def test_experts_are_scaled_as_the_archs_grouped_gemm_needs(arch, scaling, is_grouped):
     experts = experts_of(fp8cli.plan(small_moe(), arch=arch, recipe="tensorwise", layers="all"))
     assert f"every matmul is {scaling}" in experts.reason
     assert ("one matmul for each expert" not in experts.reason) == is_grouped

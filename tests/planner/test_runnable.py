@@ -1,4 +1,4 @@
-"""Which recipe runs: by the table, and by the probe. The faults are put into the products that the probe calls."""
+"""Which recipe runs: by the table, and by the probe. The faults are put into the GEMMs that the probe calls."""
 
 import copy
 from typing import get_args, get_type_hints
@@ -27,7 +27,7 @@ def scalings(layer):
 
 @pytest.fixture
 def faulty_gpu(pretend_gpu, monkeypatch):
-    """A GPU whose tensorwise or rowwise product raises where `refuses(a, scale_a)` holds."""
+    """A GPU whose tensorwise or rowwise GEMM raises where `refuses(a, scale_a)` holds."""
 
     def pretend(refuses, arch="sm90"):
         def gemm(a, b, scale_a, *rest, original=scaled_mm.emulated_scaled_mm):
@@ -88,7 +88,7 @@ def test_what_fits_depends_on_the_recipe(arch, recipe, reason):
     assert planned("skip").fits == (planned("skip").action == "convert") == (reason == "fits")
 
 
-def test_finer_backward_products_are_predicted_slower():
+def test_finer_backward_gemms_are_predicted_slower():
     model, names = meta_model(**LLAMA_8B), ("rowwise-forward", "rowwise", "blockwise", "rowwise-hp-wgrad", "bf16")
     speeds = [fp8cli.plan(model, arch="h100", recipe=name).predicted_speedup for name in names]
     assert speeds == sorted(set(speeds), reverse=True)

@@ -105,7 +105,7 @@ def test_padding_changes_nothing_where_torchao_needs_none(patch, device):
     assert all(map(torch.equal, alone, patched))
 
 
-def test_torchaos_products_are_seen_in_a_compiled_graph_but_not_while_it_is_traced(patch, device):
+def test_torchaos_gemms_are_seen_in_a_compiled_graph_but_not_while_it_is_traced(patch, device):
     patches, exact = patch(), mlp().to(device, torch.bfloat16)
     model = float8.convert_to_float8_training(copy.deepcopy(exact), config=RECIPES["rowwise"])
     copy.deepcopy(model).to("meta")(torch.empty(15, 64, device="meta", dtype=torch.bfloat16))

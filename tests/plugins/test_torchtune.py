@@ -104,13 +104,13 @@ def test_full_fine_tuning(tune, tmp_path, checkpoint):
     )
     assert "layers.*.mlp.w1 x2" in report and "_checkpoint_wrapped_module" not in report
     assert "output " in report and "forward stays in bf16" in report
-    # The MLP's forward product, and its weight gradient over 15 tokens.
+    # The MLP's forward GEMM, and its weight gradient over 15 tokens.
     assert {(15, 64, 256), (250, 16, 64)} <= set(gemms(tmp_path))
     changed, names = changed_weights(tmp_path, checkpoint)
     assert changed == names
 
 
-def test_lora_runs_the_base_product_of_lora_linear_in_float8(tune, tmp_path, checkpoint):
+def test_lora_runs_the_base_gemm_of_lora_linear_in_float8(tune, tmp_path, checkpoint):
     report = tune("lora_finetune_single_device", model=LORA).stderr
     assert ALL_RAN.format(20) in report and "adapter: stays in bf16" in report
     assert (15, 64, 256) in gemms(tmp_path)

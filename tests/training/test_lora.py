@@ -56,7 +56,7 @@ def test_packed_chats_give_a_standard_adapter(fp8, chat_folder, chats, tmp_path,
         assert loss == pytest.approx(record["eval_loss"], rel=1e-4 if device == "cpu" else 3e-2)
 
 
-def test_the_frozen_base_runs_two_float8_products_and_adapters_stay_bf16():
+def test_the_frozen_base_runs_two_float8_gemms_and_adapters_stay_bf16():
     model = small_model().bfloat16()
     before = {name: parameter.clone() for name, parameter in model.named_parameters()}
     stepper = lora_stepper(model, compile=False)

@@ -1,4 +1,4 @@
-"""Kept casts and replayed steps change a run's speed, and nothing else."""
+"""The weight-cast cache and the CUDA graph change a run's speed, and nothing else."""
 
 import pytest
 import torch
@@ -67,7 +67,7 @@ def test_slots_give_the_loss_and_gradient_of_the_batch_that_fills_them(device):
         ("delayed", {}),
     ],
 )
-def test_replayed_steps_are_the_same_steps(monkeypatch, recipe, settings):
+def test_steps_in_a_cuda_graph_are_the_same_steps(monkeypatch, recipe, settings):
     # Too many samples, then too many labels, for what was recorded; and one short step.
     kinds = [(2, 0.5)] * 4 + [(16, 0.5)] * 3 + [(2, 1.0)] * 4
     steps = [[batch(2 * step + i, *kind) for i in range(2)] for step, kind in enumerate(kinds)]
@@ -80,13 +80,13 @@ def test_replayed_steps_are_the_same_steps(monkeypatch, recipe, settings):
         runs.append(take_steps(stepper, steps))
     assert stepper.passes.cuda_graph.replays == 6
     assert runs[0][-1].loss < 0.98 * runs[0][0].loss
-    for replayed, plain in zip(runs[1], runs[0], strict=True):
-        assert replayed.loss == pytest.approx(plain.loss, rel=2e-3)
-        assert replayed.grad_norm == pytest.approx(plain.grad_norm, rel=0.05)
+    for graphed, plain in zip(runs[1], runs[0], strict=True):
+        assert graphed.loss == pytest.approx(plain.loss, rel=2e-3)
+        assert graphed.grad_norm == pytest.approx(plain.grad_norm, rel=0.05)
 
 
 @pytest.mark.gpu
-def test_a_replayed_step_that_is_not_finite_says_where():
+def test_a_graphed_step_that_is_not_finite_says_where():
     model = small_model().bfloat16()
     stepper = make_stepper(model, compile=True)
     take_steps(stepper, [[batch(step)] for step in range(4)])
@@ -97,7 +97,7 @@ def test_a_replayed_step_that_is_not_finite_says_where():
 
 
 @pytest.mark.gpu
-def test_replayed_dropout_follows_the_seed_and_the_step():
+def test_graphed_dropout_follows_the_seed_and_the_step():
     stepper, losses = make_stepper(small_model(attention_dropout=0.5).bfloat16(), compile=True), []
     for step in (0, 1, 2, 3, 2, 1):
         stepper.steps_taken = step
@@ -107,7 +107,7 @@ def test_replayed_dropout_follows_the_seed_and_the_step():
 
 
 @pytest.mark.gpu
-def test_a_model_that_reads_from_the_gpu_is_not_replayed(caplog):
+def test_a_model_that_reads_from_the_gpu_gets_no_cuda_graph(caplog):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     stepper = make_stepper(small_model(rope_parameters=rope).bfloat16(), compile=True)
     assert len(take_steps(stepper, [[batch(step)] for step in range(4)])) == 4
@@ -131,7 +131,7 @@ def test_a_recording_that_fails_costs_no_step(monkeypatch, caplog):
     assert "out of memory" in caplog.text and runs[1] == pytest.approx(runs[0], rel=2e-3)
 
 
-def test_a_missing_replay_is_a_warning_only_where_the_host_is_slower_than_the_gpu(caplog):
+def test_a_missing_cuda_graph_is_a_warning_only_where_the_host_is_slower_than_the_gpu(caplog):
     for model, is_warned in ((meta_model(**LLAMA_8B), False), (small_model(), True)):
         step_module._log_no_cuda_graph(fp8cli.plan(model), "too little memory is free")
         assert ("too little memory is free" in caplog.text) == is_warned

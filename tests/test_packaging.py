@@ -42,7 +42,7 @@ def test_an_install_from_git_works_outside_the_checkout(tmp_path, llama_folder):
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, f"git+{repository.as_uri()}"]
     subprocess.run(install, check=True)
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"bin", "fp8cli", "fp8cli_plugins"}
-    assert (site / "fp8cli" / "checking" / "page.html").is_file()
+    assert (site / "fp8cli" / "accuracy" / "page.html").is_file()
     assert not list(site.rglob("*.pth")), "installing must patch nothing"
 
     def run(*command):

@@ -42,9 +42,8 @@ def find_kernels(source_files):
     sources = [text for path in source_files if "triton" in (text := path.read_text())]
     functions = [node for text in sources for node in ast.walk(ast.parse(text)) if isinstance(node, ast.FunctionDef)]
     jitted = [node for node in functions if any("jit" in ast.unparse(x) for x in node.decorator_list)]
-    called = {
-        ast.unparse(node.func) for function in jitted for node in ast.walk(function) if isinstance(node, ast.Call)
-    }
+    calls = [node for function in jitted for node in ast.walk(function) if isinstance(node, ast.Call)]
+    called = {ast.unparse(call.func).removeprefix("tiles.") for call in calls}
     return {function.name for function in jitted} - called
 
 

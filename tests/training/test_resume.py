@@ -145,7 +145,7 @@ def test_a_conflict_is_named_and_changes_nothing(fp8, fails, train, chat_folder,
         (["--batch-size", 2, "--grad-accum", 1], "--global-batch-size (--batch-size times --grad-accum) was 4, not 2"),
         (["--data", "edited.jsonl"], "--data now gives other tokens"),
         (["--eval-data", data], "--eval-data was not given, and is now 24 records"),
-        (["--plan", "planned/fp8-plan.yaml"], "runs model.layers.0.self_attn.o_proj otherwise"),
+        (["--plan", "planned/fp8-plan.yaml"], "runs model.layers.0.self_attn.o_proj differently"),
         ([other], "are not those that it began with"),
     ]:
         assert message in fails(*resume, *flags, code=2)

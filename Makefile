@@ -7,17 +7,20 @@ ARGS ?= train --arch auto
 BIN := $(VENV)/bin
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: run test test-gpu sweep lint wheel
+.PHONY: run test test-fast test-gpu sweep lint wheel
 
 run: $(VENV)/.runtime
 	$(BIN)/fp8 $(ARGS)
 
 # glibc keeps freed memory, or each large tensor would fault in its pages anew.
-test: export GLIBC_TUNABLES := glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=1073741824
+test test-fast: export GLIBC_TUNABLES := glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=1073741824
 # Scalar C++ compiles sooner, and the compiled models are tiny.
-test: export TORCHINDUCTOR_VEC_ISA_OK := 0
+test test-fast: export TORCHINDUCTOR_VEC_ISA_OK := 0
 test: $(VENV)/.dev $(VENV)/envs/torchtune/.ready $(VENV)/envs/torchtitan/.ready
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+
+test-fast: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m 'not slow and not hub and not gpu'
 
 # The kernels go first and alone: after torch.compile, Triton assembles with torch's ptxas in place of its own.
 test-gpu: $(VENV)/.dev $(VENV)/envs/torchtune/.ready

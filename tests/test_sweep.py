@@ -2,7 +2,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_the_sweep_runs():
     command = [sys.executable, Path(__file__).parents[1] / "tools" / "sweep.py", "--processes", "1"]
     said = subprocess.check_output([*command, "mixtral", "vit"], text=True)

@@ -31,6 +31,7 @@ PAST_A_LIMIT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", PAST_A_LIMIT)
 @pytest.mark.parametrize("flag", ["--config", "--plan", "--accelerate-config"])
 def test_yaml_past_a_limit_is_refused(fails, llama_folder, data, tmp_path, flag, case):
@@ -74,6 +75,7 @@ def test_odd_yaml_names_its_line(tmp_path, text):
         read_mapping(tmp_path / "a.yaml")
 
 
+@pytest.mark.slow
 def test_the_limits_have_room_for_a_plan_of_ninety_thousand_layers(tmp_path, monkeypatch):
     """A plan of 3,000 layers must load under a thirtieth of the limits."""
     path = tmp_path / "plan.yaml"

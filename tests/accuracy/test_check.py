@@ -78,6 +78,7 @@ def test_the_figures_are_those_that_a_user_would_compute(fp8, folder, tmp_path):
     assert result["kl"] == pytest.approx(kl_of(exact, ids, recipe="tensorwise"), rel=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("arch", "blocks"), [("auto", ["blockwise"]), ("mi355x", ["mxfp8"]), ("mi300x", [])])
 def test_each_recipe_of_the_target_is_measured_and_the_layers_add_up(fp8, folder, prose, arch, blocks):
     report = check(fp8, folder, "--data", prose, "--arch", arch, "--sample-tokens", 512)
@@ -106,6 +107,7 @@ def outlier(tmp_path_factory):
     return save_folder(model, tmp_path_factory.mktemp("outlier") / "<img src=x onerror=alert(1)>[red]")
 
 
+@pytest.mark.slow
 def test_a_layer_that_one_scale_ruins_is_flagged_and_given_a_finer_one(fp8, outlier, prose):
     report = check(fp8, outlier, "--data", prose, "--sample-tokens", 256)
     flagged = {x["recipe"]: [layer for layer in x["layers"] if layer["flagged"]] for x in report["recipes"]}
@@ -120,6 +122,7 @@ def test_a_layer_that_one_scale_ruins_is_flagged_and_given_a_finer_one(fp8, outl
     assert changed == {"model.layers.1.mlp.up_proj": "fits; forward is rowwise", **free}
 
 
+@pytest.mark.slow
 def test_the_page_holds_every_layer_as_text_and_fetches_nothing(fp8, outlier, prose):
     shown = fp8(
         "check", outlier, "--data", prose, "--recipe", "tensorwise", "--max-kl", 0.06, "--html", "new/page.html"
@@ -135,6 +138,7 @@ def test_the_page_holds_every_layer_as_text_and_fetches_nothing(fp8, outlier, pr
     assert cells["model.layers.0.mlp.up_proj"]["class"] == "cell" != cells["model.layers.1.mlp.up_proj"]["class"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [0, 0.5, 3])
 def test_a_plan_within_a_budget_holds_on_other_text_and_trains(fp8, folder, prose, share):
     model, unseen = AutoModelForCausalLM.from_pretrained(folder), rows_of(folder, LICENSE, 16, 64)
@@ -168,6 +172,7 @@ def test_the_search_buys_the_cheapest_accuracy_and_trusts_only_measurements():
         assert len(taken) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "task"), [("t5", "seq2seq"), ("bert", "mlm"), ("bert", "classification")])
 def test_other_tasks(fp8, tmp_path, kind, task):
     tiny(kind, tmp_path / "model")

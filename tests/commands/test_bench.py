@@ -12,6 +12,7 @@ from fp8cli.training.lora import add_adapters
 from tests.support import small_model
 
 
+@pytest.mark.slow
 def test_times_real_steps_from_a_config_alone(fp8, tmp_path):
     small_model().config.save_pretrained(tmp_path / "shape")
     report = json.loads(fp8("bench", "shape", "--steps", 2, "--batch-size", 2, "--grad-accum", 3, "--json").stdout)
@@ -21,6 +22,7 @@ def test_times_real_steps_from_a_config_alone(fp8, tmp_path):
         assert row["tokens_per_second"] * row["step_ms"] / 1000 == pytest.approx(3 * 2 * 64, rel=0.01)
 
 
+@pytest.mark.slow
 def test_the_table_never_passes_emulation_off_as_speed(fp8, llama_folder):
     text = fp8("bench", llama_folder, "--steps", 1, "--only", "fp8-bf16", "--only", "fp8", "--lora", 2).stdout
     assert "LoRA rank 2" in text and "say nothing about sm90" in text and "float8's own share" in text
@@ -33,6 +35,7 @@ def test_the_presets_have_their_models_sizes(name, parameters):
     assert BenchJob(name, StepConfig(), {}, 1).build("meta", torch.bfloat16).num_parameters() == parameters
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "with_head", "lora", "converted"),
     [

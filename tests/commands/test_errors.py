@@ -23,6 +23,7 @@ class RefusingHub(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "remedy"), [("owner/gated", "Accept its terms"), ("owner/absent", "Check the name; if")]
 )

@@ -26,6 +26,7 @@ def test_convert_checks_them_and_load_converts_them(fp8, folder, tmp_path):
     assert EXPERTS in float8_names(fp8cli.load(tmp_path / "out"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--lora", 2, "--lora-base", "fp8"], ["--activation-checkpointing"]], ids=str)
 def test_train(fp8, folder, data, tmp_path, device, flags):
     command = ["train", folder, "--data", data, "--steps", 4, "--lr", 1e-3, "--no-compile"]

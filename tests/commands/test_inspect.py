@@ -16,6 +16,7 @@ def config_folder(path, model_type="llama", **settings):
     return path
 
 
+@pytest.mark.slow
 def test_help_imports_no_torch():
     for arguments in (["--help"], ["train", "--help"], ["bench", "--help"], ["--version"]):
         command = [sys.executable, "-X", "importtime", "-m", "fp8cli", *arguments]
@@ -24,6 +25,7 @@ def test_help_imports_no_torch():
         assert "typer" in imported and not {"torch", "transformers"} & imported
 
 
+@pytest.mark.slow
 def test_a_405b_model_fits_one_screen(fp8, tmp_path):
     shape = {"hidden_size": 16384, "intermediate_size": 53248, "num_hidden_layers": 126, "num_attention_heads": 128}
     folder = config_folder(tmp_path / "405b", **{**LLAMA_8B, **shape})
@@ -66,6 +68,7 @@ def test_a_users_text_stays_text(fp8, fails, tmp_path):
     assert r"[/red]\x1b[2J" in fails("inspect", "./[/red]\x1b[2J")
 
 
+@pytest.mark.slow
 def test_a_real_process_keeps_data_and_messages_apart(llama_folder):
     def run(*arguments):
         command = [sys.executable, "-m", "fp8cli", "inspect", *map(str, arguments)]
@@ -77,6 +80,7 @@ def test_a_real_process_keeps_data_and_messages_apart(llama_folder):
     assert "Traceback" in run("./nowhere", "--debug").stderr
 
 
+@pytest.mark.slow
 def test_a_small_model_pays_only_with_cuda_graphs(fp8, tmp_path):
     sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9}
     model = meta_model(vocab_size=49152, num_key_value_heads=3, tie_word_embeddings=True, **sizes)

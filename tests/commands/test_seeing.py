@@ -43,6 +43,7 @@ def test_the_curve_of_a_long_run_and_of_a_flat_one():
     assert loss_curve([1.0, 1.0], "*")[-3].endswith("*" * 60)
 
 
+@pytest.mark.slow
 def test_tensorboard_gets_each_step_once_across_a_resume(fp8, fails, llama_folder, data, tmp_path, monkeypatch):
     flags = ["--steps", 5, "--save-every", 3, "--tracker", "tensorboard", "--eval-data", data, "-o", "run"]
     with monkeypatch.context() as patch:
@@ -58,6 +59,7 @@ def test_tensorboard_gets_each_step_once_across_a_resume(fp8, fails, llama_folde
     assert events.Scalars("eval_loss")[-1].value == pytest.approx(record["eval_loss"])
 
 
+@pytest.mark.slow
 def test_wandb_gets_the_settings_and_the_metrics(llama_folder, data, tmp_path):
     pytest.importorskip("wandb")
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}

@@ -13,6 +13,7 @@ from fp8cli.training.step.stepper import Stepper
 from tests.support import SENTENCES, byte_tokenizer, read_run, save_folder, small_model, snapshot, write_jsonl
 
 
+@pytest.mark.slow
 def test_a_run_lowers_the_loss_and_leaves_a_plain_folder(fp8, llama_folder, data, tmp_path, device):
     held_out = write_jsonl(tmp_path / "eval.jsonl", ["The cat sat on the mat. It was day 77.", "The cat sat."])
     flags = ["--steps", 30, "--lr", 5e-3, "--grad-accum", 2, "--batch-size", 2, "--layers", "all"]
@@ -41,6 +42,7 @@ def test_a_run_lowers_the_loss_and_leaves_a_plain_folder(fp8, llama_folder, data
     assert "Float8Linear" in repr(fp8cli.load(folder))
 
 
+@pytest.mark.slow
 def test_an_epoch_by_default_and_a_fresh_folder_each_time(fp8, llama_folder, data, tmp_path):
     def run(number, *flags):
         fp8("train", llama_folder, "--data", data, *flags)
@@ -84,6 +86,7 @@ def test_a_finished_run_outlives_everything_but_a_finished_replacement(fp8, fail
     assert {path.name for path in (tmp_path / "run").iterdir()} == set(before)
 
 
+@pytest.mark.slow
 def test_a_failed_run_saves_no_model_and_may_be_started_again(fp8, fails, llama_folder, data, tmp_path):
     train = ["train", llama_folder, "--data", data, "-o", "run", "--steps", 9]
     assert "Lower --lr" in fails(*train, "--lr", 1e30)
@@ -123,6 +126,7 @@ def test_weights_that_are_not_finite_are_named_at_step_one(fails, data, tmp_path
     assert "at step 1" in message and "first in model.layers.1.mlp.up_proj" in message
 
 
+@pytest.mark.slow
 def test_metrics_appear_while_a_real_process_runs(llama_folder, data, tmp_path):
     command = [
         sys.executable,

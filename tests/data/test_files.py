@@ -137,6 +137,7 @@ def test_bad_files_name_the_location(read, tmp_path, name, content, message):
         read(tmp_path / name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "start", "filler"),
     [("a.jsonl", '{"text": "a"}\n{"text": "', "x"), ("a.csv", "text\n", "x"), ("a.csv", 'text\n"', "x" * 999 + "\n")],
@@ -157,6 +158,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(st.lists(VALUES, max_size=5), st.integers(1, 9), st.sampled_from([None, 2]))
 def test_json_reads_alike_wherever_the_buffer_ends(tmp_path, monkeypatch, values, piece, indent):

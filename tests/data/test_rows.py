@@ -71,6 +71,7 @@ def test_the_shuffle_mixes_and_depends_on_its_key():
     assert np.abs(np.corrcoef([range(1000), first, second]) - np.eye(3)).max() < 0.1
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_corpus(read, tmp_path, monkeypatch):
     monkeypatch.setattr(rows, "WINDOW", 64)
     monkeypatch.setattr(tokenizing, "_GROUP_ITEMS", 64)

@@ -26,6 +26,7 @@ def inspect(fp8, tmp_path):
     return inspect
 
 
+@pytest.mark.slow
 def test_auto_replicates_what_fits_and_shards_the_rest(inspect):
     small, large = (inspect({"num_hidden_layers": layers}, "--processes", 8) for layers in (8, 32))
     assert [(x["strategy"], x["shards"]) for x in (small, large)] == [("ddp", 1), ("fsdp", 8)]
@@ -34,6 +35,7 @@ def test_auto_replicates_what_fits_and_shards_the_rest(inspect):
     assert large["memory_per_gpu_gib"] < USABLE_GIB < replicated["memory_per_gpu_gib"]
 
 
+@pytest.mark.slow
 def test_the_fewest_gpus_are_enough_and_one_less_is_not(inspect):
     shape, flags = WIDER | {"num_hidden_layers": 20}, ["--activation-checkpointing", "--processes"]
     fewest = inspect(shape, *flags, 64)["fewest_gpus"]
@@ -66,6 +68,7 @@ def test_traffic_and_host_memory_follow_from_the_weights(inspect):
     assert offloaded["memory_per_gpu_gib"] < facts["memory_per_gpu_gib"]
 
 
+@pytest.mark.slow
 def test_a_ranks_memory_estimate_is_a_little_above_what_was_measured():
     scaling = runpy.run_path(str(BENCHMARKS / "scaling.py"))
     lines = [json.loads(x) for x in (BENCHMARKS / "results" / "scaling-one-rank.jsonl").read_text().splitlines()]

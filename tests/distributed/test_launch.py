@@ -12,6 +12,8 @@ from tests.distributed.comparing import assert_same_course
 from tests.launching import FP8, environment, free_port, launch
 from tests.support import read_run
 
+pytestmark = pytest.mark.slow
+
 STEPS = 40
 
 

@@ -83,6 +83,7 @@ def test_three_ranks_on_one_gpu(fp8, ranks, data, tmp_path, flags):
     assert_same_weights(tmp_path / "run", tmp_path / "alone", 2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiled", ["--compile", "--no-compile"])
 def test_a_sharded_block_saves_no_copy_of_its_weights(fp8, data, tmp_path, monkeypatch, device, compiled):
     """By the end of the forward pass, those would add up to the whole model."""

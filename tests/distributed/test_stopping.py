@@ -14,6 +14,8 @@ from tests.distributed.on_ranks import (
 )
 from tests.support import course, read_run, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 
 def during(step, action, rank=1):
     return functools.partial(at_step, step, action, rank)

@@ -11,6 +11,8 @@ from tests.distributed.on_ranks import take_facts
 from tests.launching import launch
 from tests.support import read_run, save_folder, small_model, small_moe, write_records
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("strategy", "size", "machines"), [("ddp", 2, 1), ("fsdp", 2, 1), ("fsdp", 3, 1), ("hsdp", 4, 2)]

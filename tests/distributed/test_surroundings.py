@@ -113,6 +113,7 @@ def test_a_command_that_only_one_task_runs_takes_that_tasks_gpus(variables, capl
     assert "start it with srun" in caplog.text
 
 
+@pytest.mark.slow
 def test_training_in_a_slurm_shell_waits_for_nobody(fp8, launched, train, variables, tmp_path):
     variables(slurm_shell(2, 8) | {"PMI_SIZE": "8", "PMI_RANK": "0"})
     assert machines_of(launched("--processes", 2))[:2] == (2, 1)

@@ -69,6 +69,7 @@ def optimizer_steps(folder):
     return json.loads(next(folder.glob("checkpoints/step-*/checkpoint.json")).read_text())["optimizer_steps"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "strategy", "flags"),
     [
@@ -91,6 +92,7 @@ def test_ranks_that_use_different_modules_track_one_process(fp8, ranks, command,
     assert optimizer_steps(ours) == counts and len(set(counts.values())) > 1
 
 
+@pytest.mark.slow
 def test_a_router_that_casts_itself_trains_in_float32(fp8, ranks, command, tmp_path, monkeypatch):
     """Only one expert is in float8, and some rank's first step does not reach it."""
     monkeypatch.setattr(run, "training_dtype", lambda _: torch.bfloat16)

@@ -17,6 +17,7 @@ def logits(model):
         return model.eval()(input_ids=torch.arange(3, 40)[None]).logits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_vl_moe", "gemma3"])
 def test_an_adapter_for_a_model_with_towers_loads_in_pefts_auto_classes(fp8, data, tmp_path, model_type):
     """AutoModelForCausalLM gives the first one's text model, does not know the second, and gives the third whole."""

@@ -209,6 +209,7 @@ def test_an_adapter_merges_as_peft_merges_it(fp8, tmp_path, monkeypatch, model_t
     torch.testing.assert_close(found.float().state_dict(), merged.state_dict(), rtol=2**-8, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "mixtral", "qwen2_moe", "phi3", "gpt_neox", "falcon"])
 def test_our_own_adapters_export(fp8, data, tmp_path, model_type):
     experts = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 32}
@@ -279,6 +280,7 @@ def test_what_cannot_be_exported(fp8, fails, tmp_path):
     fp8("export", "adapter", "-o", "out", "--base", "moved")
 
 
+@pytest.mark.slow
 def test_everything_that_is_saved_loads_without_this_package(fp8, data, tmp_path):
     base = save_folder(small_model(**ALIGNED, tie_word_embeddings=True), tmp_path / "base")
     fp8("train", base, "--data", data, "--steps", 1, "-o", "full")

@@ -80,6 +80,7 @@ WAYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_each_step_is_remembered_once_however_it_runs(device, way):
     plain, model = mlp(device), mlp(device)
@@ -96,6 +97,7 @@ def test_each_step_is_remembered_once_however_it_runs(device, way):
         assert (histories(model).count_nonzero(dim=2) == step).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["compiled", "compiled-around-checkpoint"])
 def test_two_forward_passes_may_share_a_backward_pass(device, way):
     model, x = mlp(device), torch.randn(15, 40, device=device, requires_grad=True)

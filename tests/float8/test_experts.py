@@ -215,6 +215,7 @@ def test_float32_weights_under_autocast(device):
     assert_close(actual, results(module, *inputs))
 
 
+@pytest.mark.slow
 def test_compiled_it_has_one_graph_for_any_number_of_tokens(device):
     module = converted(make_experts(device, 50, 40, is_transposed=True, has_bias=True))
     compiled = torch.compile(

@@ -62,6 +62,7 @@ def test_matches_plain_cross_entropy_across_chunks(
         assert sqnr(gradient, expected) > gradient_db
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["bf16", "backward"])
 def test_in_bf16_with_a_gpt2_vocabulary(device, mode):
     ours, exact = both_ways(device, mode, 50257, bias=False, dtype=torch.bfloat16)

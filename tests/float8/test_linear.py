@@ -88,6 +88,7 @@ def test_any_shape_is_exact_on_values_that_float8_holds(device, lead, sizes, kin
         torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize("target", [{}, {"arch": "mi300x", "emulate": True}], ids=["own", "fnuz"])
 def test_a_gradient_with_stride_zero(device, compiled, target):
@@ -226,6 +227,7 @@ def test_wrong_input_is_refused_as_nn_linear_would():
         layer(torch.randn(4, 30).bfloat16())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_every_path_through_the_layer_keeps_its_gradients_when_compiled(device, dtype):
     class Branches(nn.ModuleList):
@@ -242,6 +244,7 @@ def test_every_path_through_the_layer_keeps_its_gradients_when_compiled(device, 
     assert_close_to_exact(model, exact, x, dy)
 
 
+@pytest.mark.slow
 def test_a_new_length_every_batch_compiles_a_bounded_number_of_times(device):
     model, exact = pair(nn.Sequential(nn.Linear(40, 250), nn.GELU(), Conv1D(32, 250)), device)
     counter = CompileCounterWithBackend("inductor")
@@ -254,6 +257,7 @@ def test_a_new_length_every_batch_compiles_a_bounded_number_of_times(device):
     assert counter.frame_count == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 def test_the_next_pass_sees_weights_changed_by_any_route(device, compiled):
     model, exact = pair(nn.Sequential(nn.Linear(32, 32, bias=False)), device)
@@ -284,6 +288,7 @@ def test_equals_torchao_on_aligned_shapes(device, dtype):
     assert_close_to_exact(ours, theirs, x, dy, output_db=70, gradient_db=70)
 
 
+@pytest.mark.slow
 def test_compiled_siblings_share_one_cast_of_their_input(device):
     class Gated(nn.Module):
         def __init__(self):

@@ -106,6 +106,7 @@ class Branches(nn.ModuleList):
         return torch.cat([layer(x) for layer in self], dim=-1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 def test_matches_its_reference(device, recipe, compiled):
@@ -128,6 +129,7 @@ def test_matches_its_reference(device, recipe, compiled):
         assert tokens == 1 or min(map(sqnr, actual, forward_backward(exact, x, dy))) > 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "graphs"), [("rowwise-forward", 2), ("blockwise", 3)])
 def test_a_new_length_every_batch_compiles_a_bounded_number_of_times(device, recipe, graphs):
     """The compiler always sets a size of 1 apart, and so a single block of tokens."""

@@ -279,6 +279,7 @@ def test_a_block_that_was_changed_afterwards_runs_as_written_and_says_so(caplog,
     assert reason in caplog.text
 
 
+@pytest.mark.slow
 def test_a_compiler_gets_the_plain_layers_in_one_graph():
     model = build()
     fp8cli.convert(model, fuse=False)

@@ -62,6 +62,7 @@ def changed_keys(source, result):
     return {key for key, x in tensors_in(source).items() if not x.equal(new[key])}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_a_learning_rate_of_zero_gives_the_same_files(fp8, data, tmp_path, device, dtype):
     source = with_extras(save_folder(small_vision_model("qwen3_5").to(dtype), tmp_path / "model"))
@@ -113,6 +114,7 @@ def without_prefix(stored):
     return {key.removeprefix("transformer."): x for key, x in stored.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "change", "is_traced"),
     [

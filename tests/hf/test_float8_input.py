@@ -63,6 +63,7 @@ def test_experts_are_dequantized_before_they_are_stacked(fp8, tmp_path):
     torch.testing.assert_close(load_file(tmp_path / "plain" / "model.safetensors"), expected, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_it_trains_as_the_weights_that_it_stands_for(fp8, data, tmp_path):
     model = small_model(hidden_size=144, intermediate_size=250).bfloat16()  # so that a bf16 copy is exact
     quantized_folder(tmp_path / "fp8", BLOCKS, model=model)

@@ -39,6 +39,7 @@ def commands(llama_folder, data):
     }
 
 
+@pytest.mark.slow
 def test_every_command_replaces_every_other_and_keeps_the_users_files(fp8, commands, tmp_path):
     out = write_files(tmp_path / "out", MINE)
     for name in ("train", "train", "lora", "convert", "lora", "export", "train", "export"):

@@ -127,6 +127,7 @@ def test_128x128_cast(device, layouts):
     check_fine_cast(device, layouts)
 
 
+@pytest.mark.slow
 @pytest.mark.launches("cast_strips_kernel")
 @pytest.mark.parametrize("layouts", [x for x in BLOCK_SCALED if "128x128" not in x.granularities], ids=case_name)
 def test_1x128_and_mx_casts(device, layouts):
@@ -143,6 +144,7 @@ def test_rowwise_cast_by_given_amaxes(device):
     assert_same_cast(actual, cast_fine_reference(x, float8("e5m2", device), layouts, *amaxes), layouts)
 
 
+@pytest.mark.slow
 @pytest.mark.launches("amax_kernel", "cast_kernel")
 @pytest.mark.parametrize("role", ["e4m3", "e5m2"])
 def test_delayed_cast(device, role):
@@ -187,6 +189,7 @@ def test_cast_beyond_32_bit_offsets(device):
         assert_same_bits(part, reference_part)
 
 
+@pytest.mark.slow
 @pytest.mark.launches("block_sums_kernel", "gradient_kernel")
 @on_devices(
     "shape", cuda=[(1, 1), (15, 257), (130, 4097), (77, 50257), (512, 128256)], cpu=[(1, 1), (15, 257), (130, 40)]

@@ -120,6 +120,7 @@ def test_layers_are_still_recognized_after_their_weights_are_replaced(patch):
     assert "ran in 2 of 2 layers" in patches.report()
 
 
+@pytest.mark.slow
 def test_a_script_reaches_the_workers_that_it_starts(tmp_path, site):
     script = tmp_path / "script.py"
     script.write_text(

@@ -44,6 +44,7 @@ def listen(**arguments):
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, **arguments)
 
 
+@pytest.mark.slow
 def test_streams_arguments_and_the_exit_code_pass_through(tmp_path):
     code = "import sys; print(sys.stdin.read(), sys.argv[1:]); print('warning', file=sys.stderr); sys.exit(42)"
     words = ["--arch", "$HOME; *", "--", "", "--help"]
@@ -81,6 +82,7 @@ def test_the_users_own_sitecustomize_still_runs(tmp_path):
     assert fp8_run(tmp_path, "--", *show, path=tmp_path, code=1).stdout == "42\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 def test_each_signal_arrives_once(send):
     with listen(start_new_session=True) as run:
@@ -122,6 +124,7 @@ def test_death_by_a_signal_and_nohup(tmp_path):
     launch(tmp_path, "nohup", *FP8, "run", "--", "sh", "-c", "kill -HUP $$; exit 3", code=3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
@@ -137,6 +140,7 @@ def test_success_without_float8_is_a_failure_with_its_cause(tmp_path, site, word
     assert message.startswith("Error: No float8 matmul was seen to run. ") and cause in message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", ["import toy; print(toy.prepare(1))", "print(1)"])
 def test_another_environment_without_the_package(tmp_path, site, code):
     venv.create(tmp_path / "other", symlinks=True)
@@ -148,6 +152,7 @@ def test_another_environment_without_the_package(tmp_path, site, code):
     assert ("no float8 here" in result.stderr) == ("toy" in code)
 
 
+@pytest.mark.slow
 def test_a_broken_plugin_is_named_once_and_the_run_succeeds(tmp_path, site):
     install_plugin(site, "faulty", "raise RuntimeError('[bold]no\\x1b[2J luck')")
     result = fp8_run(tmp_path, "--", *python(TRAIN), path=site)
@@ -157,6 +162,7 @@ def test_a_broken_plugin_is_named_once_and_the_run_succeeds(tmp_path, site):
     assert result.stdout == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", ["import toy", "try: import toy\nexcept Exception: pass"])
 def test_a_moved_patch_point_is_a_clear_error_even_if_swallowed(tmp_path, site, code):
     (site / "toy" / "engine.py").write_text("")
@@ -170,6 +176,7 @@ def test_debug_shows_a_workers_traceback(tmp_path, site):
     assert "Traceback" in fp8_run(tmp_path, "--debug", "--", *python("import toy"), path=site, code=1).stderr
 
 
+@pytest.mark.slow
 def test_flags_win_over_a_scripts_own_patch_and_a_killed_worker_is_still_reported(tmp_path, site):
     code = (
         "import fp8cli, os, torch, toy; fp8cli.patch(exclude=['0'], include=['[01]'])\n"
@@ -181,6 +188,7 @@ def test_flags_win_over_a_scripts_own_patch_and_a_killed_worker_is_still_reporte
     assert re.search("1 +matched by --exclude", report) and re.search("2 +not matched by --include", report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("second_rank", "message"),
     [
@@ -194,6 +202,7 @@ def test_a_rank_without_float8_fails_the_run(tmp_path, site, second_rank, messag
     assert "rank 0 of 2: Linear" in result.stderr and message in error_of(result)
 
 
+@pytest.mark.slow
 def test_a_run_inside_one_rank_of_a_job_answers_for_that_rank(tmp_path, site):
     place = {"RANK": "3", "LOCAL_RANK": "1", "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2"}
     report = fp8_run(tmp_path, "--", *python(TRAIN), path=site, variables=place).stderr

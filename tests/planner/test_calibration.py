@@ -11,6 +11,7 @@ from fp8cli.planner.choose import WORTHWHILE
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
 
+@pytest.mark.slow
 def test_predictions_are_within_a_tenth_of_what_was_measured():
     calibration = runpy.run_path(str(BENCHMARKS / "calibration.py"))
     lines = [json.loads(text) for text in (BENCHMARKS / "results" / "calibration.jsonl").read_text().splitlines()]

@@ -223,6 +223,7 @@ def test_a_card_whose_float8_is_no_faster_never_pays():
     assert not fp8cli.plan(meta_model(**LLAMA_8B), arch="arc-b580").float8_layers
 
 
+@pytest.mark.slow
 def test_predictions_follow_the_workload():
     model = meta_model(**LLAMA_8B)
 

@@ -88,6 +88,7 @@ def test_what_fits_depends_on_the_recipe(arch, recipe, reason):
     assert planned("skip").fits == (planned("skip").action == "convert") == (reason == "fits")
 
 
+@pytest.mark.slow
 def test_finer_backward_gemms_are_predicted_slower():
     model, names = meta_model(**LLAMA_8B), ("rowwise-forward", "rowwise", "blockwise", "rowwise-hp-wgrad", "bf16")
     speeds = [fp8cli.plan(model, arch="h100", recipe=name).predicted_speedup for name in names]

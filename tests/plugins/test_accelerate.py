@@ -64,6 +64,7 @@ def test_a_trainer_runs_experts_in_float8(patch, device):
     assert not torch.equal(model.model.layers[0].mlp.experts.down_proj.cpu(), before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["full", "lora"])
 def test_trl_sft_trainer(tmp_path, llama_folder, method):
     report = fp8_run(tmp_path, "--", sys.executable, SCRIPTS / "sft.py", llama_folder, method).stderr
@@ -74,6 +75,7 @@ def test_trl_sft_trainer(tmp_path, llama_folder, method):
     assert {weight.dtype for weight in load_file(saved).values()} == {torch.float32}
 
 
+@pytest.mark.slow
 def test_accelerate_launch_with_its_own_float8_reaches_both_ranks(tmp_path, llama_folder):
     launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]
     command = [*launcher, f"--main_process_port={free_port()}", SCRIPTS / "accelerate_loop.py", llama_folder]
@@ -83,6 +85,7 @@ def test_accelerate_launch_with_its_own_float8_reaches_both_ranks(tmp_path, llam
         assert re.search(f"rank {rank} of 2: LlamaForCausalLM .* ran in 15 of 15 layers", report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [False, True])
 def test_trainer_with_bf16_beside_float8(patch, device, lora):
     patches, model = patch(layers="all", misfit="pad"), llama()
@@ -108,6 +111,7 @@ def test_trainer_runs_fused_blocks_under_its_own_checkpointing(patch, device, lo
     assert [name for name, weight in before.items() if torch.equal(weight, model.get_parameter(name).cpu())] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
 def test_a_compiled_trainer_is_seen_to_run_float8(patch, backend, request):
     patches = patch(layers="all", misfit="pad")

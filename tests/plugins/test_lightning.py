@@ -45,6 +45,7 @@ def batches():
     return torch.utils.data.DataLoader(torch.randn(30, 64), batch_size=15)
 
 
+@pytest.mark.slow
 def test_the_trainer_on_two_processes(tmp_path, llama_folder):
     command = [sys.executable, SCRIPTS / "lightning_fit.py", llama_folder]
     report = fp8_run(tmp_path, "--", *command, variables={"MASTER_PORT": str(free_port())}).stderr

@@ -34,6 +34,7 @@ def mlp(*sizes):
     return nn.Sequential(*map(nn.Linear, sizes, sizes[1:]))
 
 
+@pytest.mark.slow
 def test_the_readme_loop_fails_alone_and_trains_under_fp8_run(tmp_path, device):
     command = [sys.executable, SCRIPTS / "torchao_loop.py", "tensorwise", device]
     assert "divisible by 16" in launch(tmp_path, *command, code=1).stderr
@@ -43,6 +44,7 @@ def test_the_readme_loop_fails_alone_and_trains_under_fp8_run(tmp_path, device):
     assert re.search("skipped +3 +left out by the script's filter", report)
 
 
+@pytest.mark.slow
 def test_rowwise_in_the_older_torchao_that_torchtune_needs(tmp_path):
     report = fp8_run(tmp_path, "--", environment_python("torchtune"), SCRIPTS / "torchao_loop.py", "rowwise", "cpu")
     facts = read_evidence(tmp_path)
@@ -50,6 +52,7 @@ def test_rowwise_in_the_older_torchao_that_torchtune_needs(tmp_path):
     assert facts["products"][0]["rowwise"] and "torchao's rowwise on the CPU" in report.stderr
 
 
+@pytest.mark.slow
 def test_float8_all_gather_is_kept_on_two_processes(tmp_path):
     report = fp8_run(tmp_path, "--", *TORCHRUN, SCRIPTS / "torchao_sharded.py").stderr
     for rank in (0, 1):
@@ -59,6 +62,7 @@ def test_float8_all_gather_is_kept_on_two_processes(tmp_path):
         assert re.search(f"rank {rank} of 2: .*torchao's tensorwise.* 2 padded, 0 skipped; float8 matmuls ran", report)
 
 
+@pytest.mark.slow
 def test_torchtitans_converter_pads(tmp_path):
     command = [environment_python("torchtitan"), SCRIPTS / "torchtitan_model.py"]
     report = fp8_run(tmp_path, "--exclude", "*.wo", "--", *command).stderr
@@ -71,6 +75,7 @@ def test_torchtitans_converter_pads(tmp_path):
     assert "21 converted, 3 padded, 7 skipped; float8 matmuls ran" in report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(15, 64, 250), (1, 250, 64), (16, 32, 1), (7, 1, 17)])
 def test_any_shape_in_the_scripts_recipe(patch, device, recipe, tokens, inputs, outputs):
@@ -105,6 +110,7 @@ def test_padding_changes_nothing_where_torchao_needs_none(patch, device):
     assert all(map(torch.equal, alone, patched))
 
 
+@pytest.mark.slow
 def test_torchaos_gemms_are_seen_in_a_compiled_graph_but_not_while_it_is_traced(patch, device):
     patches, exact = patch(), mlp().to(device, torch.bfloat16)
     model = float8.convert_to_float8_training(copy.deepcopy(exact), config=RECIPES["rowwise"])

@@ -11,6 +11,8 @@ from safetensors.torch import load_file
 from tests.launching import SCRIPTS, environment_python, fp8_run
 from tests.support import save_folder, small_model
 
+pytestmark = pytest.mark.slow
+
 # An even vocabulary: on a CPU, the main branch cannot save a weight whose shards are uneven.
 SHAPE = {"vocab_size": 258, "num_layers": 2, "num_heads": 4, "num_kv_heads": 2, "embed_dim": 64, "max_seq_len": 64}
 FULL = {"_component_": "torchtune.models.llama3.llama3", "intermediate_dim": 250, **SHAPE}

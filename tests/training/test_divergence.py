@@ -52,6 +52,7 @@ def train(llama_folder, data):
     return ["train", llama_folder, "--data", data, "--batch-size", 1, "--recipe", "bf16", "--no-compile", "-o", "run"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "evidence"),
     [
@@ -76,6 +77,7 @@ def test_a_diverged_run_fails_and_leaves_the_earlier_model(fp8, fails, train, tm
     assert record["status"] == "failed" and record["diverged_at"] <= 2 and len(metrics) <= 31
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [9, 37], ids=["at-the-end", "on-the-way"])
 def test_the_last_good_checkpoint_stays_and_the_run_goes_on_from_it(fp8, fails, train, tmp_path, monkeypatch, steps):
     with monkeypatch.context() as patch:
@@ -93,6 +95,7 @@ def test_the_last_good_checkpoint_stays_and_the_run_goes_on_from_it(fp8, fails, 
     assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == [f"step-{steps:06}"]
 
 
+@pytest.mark.slow
 def test_a_stopped_overwrite_never_passes_the_old_model_off_as_the_new(fp8, fails, train, data, tmp_path):
     for flags in ([], ["--lora", 2]):
         fp8(*train, "--steps", 1, "--overwrite", *flags)

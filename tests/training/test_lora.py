@@ -39,6 +39,7 @@ def answer_loss(model, tokenizer, path):
     return total / count
 
 
+@pytest.mark.slow
 def test_packed_chats_give_a_standard_adapter(fp8, chat_folder, chats, tmp_path, device):
     base, flags = snapshot(chat_folder), ["--lora", 8, "--steps", 20, "--lr", 1e-2, "--layers", "all"]
     result = fp8("train", chat_folder, "--data", chats, "--eval-data", chats, "-o", "run", *flags)
@@ -72,6 +73,7 @@ def test_the_frozen_base_runs_two_float8_gemms_and_adapters_stay_bf16():
             assert parameter.any() if ".lora_" in name else parameter.equal(before[name.replace(".base_layer", "")])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpointing", [False, True], ids=["plain", "checkpointed"])
 def test_compiled_adapters_follow_eager_without_a_graph_break(device, checkpointing):
     losses = {}
@@ -85,6 +87,7 @@ def test_compiled_adapters_follow_eager_without_a_graph_break(device, checkpoint
     assert losses[True] == pytest.approx(losses[False], rel=2e-2) and losses[True][-1] < 0.95 * losses[True][0]
 
 
+@pytest.mark.slow
 def test_planning_options_name_layers_as_inspect_does(fp8, llama_folder, data, tmp_path):
     fp8("convert", llama_folder, "-o", "planned", "--exclude", "*.o_proj")
     fp8("train", "planned", "--data", data, "--lora", 2, "--lora-alpha", 3, "--steps", 1, "-o", "run")
@@ -93,6 +96,7 @@ def test_planning_options_name_layers_as_inspect_does(fp8, llama_folder, data, t
     assert "--lora 2" in fp8("inspect", llama_folder, "--lora", 2).stdout.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_an_adapter_and_a_whole_model_replace_each_other(fp8, fails, data, tmp_path, monkeypatch):
     train = ["train", save_folder(small_model(), tmp_path / "base"), "--data", data, "--steps", 1, "--overwrite"]
     assert "would replace the model" in fails(*train, "--lora", 2, "-o", "base", code=2)

@@ -55,6 +55,7 @@ def test_8_bit_adamw_goes_where_torchs_goes(device, beta2, dtype):
     assert held <= 2.04 * ours.numel()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
@@ -83,6 +84,7 @@ def test_a_run_with_memory_options_learns_and_resumes_exactly(fp8, fails, tmp_pa
     assert all(torch.equal(tensor, weights[key]) for key, tensor in load_file(folder / name).items())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "settings", "recipe"),
     [

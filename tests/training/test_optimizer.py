@@ -25,6 +25,7 @@ def test_in_float32_it_is_torchs_adamw_after_torchs_clipping(device):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_bf16_follows_float32_over_a_long_decay(device):
     """Each update is a fortieth of bf16's spacing, and each step's decay of the moments is under half of it."""
     start = torch.full((2048,), 1.5, device=device)

@@ -58,6 +58,7 @@ def stop_at(fp8, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overwriting", [False, True], ids=["fresh", "overwriting"])
 def test_a_kill_at_any_change_to_a_file_loses_nothing(fp8, train, tmp_path, overwriting):
     command = [*train, "--steps", 5, "--save-every", 2, "--keep-checkpoints", 1, "--overwrite"]
@@ -74,6 +75,7 @@ def test_a_kill_at_any_change_to_a_file_loses_nothing(fp8, train, tmp_path, over
     assert {step for folder in resumed for step in read_run(folder)[0].get("resumed_at", ())} == {0, 2, 4}
 
 
+@pytest.mark.slow
 def test_signals_from_outside_save_first_and_a_kill_repeats_no_line(fp8, train, tmp_path):
     command, metrics = [*train, "--steps", 100, "--save-every", 7], tmp_path / "run" / "metrics.jsonl"
     command += ["--include", "*down_proj"]  # Emulation is slow, and these runs take 200 steps.
@@ -97,6 +99,7 @@ def test_signals_from_outside_save_first_and_a_kill_repeats_no_line(fp8, train, 
     assert checkpoints(tmp_path / "run") == ["step-000091", "step-000098"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--lora", 4]], ids=["full", "lora"])
 def test_a_resumed_run_ends_as_an_unbroken_one(fp8, train, chats, stop_at, tmp_path, monkeypatch, flags, device):
     command = [*train, *flags, "--eval-data", chats, "--layers", "all", "--no-compile"]
@@ -121,6 +124,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(fp8, train, chats, stop_at, tmp_p
     assert "has finished already" in fp8(*command, "--resume", "-o", run).stdout and snapshot(run) == before
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_the_global_batch_and_takes_moved_data(fp8, train, chats, stop_at, tmp_path):
     command = [*train, "--recipe", "bf16"]
     fp8(*command, "-o", "unbroken")
@@ -131,6 +135,7 @@ def test_a_resume_keeps_the_global_batch_and_takes_moved_data(fp8, train, chats,
     assert [line[-1] for line in course(tmp_path / "run")] == [line[-1] for line in course(tmp_path / "unbroken")]
 
 
+@pytest.mark.slow
 def test_a_conflict_is_named_and_changes_nothing(fp8, fails, train, chat_folder, chats, data, stop_at, tmp_path):
     stop_at(2, *train, "-o", "run")
     before, resume = snapshot(tmp_path / "run"), ["train", "--resume", "-o", "run"]
@@ -157,6 +162,7 @@ def test_a_conflict_is_named_and_changes_nothing(fp8, fails, train, chat_folder,
     assert "no run to resume" in fails("train", "--resume", "-o", "absent", code=2)
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint_whole(fp8, train, stop_at, tmp_path):
     command = [*train, "--save-every", 2, "--keep-checkpoints", 1]
     stop_at(2, *command, "-o", "run")
@@ -174,6 +180,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(fp8, train, stop_at, tmp_p
     assert course(tmp_path / "run") == course(tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_passed_over_and_a_newer_format_is_refused(fp8, fails, train, stop_at, tmp_path):
     stop_at(4, *train, "--save-every", 2, "-o", "run")
     older, newer = sorted((tmp_path / "run" / "checkpoints").iterdir())
@@ -200,6 +207,7 @@ def test_a_checkpoint_is_keyed_by_name_and_holds_no_pickle(train, stop_at, tmp_p
     assert len(keys) == 2 * 7 * 2 * 3, "adapters and their moments, and none of the frozen base"
 
 
+@pytest.mark.slow
 def test_checkpoints_come_by_the_clock_unless_told_otherwise(fails, train, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", 0)
     monkeypatch.setattr(loop.Stepper, "finish", lambda _: 1 / 0)
@@ -207,6 +215,7 @@ def test_checkpoints_come_by_the_clock_unless_told_otherwise(fails, train, tmp_p
     assert checkpoints(tmp_path / "run") == ["step-000006", "step-000007"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_checkpoint", [False, True])
 def test_an_edited_plan_still_holds_after_a_resume(fp8, train, chat_folder, stop_at, tmp_path, has_checkpoint):
     fp8("convert", chat_folder, "-o", "planned")
@@ -218,6 +227,7 @@ def test_an_edited_plan_still_holds_after_a_resume(fp8, train, chat_folder, stop
     assert read_run(tmp_path / "run")[0]["fp8_layers"] == 12
 
 
+@pytest.mark.slow
 def test_a_run_folder_cannot_ask_for_remote_code(fp8, train, stop_at, tmp_path):
     stop_at(2, *train, "-o", "run", "--trust-remote-code")
     fp8("train", "--resume", "-o", "run")
@@ -243,6 +253,7 @@ def test_a_run_from_before_there_were_checkpoints_starts_again(fp8, llama_folder
     assert len(course(tmp_path / "run")) == 3 and load_file(tmp_path / "run" / "model.safetensors")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags", [[], ["--lora", 2, "--activation-checkpointing", "--head", "fp8"]], ids=["full", "lora"]
 )
@@ -281,6 +292,7 @@ def copy_of_the_one_before(folder):
     shutil.copytree(folder.with_name("step-000002"), folder)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_is_not_as_it_was_written_is_named_and_passed_over(fp8, train, stop_at, tmp_path):
     command = [*train, "--steps", 5, "--save-every", 2, "--recipe", "bf16"]
     fp8(*command, "-o", "unbroken")
@@ -301,6 +313,7 @@ def test_a_checkpoint_that_is_not_as_it_was_written_is_named_and_passed_over(fp8
         shutil.rmtree(run)
 
 
+@pytest.mark.slow
 def test_damaged_metrics_cost_only_their_own_lines(fp8, train, stop_at, tmp_path):
     stop_at(5, *train, "--recipe", "bf16", "-o", "run")
     path = tmp_path / "run" / "metrics.jsonl"
@@ -310,6 +323,7 @@ def test_damaged_metrics_cost_only_their_own_lines(fp8, train, stop_at, tmp_path
     assert [line[0] for line in course(tmp_path / "run")] == [1, 4, 5, 6, 7]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("room", ["beside the run", "in the temporary folder"])
 def test_a_full_disk_at_the_final_save_costs_no_step(fp8, fails, train, tmp_path, monkeypatch, room):
     command = [*train, "--steps", 2, "--recipe", "bf16"]

@@ -18,6 +18,7 @@ def with_spare(monkeypatch, size):
     monkeypatch.setattr(step_module, "spare_bytes", lambda _: size)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "casts"),
     [({"grad_accum": 2}, [16, 8, 8]), ({"grad_accum": 2, "lora": 4}, [16, 8, 0]), ({}, [8, 8, 8])],

@@ -111,6 +111,7 @@ def test_uneven_micro_batches_weigh_each_token_alike(recipe, tolerance):
     assert whole.loss == pytest.approx(exact, rel=tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpointing", [False, True], ids=["plain", "checkpointed"])
 def test_compiled_blocks_share_one_unbroken_graph_and_follow_eager(device, checkpointing):
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
@@ -183,6 +184,7 @@ def test_a_step_that_is_not_finite_says_where_and_keeps_the_weights(device, faul
     assert torch.equal(model.lm_head.weight, before)
 
 
+@pytest.mark.slow
 def test_blocks_that_run_in_more_ways_than_the_compilers_limit_are_all_compiled(monkeypatch):
     backend = CompileCounter()
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))

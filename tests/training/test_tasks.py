@@ -60,6 +60,7 @@ def classify(folder, records):
     return torch.nn.functional.cross_entropy(logits, labels).item(), (logits.argmax(1) == labels).float().mean().item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "task"), [("t5", "seq2seq"), ("bert", "mlm"), ("bert", "classification")])
 def test_the_task_comes_from_config_and_data_and_is_learnt(fp8, tmp_path, kind, task, device):
     data = write_records(tmp_path / "data.jsonl", DATA[task])
@@ -81,6 +82,7 @@ def test_the_task_comes_from_config_and_data_and_is_learnt(fp8, tmp_path, kind, 
         assert record["eval_loss"] == pytest.approx(np.average(losses, weights=sizes), **tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "task"), [("t5", "seq2seq"), ("bert", "mlm"), ("bert", "classification")])
 def test_micro_batches_change_neither_loss_nor_masks(fp8, tmp_path, kind, task):
     quiet = {"dropout_rate": 0.0} if kind == "t5" else {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
@@ -102,6 +104,7 @@ def test_what_a_model_never_saves_is_not_trained(fp8, tmp_path):
     assert read_run(tmp_path / "again")[0]["initial_eval_loss"] == read_run(tmp_path / "run")[0]["eval_loss"]
 
 
+@pytest.mark.slow
 def test_uneven_chats_weigh_each_answer_token_alike(fp8, llama_folder, tmp_path):
     records = [{"prompt": "Say: " * (9 - size), "completion": "word " * size} for size in range(1, 9)]
     data, losses = write_records(tmp_path / "data.jsonl", records), {}
@@ -114,6 +117,7 @@ def test_uneven_chats_weigh_each_answer_token_alike(fp8, llama_folder, tmp_path)
     assert losses["tensorwise", 1] == pytest.approx(losses["tensorwise", 8], rel=1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["bert", "roberta", "llama"])
 def test_a_lora_classifier_exports_with_its_new_head_and_labels(fp8, llama_folder, tmp_path, kind):
     model = llama_folder if kind == "llama" else tiny(kind, tmp_path / "model")
@@ -127,6 +131,7 @@ def test_a_lora_classifier_exports_with_its_new_head_and_labels(fp8, llama_folde
     assert classify("merged", records)[0] == pytest.approx(record["eval_loss"], abs=0.03)
 
 
+@pytest.mark.slow
 def test_lora_on_t5_and_on_a_masked_model(fp8, tmp_path):
     for kind, task, layers in (("t5", "seq2seq", 33), ("bert", "mlm", 14)):
         data = write_records(tmp_path / "data.jsonl", DATA[task])

@@ -58,4 +58,5 @@ def test_torchaos_step_really_trains(recipe, with_head, lora, converted):
     before = model(batch.input_ids, labels=batch.labels).loss
     with torch.compiler.set_stance("force_eager"):
         peer_step(model, config, compiled=True)([batch])
-    assert model(batch.input_ids, labels=batch.labels).loss < (0.97 if lora else 0.9) * before
+        after = model(batch.input_ids, labels=batch.labels).loss
+    assert after < (0.97 if lora else 0.9) * before

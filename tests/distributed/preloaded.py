@@ -12,9 +12,12 @@ for name in (
     "fp8cli.commands.views.training",
     "fp8cli.distributed.launch",
     "peft",
+    "pydantic.type_adapter",
     "torch._inductor.compile_fx",
     "torch.distributed.checkpoint",
     "transformers.models.llama.modeling_llama",
 ):
     importlib.import_module(name)
+# The first lookup compiles the patterns of every architecture.
+importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
 gc.freeze()  # a collection in a rank would copy every page

@@ -60,14 +60,16 @@ def stop_at(fp8, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("overwriting", [False, True], ids=["fresh", "overwriting"])
-def test_a_kill_at_any_change_to_a_file_loses_nothing(fp8, train, tmp_path, overwriting):
+def test_a_kill_at_any_change_to_a_file_loses_nothing(fp8, train, chats, tmp_path, overwriting):
+    # The command runs dozens of times, so it gets half the rows in the same steps, and few emulated layers.
+    (tmp_path / "half.jsonl").write_text("".join(chats.read_text().splitlines(keepends=True)[:11]))
     command = [*train, "--steps", 5, "--save-every", 2, "--keep-checkpoints", 1, "--overwrite"]
-    command += ["--include", "*down_proj"]  # it runs dozens of times, and emulation is slow
+    command += ["--data", "half.jsonl", "--batch-size", 1, "--include", "*down_proj"]
     fp8(*train, "--steps", 1, "--save-every", 1, "-o", "old")
     no_threads = {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}  # as it forks
     launch(tmp_path, FP8[0], HERE / "kill_everywhere.py", "old" * overwriting, *command, variables=no_threads)
     resumed, unbroken = list(tmp_path.glob("killed-*")), tmp_path / "unbroken"
-    assert len(resumed) > 30
+    assert len(resumed) > 30 and read_run(unbroken)[0]["data"]["rows"] == 5
     assert [line[0] for line in course(unbroken)] == [1, 2, 3, 4, 5] and checkpoints(unbroken) == ["step-000004"]
     for folder in resumed:
         assert (course(folder), weights(folder)) == (course(unbroken), weights(unbroken)), folder

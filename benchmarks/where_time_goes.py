@@ -16,16 +16,17 @@ from fp8cli.bench.measure import Contender, set_up, time_contender
 STEPS = 3
 # The first that matches a kernel's name.
 KINDS = {
-    "attention": "sdpa|flash|fmha|cudnn",
+    "linear attention": "^chunk_|l2norm|conv_kernel|conv_depthwise|gate_cumsum",
+    "attention": "sdpa|flash|fmha|cudnn|^attention_kernel|(query|key_value)_gradient_kernel",
     "grouped GEMMs": "GroupProblemShape",
     "float8 GEMMs": "nvjet_(sm90_)?[qr][qr]|e4m3|e5m2",
     "bf16 GEMMs": "nvjet|gemm|cutlass|splitK",
     "optimizer and norm": "adam|multi_tensor|lpnorm|squares_kernel",
     "loss": "block_sums_kernel|^gradient_kernel",
-    "SwiGLU": "swiglu|bound_kernel",
+    "activations": "swiglu|activation_|bound_kernel",
     "norms and rotation": "^norm_|rotary",
     "the experts' casts and sums": "grouped_|summed_kernel",
-    "other casts": "straight_kernel|transposed_kernel|cast_|amax_kernel",
+    "other casts": "straight_kernel|gradients_kernel|transposed_kernel|cast_|amax_kernel",
     "the rest": "",
 }
 

@@ -1,8 +1,9 @@
 """Tries every architecture of the installed transformers. Needs no GPU and no network.
 
 Each one that builds from its default config is inspected. Each causal one is also shrunk and, if that copy runs in
-bf16, run forward and backward with all layers in float8. Each one that can be shrunk is saved again by
-fp8, as round_trip.py describes. The sweep fails if fp8 fails where transformers alone does not.
+bf16, run forward and backward with all layers in float8, and again with fused units and packed samples. Each one that
+can be shrunk is saved again by fp8, as round_trip.py describes. The sweep fails if fp8 fails where transformers
+alone does not. It ends by counting the types that get each fused unit.
 """
 
 import argparse
@@ -27,6 +28,7 @@ logging.disable(logging.CRITICAL)
 
 import torch
 import transformers
+from fast_path import check_packing, features_of, fused_gradient
 from round_trip import round_trip, save_small_copy
 from shrinking import shrunken
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig
@@ -40,12 +42,15 @@ from fp8cli.float8.observers import observe_float8
 from fp8cli.hf.loading import build_model
 from fp8cli.model.experts import weights_of
 from fp8cli.model.layers import Layer, find_layers
+from fp8cli.planner.planner import make_plan, resolve_request
 
-STAGES = ("inspect", "float8", "save")
+STAGES = ("inspect", "float8", "fast", "save")
+CAUSAL_STAGES = ("float8", "fast")
 MOST_PARAMETERS = 300e6
 MOST_LOSS_CHANGE, MOST_LAYER_ERROR = 0.05, 0.15
 # For one minus the gradient's cosine. Some random models amplify any rounding, so each is its own yardstick.
 LEAST_ALLOWED, MOST_TIMES_SENSITIVITY = 0.02, 5
+ROOMY = {"arch": "b300", "recipe": "tensorwise", "layers": "all", "lora": 8, "tokens": 2048}  # so that most models fit
 IDS = torch.arange(48).view(2, 24) * 7 % 89 + 10  # no padding token, whose embedding starts as zeros
 
 
@@ -53,6 +58,7 @@ class Outcome(NamedTuple):
     stage: str
     status: str  # passed, failed, or not tried
     detail: str = ""
+    features: Sequence[str] = ()
 
 
 def inspected(config: PreTrainedConfig) -> Outcome:
@@ -124,6 +130,28 @@ def run_in_float8(config: PreTrainedConfig) -> Outcome:
     return Outcome("float8", "passed" if is_close else "failed", f"{detail} ({1 - sensitivity:.3f} from weights alone)")
 
 
+def run_on_fast_path(config: PreTrainedConfig) -> Outcome:
+    """The units and the CUDA graph are counted at the default config's real widths."""
+    try:
+        model = small_model(config)
+    except Exception as error:
+        return Outcome("fast", "not tried", first_line(error))
+    try:
+        features = check_packing(model)
+        with contextlib.suppress(fp8cli.Fp8Error):  # Some default configs do not build.
+            full_size = build_model(config, "meta", torch.bfloat16)
+            features += features_of(make_plan(full_size, resolve_request(ROOMY, "inspect")))
+        exact = loss_and_gradient(model)[1]
+        fp8cli.convert(model, arch="sm90", emulate=True, layers="all", fuse=False)
+        unfused = distance(loss_and_gradient(model)[1], exact)
+        fused = fused_gradient(model, lambda converted: loss_and_gradient(converted)[1])
+        if fused is not None and not (off := distance(fused, exact)) <= LEAST_ALLOWED + 2 * unfused:
+            raise ValueError(f"the gradient's cosine is {1 - off:.3f} fused, and {1 - unfused:.3f} unfused")
+    except Exception as error:
+        return Outcome("fast", "failed", first_line(error))
+    return Outcome("fast", "passed", ", ".join(features), features)
+
+
 def distance(gradient: torch.Tensor, exact: torch.Tensor) -> float:
     return 1 - torch.cosine_similarity(gradient.double(), exact.double(), dim=0, eps=0).item()
 
@@ -178,10 +206,10 @@ def sweep(stages: Sequence[str], name: str) -> list[Outcome]:
     try:
         config = CONFIG_MAPPING[name]()
     except Exception as error:
-        return [Outcome(stage, "not tried", first_line(error)) for stage in stages if stage != "float8"]
-    checks = {"inspect": inspected, "float8": run_in_float8, "save": saved_again}
+        return [Outcome(stage, "not tried", first_line(error)) for stage in stages if stage not in CAUSAL_STAGES]
+    checks = {"inspect": inspected, "float8": run_in_float8, "fast": run_on_fast_path, "save": saved_again}
     is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
-    return [checks[stage](config) for stage in stages if stage != "float8" or is_causal]
+    return [checks[stage](config) for stage in stages if stage not in CAUSAL_STAGES or is_causal]
 
 
 def main() -> None:
@@ -192,9 +220,11 @@ def main() -> None:
     arguments = parser.parse_args()
     stages = arguments.stage or STAGES
     names, counts = arguments.names or sorted(CONFIG_MAPPING.keys()), Counter[tuple[str, str]]()
+    features = Counter[str]()
     with ProcessPoolExecutor(arguments.processes, multiprocessing.get_context("spawn")) as pool:
         for name, outcomes in zip(names, pool.map(functools.partial(sweep, stages), names), strict=True):
-            for stage, status, detail in outcomes:
+            for stage, status, detail, own in outcomes:
+                features.update(own)
                 counts[stage, status] += 1
                 print(f"{name:<36}{stage:<9}{status:<11}{detail}", flush=True)
     print(f"transformers {transformers.__version__}, {len(names)} architectures")
@@ -203,6 +233,8 @@ def main() -> None:
             f"{stage}: "
             + ", ".join(f"{counts[stage, status]} {status}" for status in ("passed", "failed", "not tried"))
         )
+    for feature, count in sorted(features.items()):
+        print(f"types with {feature}: {count}")
     sys.exit(any(status == "failed" and count for (_, status), count in counts.items()))
 
 

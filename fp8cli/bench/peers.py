@@ -8,9 +8,11 @@ import torch.nn.functional as F
 from torch import nn
 from transformers import PreTrainedModel
 
+from fp8cli.attention.packed import LIBRARY_ATTENTION
+from fp8cli.compat.linear_attention import CONVOLUTION, delta_rule_namespace, reference_of
 from fp8cli.hardware.archs import MULTIPLE
 from fp8cli.training.batching.batches import Batch
-from fp8cli.training.batching.packing import set_up_packing
+from fp8cli.training.batching.packing import Packing, set_up_packing
 from fp8cli.training.config import StepConfig
 from fp8cli.training.step.converted_model import prepare_blocks
 from fp8cli.training.step.loss import next_tokens
@@ -62,5 +64,11 @@ def peer_step(model: PreTrainedModel, config: StepConfig, compiled: bool) -> Cal
 
 
 def share_our_attention(model: PreTrainedModel, config: StepConfig) -> None:
-    """Give a peer our attention: stock's kernel on unpacked rows, without stock's GPU sync to detect packing."""
-    set_up_packing(model, sequence_length(model, config))
+    """Give a peer the libraries' attention kernels that we use, without stock's GPU sync to detect packing.
+
+    Those are torch's and cuDNN's for sliding windows, and flash-linear-attention's. Our convolution is left out.
+    """
+    if set_up_packing(model, sequence_length(model, config)) is Packing.CU_SEQLENS:
+        model.set_attn_implementation(LIBRARY_ATTENTION)
+    for namespace in filter(None, map(delta_rule_namespace, model.modules())):
+        namespace[CONVOLUTION] = reference_of(namespace[CONVOLUTION])

@@ -18,6 +18,67 @@ _LLAMA = {
     "max_position_embeddings": 8192,
 }
 _TIED = {"tie_word_embeddings": True}
+_FAMILIES: dict[str, dict[str, Any]] = {
+    "gemma3-4b-12": {
+        "model_type": "gemma3_text",
+        "vocab_size": 262208,
+        "hidden_size": 2560,
+        "intermediate_size": 10240,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "sliding_window": 1024,
+    },
+    "gemma4-12": {
+        "model_type": "gemma4_text",
+        "hidden_size": 2560,
+        "intermediate_size": 10240,
+        "num_hidden_layers": 12,
+        "num_key_value_heads": 2,
+        "hidden_size_per_layer_input": 0,
+        "final_logit_softcapping": 30.0,
+    },
+    "granite-8b-8": {
+        "model_type": "granite",
+        "vocab_size": 49159,
+        "hidden_size": 4096,
+        "intermediate_size": 12800,
+        "num_hidden_layers": 8,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "tie_word_embeddings": True,
+        "logits_scaling": 16.0,
+        "residual_multiplier": 0.22,
+        "embedding_multiplier": 12.0,
+        "attention_multiplier": 0.0078125,
+        "max_position_embeddings": 131072,
+    },
+    "phi4-6": {
+        "model_type": "phi3",
+        "vocab_size": 100352,
+        "hidden_size": 5120,
+        "intermediate_size": 17920,
+        "num_hidden_layers": 6,
+        "num_attention_heads": 40,
+        "num_key_value_heads": 10,
+        "max_position_embeddings": 16384,
+        "original_max_position_embeddings": 16384,
+    },
+    "olmo3-7b-8": {
+        "model_type": "olmo3",
+        "vocab_size": 100288,
+        "num_hidden_layers": 8,
+        "max_position_embeddings": 65536,
+    },
+    "qwen3.5-4b-8": {
+        "model_type": "qwen3_5_text",
+        "hidden_size": 2560,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 8,
+        "tie_word_embeddings": True,
+    },
+}
 
 PRESETS = {
     # Llama-3-8B's widths, with 8 of its 32 layers.
@@ -44,6 +105,8 @@ PRESETS = {
         },
         {"batch_size": 16, "seq_len": 1024, "grad_accum": 4},
     ),
+    # Other families: each has the widths of the model that it is named for, and the number of layers that follows.
+    **{name: Preset(config, {"batch_size": 4, "seq_len": 2048}) for name, config in _FAMILIES.items()},
     # Mixtral-8x7B's widths, with 2 of its 32 layers.
     "mixtral-2": Preset({"model_type": "mixtral", "num_hidden_layers": 2}, {"batch_size": 8, "seq_len": 2048}),
     # Qwen3-30B-A3B's widths, with 4 of its 48 layers.

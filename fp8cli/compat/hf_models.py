@@ -30,7 +30,7 @@ def reset_attention_implementation(config: PreTrainedConfig) -> None:
 
 def takes_varlen_attention(model: PreTrainedModel) -> bool:
     """Return whether the model calls a registered attention function, and passes cu_seqlens on to it."""
-    return model._supports_attention_backend and model._supports_flash_attn
+    return model._supports_flash_attn and model._can_set_attn_implementation()
 
 
 def float32_patterns(model: PreTrainedModel, in_any_dtype: bool) -> Collection[str]:

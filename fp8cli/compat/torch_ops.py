@@ -14,7 +14,6 @@ CPU_HAS_ROWWISE_SCALED_MM = torch.__version__ >= "2.13"
 _GQA: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 foreach_copy_, foreach_div, foreach_norm = torch._foreach_copy_, torch._foreach_div, torch._foreach_norm
-without_dispatch_modes = _disable_current_modes
 _library = torch.library.Library("fp8cli", "FRAGMENT")
 
 
@@ -28,11 +27,28 @@ def scaled_grouped_mm(*operands: torch.Tensor, **options: Any) -> torch.Tensor:
     return torch._scaled_grouped_mm(*operands, **options)  # type: ignore[arg-type]
 
 
-def causal_varlen_attention(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, cu_seqlens: torch.Tensor, longest: int, scale: float | None
-) -> Any:
-    """Run flash attention on [tokens, heads, D], causally within each sample. k and v may have fewer heads."""
-    return varlen_attn(q, k, v, cu_seqlens, cu_seqlens, longest, longest, scale=scale, window_size=(-1, 0), **_GQA)
+def causal_varlen_attention(*tensors: torch.Tensor, longest: int, scale: float, window: int | None, p: float) -> Any:
+    """Run flash attention causally within each sample, on q, k, v and cu_seqlens. `p` is the dropout's probability."""
+    q, k, v, cu_seqlens = tensors
+    arguments, left = (q, k, v, cu_seqlens, cu_seqlens, longest, longest), window - 1 if window else -1
+    if not p:
+        return varlen_attn(*arguments, scale=scale, window_size=(left, 0), **_GQA)
+    band = {"window_size_left": left, "window_size_right": 0}  # The public function has no dropout.
+    return torch.ops.aten._flash_attention_forward(*arguments, p, True, False, scale=scale, **band)[0]
+
+
+@contextlib.contextmanager
+def default_torch_state(device: torch.device) -> Iterator[None]:
+    """Suspend the dispatch modes, autocast, no-grad modes and saved-tensor hooks that the caller may have set."""
+    with (
+        _disable_current_modes(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast(device.type, enabled=False),
+    ):
+        yield
 
 
 @contextlib.contextmanager

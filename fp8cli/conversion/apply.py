@@ -12,8 +12,7 @@ from fp8cli.float8.frozen_linear import Float8StoredLinear, StoredLinear, store_
 from fp8cli.float8.linear import Float8Conv1D, Float8Layer, Float8Linear
 from fp8cli.float8.spec import Spec, make_spec
 from fp8cli.fusion.block import FusedBlock, unfuse_block
-from fp8cli.fusion.fuse import fuse_blocks
-from fp8cli.fusion.structure import parts_of
+from fp8cli.fusion.fuse import fusable_blocks, fuse_blocks, gemm_groups
 from fp8cli.hardware.target import target_here
 from fp8cli.model.layers import BLOCK_KINDS
 from fp8cli.planner.runnable import runs_grouped
@@ -79,7 +78,9 @@ def store_base(model: nn.Module, plan: Plan, device: torch.device) -> None:
     parameter_ids = [id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False)]
     pending = {x: None for x in dtypes if not x.weight.requires_grad and parameter_ids.count(id(x.weight)) == 1}
     before = sum(layer.get_parameter("weight").nbytes for layer in pending)
-    groups = [group for block in model.modules() if (parts := parts_of(block)) for group in parts.groups]
+    groups = [
+        y for block, program, _ in fusable_blocks(model, plan) for x in program.units for y in gemm_groups(block, x)
+    ]
     for group in (*groups, *([layer] for layer in pending)):
         if all(layer in pending and dtypes[layer] == dtypes[group[0]] for layer in group):
             store_together(group, dtypes[group[0]], device)

@@ -20,8 +20,8 @@ from fp8cli.compat.fsdp import is_shard, local_shard, rows_of_shard
 from fp8cli.compat.fsdp_internals import ShardWithHooks, reset_gather_buffers, set_local_shard
 from fp8cli.compat.torch_ops import foreach_norm
 from fp8cli.errors import first_and_count
-from fp8cli.fusion.block import FusedBlock
-from fp8cli.fusion.structure import parts_of
+from fp8cli.fusion.fuse import fused_units, gemm_groups
+from fp8cli.fusion.units.mlp import Mlp
 from fp8cli.kernels.cast import transport
 from fp8cli.kernels.dispatch import kernels_for
 from fp8cli.model.blocks import tied_parameters
@@ -170,10 +170,11 @@ def _layers_to_gather(model: nn.Module, plan: Plan) -> dict[Any, LayerPlan]:
 
 def _fused_groups(model: nn.Module, layers: dict[Any, LayerPlan]) -> tuple[list[list[Any]], set[Any]]:
     """Return the layers in sets that share one scale, and the layers that a recomputed MLP runs again."""
-    fused = [parts.groups for x in model.modules() if isinstance(x, FusedBlock) and (parts := parts_of(x))]
-    sets = [group for groups in fused for group in groups if all(module in layers for module in group)]
+    fused = [(unit, gemm_groups(block, unit)) for block, unit in fused_units(model)]
+    sets = [group for _, groups in fused for group in groups if all(module in layers for module in group)]
     taken = {module for group in sets for module in group}
-    return sets + [[x] for x in layers if x not in taken], {module for groups in fused for module in groups[2]}
+    recomputed = {module for unit, groups in fused if isinstance(unit, Mlp) for module in groups[0]}
+    return sets + [[x] for x in layers if x not in taken], recomputed
 
 
 def _weight_gemms(layer: LayerPlan) -> tuple[GemmConfig, GemmConfig]:

@@ -21,9 +21,17 @@ from fp8cli.float8.spec import Spec, is_emulated
 from fp8cli.kernels.dispatch import kernels_for
 from fp8cli.kernels.layouts import padded
 from fp8cli.kernels.loss import cross_entropy
-from fp8cli.kernels.loss.cross_entropy import CHUNK_ELEMENTS, IGNORED, gradient_limit, log_denominator
+from fp8cli.kernels.loss.cross_entropy import (
+    CHUNK_MULTIPLE,
+    IGNORED,
+    UNCHANGED,
+    LogitTransform,
+    gradient_limit,
+    log_denominator,
+    tokens_per_chunk,
+    tokens_per_gemm,
+)
 
-_CHUNK_MULTIPLE = 128
 _MAX_LABELLED_SHARE = 0.97  # Above this share of labelled tokens, gathering them saves nothing.
 
 _NO_FLOAT8 = Spec("", emulated=False)
@@ -43,9 +51,13 @@ def _constant_scale_dtype(spec: Spec) -> torch.dtype | None:
 
 
 def head_loss(
-    head: nn.Linear, hidden: torch.Tensor, targets: torch.Tensor, labelled: int | None = None
+    head: nn.Linear,
+    hidden: torch.Tensor,
+    targets: torch.Tensor,
+    labelled: int | None = None,
+    transform: LogitTransform = UNCHANGED,
 ) -> torch.Tensor:
-    """Return the summed float32 cross-entropy of `head(hidden)` [..., V] against `targets` [...].
+    """Return the summed float32 cross-entropy of `transform(head(hidden))` [..., V] against `targets` [...].
 
     Given `labelled`, the number of targets that are not ignored, it skips most of the others without a GPU sync.
     """
@@ -55,10 +67,10 @@ def head_loss(
     call = describe_call(hidden, head.weight, spec, weight_is_transposed=False)
     wants_grad_bias = head.bias is not None and head.bias.requires_grad and torch.is_grad_enabled()
     x, targets = hidden.flatten(0, -2), targets.flatten()
-    if labelled and (count := padded(labelled, _CHUNK_MULTIPLE)) <= _MAX_LABELLED_SHARE * len(targets):
+    if labelled and (count := padded(labelled, CHUNK_MULTIPLE)) <= _MAX_LABELLED_SHARE * len(targets):
         kept = (targets == IGNORED).argsort(stable=True)[:count]
         x, targets = x.index_select(0, kept), targets[kept]
-    return _HeadLoss.apply(x, head.weight, head.bias, targets, history, call, wants_grad_bias)
+    return _HeadLoss.apply(x, head.weight, head.bias, targets, history, call, wants_grad_bias, transform)
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -72,61 +84,69 @@ class _HeadLoss(torch.autograd.Function):
         history: torch.Tensor | None,
         call: LinearCall,
         wants_grad_bias: bool,
+        transform: LogitTransform,
     ) -> torch.Tensor:
         tokens, vocabulary = x.shape[0], weight.shape[0]
         dtype = _constant_scale_dtype(call.spec)
-        # If only grad_input reads the weight in float8, cast it after the logits have been freed.
-        casts_late = bool(dtype) and call.wants_grad_input and call.spec.forward is None
+        # A float8 gradient of the logits becomes grad_input [T, H] at once, for this many tokens at a time.
+        span = tokens_per_gemm(tokens, *weight.shape) if dtype else tokens
+        # If only one last GEMM reads the weight in float8, cast it after the logits have been freed.
+        casts_late = bool(dtype) and call.wants_grad_input and call.spec.forward is None and span == tokens
         forward_call = call._replace(wants_grad_input=False) if casts_late else call
         x8, w8, saved = cast_for_forward(x, weight, forward_call, history)
         logits_of = _chunked_logits(x, weight, bias, x8, w8, call)
         kernels = kernels_for(cross_entropy, x, is_emulated(x, call.spec))
 
-        # Allocate the gradient of the logits: straight [T, Vp], and in float8 also transposed [Vp, Tp].
+        # Allocate the gradient of the logits: straight [span, Vp], and in float8 also transposed [Vp, Tp].
         straight = transposed = None
         wants_sum_over_tokens = call.wants_grad_weight or wants_grad_bias
         if dtype:
             if call.wants_grad_input:
-                straight = x.new_empty((tokens, padded(vocabulary)), dtype=dtype)
+                straight = x.new_empty((span, padded(vocabulary)), dtype=dtype)
             if wants_sum_over_tokens:
                 transposed = x.new_empty((padded(vocabulary), padded(tokens)), dtype=dtype)
         elif call.wants_grad_input or wants_sum_over_tokens:
             straight = x.new_empty((tokens, padded(vocabulary)), dtype=call.out_dtype)
 
-        chunk = max(CHUNK_ELEMENTS // vocabulary // _CHUNK_MULTIPLE, 1) * _CHUNK_MULTIPLE
-        losses = []
+        chunk, losses = tokens_per_chunk(vocabulary), []
+        grad_inputs: list[Any] = []
         for start in range(0, tokens, chunk):
-            rows = slice(start, start + chunk)
+            rows = slice(start, end := min(start + chunk, tokens))
+            filled = (end - 1) % span + 1  # the rows of `straight` that are in use after this chunk
             logits, labels = logits_of(rows)[:, :vocabulary], targets[rows]
-            log_denominators = log_denominator(*kernels.block_sums(logits))
-            losses.append(log_denominators - logits.gather(1, labels.clamp(min=0)[:, None])[:, 0])
+            log_denominators = log_denominator(*kernels.block_sums(logits, transform))
+            losses.append(log_denominators - transform(logits.gather(1, labels.clamp(min=0)[:, None])[:, 0]))
             if straight is not None or transposed is not None:
                 kernels.write_gradient(
                     logits,
                     log_denominators,
                     labels,
-                    None if straight is None else straight[rows],
-                    None if transposed is None else transposed[:, rows],
+                    None if straight is None else straight[start % span : filled],
+                    None if transposed is None else transposed[:, start : start + chunk],
+                    transform,
                 )
             del logits  # Free this chunk before the next is allocated.
-        del logits_of, x8, w8
-        if dtype and straight is not None:
-            # Replace `straight` with grad_input [T, H], which is far smaller. The backward pass only scales it.
-            if casts_late:
-                _, w8_t, _ = cast_operands(weight, call.spec, None, call.formats(1)[1], owner=weight, is_weight=True)
-                assert w8_t
-                saved = saved._replace(w8_t=w8_t[0], w_scale=w8_t[1])
-            scale = straight.new_full((), 1 / gradient_limit(dtype), dtype=torch.float32)
-            straight, _ = linear_gemms.float8_backward(saved, call, tokens, (straight, scale), None)
-            saved = saved._replace(w8_t=None, w_scale=None)
+            if end == tokens:
+                del logits_of, x8, w8
+            if dtype and straight is not None and (filled == span or end == tokens):
+                if casts_late:
+                    format = call.formats(1)[1]
+                    _, w8_t, _ = cast_operands(weight, call.spec, None, format, owner=weight, is_weight=True)
+                    assert w8_t
+                    saved = saved._replace(w8_t=w8_t[0], w_scale=w8_t[1])
+                dy8 = straight[:filled], straight.new_full((), 1 / gradient_limit(dtype), dtype=torch.float32)
+                grad_inputs.append(linear_gemms.float8_backward(saved, call, filled, dy8, None)[0])
+        if grad_inputs:  # The backward pass only scales this.
+            straight, saved = torch.cat(grad_inputs), saved._replace(w8_t=None, w_scale=None)
         ctx.save_for_backward(straight, transposed, *saved)
         ctx.call, ctx.history, ctx.tokens, ctx.wants_grad_bias = call, history, tokens, wants_grad_bias
+        ctx.logit_scale = transform.scale
         return torch.cat(losses).masked_fill(targets == IGNORED, 0.0).sum()
 
     @staticmethod
     def backward(ctx: Any, grad_loss: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         straight, transposed, *tensors = ctx.saved_tensors
-        call, saved = ctx.call, SavedTensors(*tensors)
+        call, saved, grad_loss = ctx.call, SavedTensors(*tensors), grad_loss * ctx.logit_scale
         spec, vocabulary, grad_bias = call.spec, saved.weight.shape[0], None
         dtype = _constant_scale_dtype(spec)
         if dtype is None:
@@ -141,7 +161,7 @@ class _HeadLoss(torch.autograd.Function):
                 grad_weight *= grad_loss
             if ctx.wants_grad_bias:
                 grad_bias = dy.sum(0, dtype=torch.float32) * grad_loss
-            return grad_input, grad_weight, grad_bias, None, None, None, None
+            return grad_input, grad_weight, grad_bias, None, None, None, None, None
 
         remember(ctx.history, (saved.x_amax, saved.w_amax, None))
         scale = grad_loss / gradient_limit(dtype)
@@ -154,7 +174,7 @@ class _HeadLoss(torch.autograd.Function):
             assert ones is not None
             sums = scaled_gemm((transposed, scale), ones, spec.grad_weight, spec, vocabulary, torch.float32)
             grad_bias = sums[:, 0]
-        return grad_input, grad_weight, grad_bias, None, None, None, None
+        return grad_input, grad_weight, grad_bias, None, None, None, None, None
 
 
 def _chunked_logits(

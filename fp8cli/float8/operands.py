@@ -108,16 +108,6 @@ def cast_operands(
     return None if straight is None else (data, scale), None if transposed is None else (data_t, scale_t), amax
 
 
-def cast_operands_by(
-    x: torch.Tensor, spec: Spec, format: Format, amax: torch.Tensor | None, wants_transposed: bool
-) -> tuple[Operand, Operand | None]:
-    """Cast x [R, C] tensorwise in eager mode, to [R, Cp] and optionally [Cp, Rp]. Pass `amax` if it is known."""
-    layouts = ("tensor", "tensor" if wants_transposed else None, False, format.multiple)
-    arch = None if is_emulated(x, spec) else spec.arch
-    data, data_t, scale = _cast(x, [] if amax is None else [amax], None, format.dtype, *layouts, arch)
-    return (data, scale), (data_t, scale) if wants_transposed else None
-
-
 def has_block_scales(format: Format) -> bool:
     return format.granularity not in ("tensor", "delayed", "row")
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fp8cli.compat.torch_ops import without_dispatch_modes
+from fp8cli.compat.torch_ops import default_torch_state
 from fp8cli.errors import caused_by, first_line
 from fp8cli.float8.amax_history import placed
 from fp8cli.float8.experts.projection import project
@@ -106,14 +106,7 @@ def _probe(layer: Callable[..., torch.Tensor], spec: Spec, device: torch.device)
 @contextlib.contextmanager
 def isolated_torch_state(device: torch.device) -> Iterator[None]:
     """Suspend the observers, dispatch modes, autocast and no-grad modes that the calling script may have set."""
-    with (
-        unobserved(),
-        without_dispatch_modes(),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.autocast(device.type, enabled=False),
-    ):
+    with unobserved(), default_torch_state(device):
         yield
 
 

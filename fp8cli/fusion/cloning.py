@@ -1,61 +1,173 @@
-"""Clones a block with random weights, to test its code whatever the real weights' values, dtype and device."""
+"""Clones a model so that its code runs in milliseconds on the CPU, whatever its weights' size, dtype and device."""
 
 import copy
-from collections.abc import Callable
+import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PreTrainedConfig
+from transformers.pytorch_utils import Conv1D
 
 from fp8cli.compat.fsdp import unwrapped_class
-from fp8cli.fusion.structure import parts_of
+from fp8cli.compat.linear_attention import delta_rule_namespace
+from fp8cli.float8.frozen_linear import StoredLinear
+from fp8cli.float8.linear import Float8Layer
+from fp8cli.fusion.intercepting import Announced, tensors_among
+from fp8cli.fusion.structure import base_linear
 
 _DUMMY_ATTENTION = "fp8cli_dummy"
-
-
-def dummy_attention(
-    module: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, **arguments: Any
-) -> tuple[torch.Tensor, None]:
-    """Mix query, key and value [B, heads, S, D] so that every element counts. Save the rest in `module.received`."""
-    vars(module)["received"] = {"attention_mask": mask, **arguments}
-    key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for x in (key, value))
-    return (query + key.flip(-1) + value.flip(-2)).transpose(1, 2), None
-
-
-AttentionInterface.register(_DUMMY_ATTENTION, dummy_attention)
+_RANK = 4
+_LARGEST_TENSOR = 2**22  # elements; a router's weight is smaller, and the experts' weights are far larger
 
 
 def random_like(shape: tuple[int, ...], device: torch.device | str, dtype: torch.dtype, seed: int) -> torch.Tensor:
     return torch.randn(shape, generator=torch.Generator(device).manual_seed(seed), device=device, dtype=dtype)
 
 
-def clone_with_random_weights(
-    module: nn.Module, make_linear: Callable[[nn.Linear, int], nn.Module], device: torch.device, dtype: torch.dtype
-) -> nn.Module:
-    """Clone `module` in training mode, without hooks or adapters. `make_linear(layer, seed)` builds each linear."""
-    parts = parts_of(module)
-    linears = {} if parts is None else dict(zip(parts.projections, enumerate(parts.linears), strict=True))
-    seeds = iter(range(100, 1000))
+@functools.lru_cache(maxsize=256)
+def _random(*shape: int, seed: int) -> torch.Tensor:
+    return random_like(shape, "cpu", torch.float32, seed)
 
-    def copy_of(original: nn.Module) -> nn.Module:
-        if original in linears:
-            seed, linear = linears[original]
-            return make_linear(linear, seed)
+
+def _mix(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """Combine [B, heads, S, D] into [B, S, heads, D], so that every element counts."""
+    heads = max(query.shape[1], value.shape[1])
+    query, key, value = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (query, key, value))
+    return (value + (query + key.flip(-1)).cumsum(-1)[..., -value.shape[-1] :] / 8).transpose(1, 2).contiguous()
+
+
+def _dummy_attention(_module: Any, *tensors: torch.Tensor, **named: Any) -> tuple[torch.Tensor, None]:
+    given = [*tensors[:3], *(named[name] for name in ("query", "key", "value") if name in named)]
+    return Announced(None, _mix).announce(*given), None
+
+
+def dummy_delta_rule(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **named: Any) -> Any:
+    """Stand in for the gated delta rule on [B, S, heads, D]."""
+
+    def mix(*tensors: torch.Tensor) -> torch.Tensor:
+        return (
+            _mix(*(x.transpose(1, 2) for x in tensors[:3])) + (tensors[3] + tensors[4]).tanh().sum(-1)[..., None, None]
+        )
+
+    return Announced(None, mix).announce(query, key, value, named["g"].flatten(2), named["beta"].flatten(2)), None
+
+
+def dummy_convolution(x: torch.Tensor, *_arguments: Any, **_named: Any) -> torch.Tensor:
+    return Announced(None, torch.sin).announce(x)
+
+
+AttentionInterface.register(_DUMMY_ATTENTION, _dummy_attention)
+
+
+class LowRankLinear(nn.Module):
+    """A random linear of rank 4. Its `weight` has the real shape, for code that reads that, and takes no memory."""
+
+    def __init__(self, in_features: int, out_features: int, has_bias: bool, seed: int, is_transposed: bool) -> None:
+        super().__init__()
+        self.in_features, self.out_features, self.seed, self.is_transposed = (
+            in_features,
+            out_features,
+            seed,
+            is_transposed,
+        )
+        self.weight = _random(seed=0).expand(out_features, in_features)
+        self.bias = _random(out_features, seed=seed) if has_bias else None
+        self.gain = 1.0
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        down, up = (
+            _random(self.in_features, _RANK, seed=self.seed),
+            _random(_RANK, self.out_features, seed=self.seed + 1),
+        )
+        return input @ down @ up * (self.gain / (self.in_features * _RANK) ** 0.5)
+
+
+def set_gain(modules: Iterable[nn.Module], gain: float) -> None:
+    """Set the magnitude of each low-rank linear's output, for an input of magnitude 1."""
+    for module in modules:
+        if isinstance(module, LowRankLinear):
+            module.gain = gain
+
+
+def _embed(width: int, ids: torch.Tensor, *_arguments: Any, **_named: Any) -> torch.Tensor:
+    return _random(*ids.shape[:2], width, seed=1).clone()
+
+
+def _unchanged(*args: Any, **kwargs: Any) -> torch.Tensor:
+    return tensors_among([*args, *kwargs.values()])[0].clone()
+
+
+def _is_too_costly(module: nn.Module) -> bool:
+    """Return whether a module has stacked or huge weights of its own, or is a recurrent layer with a scan."""
+    weights = [x for x in module._parameters.values() if x is not None and not isinstance(module, nn.Conv1d)]
+    has_scan = any(isinstance(child, nn.Conv1d) for child in module.children()) and not delta_rule_namespace(module)
+    return has_scan or any(x.ndim > 2 or x.numel() > _LARGEST_TENSOR for x in weights)
+
+
+def clone_for_tracing(model: nn.Module) -> dict[nn.Module, nn.Module]:
+    """Return the clone of each module, in training mode, with random weights, and without hooks or adapters.
+
+    Linears become low-rank, attention becomes a cheap mix, and experts and recurrent layers pass their input on.
+    """
+    clones: dict[nn.Module, nn.Module] = {}
+    configs: dict[int, PreTrainedConfig] = {}
+
+    def clone_config(config: PreTrainedConfig) -> PreTrainedConfig:
+        if id(config) not in configs:
+            configs[id(config)] = copy.copy(config)
+            configs[id(config)]._attn_implementation_internal = _DUMMY_ATTENTION
+        return configs[id(config)]
+
+    def clone_tensor(tensor: torch.Tensor | None, seed: int) -> torch.Tensor | None:
+        if tensor is None or tensor.is_floating_point():
+            return None if tensor is None else 1 + _random(*tensor.shape, seed=seed) / 4
+        return torch.zeros_like(tensor, device="cpu") if tensor.is_meta else tensor.cpu()
+
+    def clone_of(original: nn.Module, seed: int) -> nn.Module:
+        clone: nn.Module
+        linear = base_linear(original)
+        # A router may be a small linear with a forward of its own, which then runs on random weights.
+        is_plain = (
+            isinstance(linear, Float8Layer | StoredLinear) or type(linear).forward is nn.Linear.forward
+            if linear
+            else False
+        )
+        if linear and (is_plain or linear.in_features * linear.out_features > _LARGEST_TENSOR):
+            clone = LowRankLinear(linear.in_features, linear.out_features, linear.bias is not None, seed, False)
+        elif isinstance(base := original._modules.get("base_layer", original), Conv1D):
+            clone = LowRankLinear(base.nx, base.nf, True, seed, True)
+        else:
+            clone = bare_clone(original, seed)
+        return clones.setdefault(original, clone)
+
+    def bare_clone(original: nn.Module, seed: int) -> nn.Module:
+        original = original._modules.get("base_layer", original._modules.get("original_module", original)) or original
         cls = unwrapped_class(original)
         clone: nn.Module = object.__new__(vars(cls).get("plain_class", cls))
         nn.Module.__init__(clone)
+        attributes = vars(clone)
         for name, value in vars(original).items():
-            if name not in vars(clone) and name not in ("forward", "_compiled_call_impl"):
-                vars(clone)[name] = value
-        if config := vars(clone).get("config"):
-            vars(clone)["config"] = config = copy.copy(config)
-            config._attn_implementation_internal = _DUMMY_ATTENTION
-        for name, weight in original.named_parameters(recurse=False):
-            values = 1 + random_like(tuple(weight.shape), device, dtype, next(seeds)) / 4
-            clone.register_parameter(name, nn.Parameter(values))
-        for name, child in original.named_children():
-            clone.add_module(name, copy_of(child))
+            if name not in attributes and name not in ("forward", "_compiled_call_impl"):
+                attributes[name] = clone_config(value) if isinstance(value, PreTrainedConfig) else value
+        if "gradient_checkpointing" in attributes:
+            attributes["gradient_checkpointing"] = False
+        if isinstance(original, nn.Embedding):
+            attributes["forward"] = functools.partial(_embed, original.embedding_dim)
+        elif _is_too_costly(original):
+            attributes["forward"] = _unchanged
+        for kind in ("_parameters", "_buffers"):
+            for index, (name, tensor) in enumerate(getattr(original, kind).items()):
+                is_unread = tensor is not None and ("forward" in attributes or tensor.numel() > _LARGEST_TENSOR)
+                attributes[kind][name] = (
+                    _random(seed=0).expand(tensor.shape) if is_unread else clone_tensor(tensor, seed + index)
+                )
+        for index, (name, child) in enumerate(original._modules.items()):
+            # All members of a list get the same seed, so that blocks share their random tensors.
+            own_seed = seed if isinstance(original, nn.ModuleList) else (seed * 31 + index + 1) * 2 % 2**31
+            clone._modules[name] = child if child is None else clones.get(child) or clone_of(child, own_seed)
         return clone
 
-    return copy_of(module)
+    clone_of(model, 1)
+    return clones

@@ -1,54 +1,99 @@
-"""Finds the blocks that can be fused, and fuses those whose linears were all converted to the same Spec."""
+"""Gives each block the units that its plan allows, and runs the norms outside the blocks in the same kernel."""
 
+import contextlib
 import logging
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
+from fp8cli.float8.frozen_linear import Float8StoredLinear
+from fp8cli.float8.linear import Float8Layer, Float8Linear
 from fp8cli.float8.probe import probe_device
-from fp8cli.float8.spec import make_spec
-from fp8cli.fusion.block import fuse_block
-from fp8cli.fusion.formula import call_convention_of
-from fp8cli.fusion.gathering import could_run_fused
+from fp8cli.float8.spec import Spec, make_spec
+from fp8cli.fusion.block import FusedBlock, fuse_block, unit_call
+from fp8cli.fusion.gathering import CannotFuseError, require, require_fusable_linear
+from fp8cli.fusion.match import TracedBlock, traced_blocks
 from fp8cli.fusion.numeric_check import numeric_mismatch
-from fp8cli.fusion.structure import CallConvention, Parts, parts_of
+from fp8cli.fusion.program import Program
+from fp8cli.fusion.structure import base_linear, describe_norm
+from fp8cli.fusion.units.base import Unit
+from fp8cli.fusion.units.residual import LoneNorm
 from fp8cli.hardware import target
 from fp8cli.hardware.archs import arch_named
 from fp8cli.plans.plan import Plan
-from fp8cli.plans.recipes import fused_gemms
+from fp8cli.plans.recipes import FUSED_RECIPES, LinearGemms, fused_gemms
 
 log = logging.getLogger(__name__)
 
+NO_FUSED_RECIPE = f"none of its linears runs in {' or '.join(FUSED_RECIPES)}"
+
 
 class Fusable(NamedTuple):
-    name: str
     block: nn.Module
-    parts: Parts
-    convention: CallConvention
+    program: Program
+    gemms: LinearGemms  # All linears in a block's units run the same way.
 
 
-def fusable_blocks(model: nn.Module) -> Iterator[Fusable]:
-    """Yield the blocks that compute Llama's formula and have nothing that would make them fall back."""
-    for name, block in model.named_modules():
-        # A `forward` set on the instance is bound to the old class, and would bypass the fused one.
-        parts = None if "forward" in vars(block) else parts_of(block)
-        if parts and (convention := call_convention_of(block)) and could_run_fused(block, parts):
-            yield Fusable(name, block, parts, convention)
+def fusable(traced: TracedBlock, planned: Mapping[nn.Module, LinearGemms], allowed: Collection[LinearGemms]) -> Fusable:
+    """Match a block with the linears whose `planned` GEMMs are `allowed`, or raise CannotFuseError."""
+    own = {name: planned[linear] for name, linear in traced.linears.items() if planned.get(linear) in allowed}
+    require(own or not traced.linears, NO_FUSED_RECIPE)
+    gemms = Counter(own.values()).most_common(1)[0][0] if own else LinearGemms()
+    program = traced.program([name for name in own if own[name] == gemms])
+    for linear in program.linears:
+        require_fusable_linear(traced.block.get_submodule(linear.name))
+    return Fusable(traced.block, program, gemms)
+
+
+def fusable_blocks(model: nn.Module, plan: Plan) -> Iterator[Fusable]:
+    planned = {model.get_submodule(layer.name): layer.products for layer in plan.float8_layers}
+    # A plugin's own layers may compute more than a linear does.
+    known = (Float8Linear, Float8StoredLinear)
+    planned = {x: gemms for x, gemms in planned.items() if type(x) in known or not isinstance(x, Float8Layer)}
+    for traced in traced_blocks(model):
+        with contextlib.suppress(CannotFuseError):
+            yield fusable(traced, planned, fused_gemms(arch_named(plan.arch)))
 
 
 def fuse_blocks(model: nn.Module, plan: Plan) -> None:
     """Fuse the eligible blocks, after a numeric check if there is a GPU. Their layers must be converted first."""
-    specs = {make_spec(plan.arch, plan.emulated, gemms) for gemms in fused_gemms(arch_named(plan.arch))}
-    mismatches = {}
-    for name, block, parts, convention in fusable_blocks(model):
-        spec, *others = {vars(linear).get("float8") for linear in parts.linears}
-        if others or spec is None or spec not in specs:
-            continue
-        gpu = None if plan.emulated else target.detect_gpu()
-        if gpu and (mismatch := numeric_mismatch(block, spec, convention, probe_device(gpu))):
-            mismatches[mismatch] = name
+    gpu, mismatches = None if plan.emulated else target.detect_gpu(), {}
+    for block, program, gemms in fusable_blocks(model, plan):
+        spec = make_spec(plan.arch, plan.emulated, gemms)
+        if gpu and (mismatch := numeric_mismatch(program, spec, probe_device(gpu))):
+            mismatches[mismatch] = type(block).__name__
         else:
-            fuse_block(block, spec, convention, plan.options.recompute_mlp)
+            fuse_block(block, spec, program, plan.options.recompute_mlp)
     for mismatch, name in mismatches.items():
-        log.warning("Blocks such as %s are not fused, and so are slower than predicted: %s.", name, mismatch)
+        log.warning("Blocks such as a %s are not fused, and so are slower than predicted: %s.", name, mismatch)
+
+
+def gemm_groups(block: nn.Module, unit: Unit) -> list[list[Any]]:
+    """Return the linears of each of a unit's GEMMs, unwrapped from any adapters."""
+    return [[base_linear(block.get_submodule(linear.name)) for linear in group] for group in unit.gemms]
+
+
+def fused_units(model: nn.Module) -> Iterator[tuple[FusedBlock, Unit]]:
+    for block in model.modules():
+        if isinstance(block, FusedBlock):
+            yield from ((block, unit) for unit in block.float8_fusion.program.units)
+
+
+def fuse_norm(module: nn.Module, spec: Spec) -> bool:
+    """Run a norm that is outside the blocks in the fused kernel, and return whether the module is such a norm."""
+    weight, own_forward = module._parameters.get("weight"), module.forward
+    info = describe_norm("", module, len(weight)) if weight is not None and weight.ndim == 1 else None
+    if info is None:
+        return False
+
+    def forward(x: torch.Tensor) -> torch.Tensor:
+        try:
+            return LoneNorm(info, info.width).bind(unit_call(spec, x), {"": module})(x)[0]
+        except CannotFuseError:
+            return own_forward(x)
+
+    module.forward = forward
+    return True

@@ -1,18 +1,18 @@
-"""Collects a block's weights and adapters for one fused call, or says why this call must run unfused."""
+"""Collects a unit's weights and adapters for one fused call, or says why this call must run unfused."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules import module as all_modules
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from fp8cli.float8.frozen_linear import Float8StoredLinear
 from fp8cli.float8.linear import Float8Linear
-from fp8cli.float8.spec import Spec
-from fp8cli.fusion.projection import Projection
-from fp8cli.fusion.structure import Parts
+from fp8cli.fusion.projection import Projection, UnitCall
+from fp8cli.fusion.structure import LinearInfo, Modules, NormInfo, base_linear
+from fp8cli.kernels.fused.normalizing import Norm
 
 
 class CannotFuseError(Exception):
@@ -24,34 +24,47 @@ def require(condition: object, reason: str) -> None:
         raise CannotFuseError(reason)
 
 
-def require_fusable(block: nn.Module, parts: Parts) -> None:
-    """Reject eager attention, hooks and replaced forwards, since the fused path calls no submodule."""
-    require(parts.attention.config._attn_implementation in ALL_ATTENTION_FUNCTIONS, "its attention is eager")
+def require_fusable(block: nn.Module, names: Sequence[str]) -> dict[str, Any]:
+    """Return the modules that could be given a placeholder, by name, and refuse any that would notice.
+
+    `names` are those of the modules that units stand in for. Other modules with parameters get only real tensors.
+    """
     global_hooks = (all_modules._global_forward_hooks, all_modules._global_forward_pre_hooks)
     require(not any((*global_hooks, all_modules._global_backward_hooks)), "every module has a hook")
-    submodules: list[Any] = list(block._modules.values())
-    for module in submodules:
-        if module is not None:
-            attributes = module.__dict__
-            has_forward_hook = attributes["_forward_hooks"] or attributes["_forward_pre_hooks"]
-            if has_forward_hook or attributes["_backward_hooks"] or attributes["_backward_pre_hooks"]:
-                raise CannotFuseError(f"its {type(module).__name__} has a hook")
-            if "forward" in attributes:
-                raise CannotFuseError(f"the forward of its {type(module).__name__} has been replaced")
-            submodules += attributes["_modules"].values()
+    holders = _with_ancestors(tuple(names))
+    found: dict[str, Any] = {}
+    pending: list[tuple[str, Any, bool]] = [(name, child, False) for name, child in block._modules.items()]
+    for name, module, is_in_unit in pending:
+        if module is None or not (is_in_unit or name in holders or next(module.parameters(), None) is None):
+            continue
+        attributes, kind = module.__dict__, type(module).__name__
+        has_forward_hook = attributes["_forward_hooks"] or attributes["_forward_pre_hooks"]
+        if has_forward_hook or attributes["_backward_hooks"] or attributes["_backward_pre_hooks"]:
+            raise CannotFuseError(f"its {kind} has a hook")
+        if "forward" in attributes:
+            raise CannotFuseError(f"the forward of its {kind} has been replaced")
+        if attributes.get("gradient_checkpointing") or "_checkpoint_wrapped_module" in attributes["_modules"]:
+            raise CannotFuseError(f"its {kind} is checkpointed on its own")
+        if not is_in_unit:
+            found[name] = module
+        children = attributes["_modules"].items()
+        pending += [(f"{name}.{key}", child, is_in_unit or name in names) for key, child in children]
+    require(found.keys() >= set(names), "its modules have been replaced")
+    return found
 
 
-def could_run_fused(block: nn.Module, parts: Parts) -> bool:
+@functools.cache
+def _with_ancestors(names: tuple[str, ...]) -> set[str]:
+    return {name.rsplit(".", depth)[0] for name in names for depth in range(name.count(".") + 1)}
+
+
+def require_fusable_linear(module: nn.Module) -> None:
     """Run the checks that need no input, so that a plan does not count on a block that would always fall back."""
-    try:
-        require_fusable(block, parts)
-        for wrapper, linear in zip(parts.projections, parts.linears, strict=True):
-            require(linear.weight.dtype not in (torch.float16, torch.float64), "its weights have another dtype")
-            if wrapper is not linear:
-                _adapter(wrapper)
-    except CannotFuseError:
-        return False
-    return True
+    linear = base_linear(module)
+    assert linear
+    require(linear.weight.dtype not in (torch.float16, torch.float64), "it runs in neither bfloat16 nor float32")
+    if module is not linear:
+        _adapter(module)
 
 
 def require_plain(tensors: Sequence[torch.Tensor | None], x: torch.Tensor) -> None:
@@ -62,16 +75,30 @@ def require_plain(tensors: Sequence[torch.Tensor | None], x: torch.Tensor) -> No
             require(is_plain and tensor.device == x.device, "a weight is split, wrapped or on another device")
 
 
-def gather(
-    wrappers: Sequence[Any], linears: Sequence[Any], spec: Spec, x: torch.Tensor, dtype: torch.dtype
-) -> Projection:
-    """Collect linears that share an input into a Projection. `wrappers` are the linears or their peft layers."""
+def gather_norm(call: UnitCall, modules: Modules, info: NormInfo) -> Norm:
+    norm = info.of(modules)
+    shapes = [None if tensor is None else tensor.shape for tensor in norm[:2]]
+    expected = [(info.width,) if name in info.parameters else None for name in ("weight", "bias")]
+    require(shapes == expected, "a norm's weight is not a parameter")
+    require_plain(norm[:2], call.like)
+    is_mixed = call.dtype != call.like.dtype
+    require(norm.weight is None or norm.weight.dtype == call.dtype or is_mixed, "its norms have another dtype")
+    return norm
+
+
+def gather(call: UnitCall, modules: Modules, infos: Sequence[LinearInfo]) -> Projection:
+    """Collect linears that share an input, and their adapters, into a Projection."""
+    spec, x, dtype, wrappers = call.spec, call.like, call.dtype, [modules[info.name] for info in infos]
+    linears: list[Any] = [base_linear(wrapper) for wrapper in wrappers]
     classes = {type(linear) for linear in linears}
     is_alike = classes in ({Float8Linear}, {Float8StoredLinear}) and all(linear.float8 == spec for linear in linears)
     require(is_alike, "its layers do not all run in the same float8")
     weights, biases = ([linear._parameters.get(name) for linear in linears] for name in ("weight", "bias"))
     require(all(weight is not None for weight in weights), "a weight is not a parameter")
     require_plain(weights + biases, x)
+    sizes = [(*weight.shape, bias is not None) for weight, bias in zip(weights, biases, strict=True)]
+    require(sizes == [(x.out_features, x.in_features, x.has_bias) for x in infos], "its modules have been replaced")
+    call.observed.extend(weights)
     bias = biases[0] if len(biases) == 1 or biases[0] is None else torch.cat(biases)
     adapters = _adapters(wrappers, linears, dtype)
     if classes == {Float8Linear}:

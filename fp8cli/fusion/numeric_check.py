@@ -1,5 +1,6 @@
-"""Checks the fused kernels on the local GPU, at a block's real widths, against the block's own forward in bf16."""
+"""Checks a unit's kernels on the local GPU, at its real widths, against its formula in bf16."""
 
+import functools
 import logging
 from typing import Any
 
@@ -10,61 +11,66 @@ from fp8cli.errors import caused_by, first_line
 from fp8cli.float8.linear import Float8Linear
 from fp8cli.float8.probe import isolated_torch_state
 from fp8cli.float8.spec import Spec
-from fp8cli.fusion.block import fuse_block
-from fp8cli.fusion.cloning import clone_with_random_weights, random_like
-from fp8cli.fusion.structure import CallConvention, parts_of
+from fp8cli.fusion.block import unit_call
+from fp8cli.fusion.cloning import random_like
+from fp8cli.fusion.graph import Shape, sized
+from fp8cli.fusion.program import Program
+from fp8cli.fusion.structure import LinearInfo, NormInfo
+from fp8cli.fusion.units.base import Unit
 
 log = logging.getLogger(__name__)
 
 TOKENS = 144  # more than one tile
-# Float8 rounding leaves a relative error of about 0.14 in the gradients that pass through the most GEMMs.
-MAX_RELATIVE_ERROR = 0.25
-
-_faults: dict[Any, str | None] = {}
+# Float8 rounding leaves a relative error of about 0.09 in an MLP's gradients, and bf16's about 0.005 elsewhere.
+MAX_FLOAT8_ERROR, MAX_ERROR = 0.2, 0.03
 
 
-def numeric_mismatch(block: nn.Module, spec: Spec, convention: CallConvention, device: torch.device) -> str | None:
-    """Return why the fused block fails the check, or None. The result is cached by spec, device and shapes."""
-    key = (spec, device, *((name, weight.shape) for name, weight in block.named_parameters()))
-    if key not in _faults:
+def numeric_mismatch(program: Program, spec: Spec, device: torch.device) -> str | None:
+    """Return why one of the program's units fails the check, or None."""
+    for unit, numbers, _, _ in program.matches:
+        inputs = tuple((program.shapes[number], number not in program.constant) for number in numbers)
         try:
-            with isolated_torch_state(device):
-                _faults[key] = _compare(block, spec, convention, device)
+            if mismatch := _check(unit, inputs, spec, device):
+                return f"in its {unit.label}, {mismatch}"
         except Exception as error:
             if caused_by(error, torch.OutOfMemoryError):
                 return "there is no memory left to try it"
-            log.debug("The fused block failed", exc_info=True)
-            _faults[key] = first_line(error)
-    return _faults[key]
+            log.debug("A fused unit failed", exc_info=True)
+            return f"its {unit.label} fails: {first_line(error)}"
+    return None
 
 
-def _compare(block: nn.Module, spec: Spec, convention: CallConvention, device: torch.device) -> str | None:
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+@functools.cache
+def _check(unit: Unit, shapes: tuple[tuple[Shape, bool], ...], spec: Spec, device: torch.device) -> str | None:
+    dtype, seeds = torch.bfloat16 if device.type == "cuda" else torch.float32, iter(range(100))
 
-    def random_linear(like: nn.Linear, seed: int) -> nn.Linear:
-        linear = nn.Linear(like.in_features, like.out_features, like.bias is not None, device="meta")
+    def random(*shape: int) -> torch.Tensor:
+        return random_like(shape, device, dtype, next(seeds))
+
+    def module_for(part: LinearInfo | NormInfo) -> nn.Module:
+        if isinstance(part, NormInfo):
+            return nn.ParameterDict({name: nn.Parameter(1 + random(part.width) / 4) for name in part.parameters})
+        linear = nn.Linear(part.in_features, part.out_features, part.has_bias, device="meta")
         for name, empty in list(linear.named_parameters()):
-            values = random_like(tuple(empty.shape), device, dtype, seed).mul_(like.in_features**-0.5)
-            setattr(linear, name, nn.Parameter(values, like.weight.requires_grad))
+            setattr(linear, name, nn.Parameter(random(*empty.shape).mul_(part.in_features**-0.5)))
         return linear
 
-    clone = clone_with_random_weights(block, random_linear, device, dtype)
-    parts = parts_of(clone)
-    assert parts
-    x, dy = random_like((2, 1, TOKENS, parts.linears[0].in_features), device, dtype, 20)
-    angle = random_like((1, TOKENS, parts.attention.head_dim), device, dtype, 21)
-    inputs = {"input": x.requires_grad_(), **{name: p for name, p in clone.named_parameters() if p.requires_grad}}
-
-    def results() -> list[torch.Tensor]:
-        y = clone.forward(x, position_embeddings=(angle.cos(), angle.sin()))
-        return [y.detach() - x.detach(), *torch.autograd.grad(y, list(inputs.values()), dy)]
-
-    expected = results()
-    for linear in parts.linears:
-        linear.__class__, linear.float8 = Float8Linear, spec
-    fuse_block(clone, spec, convention, recomputes_mlp=False)
-    errors = [got.sub_(want).norm() / want.norm() for got, want in zip(results(), expected, strict=True)]
-    for what, error in zip(["the output", *(f"the gradient of {name}" for name in inputs)], errors, strict=True):
-        if not error <= MAX_RELATIVE_ERROR:
-            return f"{what} is off by {error:.0%}"
-    return None if clone.ran_fused else "it did not run fused"
+    with isolated_torch_state(device):
+        modules: dict[str, Any] = {part.name: module_for(part) for part in unit.parts}
+        inputs = [random(*sized(shape, 1, TOKENS)).requires_grad_(needs_grad) for shape, needs_grad in shapes]
+        leaves = {f"input {index}": x for index, x in enumerate(inputs) if x.requires_grad}
+        leaves |= {f"{name}.{key}": p for name, module in modules.items() for key, p in module.named_parameters()}
+        outputs = unit.formula(modules, *inputs)
+        gradients = [random(*output.shape) for output in outputs]
+        expected = [*outputs, *torch.autograd.grad(outputs, list(leaves.values()), gradients)]
+        for group in unit.gemms:
+            for linear in group:
+                modules[linear.name].__class__, modules[linear.name].float8 = Float8Linear, spec
+        outputs = unit.bind(unit_call(spec, random(1, 1, 1)), modules)(*inputs)
+        actual = [*outputs, *torch.autograd.grad(outputs, list(leaves.values()), gradients)]
+        labels = ["the output"] * len(outputs) + [f"the gradient of {name}" for name in leaves]
+        for label, got, want in zip(labels, actual, expected, strict=True):
+            error = ((got - want).norm() / want.norm()).item()
+            if not error <= (MAX_FLOAT8_ERROR if unit.gemms else MAX_ERROR):
+                return f"{label} is off by {error:.0%}"
+    return None

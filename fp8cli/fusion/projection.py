@@ -1,6 +1,7 @@
-"""Runs up to three linears that share an input as one float8 GEMM, with their LoRA adapters beside it in bf16."""
+"""Runs up to three linears that share an input as one stacked float8 matrix, with their LoRA adapters in bf16."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -8,14 +9,13 @@ from typing import Any, NamedTuple
 import torch
 
 from fp8cli.float8.frozen_linear import frozen_operand, frozen_transposed
-from fp8cli.float8.operands import cast_operands_by
+from fp8cli.float8.operands import rows_of
 from fp8cli.float8.scaled_mm import FAST_ACCUMULATION_LIMIT, scaled_gemm
 from fp8cli.float8.spec import Formats, Spec
 from fp8cli.float8.weight_cache import cached_cast
 from fp8cli.kernels.cast import stacked
-from fp8cli.kernels.cast.stacked import RowCast
-from fp8cli.kernels.fused import norm, rotary, swiglu
-from fp8cli.kernels.fused.swiglu import Gradient
+from fp8cli.kernels.cast.stacked import Gradient, RowCast
+from fp8cli.kernels.fused import activation, norm, rotary
 from fp8cli.kernels.layouts import Operand
 
 LoraTerm = tuple[torch.Tensor, torch.Tensor]  # the adapters' term of grad_input, as [T, all ranks] @ [all ranks, I]
@@ -24,30 +24,32 @@ LoraTerm = tuple[torch.Tensor, torch.Tensor]  # the adapters' term of grad_input
 class Kernels(NamedTuple):
     stacked: ModuleType
     norm: ModuleType
-    swiglu: ModuleType
+    activation: ModuleType
     rotary: ModuleType
 
 
 @functools.cache
 def kernels(in_triton: bool) -> Kernels:
     if not in_triton:
-        return Kernels(stacked, norm, swiglu, rotary)
+        return Kernels(stacked, norm, activation, rotary)
     from fp8cli.kernels.cast import stacked_triton
-    from fp8cli.kernels.fused import norm_triton, rotary_triton, swiglu_triton
+    from fp8cli.kernels.fused import activation_triton, norm_triton, rotary_triton
 
-    return Kernels(stacked_triton, norm_triton, swiglu_triton, rotary_triton)
+    return Kernels(stacked_triton, norm_triton, activation_triton, rotary_triton)
 
 
-class BlockCall(NamedTuple):
-    """The arguments of one call of a fused block that autograd does not track."""
+class UnitCall(NamedTuple):
+    """What the units of one call of a block share, and autograd does not track."""
 
     spec: Spec
     kernels: Kernels
     dtype: torch.dtype  # the GEMMs' output dtype
-    epsilons: tuple[float, float]  # for the norms before attention and before the MLP
-    heads: rotary.Heads
     recomputes_mlp: bool
-    observed: Sequence[torch.Tensor]  # the linears' weights, to report to the observers
+    like: torch.Tensor  # an empty tensor with the dtype and device of the block's input
+    observed: list[torch.Tensor]  # the linears' weights, to report to the observers
+    # By the id of a norm's input: the same tensor as an output of that norm's unit. A residual add that reads this one
+    # sends its gradient to the norm's backward kernel, which adds the two gradients without a further pass.
+    streams: dict[int, torch.Tensor]
 
     @property
     def forward(self) -> Formats:
@@ -98,9 +100,17 @@ def zero_amaxes(like: torch.Tensor, count: int) -> tuple[torch.Tensor, ...]:
 
 
 def project(
-    call: BlockCall, layer: Projection, x8: Operand, x: torch.Tensor | None, amax: torch.Tensor
-) -> tuple[torch.Tensor, SavedState]:
-    """Project x8 [T, I] to [T, all O]. Adapters read `x` in high precision. `amax` is a zero, for the weights' cast."""
+    call: UnitCall,
+    layer: Projection,
+    x8: Operand,
+    x: torch.Tensor | None,
+    amax: torch.Tensor,
+    widths: Sequence[int] = (),
+) -> tuple[list[torch.Tensor], SavedState]:
+    """Project x8 [T, I] to one tensor [T, all O], or to several of these `widths`, by a GEMM each.
+
+    Adapters read `x` in high precision. `amax` is a zero, for the weights' cast.
+    """
     granularity, dtype, _ = call.forward[1]
 
     def cast() -> tuple[Operand, torch.Tensor]:
@@ -110,21 +120,37 @@ def project(
         w8, amax = cached_cast(layer.first, "stacked", cast)
     else:
         w8 = frozen_operand(layer.first, layer.frozen_scale, call.forward[1])
-    spec = call.spec
-    out = scaled_gemm(x8, w8, call.forward, spec, len(x8[0]), call.dtype, layer.bias, spec.fast_accumulation)
-    if layer.lora_a is None or x is None:
-        return out, SavedState(amax, None, None)
-    hidden = x @ layer.lora_a.t()
-    return out.addmm_(hidden, layer.lora_b.t()), SavedState(amax, x, hidden)
+    spec, outputs = call.spec, []
+    hidden = None if layer.lora_a is None or x is None else x @ layer.lora_a.t()
+    for start, end in itertools.pairwise(itertools.accumulate(widths or [len(w8[0])], initial=0)):
+        rows = slice(start, end)
+        part, bias = rows_of(w8, call.forward[1], rows), None if layer.bias is None else layer.bias[rows]
+        out = scaled_gemm(x8, part, call.forward, spec, len(x8[0]), call.dtype, bias, spec.fast_accumulation)
+        outputs.append(out if hidden is None else out.addmm_(hidden, layer.lora_b[rows].t()))
+    return outputs, SavedState(amax, None if hidden is None else x, hidden)
 
 
-def cast_gradient(call: BlockCall, dy: torch.Tensor, amax: torch.Tensor | None, wanted: Projection) -> Gradient:
-    """Cast dy [T, all O] tensorwise: straight, and also transposed if a weight trains."""
-    return Gradient(*cast_operands_by(dy, call.spec, call.backward[0], amax, wanted.trains), dy)
+def note_amax(gradient: torch.Tensor, amax: torch.Tensor) -> None:
+    """Attach to a gradient the amax that its kernel found, so that the unit which casts it need not measure it."""
+    base = gradient if gradient._base is None else gradient._base
+    vars(base)["float8_amax"] = (amax, gradient._version, gradient.numel())
+
+
+def _noted_amax(gradient: torch.Tensor) -> torch.Tensor | None:
+    """Return the amax from `note_amax`, unless this is only part of that gradient or autograd has added to it."""
+    amax, *state = vars(gradient if gradient._base is None else gradient._base).get("float8_amax", (None,))
+    return amax if state == [gradient._version, gradient.numel()] else None
+
+
+def cast_gradient(call: UnitCall, parts: Sequence[torch.Tensor], layer: Projection, wanted: Projection) -> Gradient:
+    """Cast the parts [T, O] of the output's gradient tensorwise: straight, and also transposed if a weight trains."""
+    amaxes, wants_plain = list(map(_noted_amax, parts)), wanted.bias or layer.lora_a is not None
+    contiguous = [part.contiguous() for part in parts]
+    return call.kernels.stacked.cast_gradients(contiguous, amaxes, call.backward[0].dtype, wanted.trains, wants_plain)
 
 
 def input_gradient(
-    call: BlockCall, layer: Projection, state: SavedState, dy: Gradient, lora_term: LoraTerm | None
+    call: UnitCall, layer: Projection, state: SavedState, dy: Gradient, lora_term: LoraTerm | None
 ) -> torch.Tensor:
     """Return grad_input [T, I], with the adapters' term from `bias_lora_gradients` added."""
     format = call.backward[1]
@@ -142,7 +168,7 @@ def input_gradient(
 
 
 def bias_lora_gradients(
-    call: BlockCall, layer: Projection, wanted: Projection, state: SavedState, dy: Gradient
+    call: UnitCall, layer: Projection, wanted: Projection, state: SavedState, dy: Gradient
 ) -> tuple[Projection, LoraTerm | None]:
     """Return the gradients of the bias and the adapters, and the factors of the adapters' term of grad_input."""
     if dy.plain is None:
@@ -157,7 +183,7 @@ def bias_lora_gradients(
 
 
 def with_weight_gradients(
-    gradients: Projection, call: BlockCall, layer: Projection, dy: Gradient, x8_t: Operand
+    gradients: Projection, call: UnitCall, layer: Projection, dy: Gradient, x8_t: Operand
 ) -> Projection:
     """Run the grad_weight GEMM with x8_t [I, Tp], and return `gradients` with each weight's part filled in."""
     assert dy.transposed
@@ -167,7 +193,7 @@ def with_weight_gradients(
 
 
 def project_backward(
-    call: BlockCall,
+    call: UnitCall,
     layer: Projection,
     wanted: Projection,
     state: SavedState,
@@ -183,7 +209,7 @@ def project_backward(
     return grad_input, gradients
 
 
-def _backward_gemm(call: BlockCall, a: Operand, b: Operand, dtype: torch.dtype) -> torch.Tensor:
+def _backward_gemm(call: UnitCall, a: Operand, b: Operand, dtype: torch.dtype) -> torch.Tensor:
     rows, inner = a[0].shape
     is_fast = call.spec.fast_accumulation and inner <= FAST_ACCUMULATION_LIMIT
     return scaled_gemm(a, b, call.backward, call.spec, rows, dtype, None, is_fast)

@@ -1,99 +1,127 @@
-"""Finds the submodules of a Llama-like block by name. `formula` checks what the block computes with them."""
+"""Describes the modules that fused units stand in for: linears, and norms, which are recognised by running them."""
 
+import functools
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
-from fp8cli.hardware.archs import MULTIPLE
+from fp8cli.compat.fsdp import unwrapped_class
+from fp8cli.kernels.fused.normalizing import Norm, apply_norm
+from fp8cli.model.blocks import blocks_of
 
-LINEARS = (
-    "self_attn.q_proj",
-    "self_attn.k_proj",
-    "self_attn.v_proj",
-    "self_attn.o_proj",
-    "mlp.gate_proj",
-    "mlp.up_proj",
-    "mlp.down_proj",
-)
-NORMS = ("input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm")
 MAX_WIDTH = 65536  # A fused kernel holds a whole row at once.
+_TOLERANCE = 2e-5
 
-_PATHS = [tuple(name.split(".")) for name in (*LINEARS, *NORMS)]
+Modules = Mapping[str, Any]  # a block's submodules, by their names within it
 
 
-class Parts(NamedTuple):
-    """The submodules of one block."""
+class LinearInfo(NamedTuple):
+    name: str
+    in_features: int
+    out_features: int
+    has_bias: bool
 
-    attention: Any
-    projections: list[Any]  # the modules that the block calls, in the order of LINEARS
-    linears: list[Any]  # the same modules, unwrapped from any peft layer
-    norms: list[Any]  # in the order of NORMS; the last two may be None
 
-    @property
-    def groups(self) -> list[list[Any]]:
-        return grouped(self.linears)
+class NormInfo(NamedTuple):
+    name: str
+    width: int
+    eps: float
+    offset: float
+    is_centered: bool
+    parameters: tuple[str, ...]  # weight, bias, both or neither
+
+    def of(self, modules: Modules) -> Norm:
+        """Return the norm with the parameters that its module holds now."""
+        own = modules[self.name]._parameters
+        return Norm(own.get("weight"), own.get("bias"), self.eps, self.offset, self.is_centered)
 
 
 class CallConvention(NamedTuple):
-    """The way that a block calls its attention function and KV cache, which varies by model and by transformers."""
+    """Unused, but the pickles of models that earlier releases fused hold one."""
 
-    attention_arguments: dict[str, Any]  # extra keywords, such as a sliding window
-    cache_name: str  # the keyword under which the block takes its KV cache
-    passes_cache_kwargs: bool  # whether `cache.update` gets the block's keywords
-
-
-Manner = CallConvention  # Pickles of fused models from earlier releases name the class this way.
-
-CACHE_NAMES = ("cache", "past_key_values")
+    attention_arguments: Any
+    cache_name: Any
+    passes_cache_kwargs: Any
 
 
-def grouped(items: list[Any]) -> list[list[Any]]:
-    """Split seven items, in the order of LINEARS, into the four fused GEMMs: qkv, o, gate and up, down."""
-    return [items[:3], items[3:4], items[4:6], items[6:]]
+Manner = CallConvention  # The oldest pickles name it this way.
 
 
-def parts_of(block: nn.Module) -> Parts | None:
-    """Return the block's parts, or None if one is missing. It runs per call, as frameworks may swap modules."""
-    found: list[Any] = []
-    for path in _PATHS:
-        module: Any = block
-        for name in path:
-            module = None if module is None else module._modules.get(name)
-        found.append(module)
-    if None in found[: len(LINEARS) + 2]:
+def base_linear(module: nn.Module) -> nn.Linear | None:
+    """Return the linear that a module is, or that it wraps as peft's layers do."""
+    base = module._modules.get("base_layer", module)
+    return base if isinstance(base, nn.Linear) else None
+
+
+def inner_blocks(model: nn.Module) -> Iterator[nn.Module]:
+    """Yield the model's blocks, from inside any wrappers that checkpoint or compile them."""
+    for block in blocks_of(model):
+        while inner := block._modules.get("_checkpoint_wrapped_module", block._modules.get("_orig_mod")):
+            block = inner
+        yield block
+
+
+def agree(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    """Return whether two float32 tensors are equal but for rounding."""
+    return actual.shape == expected.shape and bool((actual - expected).norm() <= _TOLERANCE * expected.norm())
+
+
+def describe_norm(name: str, module: nn.Module, width: int) -> NormInfo | None:
+    """Return the kind of norm that a module computes over `width` features, or None if it is no norm that we know."""
+    parameters = {key: value.shape for key, value in module._parameters.items() if value is not None}
+    is_bare = not (module._modules or module._buffers) and parameters.keys() <= {"weight", "bias"}
+    if not is_bare or set(parameters.values()) - {(width,)} or not 1 < width <= MAX_WIDTH:
         return None
-    projections = found[: len(LINEARS)]
-    linears = [projection._modules.get("base_layer", projection) for projection in projections]
-    return Parts(block._modules["self_attn"], projections, linears, found[len(LINEARS) :])
-
-
-def epsilon_of(norm: nn.Module) -> Any:
-    return vars(norm).get("variance_epsilon", vars(norm).get("eps"))
-
-
-def is_norm(module: nn.Module) -> bool:
-    shapes = [(name, parameter.ndim) for name, parameter in module.named_parameters()]
-    return shapes == [("weight", 1)] and type(epsilon_of(module)) is float
-
-
-def is_llama_like(block: nn.Module) -> bool:
-    """Return whether the block has only Llama's submodules, with sizes that the fused kernels accept."""
-    parts = parts_of(block)
-    if parts is None or not all(isinstance(linear, nn.Linear) for linear in parts.linears):
-        return False
-    norms = [norm for norm in parts.norms if norm is not None]
-    if len(norms) == 3 or not all(map(is_norm, norms)) or len(set(map(epsilon_of, norms[2:]))) > 1:
-        return False
-    known = {module for owner in (*parts.projections, *norms) for module in owner.modules()}
-    if any(module._parameters or module._buffers for module in block.modules() if module not in known):
-        return False
-    head_dim = getattr(parts.attention, "head_dim", None)
-    widths = [width for linear in parts.linears for width in (linear.in_features, linear.out_features)]
-    query, key, value = (linear.out_features for linear in parts.linears[:3])
-    return (
-        type(head_dim) is int
-        and head_dim % 2 == query % head_dim == key % head_dim == 0
-        and key == value
-        and all(0 < width <= MAX_WIDTH and width % MULTIPLE == 0 for width in widths)
-        and all(len({linear.bias is None for linear in group}) == 1 for group in parts.groups)
+    cls: Any = unwrapped_class(module)
+    settings = tuple(
+        (key, value) for key, value in vars(module).items() if isinstance(value, float | int | str | tuple)
     )
+    kind = _norm_kind(cls, cls.forward, settings, tuple(parameters), width)
+    return kind and NormInfo(name, width, *kind, tuple(parameters))
+
+
+@functools.lru_cache(maxsize=256)
+def _norm_kind(
+    cls: type[nn.Module], _forward: Any, settings: Any, parameters: tuple[str, ...], width: int
+) -> tuple[float, float, bool] | None:
+    """Return (eps, offset, is_centered), by running a copy with random parameters on small, usual and huge rows."""
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=generator, device="cpu", dtype=torch.float32)
+
+    module = object.__new__(cls)
+    nn.Module.__init__(module)
+    vars(module).update(settings, training=True)
+    for name in ("weight", "bias"):
+        module.register_parameter(name, nn.Parameter(1 + random(width) / 4) if name in parameters else None)
+    weight, bias = module._parameters.values()
+    tiny, dy = (random(1, 2, width) + 1) * 1e-4, random(1, 2, width)
+
+    def results(function: Any, x: torch.Tensor) -> list[torch.Tensor]:
+        out = function(x.requires_grad_().clone())
+        return [out, *torch.autograd.grad(out, [x, *module.parameters()], dy)]
+
+    try:
+        with torch.enable_grad():
+            observed = (module(tiny.clone()) - module(torch.zeros_like(tiny))).detach()
+            for offset, is_centered in itertools.product((0.0, 1.0) if weight is not None else (0.0,), (False, True)):
+                # Where the values are far smaller than its root, the output shrinks by the square root of eps.
+                shrinking = (
+                    apply_norm(tiny, Norm(weight, None, 0.0, offset, is_centered)).norm() / observed.norm()
+                ) ** 2
+                variance = tiny.var(-1, correction=0).mean() if is_centered else tiny.square().mean()
+                estimate = ((shrinking - 1) * variance).item()
+                known = [value for _, value in settings if isinstance(value, float) and 0 < value < 0.1]
+                for eps in (*known, float(f"{estimate:.1e}")):
+                    formula = functools.partial(apply_norm, norm=Norm(weight, bias, eps, offset, is_centered))
+                    rows = (tiny * size for size in (1.0, 1e4, 1e7))
+                    pairs = (zip(results(module, x), results(formula, x), strict=True) for x in rows)
+                    if eps > 0 and all(agree(*pair) for pair in itertools.chain.from_iterable(pairs)):
+                        return eps, offset, is_centered
+    except Exception:  # Any module without children is tried, and some take other inputs.
+        return None
+    return None

@@ -107,6 +107,22 @@ _OTHER_CARDS = {
     "gfx1200": "rx9060xt",
     "gfx1201": "rx9070",
 }
+# Their memory in GB, by pattern. A card that is sold with two sizes has the smaller.
+_OTHER_CARDS_MEMORY = {
+    6: "rtx[34]050",
+    8: "rtx(30|40|50)60ti|rtx[45]060|rtx5050|rtx3070(ti)?|rx9060xt",
+    10: "rtx3080",
+    12: "rtx3060|rtx3080ti|rtx4070(ti)?|rtx5070",
+    16: "rtx[45]080|rtx5070ti|rx9070",
+    24: "a30|a10g?|rtx3090(ti)?",
+    48: "a40|l40|rtx6000ada",
+    64: "mi210",
+    80: "h800|h100sxm",
+    96: "gh200|h20",
+    128: "thor|gb10|dgxspark|mi250",
+    141: "h200sxm",
+    288: "gb300",
+}
 _WITHOUT_FLOAT8 = r"sm[5-7]\d|sm87|gfx90\w|gfx1[01]\d\d|mps"
 
 
@@ -137,6 +153,15 @@ def look_up(name: str) -> tuple[Arch, Card]:
         raise UsageError(f"Unknown --arch '{name}'. {suggest(key, ['auto', *ARCHS, *CARDS])}")
     arch = arch_named(key)
     return arch, CARDS[arch.card]
+
+
+def named_card_memory(name: str) -> float | None:
+    """Return the memory in GB of the card that a value of --arch names, or None if it names no card."""
+    key = _normalized(name)
+    own = (card.memory_gb for card in CARDS.values() if _normalized(card.name) == key)
+    return next(own, None) or next(
+        (gb for gb, pattern in _OTHER_CARDS_MEMORY.items() if re.fullmatch(pattern, key)), None
+    )
 
 
 def card_of_device(arch: Arch, device_name: str) -> Card:

@@ -7,17 +7,19 @@ from torch import nn
 DEFAULT_SEQUENCE = 2048
 
 
+def text_setting(model: nn.Module, name: str) -> Any:
+    """Return a setting of the model's text config, or None."""
+    config: Any = getattr(model, "config", None)
+    try:
+        return getattr(config.get_text_config(), name)
+    except Exception:  # no config, no such setting, or one that differs by layer
+        return None
+
+
 def config_value(model: nn.Module, *names: str) -> int | None:
     """Return the first of these settings that the model's text config has as a positive whole number."""
-    config: Any = getattr(model, "config", None)
-    for name in names:
-        try:
-            value = getattr(config.get_text_config(), name)
-        except Exception:  # no config, no such setting, or one that differs by layer
-            continue
-        if type(value) is int and value > 0:
-            return value
-    return None
+    values = (text_setting(model, name) for name in names)
+    return next((value for value in values if type(value) is int and value > 0), None)
 
 
 def context_limit(model: nn.Module) -> int | None:

@@ -12,6 +12,7 @@ from fp8cli.kernels.layouts import padded
 from fp8cli.model.layers import Layer
 from fp8cli.planner.cost import CostModel
 from fp8cli.planner.runnable import failure, runs_grouped
+from fp8cli.planner.workload import BF16
 from fp8cli.plans.options import PlanOptions
 from fp8cli.plans.plan import LayerPlan
 from fp8cli.plans.recipes import LinearGemms, Recipe
@@ -100,12 +101,16 @@ def choose(
 
 def _in_fused_blocks(options: PlanOptions, arch: Arch, recipe: Recipe, cost: CostModel) -> set[str]:
     """Name the layers of blocks that gain when fused. A narrow k_proj loses alone, but gains in the joint GEMM."""
-    names: set[str] = set()
-    for block in cost.work.blocks if recipe.layer in cost.work.fused_gemms else ():
-        is_free = not any(_why_skip(x, recipe.layer, replace(options, layers="all"), arch, cost) for x in block.layers)
-        if is_free and cost.block_speedup(block, recipe.layer) >= WORTHWHILE:
-            names.update(layer.name for layer in block.layers)
-    return names
+    regardless = replace(options, layers="all")
+    chosen = {
+        layer.name: BF16
+        if layer.kind != "linear" or _why_skip(layer, recipe.layer, regardless, arch, cost)
+        else recipe.layer
+        for layer in cost.work.layers
+    }
+    return {
+        x.name for block in cost.work.fused(chosen) if cost.block_speedup(block) >= WORTHWHILE for x in block.layers
+    }
 
 
 def _why_skip(layer: Layer, gemms: LinearGemms, options: PlanOptions, arch: Arch, cost: CostModel) -> str | None:

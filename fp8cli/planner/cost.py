@@ -4,23 +4,27 @@ The constants describe an H100 and are applied to every card; docs/performance.m
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import nn
 
-from fp8cli.hardware.archs import CARDS
+from fp8cli.fusion.units.mlp import Mlp
+from fp8cli.hardware.archs import named_card_memory
 from fp8cli.hardware.scalings import MOST_GROUPS, multiple_of
 from fp8cli.hardware.target import Target
 from fp8cli.kernels.layouts import padded
 from fp8cli.model.layers import Layer
+from fp8cli.planner import fast_path
+from fp8cli.planner.attention_cost import attention_seconds
 from fp8cli.planner.expert_cost import seconds_of_experts
-from fp8cli.planner.memory import GIB, can_be_captured, cast_cache_bytes, peak_bytes
+from fp8cli.planner.memory import GIB, cast_cache_bytes, peak_bytes
 from fp8cli.planner.runnable import runs_grouped
 from fp8cli.planner.strategy import footprint
 from fp8cli.planner.workload import BF16, Batching, Block, Chosen, Workload, sharing_cast
 from fp8cli.plans.options import PlanOptions
-from fp8cli.plans.plan import Prediction
+from fp8cli.plans.plan import Feature, Prediction
 from fp8cli.plans.recipes import GemmConfig, LinearGemms
 
 CALIBRATED_CARDS = ("h100",)
@@ -29,8 +33,6 @@ CALIBRATED_CARDS = ("h100",)
 BF16_EFFICIENCY = 0.70
 FLOAT8_EFFICIENCY = 0.64
 FUSED_EFFICIENCY = 0.68  # Fused blocks use fast accumulation in every GEMM.
-ATTENTION_EFFICIENCY = 0.35
-SMALL_HEAD_EFFICIENCY = 0.29  # This is attention's, for head sizes under 128.
 BANDWIDTH_EFFICIENCY = 0.86
 GEMM_LATENCY = 8e-6
 CAST_LATENCY = 5e-6
@@ -43,10 +45,12 @@ ADAPTER_BYTES = 8.0  # LoRA adds this many.
 # The host's time to launch one layer's share of a step. A step takes the longer of the host's and the GPU's.
 HOST_SECONDS = {True: 310e-6, False: 660e-6}
 FLOAT8_HOST_SECONDS = {True: 490e-6, False: 710e-6}  # A float8 layer adds this.
-FUSED_HOST_SECONDS = 5.5e-3  # for a whole block
+FUSED_HOST_SECONDS = 110e-6  # for each kernel of a fused unit
 EXPERTS_HOST_SECONDS = {False: 2e-3, True: 5e-3}  # keyed by float8
 ADAPTER_HOST_FACTOR = 1.8
-FUSED_KERNELS = 26  # A fused block launches this many kernels besides its GEMMs.
+FUSED_LATENCY = 3e-6  # for each kernel of a fused unit
+# The bytes that the model's own ops move in a fused block, forward and backward, per element that they write.
+UNFUSED_BYTES = 14
 # Another framework's loop waits for the GPU in every step, so the host cannot launch a forward pass ahead of it.
 FRAMEWORK_HOST_FACTOR = {True: 1.0, False: 1.2}
 
@@ -74,28 +78,23 @@ class CostModel:
         self.work = work = Workload(model, layers, target.arch, options, batching or Batching())
         self.options, card = options, target.card
         # A card that the table does not know borrows a relative's figures, and may have much less memory.
-        self.memory_gb = (target.gpu and target.gpu.arch == target.arch and target.gpu.memory_gib) or card.memory_gb
-        if options.arch in CARDS:
-            self.memory_gb = card.memory_gb
+        own = target.gpu and target.gpu.arch == target.arch and target.gpu.memory_gib
+        self.memory_gb = named_card_memory(options.arch) or own or card.memory_gb
         self.bf16_rate = card.bf16_tflops * 1e12 * BF16_EFFICIENCY
         self.float8_peak = (card.float8_tflops or card.bf16_tflops) * 1e12
         self.bandwidth = card.bandwidth_tbs * 1e12 * BANDWIDTH_EFFICIENCY
-        # Causal attention computes half of two GEMMs forward, and 2.5 times that backward.
-        forward_flops = 2 * work.tokens * work.seq_len * work.attended * work.depth
-        passes = 4.5 if options.activation_checkpointing else 3.5
-        efficiency = ATTENTION_EFFICIENCY if work.head_size >= 128 else SMALL_HEAD_EFFICIENCY
-        self.attention_seconds = passes * forward_flops / (card.bf16_tflops * 1e12 * efficiency)
+        self.attention_seconds = attention_seconds(work, card.bf16_tflops * 1e12, self.bandwidth)
 
     def layer_speedup(self, layer: Layer, gemms: LinearGemms, *, padding: bool = True) -> float:
         """Return the layer's speedup over bf16 in GPU time, casts included."""
         compiled = self.options.compile
         return self.layer_seconds(layer, BF16, compiled) / self.layer_seconds(layer, gemms, compiled, padding)
 
-    def block_speedup(self, block: Block, gemms: LinearGemms) -> float:
+    def block_speedup(self, block: Block) -> float:
         """Return the fused block's speedup over unfused bf16 in GPU time."""
         compiled = self.options.compile
         apart = sum(self.layer_seconds(x, BF16, compiled) + self._elementwise(x, compiled) for x in block.layers)
-        return apart / self._block_seconds(block, gemms, weight_casts=1.0)
+        return apart / self._block_seconds(block, weight_casts=1.0)
 
     def predict(self, chosen: Sequence[LinearGemms]) -> Prediction:
         """Predict a step's speed and memory. `chosen` has the GEMMs of each layer, in order."""
@@ -104,7 +103,7 @@ class CostModel:
         plain = dict.fromkeys(gemms_of, BF16)
         per_gpu = footprint(work, gemms_of, self.memory_gb)
         parallel_config = per_gpu.parallel_config
-        cached = 0.0 if self.in_framework else cast_cache_bytes(work, gemms_of, self.card.memory_gb, parallel_config)
+        cached = 0.0 if self.in_framework else cast_cache_bytes(work, gemms_of, self.memory_gb, parallel_config)
         optimizer = "torch" if self.in_framework else self.options.optimizer
         seconds = self._step_seconds(gemms_of, compiled, optimizer, caches_casts=cached > 0)
         # A plan without float8 claims no gain from our optimizer or the CUDA graph.
@@ -122,10 +121,14 @@ class CostModel:
             bf16_memory_gib=round(peak_bytes(work, plain, parallel_config) / GIB, 2),
             fused_blocks=len(work.fused(gemms_of)),
             caches_casts=cached > 0,
-            uses_cuda_graph=self._uses_cuda_graph(gemms_of),
             waits_for_host=self._host_seconds(gemms_of, compiled)
             > self._gpu_seconds(gemms_of, compiled, optimizer, cached > 0),
             footprint=per_gpu,
+            fused_units=dict(Counter(x.label for block in work.fused(gemms_of) for x in block.program.units)),
+            unfused_blocks=dict(work.fusion(gemms_of).unfused),
+            cuda_graph=self._cuda_graph(gemms_of),
+            packing=Feature(False, "the framework makes the batches") if self.in_framework else fast_path.packing(work),
+            card_gb=round(self.memory_gb, 1),
         )
 
     def _gemm_seconds(self, flops: float, rate: float, traffic: float) -> float:
@@ -146,7 +149,8 @@ class CostModel:
                 return self._gemm_seconds(flops, self.bf16_rate, 2 * (read + written))
             traffic, padded_flops, multiple = read + 2 * written, flops, multiple_of(self.arch, float8.scaling)
             if padding and (misfits := layer.misfits(multiple)):
-                traffic += written * 4  # cutting the padding off copies the result
+                # Cutting the padding off copies the result, except in the fused loss.
+                traffic += written * 4 * (layer.kind != "head" or self.in_framework)
                 padded_flops *= math.prod(padded(size, multiple) / size for size in misfits.values())
             rate = self.float8_peak * FLOAT8_EFFICIENCY * RELATIVE_RATES.get(float8.scaling, (1, 1))[is_backward]
             return self._gemm_seconds(padded_flops, rate, traffic)
@@ -180,36 +184,40 @@ class CostModel:
         traffic = 6 * outputs if layer.kind == "head" else (inputs + outputs) * each
         return (self.work.forward_passes(layer) + 2) / 3 * traffic / self.bandwidth
 
-    def _block_seconds(self, block: Block, gemms: LinearGemms, weight_casts: float) -> float:
+    def _block_seconds(self, block: Block, weight_casts: float) -> float:
         """Return a fused block's GPU time. `weight_casts` is the share of passes that cast the weights."""
         work, tokens, rate = self.work, self.work.tokens, self.float8_peak * FUSED_EFFICIENCY
         trains, passes = work.trains(block.layers[0]), work.forward_passes(block.layers[0])
-        seconds = FUSED_KERNELS * CAST_LATENCY * (passes + 2) / 3
-        for index, (inputs, outputs) in enumerate(block.gemms):
-            weights, again = inputs * outputs, self.options.recompute_mlp and index == 2
-            traffics = [weights + tokens * (inputs + 2 * outputs)] * (passes + again)
-            traffics += [weights + tokens * (2 * inputs + outputs)]
-            traffics += [2 * weights + tokens * (inputs + outputs)] * trains
-            seconds += sum(self._gemm_seconds(2 * tokens * weights, rate, traffic) for traffic in traffics)
+        seconds, elements = 0.0, 0
+        for unit in block.program.units:
+            for index, group in enumerate(unit.gemms):
+                inputs, outputs = group[0].in_features, sum(linear.out_features for linear in group)
+                weights, again = inputs * outputs, self.options.recompute_mlp and isinstance(unit, Mlp) and index == 0
+                traffics = [weights + tokens * (inputs + 2 * outputs)] * (passes + again)
+                traffics += [weights + tokens * (2 * inputs + outputs)]
+                traffics += [2 * weights + tokens * (inputs + outputs)] * trains
+                seconds += sum(self._gemm_seconds(2 * tokens * weights, rate, traffic) for traffic in traffics)
+                elements += inputs + outputs
 
-        # Bytes for each token, as the kernels read and write them. One scale for a whole tensor takes a further read.
-        reads_twice = gemms.forward is not None and gemms.forward.scaling == "tensorwise"
-        forward = 16 * block.width + 3 * block.attended + 4 * block.qkv + 5 * block.inner
-        forward += (6 * block.width + 2 * block.attended + 4 * block.inner) * reads_twice
-        backward = 24 * block.width + (7 + 2 * block.has_head_norms) * block.qkv + 10 * block.inner
-        backward += (8 * block.width + 3 * block.attended + block.qkv + 3 * block.inner) * trains
-        adapters = ADAPTER_BYTES * sum(map(sum, block.gemms)) * bool(self.options.lora)
+        costs, repeats = work.unit_costs(block), (passes + 2) / 3
+        per_token = sum(passes * cost.forward + cost.backward for cost in costs)
+        per_token += UNFUSED_BYTES * block.program.unfused_elements * repeats
+        per_token += ADAPTER_BYTES * elements * bool(self.options.lora)
+        reads_twice = block.gemms.forward is not None and block.gemms.forward.scaling == "tensorwise"
         casts = block.weights * (passes * (3 + 2 * reads_twice) + 3) * weight_casts
-        return seconds + (tokens * (passes * forward + backward + adapters) + casts) / self.bandwidth
+        seconds += FUSED_LATENCY * sum(cost.launches for cost in costs) * repeats
+        return seconds + (tokens * per_token + casts) / self.bandwidth
 
     def _step_seconds(self, chosen: Chosen, compiled: bool, optimizer: str, caches_casts: bool = False) -> float:
         """Return the time per micro-batch. With torch's optimizer the loop is not ours, and has no CUDA graph."""
         gpu = self._gpu_seconds(chosen, compiled, optimizer, caches_casts)
-        uses_cuda_graph = optimizer != "torch" and self._uses_cuda_graph(chosen)
+        uses_cuda_graph = optimizer != "torch" and self._cuda_graph(chosen).is_used
         return gpu if uses_cuda_graph else max(gpu, self._host_seconds(chosen, compiled))
 
-    def _uses_cuda_graph(self, chosen: Chosen) -> bool:
-        return not self.in_framework and can_be_captured(self.work, chosen, self.card.memory_gb)
+    def _cuda_graph(self, chosen: Chosen) -> Feature:
+        if self.in_framework:
+            return Feature(False, "only fp8 train captures one")
+        return fast_path.cuda_graph(self.work, chosen, self.target, self.memory_gb)
 
     def _gpu_seconds(self, chosen: Chosen, compiled: bool, optimizer: str, caches_casts: bool) -> float:
         work = self.work
@@ -218,14 +226,17 @@ class CostModel:
         weight_casts = (0.0 if self.options.lora else 1 / work.micro_batches) if caches_casts else 1.0
         weight_casts /= 3 if self.options.lora_base == "fp8" else 1  # they are only transposed
         for block in work.fused(chosen):
-            gpu += self._block_seconds(block, chosen[block.layers[0].name], weight_casts)
+            gpu += self._block_seconds(block, weight_casts)
         for layer in work.unfused(chosen):
             gpu += self.layer_seconds(layer, chosen[layer.name], compiled) + self._elementwise(layer, compiled)
         return gpu
 
     def _host_seconds(self, chosen: Chosen, compiled: bool) -> float:
-        work, for_a_block = self.work, FUSED_HOST_SECONDS * (ADAPTER_HOST_FACTOR if self.options.lora else 1)
-        launching = [(block.layers[0], for_a_block) for block in work.fused(chosen)]
+        work, each = self.work, FUSED_HOST_SECONDS * (ADAPTER_HOST_FACTOR if self.options.lora else 1)
+        launching = [
+            (block.layers[0], each * (sum(cost.launches for cost in work.unit_costs(block)) + len(block.layers)))
+            for block in work.fused(chosen)
+        ]
         for layer in work.unfused(chosen):
             is_float8 = any(chosen[layer.name])
             plain = HOST_SECONDS[compiled] + FLOAT8_HOST_SECONDS[compiled] * is_float8

@@ -1,6 +1,6 @@
 """Estimates the peak memory of a training step on one GPU, in bf16, without the allocator's slack."""
 
-from fp8cli.kernels.loss.cross_entropy import CHUNK_ELEMENTS
+from fp8cli.kernels.loss.cross_entropy import CHUNK_ELEMENTS, tokens_per_gemm
 from fp8cli.model.layers import Layer
 from fp8cli.planner.expert_cost import saved_by_experts, transient_in_experts
 from fp8cli.planner.workload import Block, Chosen, Workload, sharing_cast
@@ -40,9 +40,10 @@ def peak_bytes(work: Workload, chosen: Chosen, parallel_config: ParallelConfig =
     if parallel_config.is_sharded:
         return _sharded_peak(work, chosen, parallel_config, saved + in_head, saved + head_gradient + transient)
     at_start = saved + max(in_head, head_gradient + transient)
-    # The embedding's gradient comes last, as a whole matrix to add to any that is there.
+    # The embedding's gradient comes last. Under DDP it is a whole matrix, to add to any gradient that is there.
     is_added = work.is_tied or work.micro_batches > 1
-    at_end = gradients + max(head_gradient * is_added * (1 + work.is_tied), transient - head_gradient * (not is_added))
+    beside = head_gradient * is_added * (1 + work.is_tied) * (not parallel_config.is_single)
+    at_end = gradients + max(beside, transient - head_gradient * (not is_added))
     if work.micro_batches > 1:
         at_start += gradients
     buckets = gradients * (parallel_config.strategy == "ddp")
@@ -85,19 +86,6 @@ def cast_cache_bytes(
     return size if size <= SHARE_FOR_CASTS * (card_gb * GIB - peak_bytes(work, chosen, parallel_config)) else 0.0
 
 
-def can_be_captured(work: Workload, chosen: Chosen, card_gb: float) -> bool:
-    """Return whether `fp8 train` will capture its step as a CUDA graph. That needs room for a second step's tensors.
-
-    All blocks must be like Llama's, which do the same work on every call.
-    """
-    options = work.options
-    if not (work.can_capture and options.compile) or options.activation_checkpointing or len(work.blocks) != work.depth:
-        return False
-    peak = peak_bytes(work, chosen)
-    transient = peak - state_bytes(work, chosen)
-    return peak + cast_cache_bytes(work, chosen, card_gb) + transient <= card_gb * GIB
-
-
 def state_bytes(work: Workload, chosen: Chosen) -> float:
     """Return the size of the weights, adapters and optimizer moments."""
     stored = sum(layer.weights for layer in work.layers if work.is_stored(layer, chosen[layer.name]))
@@ -106,16 +94,12 @@ def state_bytes(work: Workload, chosen: Chosen) -> float:
 
 
 def _block_saves(work: Workload, block: Block) -> float:
-    values = 2 * block.width + block.attended + block.qkv * (1 + block.has_head_norms)
-    values += 2 * block.width * bool(work.options.lora)
-    if not work.options.recompute_mlp:
-        values += block.inner * (3 if work.options.lora else 2)
-    return 2 * work.tokens * values
+    elements = 2 * block.program.opaque_elements + block.program.unfused_elements
+    return work.tokens * (sum(cost.saved for cost in work.unit_costs(block)) + elements)
 
 
 def _block_transient(work: Workload, block: Block) -> float:
-    inner_bytes = (8 if work.options.lora else 7) + 4 * work.options.recompute_mlp
-    return work.tokens * (inner_bytes * block.inner + 4 * block.width)
+    return work.tokens * max(cost.transient for cost in work.unit_costs(block))
 
 
 def _layer_saves(work: Workload, layer: Layer, gemms: LinearGemms, is_sharded: bool) -> float:
@@ -136,5 +120,7 @@ def _head_holds(work: Workload, layer: Layer, gemms: LinearGemms) -> float:
     chunk = 2 * min(logits, CHUNK_ELEMENTS)
     if not gemms.grad_input:
         return 2 * logits + max(chunk, 2 * layer.weights * trains)
-    forward = logits * (1 + trains) + (chunk + 2 * layer.weights if gemms.forward else max(chunk, layer.weights))
+    span = tokens_per_gemm(work.tokens, layer.out_features, layer.in_features)
+    beside = max(chunk, layer.weights) if span == work.tokens else chunk + layer.weights
+    forward = logits * (span / work.tokens + trains) + (chunk + 2 * layer.weights if gemms.forward else beside)
     return max(forward, (logits + 2 * layer.weights) * trains)

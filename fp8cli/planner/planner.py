@@ -9,6 +9,7 @@ from typing import Any, Literal
 from torch import nn
 
 from fp8cli.errors import Fp8Error, UsageError
+from fp8cli.fusion.units.mlp import Mlp
 from fp8cli.hardware.target import Target, resolve_target
 from fp8cli.model.layers import BLOCK_KINDS, Hints, find_layers
 from fp8cli.planner.choose import choose, with_grouping
@@ -18,7 +19,7 @@ from fp8cli.planner.saved import fit_to_model
 from fp8cli.planner.workload import Batching
 from fp8cli.plans.options import PlanOptions
 from fp8cli.plans.plan import PLAN_FILE, Plan
-from fp8cli.plans.recipes import FUSED_RECIPES, Recipe, make_recipe
+from fp8cli.plans.recipes import Recipe, make_recipe
 from fp8cli.plans.saved import SavedPlan, read_plan
 from fp8cli.settings import flag, options_of, read_settings
 
@@ -123,10 +124,11 @@ def why_no_float8(plan: Plan) -> str:
 def _require_memory_options(plan: Plan) -> None:
     """Refuse a memory option that would have no effect. Otherwise the run would just run out of memory later."""
     options = plan.options
-    if options.recompute_mlp and not plan.prediction.fused_blocks:
+    if options.recompute_mlp and Mlp.label not in plan.prediction.fused_units:
+        reason = next(iter(plan.prediction.unfused_blocks), "its MLPs are of another kind")
         raise UsageError(
-            f"--recompute-mlp needs fused blocks, and this plan has none: they are like Llama's, with every layer in "
-            f"{' or '.join(FUSED_RECIPES)}. Use --activation-checkpointing."
+            f"--recompute-mlp needs fused blocks with an MLP, and this plan has none: {reason}. "
+            "Use --activation-checkpointing."
         )
     if options.lora_base == "fp8":
         if not options.lora:

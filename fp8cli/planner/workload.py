@@ -1,14 +1,22 @@
 """Describes a model's layers and the step that runs on them, for the estimates of time and memory."""
 
+import functools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from torch import nn
+from transformers import GenerationMixin
 
+from fp8cli.attention.support import attention_layers
 from fp8cli.compat.modules import tensors_of
-from fp8cli.fusion.fuse import fusable_blocks
+from fp8cli.fusion.fuse import NO_FUSED_RECIPE, fusable
+from fp8cli.fusion.gathering import CannotFuseError
+from fp8cli.fusion.match import TracedBlock, traced_blocks
+from fp8cli.fusion.program import Program
+from fp8cli.fusion.units.base import Cost, Training
 from fp8cli.hardware.archs import Arch
-from fp8cli.model.blocks import fsdp_units, tied_parameters
+from fp8cli.model.blocks import blocks_of, fsdp_units, tied_parameters
 from fp8cli.model.dimensions import config_value, default_sequence
 from fp8cli.model.layers import BLOCK_KINDS, Layer
 from fp8cli.model.names import without_wrappers
@@ -27,36 +35,42 @@ class Batching(NamedTuple):
     micro_batches: int = 1
     can_capture: bool = True  # Only `fp8 train` captures a CUDA graph.
     parallel_config: ParallelConfig = ParallelConfig()
+    is_causal: bool | None = None  # None leaves it to the model's class.
 
 
-class Unit(NamedTuple):
+class GatheredUnit(NamedTuple):
     """The parameters that FSDP2 all-gathers together."""
 
     parameters: int
     layers: tuple[Layer, ...]  # those whose weight is not tied
 
 
-class Block:
-    """The sizes of a block that can be fused. Its layers are q, k, v, o, gate, up and down."""
+class Block(NamedTuple):
+    """A block that runs fused, and the layers inside its units."""
 
-    def __init__(self, layers: Sequence[Layer], has_head_norms: bool) -> None:
-        self.layers, self.has_head_norms = layers, has_head_norms
-        self.width, self.attended, self.inner = (layers[index].in_features for index in (0, 3, 6))
-        self.qkv = sum(layer.out_features for layer in layers[:3])
-        self.weights = sum(layer.weights for layer in layers)
-        # These are the in and out features of its four GEMMs: qkv, o, gate with up, and down.
-        width = self.width
-        self.gemms = [(width, self.qkv), (self.attended, width), (width, 2 * self.inner), (self.inner, width)]
+    program: Program
+    layers: tuple[Layer, ...]
+    gemms: LinearGemms
+
+    @property
+    def weights(self) -> int:
+        return sum(layer.weights for layer in self.layers)
+
+
+class Matching(NamedTuple):
+    blocks: list[Block]
+    unfused: Counter[str]  # how many blocks are not fused, for each reason
 
 
 class Workload:
     def __init__(
         self, model: nn.Module, layers: Sequence[Layer], arch: Arch, options: PlanOptions, batching: Batching
     ) -> None:
-        self.layers, self.options, self.tokens = layers, options, options.tokens
+        self.model, self.layers, self.options, self.tokens = model, layers, options, options.tokens
         self.seq_len = min(self.tokens, batching.seq_len or default_sequence(model))
         self.micro_batches, self.parallel_config = batching.micro_batches, batching.parallel_config
-        self.can_capture = batching.can_capture and self.parallel_config.is_single
+        self.can_capture = batching.can_capture
+        self.is_causal = _is_causal(model) if batching.is_causal is None else batching.is_causal
         self.units = _units(model, layers)
         self.parameters = sum(p.numel() for p in model.parameters())
         if options.lora:
@@ -66,11 +80,15 @@ class Workload:
         self.is_tied = len(list(model.parameters())) < len(list(model.named_parameters(remove_duplicate=False)))
         self.depth = config_value(model, "num_hidden_layers") or 1
         self.width = config_value(model, "hidden_size") or 0
-        heads = config_value(model, "num_attention_heads") or 0
-        self.head_size = config_value(model, "head_dim") or self.width // max(heads, 1)
-        self.attended = heads * self.head_size
+        self.attention = attention_layers(model)
         self.fused_gemms = fused_gemms(arch)
-        self.blocks = [] if options.fuse is False or not self.fused_gemms else _blocks(model, layers)
+        self._why_no_fusion = "--no-fuse" if options.fuse is False else None
+        if not self.fused_gemms:
+            self._why_no_fusion = f"{arch.name} has no fused kernels"
+        by_name = {without_wrappers(layer.name): layer for layer in layers}
+        named = ((module, without_wrappers(name)) for name, module in model.named_modules())
+        self._layer_of = {module: by_name[name] for module, name in named if name in by_name}
+        self._fusions: dict[tuple[LinearGemms, ...], Matching] = {}
 
     def trains(self, layer: Layer) -> bool:
         return layer.trainable and not self.options.lora
@@ -83,9 +101,40 @@ class Workload:
         rows = self.tokens * layer.token_share * layer.weights / max(layer.in_features * layer.out_features, 1)
         return rows * layer.in_features, rows * layer.out_features
 
+    @functools.cached_property
+    def _traced(self) -> list[TracedBlock]:
+        return traced_blocks(self.model)
+
+    def fusion(self, chosen: Chosen) -> Matching:
+        """Return the blocks that run fused when the layers have these GEMMs."""
+        key = tuple(chosen.values())
+        if key not in self._fusions:
+            reason = self._why_no_fusion or (None if self.fused_gemms & set(key) else NO_FUSED_RECIPE)
+            count = sum(1 for _ in blocks_of(self.model))
+            self._fusions[key] = Matching([], +Counter({reason: count})) if reason else self._match(chosen)
+        return self._fusions[key]
+
+    def _match(self, chosen: Chosen) -> Matching:
+        fusion, planned = Matching([], Counter()), {module: chosen[x.name] for module, x in self._layer_of.items()}
+        for traced in self._traced:
+            try:
+                _, program, gemms = fusable(traced, planned, self.fused_gemms)
+            except CannotFuseError as reason:
+                fusion.unfused[str(reason)] += 1
+                continue
+            layers = tuple(self._layer_of[traced.linears[linear.name]] for linear in program.linears)
+            fusion.blocks.append(Block(program, layers, gemms))
+        return fusion
+
     def fused(self, chosen: Chosen) -> list[Block]:
-        kinds = ({chosen[layer.name] for layer in block.layers} for block in self.blocks)
-        return [x for x, kind in zip(self.blocks, kinds, strict=True) if len(kind) == 1 and kind <= self.fused_gemms]
+        return self.fusion(chosen).blocks
+
+    def unit_costs(self, block: Block) -> list[Cost]:
+        reads_twice = block.gemms.forward is not None and block.gemms.forward.scaling == "tensorwise"
+        training = Training(
+            self.trains(block.layers[0]), bool(self.options.lora), reads_twice, self.options.recompute_mlp
+        )
+        return [unit.cost(training) for unit in block.program.units]
 
     def unfused(self, chosen: Chosen) -> list[Layer]:
         inside = {layer.name for block in self.fused(chosen) for layer in block.layers}
@@ -101,7 +150,7 @@ def sharing_cast(layer: Layer, gemms: LinearGemms, compiled: bool) -> int:
     return layer.sharing_input if compiled and not is_delayed else 1
 
 
-def _units(model: nn.Module, layers: Sequence[Layer]) -> list[Unit]:
+def _units(model: nn.Module, layers: Sequence[Layer]) -> list[GatheredUnit]:
     """Return the model's FSDP2 units, with the root last."""
     by_name, tied = {layer.name: layer for layer in layers}, tied_parameters(model)
     left = {
@@ -110,18 +159,13 @@ def _units(model: nn.Module, layers: Sequence[Layer]) -> list[Unit]:
         if name in by_name and by_name[name].kind != "experts" and id(tensors_of(module).get("weight")) not in tied
     }
     units = [
-        Unit(sum(p.numel() for p in unit.parameters()), tuple(left.pop(x) for x in unit.modules() if x in left))
+        GatheredUnit(sum(p.numel() for p in unit.parameters()), tuple(left.pop(x) for x in unit.modules() if x in left))
         for unit in fsdp_units(model)
     ]
     outside = sum(p.numel() for p in model.parameters()) - sum(unit.parameters for unit in units)
-    return [*units, Unit(outside, tuple(left.values()))]
+    return [*units, GatheredUnit(outside, tuple(left.values()))]
 
 
-def _blocks(model: nn.Module, layers: Sequence[Layer]) -> list[Block]:
-    by_name, blocks = {without_wrappers(layer.name): layer for layer in layers}, []
-    names = {module: without_wrappers(name) for name, module in model.named_modules()}
-    for _, _, parts, _ in fusable_blocks(model) if layers else ():
-        own = [by_name[names[linear]] for linear in parts.linears if names[linear] in by_name]
-        if len(own) == len(parts.linears):
-            blocks.append(Block(own, parts.norms[2] is not None))
-    return blocks
+def _is_causal(model: nn.Module) -> bool:
+    config = getattr(model, "config", None)
+    return isinstance(model, GenerationMixin) and not getattr(config, "is_encoder_decoder", False)

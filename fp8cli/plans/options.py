@@ -55,10 +55,10 @@ class ExecutionOptions:
     compile: bool | None = _execution(None, "Compile each block. Default: on a GPU.", in_bench_report=False)
     activation_checkpointing: bool = _execution(False, "Recompute activations to save memory.")
     fuse: bool | None = _execution(
-        None, "Run Llama-like blocks through fused kernels. Default: on a GPU.", keeps_plan=True, in_bench_report=False
+        None, "Run norms, MLPs and RoPE in fused kernels. Default: on a GPU.", keeps_plan=True, in_bench_report=False
     )
     recompute_mlp: bool = _execution(
-        False, "Recompute only gate and up in fused blocks, to save memory.", keeps_plan=True, reset_on_replan=True
+        False, "Recompute only gate and up in fused MLPs, to save memory.", keeps_plan=True, reset_on_replan=True
     )
     optimizer: Literal["adamw", "adamw-8bit"] = _memory("adamw", "adamw, or adamw-8bit for one-byte moments.")
     lora_base: Literal["bf16", "fp8"] = _memory("bf16", "bf16, or fp8 to store LoRA's frozen base only in float8.")

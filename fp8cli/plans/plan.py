@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -44,6 +44,13 @@ class LayerPlan:
         return {**to_plain(self), "products": gemms}
 
 
+class Feature(NamedTuple):
+    """Whether a run uses something that makes it faster. The remark says why not, or what limits it."""
+
+    is_used: bool = False
+    remark: str | None = None
+
+
 @dataclass(frozen=True)
 class Prediction:
     """The cost model's estimates for one training step."""
@@ -53,12 +60,19 @@ class Prediction:
     float8_gain: float  # Over bf16 with the same --compile setting.
     memory_gib: float  # Per GPU.
     bf16_memory_gib: float
-    fused_blocks: int = 0
-    # `fp8 train` spends spare memory on these two.
-    caches_casts: bool = False
-    uses_cuda_graph: bool = False
+    fused_blocks: int = 0  # Blocks with at least one fused unit.
+    caches_casts: bool = False  # `fp8 train` spends spare memory on the weight-cast cache.
     waits_for_host: bool = False  # Without a CUDA graph, the GPU would wait for kernel launches.
     footprint: Footprint = field(default_factory=Footprint)
+    fused_units: dict[str, int] = field(default_factory=dict, hash=False)  # How many of each kind.
+    unfused_blocks: dict[str, int] = field(default_factory=dict, hash=False)  # How many for each reason.
+    cuda_graph: Feature = Feature()
+    packing: Feature = Feature()
+    card_gb: float = 0.0  # The memory of the card that was named or found.
+
+    @property
+    def uses_cuda_graph(self) -> bool:
+        return self.cuda_graph.is_used
 
 
 @dataclass(frozen=True)
@@ -112,6 +126,10 @@ class Plan:
             "predicted_speedup": self.predicted_speedup,
             "predicted_memory_gib": self.prediction.memory_gib,
             "fused_blocks": self.prediction.fused_blocks,
+            "fused_units": dict(self.prediction.fused_units),
+            "unfused_blocks": dict(self.prediction.unfused_blocks),
+            "cuda_graph": self.prediction.cuda_graph._asdict(),
+            "packing": self.prediction.packing._asdict(),
             "layers": [layer.to_dict() for layer in self.layers],
         }
 

@@ -76,7 +76,7 @@ def make_gemm(arch: Arch, scaling: str, is_backward: bool = False) -> GemmConfig
 
 
 def fused_gemms(arch: Arch) -> set[LinearGemms]:
-    """Return the GEMM configs that can be fused. All of a block's layers must share one. Intel's cards have none."""
+    """Return the GEMM configs that can be fused. The linears of a block's units share one. Intel's cards have none."""
     if arch.name == "xpu":
         return set()
     return {make_recipe(name, arch).layer for name in FUSED_RECIPES if name in recipes_of(arch)}

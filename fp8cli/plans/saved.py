@@ -16,7 +16,10 @@ from fp8cli.settings import brief, options_of, read_settings
 from fp8cli.yaml_files import read_mapping
 
 _REQUIRED = ("schema", "arch", "recipe", "options", "layers")
-_RECORDED = ("card", "emulated", "dtypes", "coverage", "predicted_speedup", "predicted_memory_gib", "fused_blocks")
+_RECORDED = (
+    *("card", "emulated", "dtypes", "coverage", "predicted_speedup", "predicted_memory_gib"),
+    *("fused_blocks", "fused_units", "unfused_blocks", "cuda_graph", "packing"),
+)
 
 
 @dataclass(frozen=True)

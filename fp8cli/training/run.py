@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from fp8cli.attention.support import depends_on_longest_row
 from fp8cli.compat.sharded_loading import loading_shard
 from fp8cli.distributed.ranks import Ranks
 from fp8cli.errors import Fp8Error, UsageError
@@ -98,11 +99,14 @@ def train(
     if config.output and ranks.is_main:
         require_replaceable(config.output, output.files, logs_in(config.output))
 
-    stepper = Stepper(model, job.plan, target, config, config.task, ranks)
+    resumed_packing = Packing(earlier.record["packing"]) if earlier and latest else None
+    stepper = Stepper(model, job.plan, target, config, config.task, ranks, resumed_packing)
     can_pack = stepper.loss.packing is not Packing.NONE
     if config.task == "causal" and not can_pack:
         log.warning("%s cannot keep packed samples apart, so each sample gets a row.", type(model).__name__)
-    batcher = job.batcher(job.corpus, can_pack, stepper.converted.compiled, ranks.rank, ranks.size)
+    # Padding every row to the longest sample would give all of them its rotary frequencies.
+    fixed_shape = stepper.converted.compiled and (can_pack or not depends_on_longest_row(model, config.seq_len or 0))
+    batcher = job.batcher(job.corpus, can_pack, fixed_shape, ranks.rank, ranks.size)
     held_out = job.batcher(job.held_out, can_pack, False, ranks.rank, ranks.size) if job.held_out else None
     steps, rows, position = job.steps(batcher), len(batcher.rows), Position()
     monitor = LossMonitor(steps)

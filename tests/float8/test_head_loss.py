@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import fp8cli
-from fp8cli.float8 import head_loss as module
 from fp8cli.float8.head_loss import head_loss
 from fp8cli.hardware.archs import arch_named
+from fp8cli.kernels.loss import cross_entropy
+from fp8cli.kernels.loss.cross_entropy import UNCHANGED, LogitTransform
 from fp8cli.plans.recipes import make_recipe
 from tests.support import ScaledMmCalls, sqnr, target_for
 
@@ -24,7 +25,9 @@ class Model(nn.Module):
         return self.head
 
 
-def both_ways(device, mode, vocabulary=1001, bias=True, frozen=False, dtype=torch.float32, **options):
+def both_ways(
+    device, mode, vocabulary=1001, bias=True, frozen=False, dtype=torch.float32, transform=UNCHANGED, **options
+):
     """(loss, gradients...) from the fused function, and from the plain formula."""
     model = Model(vocabulary, bias).to(device, dtype).requires_grad_(not frozen)
     exact = copy.deepcopy(model.head)
@@ -36,9 +39,11 @@ def both_ways(device, mode, vocabulary=1001, bias=True, frozen=False, dtype=torc
     for head in (model.head, exact):
         hidden = x.clone().requires_grad_()
         if head is exact:
-            loss = F.cross_entropy(head(hidden).flatten(0, 1).float(), targets.flatten(), reduction="sum")
+            logits = head(hidden).flatten(0, 1).float() * transform.scale
+            logits = logits if transform.softcap is None else (logits / transform.softcap).tanh() * transform.softcap
+            loss = F.cross_entropy(logits, targets.flatten(), reduction="sum")
         else:
-            loss = head_loss(head, hidden, targets)
+            loss = head_loss(head, hidden, targets, transform=transform)
         (loss / 37).backward()
         results.append([loss, hidden.grad, *(p.grad for p in head.parameters() if p.requires_grad)])
     assert not results[0][1][:, ::7].any()
@@ -53,7 +58,7 @@ def both_ways(device, mode, vocabulary=1001, bias=True, frozen=False, dtype=torc
 def test_matches_plain_cross_entropy_across_chunks(
     device, monkeypatch, mode, loss_error, gradient_db, gemms, vocabulary, bias
 ):
-    monkeypatch.setattr(module, "CHUNK_ELEMENTS", 128 * 1024)  # 297 tokens make three chunks
+    monkeypatch.setattr(cross_entropy, "CHUNK_ELEMENTS", 128 * 1024)  # 297 tokens make three chunks
     with ScaledMmCalls() as spy:
         ours, exact = both_ways(device, mode, vocabulary, bias)
     assert len(spy.calls) == gemms + (bias and mode != "bf16")
@@ -75,7 +80,7 @@ def test_in_bf16_with_a_gpt2_vocabulary(device, mode):
 @pytest.mark.parametrize("recipe", ["delayed", "rowwise", "rowwise-hp-wgrad", "blockwise", "mxfp8"])
 @pytest.mark.parametrize("gradients", ["tensorwise", "the recipe's"])
 def test_every_recipe_across_chunks(device, monkeypatch, recipe, gradients):
-    monkeypatch.setattr(module, "CHUNK_ELEMENTS", 128 * 1024)
+    monkeypatch.setattr(cross_entropy, "CHUNK_ELEMENTS", 128 * 1024)
     target = target_for(recipe, device)
     plan = fp8cli.plan(Model(1001, True), recipe=recipe, head="fp8", **target)
     if gradients != "tensorwise":
@@ -84,6 +89,23 @@ def test_every_recipe_across_chunks(device, monkeypatch, recipe, gradients):
     ours, exact = both_ways(device, "fp8", plan=plan, **target)
     assert ours[0].item() == pytest.approx(exact[0].item(), rel=3e-3)
     assert min(map(sqnr, ours[1:], exact[1:])) > 20
+
+
+@pytest.mark.parametrize(("mode", "gradient_db"), [("bf16", 90), ("backward", 22)])
+@pytest.mark.parametrize("transform", [LogitTransform(1 / 16), LogitTransform(0.5, 1.5)])
+def test_scaled_and_capped_logits(device, mode, gradient_db, transform):
+    ours, exact = both_ways(device, mode, transform=transform)
+    assert ours[0].item() == pytest.approx(exact[0].item(), rel=1e-6)
+    assert min(map(sqnr, ours[1:], exact[1:])) > gradient_db
+
+
+def test_the_logits_gradient_may_be_used_up_in_several_gemms(device, monkeypatch):
+    monkeypatch.setattr(cross_entropy, "CHUNK_ELEMENTS", 128 * 1024)
+    monkeypatch.setattr("fp8cli.float8.head_loss.tokens_per_gemm", lambda *_: 256)
+    with ScaledMmCalls() as spy:
+        ours, exact = both_ways(device, "backward", bias=False)
+    assert [len(first) for first, _ in spy.calls] == [256, 41, 1001]
+    assert min(map(sqnr, ours[1:], exact[1:])) > 22
 
 
 def test_a_frozen_head_runs_one_backward_gemm(device):

@@ -1,4 +1,5 @@
 import copy
+import functools
 import math
 import pickle
 
@@ -11,19 +12,36 @@ from fp8cli.float8.observers import observe_float8
 from fp8cli.fusion import block as fused_block
 from fp8cli.fusion import numeric_check, projection
 from fp8cli.kernels.cast import stacked
-from fp8cli.kernels.fused import swiglu
-from tests.support import ScaledMmCalls, float8_names, small_model, sqnr
+from fp8cli.kernels.fused import activation
+from tests.support import GEMMA_4, HYBRID, ScaledMmCalls, float8_names, small_model, sqnr
 
-FAMILIES = ["llama", "qwen2", "qwen3", "mistral"]
+# Between them, these have every variant of every unit.
+FAMILIES = {
+    "llama": {},
+    "qwen2": {},
+    "qwen3": {},
+    "mistral": {"sliding_window": 8},
+    "gemma3_text": {"sliding_window": 8, "query_pre_attn_scalar": 24},
+    "gemma4_text": GEMMA_4,
+    "granite": {"residual_multiplier": 0.22, "logits_scaling": 4.0, "attention_multiplier": 0.2},
+    "phi3": {"partial_rotary_factor": 0.5},
+    "olmo3": {},
+    "glm4": {},
+    "starcoder2": {},
+    "phi": {"hidden_act": "gelu"},
+    "qwen3_5_text": HYBRID,
+}
 # Each is a kernel's tile and a half wide.
 WIDTHS = {"hidden_size": 96, "intermediate_size": 208, "head_dim": 24, "initializer_range": 0.05}
 
 
 def build(model_type="llama", device="cpu", dtype=None, **changes):
     model = small_model(model_type, **WIDTHS | changes)
-    for parameter in model.parameters():
+    for name, parameter in model.named_parameters():
         if parameter.ndim == 1:  # norms start as ones and biases as zeros, which would hide a misplaced one
             parameter.data += torch.randn_like(parameter) / 4
+        if model_type == "gemma4_text" and name.endswith("q_norm.weight"):  # Gemma 4 learns its attention's scale here.
+            parameter.data /= 5
     return model.to(device, dtype or (torch.bfloat16 if device == "cuda" else torch.float32))
 
 
@@ -63,11 +81,12 @@ def assert_as_accurate_as_plain_float8(model, run=results, **options):
     assert [name for name in exact if fused[name].dtype != exact[name].dtype] == []
 
 
-@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise-forward"])
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize(
+    ("model_type", "recipe"),
+    [*((name, "tensorwise") for name in list(FAMILIES)[:4]), *((name, "rowwise-forward") for name in FAMILIES)],
+)
 def test_fused_blocks_are_as_accurate_as_plain_float8(device, model_type, recipe):
-    window = {"sliding_window": 8} if model_type == "mistral" else {}
-    assert_as_accurate_as_plain_float8(build(model_type, device, **window), recipe=recipe)
+    assert_as_accurate_as_plain_float8(build(model_type, device, **FAMILIES[model_type]), recipe=recipe)
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
@@ -84,16 +103,16 @@ def test_without_rounding_every_gradient_is_the_blocks_own(monkeypatch, model_ty
     def gemm(a, b, formats, spec, rows, dtype, bias, fast):
         return torch.nn.functional.linear(a[0], b[0], bias)
 
-    model = build(model_type, **{"attention_bias": True, "mlp_bias": True} if model_type == "llama" else {})
+    model = build(model_type, **FAMILIES[model_type] or {"attention_bias": True, "mlp_bias": True})
     if has_adapters:
-        targets = ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj"]
+        targets = ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj", "qkv_proj", "in_proj_z", "c_fc", "fc1"]
         model = get_peft_model(model, LoraConfig(r=4, lora_alpha=12, target_modules=targets, init_lora_weights=False))
     exact = results(model)
-    fuse(model, recompute_mlp=model_type == "qwen3")
+    gates = {"exclude": "*.in_proj_[ab]"} if model_type == "qwen3_5_text" else {}  # They are in no unit.
+    fuse(model, recompute_mlp=model_type in ("qwen3", "starcoder2"), **gates)
     monkeypatch.setattr(stacked, "quantized", unrounded)
-    for module in (stacked, swiglu):
+    for module in (stacked, activation):
         monkeypatch.setattr(module, "cast_reference", both_layouts)
-    monkeypatch.setattr(projection, "cast_operands_by", lambda x, *_: (unrounded(x), unrounded(x.t())))
     monkeypatch.setattr(projection, "scaled_gemm", gemm)
     fused = results(model)
     assert ran_fused(model) == [True, True]
@@ -118,12 +137,12 @@ def test_padded_rows_and_positions_of_their_own(device):
     )
 
 
-def test_a_block_runs_four_gemms_a_pass_and_every_layer_is_seen():
+def test_linears_that_share_an_input_share_their_gemms_and_every_layer_is_seen():
     model = build()
     fuse(model, recipe="tensorwise")
     with ScaledMmCalls() as calls, observe_float8() as seen:
         results(model)
-    assert len(calls.calls) == 2 * 4 * 3
+    assert len(calls.calls) == 2 * (4 * 3 + 1)  # The value has a forward GEMM of its own.
     assert seen == {model.get_submodule(name).weight.data_ptr() for name in float8_names(model)}
 
 
@@ -136,7 +155,7 @@ def test_frozen_weights_get_no_gemm_and_no_gradient():
             module.requires_grad_(False)
     with ScaledMmCalls() as calls:
         partial = results(model)
-    assert len(calls.calls) == 2 * (4 * 2 + 2)
+    assert len(calls.calls) == 2 * (4 * 2 + 1 + 2)
     assert_equal(partial, {name: whole[name] for name in partial})
     assert model.model.layers[0].mlp.up_proj.weight.grad is None
 
@@ -292,7 +311,7 @@ def test_a_compiler_gets_the_plain_layers_in_one_graph():
 
 def test_kernels_that_give_wrong_numbers_are_not_used(pretend_gpu, monkeypatch, caplog):
     pretend_gpu("NVIDIA H100", "sm90")
-    monkeypatch.setattr(numeric_check, "_faults", {})
+    monkeypatch.setattr(numeric_check, "_check", functools.cache(numeric_check._check.__wrapped__))
     model = build()
     fuse(model)
     results(model)
@@ -300,8 +319,10 @@ def test_kernels_that_give_wrong_numbers_are_not_used(pretend_gpu, monkeypatch, 
 
     right = stacked.cast_transposed
     monkeypatch.setattr(stacked, "cast_transposed", lambda parts, *rest: right(parts[::-1], *rest))
-    numeric_check._faults.clear()
+    numeric_check._check.cache_clear()
     fuse(model)
     results(model)
     assert ran_fused(model) == [False, False] and len(float8_names(model)) == 14
-    assert "are not fused, and so are slower than predicted: the gradient of input is off by" in caplog.text
+    assert (
+        "are not fused, and so are slower than predicted: in its MLP, the gradient of input 0 is off by" in caplog.text
+    )

@@ -19,6 +19,8 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter
 
+from fp8cli.fusion.intercepting import flat_arguments, tensors_among
+
 TORCH_DTYPES = {
     "fp8e4nv": torch.float8_e4m3fn,
     "fp8e5": torch.float8_e5m2,
@@ -103,7 +105,7 @@ def interpreting():
 
     def run(kernel, *args, grid, warmup, **kwargs):
         launched.add(kernel.__name__)
-        tensors[:] = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
+        tensors[:] = tensors_among(flat_arguments(args, kwargs))
         interpreter.GridExecutor(interpreted(kernel.fn), kernel.arg_names, grid)(*args, **kwargs)
 
     def bounds_checked(name, pointers_at, mask_at):

@@ -16,11 +16,15 @@ from fp8cli.float8.spec import make_spec
 from fp8cli.fusion import block, projection
 from fp8cli.hardware.archs import ARCHS
 from fp8cli.hardware.target import Gpu
-from fp8cli.kernels.cast import fine_grained_triton, tensorwise_triton, transport_triton
+from fp8cli.kernels.attention import conv_triton, varlen_triton
+from fp8cli.kernels.attention.varlen import Scoring
+from fp8cli.kernels.cast import fine_grained_triton, stacked_triton, tensorwise_triton, transport_triton
 from fp8cli.kernels.cast.strips_triton import STRIP
-from fp8cli.kernels.fused import swiglu_triton
+from fp8cli.kernels.fused import activation_triton
+from fp8cli.kernels.fused.activation import Activation
 from fp8cli.kernels.layouts import Layouts
 from fp8cli.kernels.loss import cross_entropy_triton
+from fp8cli.kernels.loss.cross_entropy import LogitTransform
 from fp8cli.kernels.moe import grouped_triton, weighted_swiglu_triton
 from fp8cli.kernels.optim import adamw_triton, grad_norm_triton
 from fp8cli.kernels.optim.adamw import Update
@@ -114,7 +118,9 @@ def test_every_kernel_of_every_recipe_compiles_to_the_archs_native_float8(compil
         assert sum(bool(launch.dtypes) for launch in launches[before:]) == 3, name
     head = make_spec(arch, False, make_recipe("tensorwise", ARCHS[arch]).head)
     call = head_loss.describe_call(x, weight, head, weight_is_transposed=False)
-    head_loss._HeadLoss.apply(x, weight, None, torch.zeros(256, dtype=torch.int64), None, call, False)
+    head_loss._HeadLoss.apply(
+        x, weight, None, torch.zeros(256, dtype=torch.int64), None, call, False, LogitTransform(0.5, 30.0)
+    )
     adamw_step()
     adamw_step(torch.uint8, torch.zeros(16, 2))
     grad_norm_triton.norms([x])
@@ -127,10 +133,17 @@ def test_every_kernel_of_every_recipe_compiles_to_the_archs_native_float8(compil
     grouped_triton.summed(x, groups.slots, 384, x.dtype)
     weighted_swiglu_triton.backward(weighted_swiglu_triton.forward(x, torch.ones(256)), x, torch.ones(256))
     monkeypatch.setattr(block, "kernels", lambda _: projection.kernels(in_triton=True))
-    model = small_model("qwen3", num_hidden_layers=1).bfloat16()
+    model = small_model("gemma3_text", num_hidden_layers=1, num_key_value_heads=4).bfloat16()
     recipe = "rowwise-forward" if arch != "sm90" and "rowwise-forward" in recipes_of(ARCHS[arch]) else "tensorwise"
     fp8cli.convert(model, arch=arch, recipe=recipe, head="bf16", layers="all", fuse=True)
     model(torch.zeros(1, 32, dtype=torch.int64)).logits.sum().backward()
+    heads, cu_seqlens = x.detach().view(256, 24, 16), torch.tensor([0, 256], dtype=torch.int32)
+    attention = (heads, heads, heads, cu_seqlens, Scoring(0.25, None, 50.0))
+    monkeypatch.setitem(
+        varlen_triton.BLOCKINGS, 128, [varlen_triton.Blocking(16, 16, 16, 1, 1)] * 3
+    )  # These compile sooner.
+    varlen_triton.backward(heads, *varlen_triton.forward(*attention), *attention)
+    conv_triton.convolve(x, weight.view(384, 256)[:, :2], None, cu_seqlens)
 
     unused = set() if ARCHS[arch].block_scaling else {"cast_strips_kernel"}
     assert {launch.name for launch in launches} == all_kernels() - unused
@@ -175,13 +188,14 @@ def test_expert_casts_share_no_float8_conversion(compiled_for, shape):
     assert launches[-1].kernel.asm["sass"].count("SATFINITE.E4M3.F32") == values
 
 
-def test_swiglu_gradient_shares_no_float8_conversion(compiled_for):
+def test_the_units_gradients_share_no_float8_conversion(compiled_for):
     launches, one = compiled_for("sm90"), torch.ones(())
     gradient, gate_up = (torch.zeros(256, width, dtype=torch.bfloat16) for width in (384, 768))
-    swiglu_triton.swiglu_backward(gradient, gate_up, torch.ones(256), one, torch.float8_e5m2, True, False, None)
-    assert launches[-1].kernel.asm["sass"].count("SATFINITE.E5M2.F32") == 4 * pairs_per_thread(
-        swiglu_triton.TILES[True]
-    )
+    arguments = (Activation("silu", True), torch.ones(256), one, torch.float8_e5m2, True, False, None)
+    activation_triton.activate_backward(gradient, gate_up, *arguments)
+    stacked_triton.cast_gradients([gradient, gate_up], [one, one], torch.float8_e5m2, True, False)
+    pairs = [4 * pairs_per_thread(activation_triton.TILES[True]), 64]
+    assert [launch.kernel.asm["sass"].count("SATFINITE.E5M2.F32") for launch in launches[-2:]] == pairs
 
 
 @pytest.mark.parametrize(("arch", "expected"), [("sm89", True), ("sm90", False)])

@@ -1,5 +1,6 @@
-"""Compares the fused block's kernels with their references. Sums and exponentials can differ in the last bit."""
+"""Compares the fused units' kernels with their references. Sums and exponentials can differ in the last bit."""
 
+import functools
 import math
 
 import pytest
@@ -7,15 +8,12 @@ import torch
 
 from fp8cli.kernels.cast import stacked, stacked_triton
 from fp8cli.kernels.cast.stacked import RowCast
-from fp8cli.kernels.fused import (
-    norm,
-    norm_triton,
-    rotary,
-    rotary_triton,
-    swiglu,
-    swiglu_triton,
-)
-from fp8cli.kernels.fused.rotary import Heads, Rotation
+from fp8cli.kernels.fused import activation, activation_triton, norm, norm_triton, rotary, rotary_triton
+from fp8cli.kernels.fused.activation import Activation
+from fp8cli.kernels.fused.normalizing import Norm
+from fp8cli.kernels.fused.rotary import Rotation
+from fp8cli.kernels.loss import cross_entropy, cross_entropy_triton
+from fp8cli.kernels.loss.cross_entropy import LogitTransform
 from fp8cli.kernels.moe import weighted_swiglu, weighted_swiglu_triton
 from tests.kernels.cases import assert_same_bits, float8, on_devices, poison_free_memory, repeats
 
@@ -41,13 +39,15 @@ def flatten(results):
     return [] if results is None else [results]
 
 
-def assert_nearly_same(actual, expected):
+def assert_nearly_same(actual, expected, floor=0.0):
     """Assert closeness. Below 32 bits, one element in a hundred may round to the neighbouring value."""
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     info, actual, expected = torch.finfo(actual.dtype), actual.float(), expected.float()
-    atol = 1e-5 * expected.abs().max().item() * (info.bits > 8) + info.tiny * info.eps
+    atol = (1e-5 * (info.bits > 8) + floor) * expected.abs().max().item() + info.tiny * info.eps
     torch.testing.assert_close(actual, expected, rtol=max(info.eps, 1e-5), atol=atol)
-    assert info.bits == 32 or (actual != expected).sum() <= 1 + actual.numel() / 100
+    assert (
+        info.bits == 32 or ((actual - expected).abs() > floor * expected.abs().max()).sum() <= 1 + actual.numel() / 100
+    )
 
 
 def compare(device, run, kernel, reference, same=assert_nearly_same):
@@ -84,53 +84,125 @@ def test_transposing_float8_changes_no_value(device):
     assert_same_bits(stacked_triton.cast_transposed([data], dtype, limit)[0], data.t())
 
 
-@pytest.mark.launches("norm_kernel", "norm_backward_kernel")
-@on_devices("shape", cuda=SHAPES, cpu=SMALL_SHAPES)
-@pytest.mark.parametrize(("by_row", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
-def test_norm(device, shape, by_row, dtype):
-    x, residual, weight = (
-        random(device, *shape, dtype=dtype),
-        random(device, *shape, dtype=dtype),
-        random(device, shape[1], dtype=dtype),
-    )
-    branch, gradient = random(device, *shape), random(device, *shape)
-    for added, plain in ((None, None), (branch, torch.bfloat16)):
-
-        def forward(kernels, amax, added=added, plain=plain):
-            return kernels.norm_cast(x, added, weight, 1e-2, RowCast(float8("e4m3", device), by_row, amax, plain))
-
-        compare(device, forward, norm_triton, norm)
-    amax = zero(device)
-    *_, total, inverse_rms = forward(norm, amax)
-    arguments = ([total], float8("e4m3", device), amax, (inverse_rms, weight))
-    compare(device, lambda kernels, _: kernels.cast_transposed(*arguments), stacked_triton, stacked, assert_same_bits)
-    inputs = (gradient, residual, total, inverse_rms, weight)
-    compare(device, lambda kernels, amax: kernels.norm_backward(*inputs, amax, True), norm_triton, norm)
-
-
-@pytest.mark.launches("swiglu_kernel", "bound_kernel", "swiglu_backward_kernel")
-@on_devices("shape", cuda=SHAPES, cpu=[*SMALL_SHAPES, (34, 144)])
+@pytest.mark.launches("gradients_kernel")
 @pytest.mark.parametrize("trains", [True, False])
-def test_swiglu(device, shape, trains):
-    gate_up, gradient = random(device, shape[0], 2 * shape[1]), random(device, *shape)
-    gate_up[0, :2] = torch.tensor([-200, 20])
+@on_devices(
+    "rows, widths",
+    cuda=[(21, (16,)), (300, (96, 32, 32)), (1040, (4096, 1024, 1024))],
+    cpu=[(3, (16,)), (5, (144, 16, 32))],
+)
+def test_gradients_side_by_side(device, rows, widths, trains):
+    parts = [random(device, rows, width) for width in widths]
+    amaxes = [None, *(part.abs().amax().float() for part in parts[1:])]
+
+    def run(kernels, _amax):
+        return kernels.cast_gradients(parts, amaxes, float8("e5m2", device), trains, not trains)
+
+    for _ in repeats(device):
+        compare(device, run, stacked_triton, stacked, assert_same_bits)
+
+
+def random_norm(device, kind, width, dtype=torch.bfloat16):
+    weight, bias = (random(device, width, dtype=dtype) for _ in range(2))
+    return {
+        "rms": Norm(weight, None, 1e-2),
+        "one plus weight": Norm(weight, None, 1e-2, offset=1.0),
+        "no weight": Norm(None, None, 1e-2),
+        "layer norm": Norm(weight, bias, 1e-2, is_centered=True),
+    }[kind]
+
+
+@pytest.mark.launches("norm_kernel", "norm_add_kernel", "norm_backward_kernel")
+@on_devices("shape", cuda=SHAPES, cpu=SMALL_SHAPES)
+@pytest.mark.parametrize(
+    ("kind", "by_row", "dtype"),
+    [
+        ("rms", True, torch.bfloat16),
+        ("one plus weight", False, torch.float32),
+        ("no weight", True, torch.float32),
+        ("layer norm", True, torch.bfloat16),
+    ],
+)
+def test_norm(device, shape, kind, by_row, dtype):
+    x, stream, gradient = (
+        random(device, *shape, dtype=dtype),
+        random(device, *shape, dtype=dtype),
+        random(device, *shape),
+    )
+    parameters, e4m3 = random_norm(device, kind, shape[1], dtype), float8("e4m3", device)
+    for residual, plain, multiplier in ((None, None, 1.0), (stream, torch.bfloat16, 0.3)):
+        amax = zero(device)
+        *_, statistics = norm.norm_cast(x, parameters, RowCast(e4m3, by_row, amax))
+
+        def cast(kernels, amax, plain=plain):
+            return kernels.norm_cast(x, parameters, RowCast(e4m3, by_row, amax, plain))
+
+        def add_and_backward(kernels, amax, residual=residual, multiplier=multiplier, statistics=statistics):
+            gradients = kernels.norm_backward(gradient, residual, x, statistics, parameters, amax, True, multiplier)
+            return kernels.norm_add(x, parameters, residual, multiplier), gradients
+
+        compare(device, cast, norm_triton, norm)
+        compare(device, add_and_backward, norm_triton, norm)
+    arguments = ([x], e4m3, amax, (statistics, parameters))
+    same = assert_same_bits if parameters.bias is None else assert_nearly_same  # A GPU adds the bias in an FMA.
+    compare(device, lambda kernels, _: kernels.cast_transposed(*arguments), stacked_triton, stacked, same)
+
+
+@pytest.mark.launches("activation_kernel", "bound_kernel", "activation_backward_kernel")
+@on_devices("shape", cuda=SHAPES, cpu=[(1, 16), (34, 272)])
+@pytest.mark.parametrize(
+    ("kind", "trains"),
+    [
+        (Activation("silu", True), True),
+        (Activation("silu", True), False),
+        (Activation("gelu_tanh", True), True),
+        (Activation("gelu", False), True),
+    ],
+)
+def test_activation(device, shape, kind, trains):
+    x, gradient = random(device, shape[0], (1 + kind.is_gated) * shape[1]), random(device, *shape)
+    x[0, :2] = torch.tensor([-200, 20])
 
     def forward(kernels, amax):
-        return kernels.swiglu_cast(
-            gate_up, RowCast(float8("e4m3", device), trains, amax, None if trains else torch.bfloat16)
+        return kernels.activate_cast(
+            x, kind, RowCast(float8("e4m3", device), trains, amax, None if trains else x.dtype)
         )
 
-    compare(device, forward, swiglu_triton, swiglu)
+    def backward(kernels, bound):
+        return kernels.activate_backward(gradient, x, kind, max_gain, bound, *wanted)
+
+    compare(device, forward, activation_triton, activation)
     amax = zero(device)
-    *_, max_gain = forward(swiglu, amax)
+    *_, max_gain = forward(activation, amax)
     wanted = (float8("e5m2", device), trains, not trains, (float8("e4m3", device), amax) if trains else None)
+    floor = 0.0 if kind.function == "silu" else 1e-6  # In its tail, GELU takes 1 - 1 in float32, times a large gate.
     for _ in repeats(device):
-        compare(
-            device,
-            lambda x, bound: x.swiglu_backward(gradient, gate_up, max_gain, bound, *wanted),
-            swiglu_triton,
-            swiglu,
-        )
+        compare(device, backward, activation_triton, activation, functools.partial(assert_nearly_same, floor=floor))
+
+
+@pytest.mark.parametrize("function", activation.FUNCTIONS)
+@pytest.mark.parametrize("device", ["cpu"])
+def test_no_activation_is_steeper_than_the_bound(device, function):
+    x = torch.linspace(-8, 8, 4001, requires_grad=True)
+    (slope,) = torch.autograd.grad(activation.FUNCTIONS[function](x).sum(), x)
+    assert 1.09 < slope.abs().max() <= activation.MAX_SLOPE
+
+
+@pytest.mark.parametrize("transform", [LogitTransform(1 / 16), LogitTransform(0.7, 3.0)])
+def test_scaled_and_capped_logits(device, transform):
+    logits = random(device, *((300, 5003) if device == "cuda" else (3, 37)))
+    labels = torch.randint(37, logits.shape[:1], device=device)
+
+    def run(kernels, _amax):
+        denominators = cross_entropy.log_denominator(*kernels.block_sums(logits, transform))
+        gradient = logits.new_empty((len(logits), -(-logits.shape[1] // 16) * 16))
+        kernels.write_gradient(logits, denominators, labels, gradient, None, transform)
+        return denominators, gradient
+
+    compare(device, run, cross_entropy_triton, cross_entropy)
+    logits[1, 5] = math.inf
+    for kernels in (cross_entropy_triton, cross_entropy):
+        assert run(kernels, None)[0].isfinite().tolist() == [row != 1 for row in range(len(logits))]
 
 
 @pytest.mark.launches("weighted_swiglu_kernel", "weighted_swiglu_backward_kernel")
@@ -149,21 +221,28 @@ def test_weighted_swiglu(device, shape):
 
 
 @pytest.mark.launches("rotary_kernel", "rotary_backward_kernel")
-@pytest.mark.parametrize("heads", [Heads(4, 2, 16, 0.1), Heads(12, 2, 128, 0.1), Heads(9, 3, 80, 0.1)])
-@pytest.mark.parametrize("has_norms", [False, True])
-def test_rotary(device, heads, has_norms):
-    counts, tokens = (heads.queries, heads.keys, heads.keys), 42 if device == "cuda" else 4
-    qkv, gradients = (
-        random(device, tokens, sum(counts) * heads.size),
-        [random(device, tokens, count, heads.size) for count in counts],
-    )
-    norms = [random(device, heads.size) if has_norms else None for _ in range(2)]
+@pytest.mark.parametrize(
+    ("heads", "size", "rotated", "is_interleaved", "kind", "spans_heads"),
+    [
+        (4, 16, 16, False, None, False),
+        (12, 128, 128, False, "rms", False),
+        (9, 80, 80, False, "rms", True),
+        (3, 256, 64, False, "one plus weight", False),
+        (5, 48, 24, True, None, False),
+        (2, 512, 512, True, "no weight", False),
+    ],
+)
+def test_rotary(device, heads, size, rotated, is_interleaved, kind, spans_heads):
+    tokens = 42 if device == "cuda" else 4
+    x, gradient = random(device, tokens, heads + 1, 2 * size)[:, 1:, :size], random(device, tokens, heads, size)
+    parameters = kind and random_norm(device, kind, size * (heads if spans_heads else 1))
     for positions in (tokens, tokens // 2):
-        rotation = Rotation(random(device, positions, heads.size), random(device, positions, heads.size), *norms)
+        tables = (random(device, positions, rotated) for _ in range(2))
+        rotation = Rotation(*tables, is_interleaved, spans_heads)
 
         def run(kernels, amax, rotation=rotation):
-            backward = kernels.rotate_backward(gradients, qkv if has_norms else None, rotation, heads, amax)
-            return kernels.rotate(qkv, rotation, heads), backward
+            backward = kernels.rotate_backward(gradient, kind and x, rotation, parameters, amax)
+            return kernels.rotate(x, rotation, parameters), backward
 
         compare(device, run, rotary_triton, rotary)
 
@@ -174,8 +253,10 @@ def test_a_value_that_is_not_finite_makes_the_scale_nan(device, bad):
     x[5, 7] = bad
     for cast in (
         lambda row_cast: stacked_triton.cast_straight([x], row_cast),
-        lambda row_cast: norm_triton.norm_cast(x, None, clean[0], 1e-2, row_cast).operand,
-        lambda row_cast: swiglu_triton.swiglu_cast(torch.cat([x, clean], 1), row_cast)[0],
+        lambda row_cast: norm_triton.norm_cast(x, Norm(clean[0], None, 1e-2), row_cast)[0],
+        lambda row_cast: activation_triton.activate_cast(torch.cat([x, clean], 1), Activation("silu", True), row_cast)[
+            0
+        ],
     ):
         amax = zero(device)
         assert cast(RowCast(float8("e4m3", device), True, amax))[1].isnan().flatten().tolist() == [
@@ -185,6 +266,7 @@ def test_a_value_that_is_not_finite_makes_the_scale_nan(device, bad):
     arguments = (
         x,
         random(device, 21, 192),
+        Activation("silu", True),
         torch.ones(21, device=device),
         zero(device),
         float8("e5m2", device),
@@ -192,4 +274,4 @@ def test_a_value_that_is_not_finite_makes_the_scale_nan(device, bad):
         False,
         None,
     )
-    assert swiglu_triton.swiglu_backward(*arguments)[0].straight[1].isnan()
+    assert activation_triton.activate_backward(*arguments)[0].straight[1].isnan()

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from fp8cli.kernels.cast.fine_grained import cast_fine_reference
 from fp8cli.kernels.cast.stacked import RowCast
 from fp8cli.kernels.cast.tensorwise import cast_reference
-from fp8cli.kernels.fused import swiglu
+from fp8cli.kernels.fused import activation
 from fp8cli.kernels.layouts import Layouts
 from fp8cli.kernels.loss.cross_entropy import block_sums, log_denominator
 from tests.kernels.cases import MX_NVIDIA
@@ -68,9 +68,12 @@ def test_swizzled_mx_cast_matches_torchao_bit_for_bit():
 def test_swiglu_gradient_stays_within_its_bound_and_is_as_accurate_as_with_its_amax():
     gate_up, gradient = torch.randn(64, 512) * 3, torch.randn(64, 256) * torch.rand(64, 1).mul(-9).exp()
     gate_up[7, 300] = 3000  # The first token of a trained model has such outliers.
-    *_, max_gain = swiglu.swiglu_cast(gate_up, RowCast(torch.float8_e4m3fn, True, torch.zeros(())))
+    swiglu = activation.Activation("silu", True)
+    *_, max_gain = activation.activate_cast(gate_up, swiglu, RowCast(torch.float8_e4m3fn, True, torch.zeros(())))
     bound = torch.zeros(())
-    result, _ = swiglu.swiglu_backward(gradient, gate_up, max_gain, bound, torch.float8_e5m2, False, True, None)
+    result, _ = activation.activate_backward(
+        gradient, gate_up, swiglu, max_gain, bound, torch.float8_e5m2, False, True, None
+    )
     assert result.plain.abs().max() <= bound
     by_amax, _, scale = cast_reference(result.plain, torch.float8_e5m2, Layouts(True, False))
     errors = [(data.float() * x / result.plain - 1).abs().mean() for data, x in (result.straight, (by_amax, scale))]

@@ -15,7 +15,7 @@ from fp8cli.data.examples import Sample
 from fp8cli.training.batching.batches import make_batch
 from fp8cli.training.batching.packing import Packing, set_up_packing
 from fp8cli.training.step.loss import CausalLoss
-from tests.support import small_model, small_moe, sqnr
+from tests.support import GEMMA_4, HYBRID, small_model, small_moe, sqnr
 from tests.training.stepping import make_stepper, take_steps
 
 SAMPLES = [
@@ -23,6 +23,7 @@ SAMPLES = [
     for line, length in enumerate((23, 5, 31, 2, 17, 40), start=1)
 ]
 ROWS = [SAMPLES[:3], SAMPLES[3:5], SAMPLES[5:]]
+SOFTCAPS = {"attn_logit_softcapping": 0.1, "final_logit_softcapping": 2.0, "sliding_window": 9}
 NO_DROPOUT = {"attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0, "head_dim": ...}
 
 
@@ -43,24 +44,29 @@ def gradients(model):
         ("qwen3", {"tie_word_embeddings": True}, Packing.CU_SEQLENS, None),
         ("gpt2", NO_DROPOUT, Packing.CU_SEQLENS, None),
         ("phi", {}, Packing.CU_SEQLENS, None),  # a head with a bias
-        ("mistral", {"sliding_window": 9}, Packing.MASK, None),
+        ("mistral", {"sliding_window": 9}, Packing.CU_SEQLENS, None),
+        ("mistral", {"sliding_window": 9, "attn_implementation": "eager"}, Packing.MASK, None),
         ("mamba", {"state_size": 8}, Packing.NONE, None),
         ("bloom", {"head_dim": ...}, Packing.NONE, None),
-        ("gemma2", {"attn_implementation": "eager"}, Packing.MASK, "scales or caps"),
-        ("cohere", {}, Packing.CU_SEQLENS, "scales or caps"),
-        ("granite", {"logits_scaling": 8.0}, Packing.CU_SEQLENS, "scales or caps"),
+        ("gemma2", {"attn_implementation": "eager", **SOFTCAPS}, Packing.CU_SEQLENS, None),
+        ("gemma3_text", {"sliding_window": 9}, Packing.CU_SEQLENS, None),
+        ("gemma4_text", GEMMA_4, Packing.CU_SEQLENS, None),
+        ("cohere", {}, Packing.CU_SEQLENS, None),
+        ("granite", {"logits_scaling": 8.0}, Packing.CU_SEQLENS, None),
+        ("qwen3_5_text", HYBRID, Packing.CU_SEQLENS, None),
+        ("qwen3_next", HYBRID | {"num_experts": 0}, Packing.CU_SEQLENS, None),
     ],
 )
 def test_a_batch_has_the_loss_and_gradient_of_its_samples_alone(model_type, settings, packing, why_not_fused):
     model = small_model(model_type, initializer_range=0.1, **settings)
     reference = copy.deepcopy(model).train()
+    expected = own_loss(reference, SAMPLES)  # Packing replaces functions that all hybrid models share.
     assert set_up_packing(model, 64) is packing
     loss = CausalLoss(model, packing)
     assert loss.is_fused if why_not_fused is None else why_not_fused in loss.why_not_fused
 
     rows = [[sample] for sample in SAMPLES] if packing is Packing.NONE else ROWS
     actual = loss(make_batch(rows, packed=packing is not Packing.NONE, shape=(len(rows) + 1, 64)))
-    expected = own_loss(reference, SAMPLES)
     assert actual.item() == pytest.approx(expected.item(), rel=1e-5)
     actual.backward()
     expected.backward()
@@ -133,13 +139,21 @@ def test_compiled_blocks_share_one_unbroken_graph_and_follow_eager(device, check
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("model_type", "settings"), [("llama", {}), ("gpt2", NO_DROPOUT), ("mistral", {"sliding_window": 9})]
+    ("model_type", "settings"),
+    [
+        ("llama", {}),
+        ("gpt2", NO_DROPOUT),
+        ("mistral", {"sliding_window": 9}),
+        ("gemma2", {"attn_implementation": "eager", **SOFTCAPS}),
+        ("gemma3_text", {"head_dim": 512, "sliding_window": 9}),
+        ("qwen3_5_text", HYBRID),
+    ],
 )
 def test_packed_samples_stay_apart_on_a_gpu(model_type, settings):
     model = small_model(model_type, initializer_range=0.05, **settings).cuda()
     reference = copy.deepcopy(model).train()
     packing = set_up_packing(model.bfloat16(), 64)
-    assert packing is (Packing.MASK if model_type == "mistral" else Packing.CU_SEQLENS)
+    assert packing is Packing.CU_SEQLENS
     CausalLoss(model, packing)(make_batch(ROWS, True, (4, 64)).to(model.device)).backward()
     own_loss(reference, SAMPLES).backward()
     assert sqnr(gradients(model), gradients(reference)) > 30
@@ -194,3 +208,15 @@ def test_blocks_that_run_in_more_ways_than_the_compilers_limit_are_all_compiled(
         stepper.step([make_batch(ROWS[:1], True)], lr=1e-3)
         assert torch._dynamo.config.recompile_limit == 1
     assert backend.frame_count == 3 + 1  # and the last norm
+
+
+@pytest.mark.parametrize(("model_type", "is_tied"), [("gemma3_text", True), ("llama", False)])
+def test_the_embeddings_gradient_is_added_by_rows(device, model_type, is_tied):
+    model = small_model(model_type, tie_word_embeddings=is_tied, pad_token_id=int(SAMPLES[0].tokens[3])).to(device)
+    (own_loss(reference := copy.deepcopy(model), SAMPLES) / 112).backward()
+    stepper = make_stepper(model, {"recipe": "bf16"}, grad_accum=3)
+    batches = [make_batch([row], True).to(model.device) for row in ROWS]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        stepper.passes(0, batches, 112)
+    assert [event.count for event in profile.key_averages() if event.key == "aten::index_add_"] == [3]
+    assert sqnr(*(x.get_input_embeddings().weight.grad for x in (model, reference))) > 80

@@ -6,7 +6,6 @@ from typing import Any
 
 from fp8cli.commands.options import as_argument, as_words
 from fp8cli.commands.output import show, show_table
-from fp8cli.hardware.archs import CARDS
 from fp8cli.model.names import fold_repeats
 from fp8cli.planner.choose import WORTHWHILE
 from fp8cli.planner.cost import CALIBRATED_CARDS
@@ -26,6 +25,8 @@ def show_plan(model: str, plan: Plan, with_fewest: bool = False) -> None:
             f"this plan is predicted at {prediction.float8_gain:.2f}x the speed of bf16.\n",
             "bold yellow",
         )
+    elif plan.recipe != "bf16" and plan.predicted_speedup < 1:
+        show(f"This plan is predicted to be slower than compiled bf16: {plan.predicted_speedup:.2f}x.\n", "bold yellow")
     recipe = plan.recipe if plan.recipe == "bf16" else "{}, {forward} and {gradient}".format(plan.recipe, **plan.dtypes)
     show(f"{model} on {plan.arch} ({plan.card}): {recipe}", "bold")
     if plan.emulated and plan.recipe != "bf16":
@@ -39,7 +40,7 @@ def show_plan(model: str, plan: Plan, with_fewest: bool = False) -> None:
 
 
 def _show_estimates(plan: Plan, with_fewest: bool) -> None:
-    prediction, options, card = plan.prediction, plan.options, CARDS[plan.card]
+    prediction, options = plan.prediction, plan.options
     workload = [f"{options.tokens} tokens a batch", "compiled" if options.compile else "eager"]
     workload += [f"LoRA rank {options.lora}"] * bool(options.lora)
     workload += ["activation checkpointing"] * options.activation_checkpointing
@@ -50,11 +51,10 @@ def _show_estimates(plan: Plan, with_fewest: bool) -> None:
         speed += f", {prediction.float8_gain:.2f}x eager bf16"
     per_gpu = " a GPU" * (not prediction.footprint.parallel_config.is_single)
     memory = f"{prediction.memory_gib:.1f} GiB{per_gpu}, against {prediction.bf16_memory_gib:.1f} in bf16 (estimate)"
-    if prediction.memory_gib > card.memory_gb:
-        memory += f"; more than the card's {card.memory_gb:g} GB"
+    if prediction.memory_gib > prediction.card_gb:
+        memory += f"; more than the card's {prediction.card_gb:g} GB"
     show(f"Coverage  {plan.coverage:.1%} of linear FLOPs, in {len(plan.float8_layers)} of {len(plan.layers)} layers")
-    if prediction.fused_blocks:
-        show(f"Fused     {prediction.fused_blocks} blocks{'' if plan.fuses else ', on a GPU'}")
+    _show_fast_path(plan)
     show(f"Speed     {speed} (estimate for {plan.card}: {', '.join(workload)})")
     if plan.float8_layers and prediction.uses_cuda_graph and prediction.waits_for_host:
         gain = f"Float8's own gain is {prediction.float8_gain:.2f}x"
@@ -65,6 +65,26 @@ def _show_estimates(plan: Plan, with_fewest: bool) -> None:
     _show_parallelism(prediction.footprint, plan.card, with_fewest)
     if plan.card not in CALIBRATED_CARDS:
         show(f"          These estimates go by {plan.card}'s datasheet, and are not calibrated on that card.")
+
+
+def _show_fast_path(plan: Plan) -> None:
+    """Say what is fused, captured and packed, or why not."""
+    prediction, lines = plan.prediction, []
+    if prediction.fused_blocks:
+        units = ", ".join(f"{label} x{count}" for label, count in prediction.fused_units.items())
+        lines.append(f"{prediction.fused_blocks} blocks{'' if plan.fuses else ', on a GPU'}: {units}")
+    lines += [f"not {count} block{'s' * (count > 1)}: {why}" for why, count in prediction.unfused_blocks.items()]
+    for index, line in enumerate(lines):
+        show(f"{'' if index else 'Fused':<10}{line}")
+    features = {
+        "Graph": (prediction.cuda_graph, "fp8 train runs each step as one CUDA graph"),
+        "Packing": (prediction.packing, "samples share rows, through variable-length attention"),
+    }
+    for label, (feature, use) in features.items():
+        show(
+            f"{label:<10}"
+            + ("; ".join(filter(None, (use, feature.remark))) if feature.is_used else f"no: {feature.remark}")
+        )
 
 
 def _show_parallelism(footprint: Footprint, card: str, with_fewest: bool) -> None:

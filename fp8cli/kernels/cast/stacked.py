@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from fp8cli.kernels.cast.tensorwise import amax_of, cast_reference, quantized
+from fp8cli.kernels.fused.normalizing import Norm, Statistics, normalized, with_affine
 from fp8cli.kernels.layouts import Layouts, Operand
 
 
@@ -24,6 +25,14 @@ class RowCast(NamedTuple):
         scale = like.new_empty((rows, 1) if self.by_row else (), dtype=torch.float32)
         plain = None if self.plain_dtype is None else like.new_empty((rows, width), dtype=self.plain_dtype)
         return (like.new_empty((rows, width), dtype=self.dtype), scale), plain
+
+
+class Gradient(NamedTuple):
+    """The gradient of a GEMM's output, as two float8 operands and in high precision. Each may be missing."""
+
+    straight: Operand | None
+    transposed: Operand | None
+    plain: torch.Tensor | None
 
 
 def cast_rows(values: torch.Tensor, row_cast: RowCast) -> tuple[Operand, torch.Tensor | None]:
@@ -43,11 +52,27 @@ def cast_transposed(
     parts: Sequence[torch.Tensor],
     dtype: torch.dtype,
     amax: torch.Tensor,
-    factors: tuple[torch.Tensor, torch.Tensor] | None = None,
+    normed: tuple[Statistics, Norm] | None = None,
 ) -> Operand:
-    """Cast the stacked parts to [C, Rp]. `factors` ([R], [C]) first multiply rows and columns, to recompute a norm."""
+    """Cast the stacked parts to [C, Rp]. With `normed`, first recompute that norm of a single part."""
     values = torch.cat([part.float() for part in parts])
-    if factors is not None:
-        values = values * factors[0][:, None] * factors[1].float()
+    if normed is not None:
+        values = with_affine(normalized(values, normed[0]), normed[1])
     _, data, scale = cast_reference(values, dtype, Layouts(False, True), amax)
     return data, scale
+
+
+def cast_gradients(
+    parts: Sequence[torch.Tensor],
+    amaxes: Sequence[torch.Tensor | None],
+    dtype: torch.dtype,
+    wants_transposed: bool,
+    wants_plain: bool,
+) -> Gradient:
+    """Cast the gradients [T, O] of a stacked GEMM's outputs, side by side, under one scale. An amax may be None."""
+    values = torch.cat(list(parts), dim=1)
+    amax = torch.stack([amax_of(x) if known is None else known for x, known in zip(parts, amaxes, strict=True)]).amax()
+    straight, transposed, scale = cast_reference(values, dtype, Layouts(True, wants_transposed), amax)
+    return Gradient(
+        (straight, scale), (transposed, scale) if wants_transposed else None, values if wants_plain else None
+    )

@@ -6,10 +6,12 @@ import torch
 import triton
 import triton.language as tl
 
-from fp8cli.kernels.cast.stacked import RowCast
+from fp8cli.kernels.cast.stacked import Gradient, RowCast
+from fp8cli.kernels.cast.tensorwise_triton import partial_amaxes
+from fp8cli.kernels.fused.normalizing import Norm, Statistics
 from fp8cli.kernels.layouts import Operand, padded
 from fp8cli.kernels.rows_triton import launch_rows, read_chunk, write_row
-from fp8cli.kernels.tiles_triton import magnitude_bits, multiplied, multiplier_and_scale, read_tile, store_tile
+from fp8cli.kernels.tiles_triton import TILE, magnitude_bits, multiplied, multiplier_and_scale, read_tile, store_tile
 
 HEIGHT, WIDTH, WARPS = 128, 64, 4
 
@@ -55,8 +57,11 @@ def transposed_kernel(
     data_ptr: tl.tensor,  # float8 [cols, padded_rows]
     scale_ptr: tl.tensor,  # float32 []
     amax_ptr: tl.tensor,  # float32 [], an input
-    row_factors_ptr: tl.tensor,  # float32 [rows] for a single part, or None
-    col_factors_ptr: tl.tensor,  # [cols], or None
+    inverse_rms_ptr: tl.tensor,  # float32 [rows], to recompute the norm of a single part, or None
+    mean_ptr: tl.tensor,  # likewise
+    weight_ptr: tl.tensor,  # the norm's, [cols], or None
+    bias_ptr: tl.tensor,  # likewise
+    OFFSET: tl.constexpr,
     a_ptr: tl.tensor,  # [a_rows, cols], and likewise b and c
     b_ptr: tl.tensor,
     c_ptr: tl.tensor,
@@ -79,16 +84,59 @@ def transposed_kernel(
         x_ptr, rows, start, band = b_ptr, b_rows + 0 * band, start + a_rows, band - a_bands
     first_row = band * HEIGHT
     x = read_tile(x_ptr, first_row, first_col, rows, cols, cols, HEIGHT, WIDTH).to(tl.float32)
-    if row_factors_ptr is not None:
+    if inverse_rms_ptr is not None:
         row, col = first_row + tl.arange(0, HEIGHT), first_col + tl.arange(0, WIDTH)
-        x *= tl.load(row_factors_ptr + row, mask=row < rows, other=0.0)[:, None]
-        x *= tl.load(col_factors_ptr + col, mask=col < cols, other=0.0).to(tl.float32)[None, :]
+        if mean_ptr is not None:
+            x -= tl.load(mean_ptr + row, mask=row < rows, other=0.0)[:, None]
+        x *= tl.load(inverse_rms_ptr + row, mask=row < rows, other=0.0)[:, None]
+        if weight_ptr is not None:
+            x *= tl.load(weight_ptr + col, mask=col < cols, other=0.0).to(tl.float32)[None, :] + OFFSET
+        if bias_ptr is not None:
+            x += tl.load(bias_ptr + col, mask=col < cols, other=0.0).to(tl.float32)[None, :]
         x = tl.where((row < rows)[:, None], x, 0.0)  # The padding must be +0, not -0.
     bits = magnitude_bits(tl.load(amax_ptr))
     multiplier, scale = multiplier_and_scale(bits, LIMIT)
     tl.store(scale_ptr, scale, mask=tl.program_id(0) == 0)
     data = tl.trans(multiplied(x, multiplier, bits, LIMIT))
     store_tile(data_ptr + start // 16 * 16, data, first_col, first_row, cols, (rows + 15) // 16 * 16, padded_rows)
+
+
+@triton.jit
+def gradients_kernel(
+    part_ptrs: tl.tuple,  # each [rows, its columns]
+    amaxes_ptrs: tl.tuple,  # for each part, float32 [its count], of which the largest is its amax
+    straight_ptr: tl.tensor,  # float8 [rows, cols]
+    transposed_ptr: tl.tensor,  # float8 [cols, padded_rows], or None
+    plain_ptr: tl.tensor,  # [rows, cols] in high precision, or None
+    scale_ptr: tl.tensor,  # float32 []
+    rows: tl.tensor,
+    cols: tl.tensor,
+    padded_rows: tl.tensor,
+    widths: tl.tuple,  # each part's columns
+    COUNTS: tl.constexpr,  # how many amaxes each part has
+    LIMIT: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """Cast the parts side by side. A program handles one [TILE, TILE] tile of one part."""
+    bits, start, tiles_before = 0, 0, 0
+    x_ptr, width, first_col, out_col = part_ptrs[0], widths[0], 0, 0
+    for part in tl.static_range(len(part_ptrs)):
+        bits = tl.maximum(bits, tl.max(magnitude_bits(tl.load(amaxes_ptrs[part] + tl.arange(0, COUNTS[part])))))
+        if tl.program_id(0) >= tiles_before:
+            x_ptr, width, out_col = part_ptrs[part], widths[part], start
+            first_col = (tl.program_id(0) - tiles_before) * TILE
+        start, tiles_before = start + widths[part], tiles_before + tl.cdiv(widths[part], TILE)
+    width, out_col, first_row = width // 16 * 16, out_col // 16 * 16, tl.program_id(1) * TILE  # These show alignment.
+    x = read_tile(x_ptr, first_row, first_col, rows, width, width, TILE, TILE).to(tl.float32)
+    multiplier, scale = multiplier_and_scale(bits, LIMIT)
+    tl.store(scale_ptr, scale, mask=tl.program_id(0) + tl.program_id(1) == 0)
+    data = multiplied(x, multiplier, bits, LIMIT)
+    store_tile(straight_ptr + out_col, data, first_row, first_col, rows, width, cols)
+    if transposed_ptr is not None:
+        part_ptr = transposed_ptr + tl.cast(out_col, tl.int64) * padded_rows
+        store_tile(part_ptr, tl.trans(data), first_col, first_row, width, padded_rows, padded_rows)
+    if plain_ptr is not None:
+        store_tile(plain_ptr + out_col, x, first_row, first_col, rows, width, cols)
 
 
 def cast_straight(parts: Sequence[torch.Tensor], row_cast: RowCast) -> Operand:
@@ -102,12 +150,34 @@ def cast_transposed(
     parts: Sequence[torch.Tensor],
     dtype: torch.dtype,
     amax: torch.Tensor,
-    factors: tuple[torch.Tensor, torch.Tensor] | None = None,
+    normed: tuple[Statistics, Norm] | None = None,
 ) -> Operand:
     three, rows = _three_parts(parts)
     cols, padded_rows = parts[0].shape[1], padded(sum(rows))
     data, scale = amax.new_empty((cols, padded_rows), dtype=dtype), torch.empty_like(amax)
     tiles = sum(-(-count // HEIGHT) for count in rows) * -(-cols // WIDTH)
-    inputs = (amax, *(factors or (None, None)), *three, *rows, cols, padded_rows)
+    norm = (None,) * 5 if normed is None else (*normed[0], normed[1].weight, normed[1].bias, normed[1].offset)
+    inputs = (amax, *norm, *three, *rows, cols, padded_rows)
     transposed_kernel[(tiles,)](data, scale, *inputs, torch.finfo(dtype).max, HEIGHT, WIDTH, num_warps=WARPS)
     return data, scale
+
+
+def cast_gradients(
+    parts: Sequence[torch.Tensor],
+    amaxes: Sequence[torch.Tensor | None],
+    dtype: torch.dtype,
+    wants_transposed: bool,
+    wants_plain: bool,
+) -> Gradient:
+    first, widths = parts[0], tuple(part.shape[1] for part in parts)
+    rows, cols = len(first), sum(widths)
+    measured = tuple(partial_amaxes(x) if known is None else known for x, known in zip(parts, amaxes, strict=True))
+    straight, scale = first.new_empty((rows, cols), dtype=dtype), first.new_empty((), dtype=torch.float32)
+    transposed = straight.new_empty((cols, padded(rows))) if wants_transposed else None
+    joined = first.new_empty((rows, cols)) if wants_plain and len(parts) > 1 else None
+    pointers = (tuple(parts), measured, straight, transposed, joined, scale)
+    constants = (tuple(x.numel() for x in measured), torch.finfo(dtype).max, TILE)
+    grid = (sum(triton.cdiv(width, TILE) for width in widths), triton.cdiv(rows, TILE))
+    gradients_kernel[grid](*pointers, rows, cols, padded(rows), widths, *constants, num_warps=8)
+    plain = first if wants_plain and joined is None else joined
+    return Gradient((straight, scale), None if transposed is None else (transposed, scale), plain)

@@ -84,6 +84,18 @@ def cast_kernel(
         tiles.store_tile(transposed_ptr, tl.trans(data), first_col, first_row, padded_cols, padded_rows, padded_rows)
 
 
+def partial_amaxes(
+    x: torch.Tensor,
+    history: torch.Tensor | None = None,
+    scale: torch.Tensor | None = None,
+    current: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Return float32 values whose largest is the amax of a contiguous x. The other arguments serve delayed scaling."""
+    amaxes, length = x.new_empty(PARTIAL_AMAXES, dtype=torch.float32), 0 if history is None else history.numel()
+    amax_kernel[(PARTIAL_AMAXES,)](x, amaxes, history, scale, current, x.numel(), length, AMAX_BLOCK, num_warps=8)
+    return amaxes
+
+
 def cast(x: torch.Tensor, dtype: torch.dtype, layouts: Layouts, known: torch.Tensor | None = None) -> Cast:
     """Cast `x`. `known` is its amax or, for delayed scaling, the amax history, whose length is a power of two."""
     x = tiles.kernel_input(x)
@@ -93,11 +105,7 @@ def cast(x: torch.Tensor, dtype: torch.dtype, layouts: Layouts, known: torch.Ten
     amaxes, history, current = (None, known, rest[0]) if rest else (known, None, None)
     with torch.cuda.device_of(x):
         if amaxes is None:
-            amaxes = x.new_empty(PARTIAL_AMAXES, dtype=torch.float32)
-            length = 0 if history is None else history.numel()
-            amax_kernel[(PARTIAL_AMAXES,)](
-                x, amaxes, history, scale, current, rows * cols, length, AMAX_BLOCK, num_warps=8
-            )
+            amaxes = partial_amaxes(x, history, None if history is None else scale, current)
         pointers = (x, amaxes, straight, transposed, scale, current)
         sizes = (rows, cols, padded_rows if layouts.pad_rows else rows, padded_rows, padded_cols)
         constants = (torch.finfo(dtype).max, amaxes.numel(), layouts.straight, layouts.transposed, current is not None)

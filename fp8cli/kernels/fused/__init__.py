@@ -1,1 +1,1 @@
-"""The RMSNorm, rotary embedding and SwiGLU of a fused block."""
+"""The norms, rotary embedding and activations of the fused units."""

@@ -5,8 +5,10 @@ import triton
 import triton.language as tl
 
 from fp8cli.kernels.cast.stacked import RowCast
-from fp8cli.kernels.fused.norm import Normed
-from fp8cli.kernels.rows_triton import MAX_WARPS, launch_rows, read_chunk, write_chunk, write_row
+from fp8cli.kernels.fused.norm import NormGradients
+from fp8cli.kernels.fused.normalizing import Norm, Statistics
+from fp8cli.kernels.layouts import Operand
+from fp8cli.kernels.rows_triton import MAX_WARPS, launch_rows, read_chunk, row_options, write_chunk, write_row
 from fp8cli.kernels.tiles_triton import magnitude_bits, update_amax
 
 # Each backward program writes a partial sum of the weight's gradient, so only enough are launched to fill a GPU.
@@ -15,99 +17,174 @@ BACKWARD_WARP_WIDTH = 512
 
 
 @triton.jit
+def _normed_row(
+    x_ptr: tl.tensor,  # [rows, WIDTH]
+    inverse_rms_ptr: tl.tensor,  # float32 [rows], an output
+    mean_ptr: tl.tensor,  # likewise, or None unless the norm is centered
+    weight_ptr: tl.tensor,  # [WIDTH], or None, as is the bias
+    bias_ptr: tl.tensor,
+    eps: tl.tensor,
+    OFFSET: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> tl.tuple:
+    """Return the norm of this program's row, as chunks with zeros past WIDTH."""
+    row = tl.program_id(0).to(tl.int64)
+    values: tl.tuple = ()
+    total = tl.zeros((CHUNK,), tl.float32)
+    for start in tl.static_range(0, WIDTH, CHUNK):
+        values += (read_chunk(x_ptr + row * WIDTH, start, WIDTH, CHUNK),)
+        total += values[start // CHUNK]
+    if mean_ptr is not None:
+        mean = tl.sum(total) / WIDTH
+        tl.store(mean_ptr + row, mean)
+        centered: tl.tuple = ()
+        for index in tl.static_range(len(values)):
+            centered += (tl.where(index * CHUNK + tl.arange(0, CHUNK) < WIDTH, values[index] - mean, 0.0),)
+        values = centered
+    squares = tl.zeros((CHUNK,), tl.float32)
+    for index in tl.static_range(len(values)):
+        squares += values[index] * values[index]
+    inverse_rms = tl.rsqrt(tl.sum(squares) / WIDTH + eps)
+    tl.store(inverse_rms_ptr + row, inverse_rms)
+    chunks: tl.tuple = ()
+    for index in tl.static_range(len(values)):
+        chunk = values[index] * inverse_rms
+        if weight_ptr is not None:
+            chunk *= read_chunk(weight_ptr, index * CHUNK, WIDTH, CHUNK) + OFFSET
+        if bias_ptr is not None:
+            chunk += read_chunk(bias_ptr, index * CHUNK, WIDTH, CHUNK)
+        chunks += (chunk,)
+    return chunks
+
+
+@triton.jit
 def norm_kernel(
     data_ptr: tl.tensor,
     scale_ptr: tl.tensor,
     amax_ptr: tl.tensor,
     plain_ptr: tl.tensor,
-    x_ptr: tl.tensor,  # [rows, WIDTH]
-    branch_ptr: tl.tensor,  # [rows, WIDTH], or None
-    weight_ptr: tl.tensor,  # [WIDTH]
-    total_ptr: tl.tensor,  # [rows, WIDTH], receives x + branch if there is a branch
-    inverse_rms_ptr: tl.tensor,  # float32 [rows], an output
+    x_ptr: tl.tensor,
+    inverse_rms_ptr: tl.tensor,
+    mean_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
     eps: tl.tensor,
+    OFFSET: tl.constexpr,
     STEP: tl.constexpr,
     LIMIT: tl.constexpr,
     WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """Add, normalize and cast. A program handles one row. `write_row` describes the first four pointers."""
-    offset = tl.program_id(0).to(tl.int64) * WIDTH
-    squares = tl.zeros((CHUNK,), tl.float32)
-    totals: tl.tuple = ()
-    for start in tl.static_range(0, WIDTH, CHUNK):
-        x = read_chunk(x_ptr + offset, start, WIDTH, CHUNK)
-        if branch_ptr is not None:
-            x = (x + read_chunk(branch_ptr + offset, start, WIDTH, CHUNK)).to(x_ptr.dtype.element_ty).to(tl.float32)
-        squares += x * x
-        totals += (x,)
-    inverse_rms = tl.rsqrt(tl.sum(squares) / WIDTH + eps)
-    tl.store(inverse_rms_ptr + tl.program_id(0), inverse_rms)
-    chunks: tl.tuple = ()
-    for index in tl.static_range(len(totals)):
-        chunks += (totals[index] * inverse_rms * read_chunk(weight_ptr, index * CHUNK, WIDTH, CHUNK),)
-        if branch_ptr is not None and STEP != "measure":
-            write_chunk(total_ptr + offset, totals[index], index * CHUNK, WIDTH)
+    """Normalize and cast. A program handles one row. `write_row` and `_normed_row` describe the pointers."""
+    chunks = _normed_row(x_ptr, inverse_rms_ptr, mean_ptr, weight_ptr, bias_ptr, eps, OFFSET, WIDTH, CHUNK)
     write_row(data_ptr, scale_ptr, amax_ptr, plain_ptr, chunks, STEP, LIMIT, WIDTH, CHUNK)
 
 
 @triton.jit
+def norm_add_kernel(
+    out_ptr: tl.tensor,  # [rows, WIDTH]
+    residual_ptr: tl.tensor,  # [rows, WIDTH], or None
+    multiplier: tl.tensor,
+    x_ptr: tl.tensor,
+    inverse_rms_ptr: tl.tensor,
+    mean_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    eps: tl.tensor,
+    OFFSET: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """Normalize, multiply and add the residual. A program handles one row."""
+    chunks = _normed_row(x_ptr, inverse_rms_ptr, mean_ptr, weight_ptr, bias_ptr, eps, OFFSET, WIDTH, CHUNK)
+    offset = tl.program_id(0).to(tl.int64) * WIDTH
+    for index in tl.static_range(len(chunks)):
+        out = chunks[index] * multiplier
+        if residual_ptr is not None:
+            out += read_chunk(residual_ptr + offset, index * CHUNK, WIDTH, CHUNK)
+        write_chunk(out_ptr + offset, out, index * CHUNK, WIDTH)
+
+
+@triton.jit(do_not_specialize=["rows"])
 def norm_backward_kernel(
     gradient_ptr: tl.tensor,  # [rows, WIDTH], the gradient of the norm's output
-    residual_ptr: tl.tensor,  # [rows, WIDTH], the gradient of the residual stream
-    total_ptr: tl.tensor,  # [rows, WIDTH], the norm's input
+    residual_ptr: tl.tensor,  # [rows, WIDTH], the gradient of the residual stream, or None
+    x_ptr: tl.tensor,  # [rows, WIDTH], the norm's input
     inverse_rms_ptr: tl.tensor,  # float32 [rows]
-    weight_ptr: tl.tensor,  # [WIDTH]
+    mean_ptr: tl.tensor,  # float32 [rows], or None
+    weight_ptr: tl.tensor,  # [WIDTH], or None
     amax_ptr: tl.tensor,  # float32 [], receives the amax of out
     out_ptr: tl.tensor,  # [rows, WIDTH]
-    partials_ptr: tl.tensor,  # float32 [programs, WIDTH] for partial sums of the weight's gradient, or None
+    weight_sums_ptr: tl.tensor,  # float32 [programs, WIDTH] for partial sums of the weight's gradient, or None
+    bias_sums_ptr: tl.tensor,  # likewise
     rows: tl.tensor,
+    multiplier: tl.tensor,
+    OFFSET: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,  # WIDTH, rounded up to a power of two
 ) -> None:
     """Backpropagate through the norm, and add the residual's gradient. A program takes every `num_programs`-th row."""
-    weight = read_chunk(weight_ptr, 0, WIDTH, BLOCK)
-    partial, running_amax = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int32)
+    weight = 1.0 if weight_ptr is None else read_chunk(weight_ptr, 0, WIDTH, BLOCK) + OFFSET
+    weight_sum, bias_sum = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    running_amax = tl.zeros((BLOCK,), tl.int32)
     for row in range(tl.program_id(0), rows, tl.num_programs(0)):
         offset = tl.cast(row, tl.int64) * WIDTH
         inverse_rms = tl.load(inverse_rms_ptr + row)
-        gradient = read_chunk(gradient_ptr + offset, 0, WIDTH, BLOCK)
-        normalized = read_chunk(total_ptr + offset, 0, WIDTH, BLOCK) * inverse_rms
-        residual = read_chunk(residual_ptr + offset, 0, WIDTH, BLOCK)
-        partial += gradient * normalized
-        weighted = gradient * weight
-        out = (weighted - normalized * (tl.sum(weighted * normalized) / WIDTH)) * inverse_rms + residual
+        gradient = read_chunk(gradient_ptr + offset, 0, WIDTH, BLOCK) * multiplier
+        x = read_chunk(x_ptr + offset, 0, WIDTH, BLOCK)
+        residual = 0.0 if residual_ptr is None else read_chunk(residual_ptr + offset, 0, WIDTH, BLOCK)
+        unit = (x if mean_ptr is None else x - tl.load(mean_ptr + row)) * inverse_rms
+        weight_sum, bias_sum, weighted = weight_sum + gradient * unit, bias_sum + gradient, gradient * weight
+        out = weighted - unit * (tl.sum(weighted * unit) / WIDTH)
+        if mean_ptr is not None:
+            out = tl.where(tl.arange(0, BLOCK) < WIDTH, out - tl.sum(weighted) / WIDTH, 0.0)
+        out = out * inverse_rms + residual
         running_amax = tl.maximum(running_amax, magnitude_bits(out.to(out_ptr.dtype.element_ty)))
         write_chunk(out_ptr + offset, out, 0, WIDTH)
     update_amax(amax_ptr, tl.max(running_amax))
-    if partials_ptr is not None:
-        write_chunk(partials_ptr + tl.program_id(0) * WIDTH, partial, 0, WIDTH)
+    if weight_sums_ptr is not None:
+        write_chunk(weight_sums_ptr + tl.program_id(0) * WIDTH, weight_sum, 0, WIDTH)
+    if bias_sums_ptr is not None:
+        write_chunk(bias_sums_ptr + tl.program_id(0) * WIDTH, bias_sum, 0, WIDTH)
 
 
-def norm_cast(
-    x: torch.Tensor, branch: torch.Tensor | None, weight: torch.Tensor, eps: float, row_cast: RowCast
-) -> Normed:
+def _empty_statistics(x: torch.Tensor, norm: Norm) -> Statistics:
+    inverse_rms = x.new_empty(len(x), dtype=torch.float32)
+    return Statistics(inverse_rms, torch.empty_like(inverse_rms) if norm.is_centered else None)
+
+
+def norm_cast(x: torch.Tensor, norm: Norm, row_cast: RowCast) -> tuple[Operand, torch.Tensor | None, Statistics]:
     rows, width = x.shape
-    outputs, total = row_cast.empty(x, rows, width), x if branch is None else torch.empty_like(x)
-    inverse_rms = x.new_empty(rows, dtype=torch.float32)
-    launch_rows(norm_kernel, rows, width, row_cast, outputs, x, branch, weight, total, inverse_rms, eps)
-    return Normed(*outputs, total, inverse_rms)
+    outputs, statistics = row_cast.empty(x, rows, width), _empty_statistics(x, norm)
+    launch_rows(norm_kernel, rows, width, row_cast, outputs, x, *statistics, *norm[:4])
+    return *outputs, statistics
+
+
+def norm_add(
+    x: torch.Tensor, norm: Norm, residual: torch.Tensor | None, multiplier: float
+) -> tuple[torch.Tensor, Statistics]:
+    out = torch.empty_like(x, dtype=x.dtype if residual is None else torch.result_type(x, residual))
+    statistics = _empty_statistics(x, norm)
+    norm_add_kernel[(len(x),)](out, residual, multiplier, x, *statistics, *norm[:4], **row_options(x.shape[1]))
+    return out, statistics
 
 
 def norm_backward(
     gradient: torch.Tensor,
-    residual_gradient: torch.Tensor,
-    total: torch.Tensor,
-    inverse_rms: torch.Tensor,
-    weight: torch.Tensor,
+    residual_gradient: torch.Tensor | None,
+    x: torch.Tensor,
+    statistics: Statistics,
+    norm: Norm,
     amax: torch.Tensor,
-    wants_grad_weight: bool,
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    rows, width = total.shape
+    trains: bool,
+    multiplier: float = 1.0,
+) -> NormGradients:
+    rows, width = x.shape
     block = triton.next_power_of_2(width)
     warps = min(max(block // BACKWARD_WARP_WIDTH, 1), MAX_WARPS)
-    programs, out = min(rows, BACKWARD_WARPS // warps), torch.empty_like(total)
-    partials = inverse_rms.new_empty((programs, width)) if wants_grad_weight else None
-    inputs = (gradient, residual_gradient, total, inverse_rms, weight, amax)
-    norm_backward_kernel[(programs,)](*inputs, out, partials, rows, width, block, num_warps=warps)
-    return out, None if partials is None else partials.sum(0)
+    programs, out = min(rows, BACKWARD_WARPS // warps), torch.empty_like(x)
+    sums = [amax.new_empty((programs, width)) if trains and part is not None else None for part in norm[:2]]
+    pointers = (gradient, residual_gradient, x, *statistics, norm.weight, amax, out, *sums)
+    norm_backward_kernel[(programs,)](*pointers, rows, multiplier, norm.offset, width, block, num_warps=warps)
+    return NormGradients(out, *(None if partials is None else partials.sum(0) for partials in sums))

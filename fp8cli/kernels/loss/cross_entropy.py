@@ -1,6 +1,7 @@
 """Reference cross-entropy in two passes over [T, V] logits: the softmax's denominator, then the gradient."""
 
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,19 +11,52 @@ from fp8cli.kernels.layouts import Layouts, lay_out
 IGNORED = -100  # the label of a token that has no loss
 LOG2_E = math.log2(math.e)
 VOCABULARY_BLOCK = 4096
-CHUNK_ELEMENTS = 2**28  # the number of logits that exist at a time: 512 MiB in bf16
+CHUNK_ELEMENTS = 2**28  # about how many logits exist at a time: 512 MiB in bf16
+CHUNK_MULTIPLE = 128  # of its tokens, as block scales need
+_FEWEST_GEMM_TOKENS = 4096  # These fill a GPU.
 # Exponentials are multiplied by this and summed as integers, so the order of summation cannot change a bit.
 FIXED_POINT = 2.0**30
 # Below this exponent a probability is zero: subnormal results differ between implementations of exp2.
 MIN_EXPONENT = -120.0
 
 
-def block_sums(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+class LogitTransform(NamedTuple):
+    """What a model does to its head's output x to get the logits: softcap * tanh(scale * x / softcap), or scale * x."""
+
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        """Return the float32 logits."""
+        if self.softcap is None:
+            return x.float() if self.scale == 1.0 else x.float() * self.scale
+        # An infinite x would be capped, and so hidden. The last term makes it NaN.
+        return (x.float() * (self.scale / self.softcap)).tanh_().mul_(self.softcap).add_(x * 0.0)
+
+
+UNCHANGED = LogitTransform()
+
+
+def tokens_per_chunk(vocabulary: int) -> int:
+    return max(round(CHUNK_ELEMENTS / vocabulary / CHUNK_MULTIPLE), 1) * CHUNK_MULTIPLE
+
+
+def tokens_per_gemm(tokens: int, vocabulary: int, width: int) -> int:
+    """Return for how many tokens the logits' float8 gradient is collected before its grad_input GEMM.
+
+    Several GEMMs free that gradient sooner, but hold the weight's float8 copy [H, V] beside a chunk of logits.
+    """
+    chunk = tokens_per_chunk(vocabulary)
+    part = -(-_FEWEST_GEMM_TOKENS // chunk) * chunk
+    return part if part + 2 * chunk + width < tokens + max(2 * chunk, width) else tokens
+
+
+def block_sums(logits: torch.Tensor, transform: LogitTransform = UNCHANGED) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the largest logit of each block of a row, and the fixed-point sum of exp(logit - largest): [T, blocks].
 
     NaN counts as inf, and a block with either gets the sum 1, so the row's loss is not finite.
     """
-    blocks = F.pad(logits.float(), (0, -logits.shape[1] % VOCABULARY_BLOCK), value=-math.inf)
+    blocks = F.pad(transform(logits), (0, -logits.shape[1] % VOCABULARY_BLOCK), value=-math.inf)
     blocks = blocks.nan_to_num(math.inf, math.inf, -math.inf).unflatten(1, (-1, VOCABULARY_BLOCK))
     max_logits = blocks.amax(-1)
     terms = blocks.sub_(max_logits[..., None]).mul_(LOG2_E).exp2_().mul_(FIXED_POINT).to(torch.int32)
@@ -45,13 +79,20 @@ def write_gradient(
     labels: torch.Tensor,
     straight: torch.Tensor | None,
     transposed: torch.Tensor | None,
+    transform: LogitTransform = UNCHANGED,
 ) -> None:
-    """Write (softmax - one-hot) * limit into `straight` [T, Vp] and `transposed` [Vp, Tp], padding included."""
+    """Write (softmax - one-hot) * limit into `straight` [T, Vp] and `transposed` [Vp, Tp], padding included.
+
+    That includes the slope of a softcap, but not the transform's scale, so that it still lies within the limit.
+    """
     out = straight if straight is not None else transposed
     assert out is not None
-    exponents = (logits.float() - log_denominators[:, None]).mul_(LOG2_E)
+    logits = transform(logits)
+    exponents = (logits - log_denominators[:, None]).mul_(LOG2_E)
     gradient = exponents.exp2().masked_fill_(exponents < MIN_EXPONENT, 0.0)
     gradient[torch.arange(len(labels), device=labels.device), labels.clamp(min=0)] -= 1.0
+    if transform.softcap:
+        gradient *= 1.0 - (logits / transform.softcap).square()
     gradient.mul_(gradient_limit(out.dtype)).masked_fill_((labels == IGNORED)[:, None], 0.0)
     copies = lay_out(gradient.to(out.dtype), Layouts(straight is not None, transposed is not None))
     for destination, copy in zip((straight, transposed), copies, strict=True):

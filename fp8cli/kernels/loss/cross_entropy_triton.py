@@ -6,13 +6,28 @@ import triton.language as tl
 
 from fp8cli.kernels.layouts import padded
 from fp8cli.kernels.loss import cross_entropy
-from fp8cli.kernels.loss.cross_entropy import VOCABULARY_BLOCK, gradient_limit
+from fp8cli.kernels.loss.cross_entropy import UNCHANGED, VOCABULARY_BLOCK, LogitTransform, gradient_limit
+from fp8cli.kernels.math_triton import LOG2_E, quick_tanh
 from fp8cli.kernels.tiles_triton import Tiling, store_tile, tile_corner
 
-LOG2_E, FIXED_POINT = tl.constexpr(cross_entropy.LOG2_E), tl.constexpr(cross_entropy.FIXED_POINT)
+FIXED_POINT = tl.constexpr(cross_entropy.FIXED_POINT)
 MIN_EXPONENT, IGNORED = tl.constexpr(cross_entropy.MIN_EXPONENT), tl.constexpr(cross_entropy.IGNORED)
 # Keyed by whether the transposed copy is written.
-TILES = {True: Tiling(128, 32, stack=4, warps=4), False: Tiling(128, 128, stack=1, warps=8)}
+TILES = {True: Tiling(32, 128, stack=32, warps=4), False: Tiling(128, 128, stack=1, warps=8)}
+SOFTCAP_TILE = Tiling(32, 64, stack=32, warps=4)  # A softcap takes more registers.
+
+
+@triton.jit
+def _logits(
+    ptr: tl.tensor, is_readable: tl.tensor, inside: tl.tensor, SCALE: tl.constexpr, SOFTCAP: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Load the head's output, and return the logits, with -inf outside, and the softcap's slope."""
+    x = tl.where(inside, tl.load(ptr, mask=is_readable, other=0.0).to(tl.float32), -float("inf"))
+    if SOFTCAP is None:
+        return x if SCALE == 1.0 else x * SCALE, 1.0
+    else:
+        capped = quick_tanh(x * (SCALE / SOFTCAP))
+        return tl.where(inside, capped * SOFTCAP + x * 0.0, -float("inf")), 1.0 - capped * capped
 
 
 @triton.jit
@@ -22,13 +37,16 @@ def block_sums_kernel(
     sums_ptr: tl.tensor,  # int64 [tokens, blocks]
     vocabulary: tl.tensor,
     row_stride: tl.tensor,
+    readable: tl.tensor,  # from `_readable`
+    SCALE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Find the largest logit and the sum of exponentials. A program handles BLOCK logits of one token."""
     blocks = tl.cdiv(vocabulary, BLOCK)
     row = (tl.program_id(0) // blocks).to(tl.int64)
     col = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    x = tl.load(logits_ptr + row * row_stride + col, mask=col < vocabulary, other=-float("inf")).to(tl.float32)
+    x, _ = _logits(logits_ptr + row * row_stride + col, col < readable, col < vocabulary, SCALE, SOFTCAP)
     x = tl.where(x == x, x, float("inf"))
     max_logit = tl.max(x)
     terms = (tl.exp2((x - max_logit) * LOG2_E) * FIXED_POINT).to(tl.int32)
@@ -46,9 +64,12 @@ def gradient_kernel(
     tokens: tl.tensor,
     vocabulary: tl.tensor,
     row_stride: tl.tensor,
+    readable: tl.tensor,  # from `_readable`
     padded_tokens: tl.tensor,
     padded_vocabulary: tl.tensor,
     transposed_stride: tl.tensor,
+    SCALE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     LIMIT: tl.constexpr,
     STRAIGHT: tl.constexpr,
     TRANSPOSED: tl.constexpr,
@@ -61,14 +82,15 @@ def gradient_kernel(
     row, col = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
     token, vocab_id = first_token + tl.arange(0, HEIGHT), first_id + col
     corner = logits_ptr + first_token.to(tl.int64) * row_stride + first_id
-    inside = (token < tokens)[:, None] & (vocab_id < vocabulary)
-    x = tl.load(corner + (row * row_stride + col), mask=inside, other=-float("inf"))
+    is_readable = (token < tokens)[:, None] & (vocab_id < readable)
+    inside = is_readable & (vocab_id < vocabulary)
+    x, slope = _logits(corner + (row * row_stride + col), is_readable, inside, SCALE, SOFTCAP)
     label = tl.load(labels_ptr + token, mask=token < tokens, other=IGNORED).to(tl.int32)[:, None]
     log_denominator = tl.load(log_denominators_ptr + token, mask=token < tokens, other=0.0)[:, None]
 
-    exponent = (x.to(tl.float32) - log_denominator) * LOG2_E
+    exponent = (x - log_denominator) * LOG2_E
     probability = tl.where(exponent < MIN_EXPONENT, 0.0, tl.exp2(exponent))
-    gradient = tl.where(vocab_id == label, probability - 1.0, probability) * LIMIT
+    gradient = tl.where(vocab_id == label, probability - 1.0, probability) * slope * LIMIT
     data = tl.where(label == IGNORED, 0.0, gradient)
     if STRAIGHT:
         store_tile(straight_ptr, data, first_token, first_id, tokens, padded_vocabulary, padded_vocabulary)
@@ -77,13 +99,28 @@ def gradient_kernel(
         store_tile(transposed_ptr, data, first_id, first_token, padded_vocabulary, padded_tokens, transposed_stride)
 
 
-def block_sums(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _readable(logits: torch.Tensor) -> int:
+    """Return how many columns a kernel may load. With the padding included, loads are 16 bytes wide for any size."""
+    tokens, vocabulary = logits.shape
+    end = int(logits.storage_offset()) + (tokens - 1) * logits.stride(0) + padded(vocabulary)
+    return padded(vocabulary) if end * logits.itemsize <= logits.untyped_storage().nbytes() else vocabulary
+
+
+def block_sums(logits: torch.Tensor, transform: LogitTransform = UNCHANGED) -> tuple[torch.Tensor, torch.Tensor]:
     tokens, vocabulary = logits.shape
     shape = (tokens, -(-vocabulary // VOCABULARY_BLOCK))
     max_logits, sums = logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int64)
     with torch.cuda.device_of(logits):
         block_sums_kernel[(max_logits.numel(),)](
-            logits, max_logits, sums, vocabulary, logits.stride(0), VOCABULARY_BLOCK, num_warps=4
+            logits,
+            max_logits,
+            sums,
+            vocabulary,
+            logits.stride(0),
+            _readable(logits),
+            *transform,
+            VOCABULARY_BLOCK,
+            num_warps=4,
         )
     return max_logits, sums
 
@@ -94,15 +131,24 @@ def write_gradient(
     labels: torch.Tensor,
     straight: torch.Tensor | None,
     transposed: torch.Tensor | None,
+    transform: LogitTransform = UNCHANGED,
 ) -> None:
     """Write the logits' gradient. `transposed` may be a range of columns of a wider matrix."""
     tokens, vocabulary = logits.shape
     out = straight if straight is not None else transposed
     assert out is not None
-    tiling = TILES[transposed is not None]
+    tiling = SOFTCAP_TILE if transform.softcap else TILES[transposed is not None]
     pointers = (logits, log_denominators, labels, out, out if transposed is None else transposed)
     transposed_stride = 0 if transposed is None else transposed.stride(0)
-    sizes = (tokens, vocabulary, logits.stride(0), padded(tokens), padded(vocabulary), transposed_stride)
-    constants = (gradient_limit(out.dtype), straight is not None, transposed is not None)
+    sizes = (
+        tokens,
+        vocabulary,
+        logits.stride(0),
+        _readable(logits),
+        padded(tokens),
+        padded(vocabulary),
+        transposed_stride,
+    )
+    constants = (*transform, gradient_limit(out.dtype), straight is not None, transposed is not None)
     with torch.cuda.device_of(logits):
         gradient_kernel[tiling.grid(tokens, vocabulary)](*pointers, *sizes, *constants, **tiling.options)

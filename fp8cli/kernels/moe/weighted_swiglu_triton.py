@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fp8cli.kernels.fused.swiglu_triton import quick_sigmoid
+from fp8cli.kernels.math_triton import quick_sigmoid
 from fp8cli.kernels.rows_triton import read_chunk, write_chunk
 
 

@@ -9,13 +9,16 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from fp8cli.attention.support import has_unknown_mixer
 from fp8cli.conversion.apply import apply_plan, revert, scaling_histories
 from fp8cli.conversion.proof import prove_float8_ran, prove_optimized
 from fp8cli.distributed.parallel import SingleDevice
 from fp8cli.errors import Fp8Error
 from fp8cli.float8.observers import observe_float8
 from fp8cli.fusion.block import FusedBlock
-from fp8cli.fusion.formula import is_rms_norm, rms_normed
+from fp8cli.fusion.fuse import fuse_norm
+from fp8cli.fusion.intercepting import Announced
+from fp8cli.fusion.structure import base_linear
 from fp8cli.model.blocks import blocks_of
 from fp8cli.plans.plan import Plan
 from fp8cli.training.optim.adamw import AdamW
@@ -44,7 +47,11 @@ class ConvertedModel:
             prepare_blocks(model, compiled=self.compiled, checkpointed=self._checkpointed)
             self.parallel.begin(self.plan)
             self._histories = scaling_histories(model)
-            specs = {tuple(getattr(module, "float8", None) for module in x.modules()) for x in blocks_of(model)}
+            specs = {
+                tuple(getattr(module, "float8", None) for module in x.modules())
+                for x in blocks_of(model)
+                if not isinstance(x, FusedBlock)
+            }
             self.block_variants = len(specs) if self.compiled else 1
             if self.block_variants > 1:
                 log.info("The plan runs blocks in %d different ways, and each is compiled.", self.block_variants)
@@ -70,20 +77,33 @@ class ConvertedModel:
 def prepare_blocks(model: nn.Module, *, compiled: bool, checkpointed: bool) -> None:
     """Compile and checkpoint each block in place, so that module names stay.
 
-    Blocks that are alike share one compiled graph, and fused ones need none.
+    Blocks that are alike share one compiled graph. Of a fused block, only the modules between its units are compiled.
     """
     blocks = list(blocks_of(model))
     for block in blocks:
-        if compiled and not isinstance(block, FusedBlock):
+        if compiled and isinstance(block, FusedBlock):
+            for module in _between_units(block, block.float8_fusion.program.names):
+                module.forward = Announced(None, torch.compile(module.forward)).announce
+        # The compiler would unroll a recurrent layer's loop over the tokens, which takes many minutes.
+        elif compiled and not has_unknown_mixer(block):
             block.forward = torch.compile(block.forward)
         # Checkpointing wraps the compiled graph. Inside it, side effects of transformers' wrappers would break it.
         if checkpointed:
             block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
     inside = {module for block in blocks for module in block.modules()}
-    is_fused = any(isinstance(block, FusedBlock) for block in blocks)
+    spec = next((block.float8_fusion.spec for block in blocks if isinstance(block, FusedBlock)), None)
     for module in model.modules():
-        if module not in inside and type(module).__name__.endswith("RMSNorm"):
-            if is_fused and is_rms_norm(module):  # With torch's kernel, the compiler need not start at all.
-                module.forward = functools.partial(rms_normed, module)
-            elif compiled:
-                module.compile()
+        # With the fused kernel for the last norm, the compiler need not start at all.
+        is_left = module not in inside and not (spec and fuse_norm(module, spec))
+        if is_left and compiled and type(module).__name__.endswith("RMSNorm"):
+            module.compile()
+
+
+def _between_units(module: nn.Module, names: list[str]) -> Iterator[nn.Module]:
+    """Yield the largest submodules that have parameters and no part in a unit, other than bare layers."""
+    for name, child in module.named_children():
+        inner = [x.removeprefix(f"{name}.") for x in names if x.startswith(f"{name}.")]
+        if inner or isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from _between_units(child, inner)
+        elif name not in names and list(child.parameters()) and not (base_linear(child) or has_unknown_mixer(child)):
+            yield child

@@ -5,6 +5,7 @@ a step does not fit. Before each capture, one step runs eagerly on the same buff
 """
 
 import logging
+import random
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -66,6 +67,10 @@ def _shape(batch: Batch) -> tuple[torch.Size, bool]:
     return batch.input_ids.shape, batch.cu_seqlens is None
 
 
+def _host_generator_states() -> tuple[object, ...]:
+    return torch.get_rng_state().tolist(), random.getstate()
+
+
 class _Capture(NamedTuple):
     graph: torch.cuda.CUDAGraph
     losses: list[torch.Tensor]
@@ -101,7 +106,8 @@ class CudaGraphRunner:
         return captured.losses
 
     def _warm_up(self, passes: Passes, static: StaticBatches) -> list[torch.Tensor]:
-        """Run eagerly, and give up on a host sync: code that reads GPU values may branch, as dynamic RoPE does."""
+        """Run eagerly, and give up on code that may branch: one that reads GPU values, or draws numbers on the host."""
+        generators = _host_generator_states()
         with warnings.catch_warnings(record=True, action="always") as caught:
             mode = torch.cuda.get_sync_debug_mode()
             torch.cuda.set_sync_debug_mode("warn")
@@ -111,6 +117,8 @@ class CudaGraphRunner:
                 torch.cuda.set_sync_debug_mode(mode)
         if any("called a synchronizing" in str(warning.message) for warning in caught):
             self._give_up("the model waits for the GPU")
+        elif _host_generator_states() != generators:
+            self._give_up("the model draws random numbers on the host")
         return losses
 
     def _capture(self, passes: Passes, static: StaticBatches) -> _Capture | None:

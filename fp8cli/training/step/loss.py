@@ -13,16 +13,30 @@ from transformers import PreTrainedModel
 
 from fp8cli.errors import Fp8Error
 from fp8cli.float8.head_loss import can_fuse, head_loss
-from fp8cli.kernels.loss.cross_entropy import IGNORED
+from fp8cli.kernels.loss.cross_entropy import IGNORED, UNCHANGED, LogitTransform
 from fp8cli.model.layers import head_of
 from fp8cli.training.batching.batches import Batch
-from fp8cli.training.batching.packing import Packing, explaining_causal_failure, probe_batch, set_up_packing
+from fp8cli.training.batching.packing import (
+    Packing,
+    explaining_causal_failure,
+    keep_attention_softcap,
+    probe_batch,
+    set_up_packing,
+)
 
 log = logging.getLogger(__name__)
+
+# Planted among the head's outputs: a softcap leaves the first one as it is, and turns the second into the cap itself.
+_TINY_AND_HUGE = (2.0**-20, 2.0**20)
 
 
 def next_tokens(labels: torch.Tensor) -> torch.Tensor:
     return F.pad(labels[:, 1:], (0, 1), value=IGNORED)
+
+
+def _count_labels(batch: Batch) -> torch.Tensor:
+    """Count on the device. In a CUDA graph, `batch.labelled` is only an upper bound."""
+    return (batch.labels != IGNORED).sum()
 
 
 class LabelledLogits(NamedTuple):
@@ -96,6 +110,7 @@ class CausalLoss(Loss):
         self.packing = packing
         self.model_shifts_labels = True
         self.auxiliary_weight = 0.0  # This multiplies the routers' loss.
+        self.transform = UNCHANGED
         with torch.no_grad():
             self._probe(probe_batch(device or model.device))
 
@@ -108,7 +123,7 @@ class CausalLoss(Loss):
         if self.is_fused:
             return self._fused(inputs, batch)
         labels = batch.labels if self.model_shifts_labels else next_tokens(batch.labels)
-        return self.model(**inputs, labels=labels).loss.float() * batch.labelled
+        return self.model(**inputs, labels=labels).loss.float() * _count_labels(batch)
 
     def predict(self, batch: Batch) -> LabelledLogits:
         return _labelled(self.model(**self.packing.model_inputs(batch)).logits, next_tokens(batch.labels))
@@ -118,13 +133,13 @@ class CausalLoss(Loss):
         losses = []
 
         def take_loss(hidden: torch.Tensor) -> torch.Tensor:
-            losses.append(head_loss(self.head, hidden, next_tokens(batch.labels), batch.labelled))
+            losses.append(head_loss(self.head, hidden, next_tokens(batch.labels), batch.labelled, self.transform))
             return hidden.new_empty((*hidden.shape[:-1], 0))
 
-        with _forward_replaced(self.head, take_loss):
+        with forward_replaced(self.head, take_loss):
             output = self.model(**inputs)
         (loss,) = losses
-        return loss + self.auxiliary_weight * batch.labelled * output.aux_loss if self.auxiliary_weight else loss
+        return loss + self.auxiliary_weight * _count_labels(batch) * output.aux_loss if self.auxiliary_weight else loss
 
     def _probe(self, batch: Batch) -> None:
         """Set `why_not_fused` by replacing the head's output with large known logits, and checking the model's loss."""
@@ -133,10 +148,12 @@ class CausalLoss(Loss):
 
         def plant(hidden: torch.Tensor) -> torch.Tensor:
             shape = (*hidden.shape[:-1], self.head.out_features)
-            planted.append((20 * torch.randn(shape, generator=torch.Generator().manual_seed(0))).to(hidden))
+            logits = 20 * torch.randn(shape, generator=torch.Generator().manual_seed(0))
+            logits.view(-1)[:2] = torch.tensor(_TINY_AND_HUGE)
+            planted.append(logits.to(hidden.device))
             return planted[-1].clone()
 
-        planting = _forward_replaced(self.head, plant) if can_fuse(self.head) else contextlib.nullcontext()
+        planting = forward_replaced(self.head, plant if can_fuse(self.head) else None)
         with explaining_causal_failure(self.model), planting:
             output = self.model(**inputs, labels=batch.labels)
         if output.loss is None:
@@ -154,10 +171,12 @@ class CausalLoss(Loss):
         self.model_shifts_labels = not distance(batch.labels) < shifted
         # A model that computes its loss in bf16 rounds it, and the tolerance allows for that.
         tolerance = 4 * torch.finfo(output.loss.dtype).eps * abs(output.loss.item())
+        transform = _transform_between(planted[0], output.logits) if planted else None
+        self.transform = transform or UNCHANGED
         if len(planted) != 1:
             self.why_not_fused = "its head is not one plain linear layer"
-        elif not torch.equal(output.logits.float(), planted[0].float()):
-            self.why_not_fused = "it scales or caps its logits"
+        elif transform is None:
+            self.why_not_fused = "it changes its logits by more than a scale and a softcap"
         elif (auxiliary and weight is None) or min(shifted, distance(batch.labels)) > tolerance:
             self.why_not_fused = "its loss is more than cross-entropy and its routers' loss"
         else:
@@ -168,16 +187,33 @@ class CausalLoss(Loss):
                 self.why_not_fused = "it needs its logits after the head"
 
 
-def make_loss(model: PreTrainedModel, task: str, seq_len: int, device: torch.device | None = None) -> Loss:
+def _transform_between(planted: torch.Tensor, logits: torch.Tensor) -> LogitTransform | None:
+    """Return the scale and softcap that turn the head's planted output into the model's logits, if any do."""
+    if logits.shape != planted.shape:
+        return None
+    (tiny, huge), (small, large) = _TINY_AND_HUGE, logits.flatten()[:2].tolist()
+    for transform in (LogitTransform(large / huge), LogitTransform(float(f"{small / tiny:.6g}"), large)):
+        if large > 0 and torch.allclose(transform(planted), logits.float(), rtol=1e-5, atol=1e-5):
+            return transform
+    return None
+
+
+def make_loss(
+    model: PreTrainedModel, task: str, seq_len: int, device: torch.device | None = None, resumed: Packing | None = None
+) -> Loss:
     if task == "causal":
-        return CausalLoss(model, set_up_packing(model, seq_len, device), device)
+        return CausalLoss(model, set_up_packing(model, seq_len, device, resumed), device)
+    keep_attention_softcap(model)
     return ClassificationLoss(model) if task == "classification" else Loss(model)
 
 
 @contextlib.contextmanager
-def _forward_replaced(module: nn.Module, forward: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[None]:
-    module.forward = forward
+def forward_replaced(module: nn.Module, forward: Callable[..., torch.Tensor] | None) -> Iterator[None]:
+    """Give a module another forward for a while, unless that is None."""
+    if forward:
+        module.forward = forward
     try:
         yield
     finally:
-        del module.forward
+        if forward:
+            del module.forward

@@ -10,14 +10,15 @@ from torch import nn
 
 from fp8cli.compat.compiler import recompile_limit_times
 from fp8cli.float8.weight_cache import WeightCastCache
+from fp8cli.model.blocks import tied_parameters
 from fp8cli.plans.plan import Plan
 from fp8cli.training.batching.batches import Batch
-from fp8cli.training.batching.packing import Packing
 from fp8cli.training.config import StepConfig
 from fp8cli.training.optim.adamw import AdamW
 from fp8cli.training.step.converted_model import ConvertedModel
 from fp8cli.training.step.cuda_graph import CudaGraphRunner
-from fp8cli.training.step.loss import Loss
+from fp8cli.training.step.embedding import with_row_gradients
+from fp8cli.training.step.loss import Loss, forward_replaced
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,13 @@ class ForwardBackward:
         self._parallel = converted.parallel
         self._cast_cache = WeightCastCache()
         self.cuda_graph: CudaGraphRunner | None = None
+        self._embedding = loss.model.get_input_embeddings()
+        is_added = (
+            id(getattr(self._embedding, "weight", None)) in tied_parameters(loss.model) or config.micro_batches > 1
+        )
+        self._row_gradients = (
+            with_row_gradients(self._embedding) if is_added and self._parallel.config.is_single else None
+        )
 
     def __call__(self, step: int, batches: Sequence[Batch], labelled: int) -> list[torch.Tensor]:
         """Accumulate the gradients, and return each micro-batch's loss, divided by the step's `labelled` tokens."""
@@ -59,9 +67,7 @@ class ForwardBackward:
             return
         log_no_cuda_graph = functools.partial(_log_no_cuda_graph, plan)
         activations = torch.cuda.max_memory_allocated(device) - sum(p.nbytes for p in model.parameters())
-        if not self._loss.is_fused or self._loss.packing is not Packing.CU_SEQLENS:
-            log_no_cuda_graph("the model makes its own loss or attention mask")
-        elif activations > spare - _cast_bytes(weights):
+        if activations > spare - _cast_bytes(weights):
             # A graph holds its memory, and an epoch's short last step runs beside it and needs as much again.
             log_no_cuda_graph("too little memory is free")
         else:
@@ -78,7 +84,8 @@ class ForwardBackward:
         """Run the passes. A CUDA graph captures this function, and then skips its Python in later steps."""
 
         def scaled_loss(batch: Batch) -> torch.Tensor:
-            return self._loss(batch) * 0.0 if batch.is_filler else self._loss(batch) / labelled
+            with forward_replaced(self._embedding, self._row_gradients):
+                return self._loss(batch) * 0.0 if batch.is_filler else self._loss(batch) / labelled
 
         losses = []
         # This also drops the casts of a capture that failed, whose kernels never ran.

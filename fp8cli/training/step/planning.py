@@ -38,8 +38,8 @@ def plan_for_training(
     model: PreTrainedModel, request: PlanRequest, config: StepConfig, width: int | None = None
 ) -> Plan:
     """Plan a model, before it gets adapters, for the config's batch. Give the rows' `width` if they are not packed."""
-    is_packed, width = width is None, width or sequence_length(model, config)
+    is_causal, width = width is None, width or sequence_length(model, config)
     workload = subset(vars(config), options_of(PlanOptions))
     workload |= {"tokens": config.batch_size * width, "compile": is_compiled(config, request.target)}
-    batching = Batching(width, config.micro_batches, can_capture=is_packed, parallel_config=config.parallel_config)
+    batching = Batching(width, config.micro_batches, parallel_config=config.parallel_config, is_causal=is_causal)
     return make_plan(model, request, batching=batching, **workload)

@@ -19,6 +19,7 @@ from fp8cli.errors import Fp8Error
 from fp8cli.hardware.target import Target
 from fp8cli.plans.plan import Plan
 from fp8cli.training.batching.batches import Batch
+from fp8cli.training.batching.packing import Packing
 from fp8cli.training.config import StepConfig
 from fp8cli.training.lora import plan_under_adapters
 from fp8cli.training.optim.adamw import AdamW
@@ -46,6 +47,7 @@ class Stepper:
         config: StepConfig,
         task: str = "causal",
         ranks: Ranks | None = None,
+        resumed_packing: Packing | None = None,
     ) -> None:
         if ranks is None and int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise Fp8Error("This runs in one process. Start it directly, without torchrun or accelerate launch.")
@@ -58,7 +60,7 @@ class Stepper:
         strategy = FsdpModel if parallel.is_sharded else SingleDevice if parallel.is_single else DdpModel
         self.parallel = strategy(model, accelerator, self.ranks, parallel)
         self.parallel.place()
-        self.loss = make_loss(model, task, sequence_length(model, config), device)
+        self.loss = make_loss(model, task, sequence_length(model, config), device, resumed_packing)
         self.parallel.reshard()
         if self.loss.why_not_fused:
             log.info("Using the model's own loss, not the fused one: %s.", self.loss.why_not_fused)

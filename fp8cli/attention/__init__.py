@@ -1,0 +1,1 @@
+"""Mixes the tokens of packed rows without mixing their samples: softmax attention, and linear attention."""

@@ -1,0 +1,169 @@
+"""Traces a model's blocks, finds the units in each, and checks on the CPU that a block computes the same with them."""
+
+import contextlib
+import functools
+import logging
+from collections import OrderedDict, defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from fp8cli.attention.support import has_attention_softcap
+from fp8cli.errors import first_line
+from fp8cli.float8.probe import isolated_torch_state
+from fp8cli.fusion.cloning import clone_for_tracing, set_gain
+from fp8cli.fusion.gathering import CannotFuseError, require, require_fusable
+from fp8cli.fusion.graph import Graph
+from fp8cli.fusion.intercepting import tensors_among
+from fp8cli.fusion.program import Program, make_program, run_program
+from fp8cli.fusion.structure import MAX_WIDTH, LinearInfo, agree, base_linear, inner_blocks
+from fp8cli.fusion.tracing import SETTINGS, Trace, dummy_linear_attention, trace_blocks
+from fp8cli.fusion.units import UNITS
+from fp8cli.hardware.archs import MULTIPLE
+
+log = logging.getLogger(__name__)
+
+_CPU = torch.device("cpu")
+_CACHED_KINDS = 32
+# A block is left to the compiler if its own ops would write more than this share of what its layers move.
+_MOST_UNFUSED = 0.3
+
+
+@dataclass
+class _Kind:
+    """The traces that stand for all blocks which run the same ops, and their programs by the linears to fuse."""
+
+    clone: nn.Module
+    traces: list[Trace]
+    programs: dict[frozenset[str], Program | str] = field(default_factory=dict)
+
+
+_kinds: OrderedDict[Any, _Kind | str] = OrderedDict()
+
+
+@dataclass(frozen=True)
+class TracedBlock:
+    block: nn.Module
+    kind: _Kind | str  # or why the block cannot be fused
+
+    @functools.cached_property
+    def linears(self) -> dict[str, nn.Linear]:
+        """The linears that the block calls and that the fused kernels can take, by their names within it."""
+        ops = [] if isinstance(self.kind, str) else self.kind.traces[0].ops
+        infos = [op.function for op in ops if isinstance(op.function, LinearInfo)]
+        fitting = [x for x in infos if x.in_features % MULTIPLE == x.out_features % MULTIPLE == 0]
+        found = {x.name: self.block.get_submodule(x.name) for x in fitting if 0 < x.in_features <= MAX_WIDTH}
+        return {name: linear for name, module in found.items() if (linear := base_linear(module))}
+
+    def program(self, names: Collection[str]) -> Program:
+        """Return the block's program with these of its `linears` in float8, or raise CannotFuseError."""
+        if isinstance(self.kind, str):
+            raise CannotFuseError(self.kind)
+        eligible, programs = frozenset(names), self.kind.programs
+        if eligible not in programs:
+            try:
+                with _on_cpu():
+                    programs[eligible] = _match(self.kind, eligible)
+            except CannotFuseError as reason:
+                programs[eligible] = str(reason)
+        if isinstance(program := programs[eligible], str):
+            raise CannotFuseError(program)
+        require("forward" not in vars(self.block), "its forward has been replaced")
+        require_fusable(self.block, program.names)
+        return program
+
+
+def traced_blocks(model: nn.Module) -> list[TracedBlock]:
+    """Trace each block within the transformers model that holds it, whose own code then makes the block's arguments."""
+    blocks, owners = list(inner_blocks(model)), {}
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):  # An inner model comes later, and replaces the outer one.
+            owners.update(dict.fromkeys(inner_blocks(module), module))
+    by_owner = defaultdict(list)
+    for block in blocks:
+        by_owner[owners.get(block)].append(block)
+    kinds: dict[nn.Module, _Kind | str] = {}
+    for owner, own in by_owner.items():
+        try:
+            kinds |= _trace(owner, own)
+        except CannotFuseError as reason:
+            kinds |= dict.fromkeys(own, str(reason))
+    return [TracedBlock(block, kinds[block]) for block in blocks]
+
+
+@contextlib.contextmanager
+def _on_cpu() -> Iterator[None]:
+    """Isolate a clone's run from the caller's state, and turn any failure of the model's code into a reason."""
+    default_device = _CPU if torch.get_default_device() != _CPU else contextlib.nullcontext()
+    try:
+        with isolated_torch_state(_CPU), torch.random.fork_rng(devices=[]), default_device:
+            yield
+    except CannotFuseError:
+        raise
+    except Exception as error:
+        log.debug("Tracing failed", exc_info=True)
+        raise CannotFuseError(f"it cannot be traced ({first_line(error)})") from error
+
+
+def _trace(owner: PreTrainedModel | None, blocks: list[nn.Module]) -> dict[nn.Module, _Kind | str]:
+    if owner is None or owner.main_input_name != "input_ids":
+        raise CannotFuseError("it is not part of a transformers model for text")
+    require(not owner.config.is_encoder_decoder, "it is part of an encoder-decoder model")
+    # The compiler gains most on eager attention. `fp8 train` replaces that of a model which has it only for a softcap.
+    is_eager = owner.config._attn_implementation not in ALL_ATTENTION_FUNCTIONS
+    require(not is_eager or has_attention_softcap(owner), "its attention is eager")
+    with _on_cpu():
+        clones = clone_for_tracing(owner)
+        first = trace_blocks(clones[owner], [clones[block] for block in blocks], SETTINGS[0])
+        keys = {block: trace.key for block in blocks if (trace := first.get(clones[block]))}
+        kinds = {key: _kinds[key] for key in keys.values() if key in _kinds}
+        if new := {key: clones[block] for block, key in keys.items() if key not in kinds}:
+            runs = [first, *(trace_blocks(clones[owner], list(new.values()), setting) for setting in SETTINGS[1:])]
+            for key, clone in new.items():
+                traces = [trace for run in runs if (trace := run.get(clone)) and tuple(trace.ops) == key[0]]
+                is_regular = len(traces) == len(SETTINGS)
+                kinds[key] = _Kind(clone, traces) if is_regular else "its ops depend on its input"
+    _kinds.update(kinds)
+    while len(_kinds) > _CACHED_KINDS:
+        _kinds.popitem(last=False)
+    return {x: kinds[keys[x]] if x in keys else "the model does not call it once on [B, S, H]" for x in blocks}
+
+
+def _match(kind: _Kind, eligible: frozenset[str]) -> Program:
+    modules = dict(kind.clone.named_modules())
+    graph = Graph(kind.traces, modules, eligible)
+    for unit in UNITS:
+        unit.find(graph)
+    program = make_program(graph)
+    require(program.linears, f"it has no float8 linear whose sizes are multiples of {MULTIPLE}")
+    linears = [op.function for op in graph.ops if isinstance(op.function, LinearInfo)]
+    elements = sum(linear.in_features + linear.out_features for linear in linears) + program.opaque_elements
+    require(program.unfused_elements <= _MOST_UNFUSED * elements, "the units would cover too little of it")
+    _require_same_results(kind, program, modules)
+    return program
+
+
+def _require_same_results(kind: _Kind, program: Program, modules: dict[str, nn.Module]) -> None:
+    """Run the block as written, and then with each unit's formula in its place."""
+    (x, *args), kwargs = kind.traces[1].args, kind.traces[1].kwargs
+    set_gain(modules.values(), 1.0)
+
+    def forward() -> list[torch.Tensor]:
+        return tensors_among(kind.clone.forward(x.clone(), *args, **kwargs))
+
+    def refuse(reason: str) -> None:
+        raise CannotFuseError(reason)
+
+    formulas = [functools.partial(unit.formula, modules) for unit in program.units]
+    with torch.no_grad(), dummy_linear_attention(kind.clone):
+        torch.default_generator.manual_seed(0)
+        expected = forward()
+        torch.default_generator.manual_seed(0)
+        actual = run_program(program, formulas, modules, forward, x, refuse)
+    pairs = zip(actual, expected, strict=True)
+    require(all(agree(got.float(), want.float()) for got, want in pairs), "its units change its output")

@@ -1,0 +1,101 @@
+"""An optional norm and the GEMM after it, forward and backward, which the Linears and Mlp units both begin with.
+
+The norm's kernel writes float8 directly. No float8 copy is saved: the backward pass recomputes the transposed operand
+from the input, which the norm's own gradient needs anyway.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fp8cli.fusion.gathering import gather_norm, require
+from fp8cli.fusion.projection import Projection, SavedState, UnitCall, note_amax, project, project_backward, zero_amaxes
+from fp8cli.fusion.structure import Modules, NormInfo
+from fp8cli.fusion.units.base import Cost, Training
+from fp8cli.kernels.cast.stacked import Gradient
+from fp8cli.kernels.fused.normalizing import Norm, Statistics
+
+
+class Input(NamedTuple):
+    """A unit's input and its norm's parameters, or their gradients, or their `needs_input_grad` flags."""
+
+    x: Any  # [T, I]
+    weight: Any
+    bias: Any
+
+    def norm(self, info: NormInfo) -> Norm:
+        return Norm(self.weight, self.bias, info.eps, info.offset, info.is_centered)
+
+
+class SavedInput(NamedTuple):
+    inverse_rms: Any
+    mean: Any
+    amax: torch.Tensor  # of the GEMM's input
+
+
+def take(values: Iterator[Any], *kinds: Any) -> list[Any]:
+    """Rebuild these named tuples from an autograd function's flattened arguments or saved tensors."""
+    return [kind(*itertools.islice(values, len(kind._fields))) for kind in kinds]
+
+
+def norm_parameters(call: UnitCall, modules: Modules, info: NormInfo | None) -> Sequence[Any]:
+    return (None, None) if info is None else gather_norm(call, modules, info)[:2]
+
+
+def as_rows(call: UnitCall, x: torch.Tensor, width: int) -> torch.Tensor:
+    """Return x [..., width] as a contiguous [T, width], or raise CannotFuseError if the kernels cannot take it."""
+    is_usual = type(x) is torch.Tensor and x.shape[-1] == width and x.numel() and x.device == call.like.device
+    require(is_usual and x.dtype in (torch.bfloat16, torch.float32), "its input is unusual")
+    return x.reshape(-1, width).contiguous()
+
+
+def norm_gemm(
+    call: UnitCall,
+    info: NormInfo | None,
+    given: Input,
+    layer: Projection,
+    amaxes: Sequence[torch.Tensor],
+    widths: Sequence[int] = (),
+) -> tuple[list[torch.Tensor], SavedState, SavedInput]:
+    """Return `project`'s outputs, and what to save. `amaxes` are two zeros, for the input and the weights."""
+    row_cast = call.input_cast(amaxes[0], layer)
+    if info is None:
+        operand = call.kernels.stacked.cast_straight([given.x], row_cast._replace(plain_dtype=None))
+        plain, statistics = None if layer.lora_a is None else given.x.to(call.dtype), (None, None)
+    else:
+        operand, plain, statistics = call.kernels.norm.norm_cast(given.x, given.norm(info), row_cast)
+    return *project(call, layer, operand, plain, amaxes[1], widths), SavedInput(*statistics, amaxes[0])
+
+
+def norm_gemm_backward(
+    call: UnitCall,
+    info: NormInfo | None,
+    saved: tuple[Input, Projection, SavedState, SavedInput],
+    wanted: tuple[Input, Projection],
+    dy: Gradient,
+    grad_stream: torch.Tensor | None,
+) -> tuple[Input, Projection]:
+    """Return the gradients of the input and of the layer. `grad_stream` is x's from the residual add, if any."""
+    (given, layer, state, own), kernels = saved, call.kernels
+    normed = None if info is None else (Statistics(own.inverse_rms, own.mean), given.norm(info))
+    grad_normed, grad_layer = project_backward(
+        *(call, layer, wanted[1], state, dy),
+        lambda: kernels.stacked.cast_transposed([given.x], call.backward[1].dtype, own.amax, normed),
+        wants_grad_input=any(wanted[0]),  # False in the first block under LoRA.
+    )
+    if normed is None or grad_normed is None:
+        return Input(grad_normed, None, None), grad_layer
+    (amax,), residual = zero_amaxes(given.x, 1), None if grad_stream is None else grad_stream.contiguous()
+    gradients = kernels.norm.norm_backward(grad_normed, residual, given.x, *normed, amax, any(wanted[0][1:]))
+    note_amax(gradients.x, amax)
+    return Input(*gradients), grad_layer
+
+
+def norm_gemm_cost(has_norm: bool, width: int, training: Training) -> Cost:
+    """Return the cost of casting the input, and of the norm's gradient."""
+    forward = 3 + 2 * training.reads_twice + 2 * (has_norm and training.has_adapters)
+    backward = 8 * has_norm + 3 * training.trains_weights
+    saved = 2 + 2 * (has_norm and training.has_adapters)
+    return Cost(forward * width, backward * width, saved * width, 4 * width, 7 + 3 * has_norm)

@@ -1,0 +1,1 @@
+"""Causal attention and causal convolution over packed samples."""

@@ -1,0 +1,26 @@
+"""Estimates the time of a step's attention, forward and backward, with one sample in each row."""
+
+from fp8cli.attention.backends import WIDEST_FLASH_HEAD
+from fp8cli.attention.linear import has_fla
+from fp8cli.planner.workload import Workload
+
+# Shares of the datasheet's bf16 rate: for heads under 128, for those up to 256, and for wider ones in our own kernel.
+SMALL_HEAD_EFFICIENCY, EFFICIENCY, WIDE_HEAD_EFFICIENCY = 0.29, 0.35, 0.08
+# Linear attention takes as long as moving this many bytes for each element of its values. The key is whether
+# flash-linear-attention is installed. The convolution and the gated norm are included.
+LINEAR_BYTES = {True: 330, False: 4500}
+
+
+def attention_seconds(work: Workload, bf16_peak: float, bandwidth: float) -> float:
+    seconds = 0.0
+    for heads, size, window, is_linear in work.attention:
+        if is_linear:
+            seconds += work.tokens * heads * size * LINEAR_BYTES[has_fla()] / bandwidth
+            continue
+        span = min(window or work.seq_len, work.seq_len)
+        keys = span * (1 - span / (2 * work.seq_len))  # the mean number that a token sees
+        efficiency = SMALL_HEAD_EFFICIENCY if size < 128 else EFFICIENCY
+        efficiency = WIDE_HEAD_EFFICIENCY if size > WIDEST_FLASH_HEAD else efficiency
+        # The forward pass is two GEMMs, and the backward pass 2.5 times as much.
+        seconds += 3.5 * 4 * work.tokens * keys * heads * size / (bf16_peak * efficiency)
+    return seconds * (4.5 / 3.5 if work.options.activation_checkpointing else 1)

@@ -5,6 +5,7 @@ flash    torch's FlashAttention, for heads of up to 256. It alone has dropout
 triton   ours, for softcapping and wider heads
 """
 
+import contextlib
 import functools
 import importlib.util
 import logging
@@ -12,6 +13,7 @@ from typing import Any
 
 import torch
 from torch.autograd.function import once_differentiable
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fp8cli.attention import cudnn
 from fp8cli.compat.torch_ops import causal_varlen_attention, default_torch_state, define_op
@@ -29,6 +31,12 @@ _MAX_RELATIVE_ERROR = 0.02  # bf16 rounding leaves about 0.004.
 
 def has_cudnn_frontend() -> bool:
     return importlib.util.find_spec("cudnn") is not None and not torch.version.hip
+
+
+def masked_sdpa_kernels(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Keep SDPA away from cuDNN, whose backward pass under a mask can return NaN for finite inputs (pytorch#196678)."""
+    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    return sdpa_kernel(others) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def backend_for(query: torch.Tensor, key: torch.Tensor, longest: int, scoring: Scoring, dropout: float) -> str | None:

@@ -1,15 +1,17 @@
 """Attention over packed rows, registered with transformers: each sample sees only itself, and no mask is built."""
 
+import contextlib
 import functools
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from fp8cli.attention.backends import WIDEST_FLASH_HEAD, attend, backend_for
+from fp8cli.attention.backends import WIDEST_FLASH_HEAD, attend, backend_for, masked_sdpa_kernels
+from fp8cli.compat.hf_models import attention_implementation
 from fp8cli.kernels.attention.varlen import Scoring, first_keys
 
 PACKED_ATTENTION = "fp8cli_packed"
@@ -55,7 +57,14 @@ def packed_attention(
             attention_mask = (token >= first_keys(cu_seqlens, tokens, window).view(batch, 1, length, 1)).tril()
     if softcap:
         return _softcapped(query, key, value, attention_mask, scoring.scale, softcap, dropout), None
-    return sdpa_attention_forward(module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **kwargs)
+    with contextlib.nullcontext() if attention_mask is None else masked_sdpa_kernels(query.device):
+        return sdpa_attention_forward(module, query, key, value, attention_mask, dropout, scaling, **kwargs)
+
+
+def guarding_sdpa(model: PreTrainedModel, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Return the context for a model's passes. Any attention but ours may give SDPA a mask."""
+    is_ours = attention_implementation(model.config) == PACKED_ATTENTION
+    return contextlib.nullcontext() if is_ours else masked_sdpa_kernels(device)
 
 
 def _softcapped(

@@ -116,7 +116,8 @@ def set_up(job: BenchJob, contender: str) -> Contender:
         if contender == "fp8-packed" and stepper.loss.packing is Packing.NONE:
             raise Fp8Error("This model cannot keep packed samples apart. Leave out --only fp8-packed.")
     else:
-        share_our_attention(model, config)
+        if contender != "torchao-sdpa":
+            share_our_attention(model, config)
         if contender == "bf16-looped-experts":
             model.set_experts_implementation("eager")
         if contender.startswith("torchao"):

@@ -122,6 +122,7 @@ CONTENDERS = {
     "bf16-compiled": "the same, with each block compiled, and the head compiled with its loss",
     "bf16-looped-experts": "bf16-compiled with transformers' eager experts, in place of its grouped ones",
     "torchao": "bf16-compiled with torchao's tensorwise float8, head in bf16",
+    "torchao-sdpa": "torchao with transformers' own attention, which builds a dense mask for a sliding window",
     "torchao-head": "torchao with the head in float8 too",
     "torchao-rowwise": "bf16-compiled with torchao's rowwise float8, head in bf16",
     "torchao-rowwise-head": "torchao-rowwise with the head in float8 too",

@@ -111,7 +111,7 @@ class _HeadLoss(torch.autograd.Function):
         chunk, losses = tokens_per_chunk(vocabulary), []
         grad_inputs: list[Any] = []
         for start in range(0, tokens, chunk):
-            rows = slice(start, end := min(start + chunk, tokens))
+            rows, end = slice(start, start + chunk), min(start + chunk, tokens)  # `rows` keeps the casts' padding.
             filled = (end - 1) % span + 1  # the rows of `straight` that are in use after this chunk
             logits, labels = logits_of(rows)[:, :vocabulary], targets[rows]
             log_denominators = log_denominator(*kernels.block_sums(logits, transform))

@@ -78,7 +78,7 @@ def gemm_groups(block: nn.Module, unit: Unit) -> list[list[Any]]:
 
 def fused_units(model: nn.Module) -> Iterator[tuple[FusedBlock, Unit]]:
     for block in model.modules():
-        if isinstance(block, FusedBlock):
+        if isinstance(block, FusedBlock) and isinstance(block.float8_fusion.program, Program):
             yield from ((block, unit) for unit in block.float8_fusion.program.units)
 
 

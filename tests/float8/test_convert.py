@@ -76,7 +76,7 @@ def test_generate(device):
     with ScaledMmCalls() as spy:
         tokens = model.generate(IDS.to(device), max_new_tokens=4, min_new_tokens=4, do_sample=False)
     assert tokens.shape == (1, 19)
-    assert len(spy.calls) == 4 * (14 if device == "cpu" else 8)  # a GPU fuses; the head's forward is exact
+    assert len(spy.calls) == 4 * (14 if device == "cpu" else 10)  # a GPU fuses; the head's forward is exact
 
 
 def test_a_tied_head_stays_tied_also_after_saving(tmp_path):

@@ -55,8 +55,8 @@ def ran_fused(model):
     return [vars(block).pop("ran_fused", False) for block in blocks]
 
 
-def results(model, tokens=(3, 37), **inputs):
-    ids = torch.randint(257, tokens, generator=torch.Generator().manual_seed(1)).to(model.device)
+def results(model, tokens=(3, 37), seed=1, **inputs):
+    ids = torch.randint(257, tokens, generator=torch.Generator().manual_seed(seed)).to(model.device)
     model.zero_grad()
     output = model(input_ids=ids, labels=ids, **inputs)
     output.loss.backward()
@@ -86,7 +86,12 @@ def assert_as_accurate_as_plain_float8(model, run=results, **options):
     [*((name, "tensorwise") for name in list(FAMILIES)[:4]), *((name, "rowwise-forward") for name in FAMILIES)],
 )
 def test_fused_blocks_are_as_accurate_as_plain_float8(device, model_type, recipe):
-    assert_as_accurate_as_plain_float8(build(model_type, device, **FAMILIES[model_type]), recipe=recipe)
+    def run(model):
+        """One batch measures the error of a norm's 24 weights only to about 1.3 dB, so a GPU has time for four."""
+        batches = [results(model, seed=seed) for seed in range(1, 5 if device == "cuda" else 2)]
+        return {name: torch.stack([batch[name] for batch in batches]) for name in batches[0]}
+
+    assert_as_accurate_as_plain_float8(build(model_type, device, **FAMILIES[model_type]), run, recipe=recipe)
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fp8cli.attention import backends
+from fp8cli.attention import backends, cudnn
 from fp8cli.kernels.attention import conv, conv_triton, varlen, varlen_triton
 from fp8cli.kernels.attention.varlen import Scoring
 from tests.kernels.cases import on_devices, poison_free_memory
@@ -64,6 +64,33 @@ def test_library_attention(device, backend, size, window):
     out = backends.attend(backend, *inputs, samples(device), longest=600, scoring=scoring)
     expected = varlen.attend(*inputs, samples(device), scoring)
     assert_agree(with_gradients(out, inputs, dy), with_gradients(expected, inputs, dy))
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("backend", ["flash", "cudnn", "triton"])
+@pytest.mark.parametrize(("size", "window"), [(64, None), (256, 200)])
+def test_very_negative_scores_keep_the_gradients_finite(device, backend, size, window):
+    """A kernel that scores the keys past a sample's end as 0 overflows in exp(0 - log-sum-exp)."""
+    if backend == "cudnn":
+        pytest.importorskip("cudnn")
+    dy, *inputs = attention_inputs(device, 4, 2, size)
+    inputs[0].data[..., 0], inputs[1].data[..., 0] = 30, -40
+    cu_seqlens = torch.tensor([0, 1, 65, 257, 961, 1100], dtype=torch.int32, device=device)
+    out = backends.attend(backend, *inputs, cu_seqlens, longest=704, scoring=Scoring(0.1, window))
+    assert all(x.isfinite().all() for x in with_gradients(out, inputs, dy))
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("fault", ["wrong", "raises"])
+def test_cudnn_is_used_only_if_it_agrees(device, monkeypatch, caplog, fault):
+    pytest.importorskip("cudnn")
+    query, key = (torch.empty(1, heads, 512, 64, device=device, dtype=torch.bfloat16) for heads in (4, 2))
+    monkeypatch.setattr(backends, "_cudnn_agrees", backends._cudnn_agrees.__wrapped__)
+    assert backends.backend_for(query, key, 512, Scoring(0.1), 0.0) == "cudnn"
+    right = cudnn.backward
+    monkeypatch.setattr(cudnn, "backward", (lambda *x: [1.1 * y for y in right(*x)]) if fault == "wrong" else None)
+    assert backends.backend_for(query, key, 512, Scoring(0.1), 0.0) == "flash"
+    assert "in place of cuDNN's" in caplog.text
 
 
 def test_the_first_keys_keep_to_the_sample_and_the_window(device):

@@ -10,7 +10,7 @@ from fp8cli.training.batching.packing import set_up_packing
 from fp8cli.training.step import passes as step_module
 from fp8cli.training.step.cuda_graph import StaticBatches
 from fp8cli.training.step.loss import CausalLoss
-from tests.support import LLAMA_8B, meta_model, small_model, sqnr
+from tests.support import GEMMA_4, HYBRID, LLAMA_8B, MOE, meta_model, small_model, sqnr
 from tests.training.stepping import batch, make_stepper, take_steps
 
 
@@ -59,16 +59,20 @@ def test_slots_give_the_loss_and_gradient_of_the_batch_that_fills_them(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("recipe", "settings"),
+    ("model", "recipe", "settings"),
     [
-        ("auto", {}),
-        ("auto", {"lora": 8}),
-        ("auto", {"lora": 8, "lora_base": "fp8", "recompute_mlp": True}),
-        ("bf16", {}),
-        ("delayed", {}),
+        ({"model_type": "qwen2"}, "auto", {}),
+        ({"model_type": "qwen2"}, "auto", {"lora": 8}),
+        ({"model_type": "qwen2"}, "auto", {"lora": 8, "lora_base": "fp8", "recompute_mlp": True}),
+        ({"model_type": "qwen2"}, "bf16", {}),
+        ({"model_type": "qwen2"}, "delayed", {}),
+        ({"model_type": "gemma3_text", "sliding_window": 9}, "auto", {"fuse": False}),
+        ({"model_type": "gemma4_text", **GEMMA_4}, "auto", {}),
+        ({"model_type": "qwen3_5_text", **HYBRID}, "auto", {}),
+        ({"model_type": "qwen3_moe", **MOE["qwen3_moe"]}, "auto", {}),
     ],
 )
-def test_steps_in_a_cuda_graph_are_the_same_steps(monkeypatch, recipe, settings):
+def test_steps_in_a_cuda_graph_are_the_same_steps(monkeypatch, model, recipe, settings):
     # Too many samples, then too many labels, for what was recorded; and one short step.
     kinds = [(2, 0.5)] * 4 + [(16, 0.5)] * 3 + [(2, 1.0)] * 4
     steps = [[batch(2 * step + i, *kind) for i in range(2)] for step, kind in enumerate(kinds)]
@@ -76,8 +80,9 @@ def test_steps_in_a_cuda_graph_are_the_same_steps(monkeypatch, recipe, settings)
     runs = []
     for spare in (0, 2**40):
         with_spare(monkeypatch, spare)
-        model = small_model("qwen2").bfloat16()
-        stepper = make_stepper(model, {"recipe": recipe}, compile=True, grad_accum=2, **settings)
+        stepper = make_stepper(
+            small_model(**model).bfloat16(), {"recipe": recipe}, compile=True, grad_accum=2, **settings
+        )
         runs.append(take_steps(stepper, steps))
     assert stepper.passes.cuda_graph.replays == 6
     assert runs[0][-1].loss < 0.98 * runs[0][0].loss
@@ -108,11 +113,16 @@ def test_graphed_dropout_follows_the_seed_and_the_step():
 
 
 @pytest.mark.gpu
-def test_a_model_that_reads_from_the_gpu_gets_no_cuda_graph(caplog):
-    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    stepper = make_stepper(small_model(rope_parameters=rope).bfloat16(), compile=True)
+@pytest.mark.parametrize(
+    ("act", "reason"),
+    [(lambda x: x.sum().item(), "waits for the GPU"), (lambda _: torch.rand(()), "draws random numbers on the host")],
+)
+def test_a_model_that_may_branch_on_the_host_gets_no_cuda_graph(caplog, act, reason):
+    model = small_model().bfloat16()
+    model.model.rotary_emb.register_forward_hook(lambda _module, inputs, output: (act(inputs[0]), output)[1])
+    stepper = make_stepper(model, compile=True)
     assert len(take_steps(stepper, [[batch(step)] for step in range(4)])) == 4
-    assert stepper.passes.cuda_graph.replays == 0 and "the model waits for the GPU" in caplog.text
+    assert stepper.passes.cuda_graph.replays == 0 and f"the model {reason}" in caplog.text
 
 
 @pytest.mark.gpu

@@ -159,6 +159,17 @@ def test_packed_samples_stay_apart_on_a_gpu(model_type, settings):
     assert sqnr(gradients(model), gradients(reference)) > 30
 
 
+@pytest.mark.gpu
+def test_attention_under_a_mask_stays_out_of_cudnn():
+    stepper = make_stepper(small_model("mistral", sliding_window=9, head_dim=64).bfloat16())
+    stepper.model.set_attn_implementation("sdpa")
+    stepper.loss.packing = Packing.MASK
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        take_steps(stepper, [[make_batch(ROWS, True, (3, 64))]])
+    kernels = {event.key for event in profile.key_averages() if event.key.endswith("attention_backward")}
+    assert kernels and not [name for name in kernels if "cudnn" in name]
+
+
 def test_running_ahead_gives_the_same_results_one_step_later(device):
     steps = [[make_batch([row], True)] for row in ROWS + ROWS[:1]]
     runs = []

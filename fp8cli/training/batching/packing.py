@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from transformers import AttentionInterface, PreTrainedModel
 
+from fp8cli.attention.backends import masked_sdpa_kernels
 from fp8cli.attention.linear import use_packed_functions
 from fp8cli.attention.packed import PACKED_ATTENTION, packed_attention
 from fp8cli.attention.support import (
@@ -198,7 +199,7 @@ def _trace(model: PreTrainedModel, packing: Packing, batch: Batch, position: int
         embedded.append(output.detach().requires_grad_())
         return embedded[-1].clone()
 
-    with model.get_input_embeddings().register_forward_hook(capture):
+    with model.get_input_embeddings().register_forward_hook(capture), masked_sdpa_kernels(batch.input_ids.device):
         logits = model(**packing.model_inputs(batch)).logits[0].float()
     (gradient,) = torch.autograd.grad(logits[position].logsumexp(0), embedded[0])
     return logits.detach(), gradient.float().reshape(len(logits), -1).norm(dim=1)

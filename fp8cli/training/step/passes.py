@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from fp8cli.attention.packed import guarding_sdpa
 from fp8cli.compat.compiler import recompile_limit_times
 from fp8cli.float8.weight_cache import WeightCastCache
 from fp8cli.model.blocks import tied_parameters
@@ -90,7 +91,8 @@ class ForwardBackward:
         losses = []
         # This also drops the casts of a capture that failed, whose kernels never ran.
         self._cast_cache.forget(self._adamw.parameters())
-        with recompile_limit_times(self._converted.block_variants), self._cast_cache.in_use():
+        sdpa = guarding_sdpa(self._loss.model, self._parallel.device)
+        with recompile_limit_times(self._converted.block_variants), self._cast_cache.in_use(), sdpa:
             for index, batch in enumerate(batches):
                 if index and not self._may_capture:  # Seeding cannot be captured.
                     self.seed_dropout(step, index)

@@ -54,6 +54,12 @@ def has_attention_softcap(model: nn.Module) -> bool:
     return bool(text_setting(model, "attn_logit_softcapping"))
 
 
+def has_dense_scores(model: nn.Module) -> bool:
+    """Return whether attention writes its scores [B, heads, S, S] to memory, as transformers' eager attention does."""
+    is_eager = isinstance(model, PreTrainedModel) and attention_implementation(model.config) == "eager"
+    return is_eager and why_not_varlen(model) is not None
+
+
 def why_not_varlen(model: nn.Module) -> str | None:
     """Return why the model cannot use `packed_attention`, or None if it can, as far as its structure tells."""
     if not isinstance(model, PreTrainedModel) or not takes_varlen_attention(model):

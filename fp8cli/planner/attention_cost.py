@@ -9,10 +9,11 @@ SMALL_HEAD_EFFICIENCY, EFFICIENCY, WIDE_HEAD_EFFICIENCY = 0.29, 0.35, 0.08
 # Linear attention takes as long as moving this many bytes for each element of its values. The key is whether
 # flash-linear-attention is installed. The convolution and the gated norm are included.
 LINEAR_BYTES = {True: 330, False: 4500}
+DENSE_SCORE_BYTES = 75  # Eager attention adds this much for each score.
 
 
 def attention_seconds(work: Workload, bf16_peak: float, bandwidth: float) -> float:
-    seconds = 0.0
+    seconds = work.dense_scores * DENSE_SCORE_BYTES / bandwidth
     for heads, size, window, is_linear in work.attention:
         if is_linear:
             seconds += work.tokens * heads * size * LINEAR_BYTES[has_fla()] / bandwidth

@@ -11,6 +11,7 @@ GIB = 2**30
 MOMENT_BYTES = {"adamw": 4.0, "adamw-8bit": 2.03}
 # Keyed by --compile: the bytes that norms and activations save per element entering or leaving a linear.
 SAVED_BYTES = {True: 0.0, False: 1.0}
+DENSE_SCORE_BYTES = 4  # Eager attention saves its scores and their softmax.
 # The weight-cast cache is used if it takes no more than this share of the free memory.
 SHARE_FOR_CASTS = 1 / 3
 
@@ -26,6 +27,7 @@ def peak_bytes(work: Workload, chosen: Chosen, parallel_config: ParallelConfig =
     heads = [layer for layer in unfused if layer.kind == "head"]
     saved = sum(_block_saves(work, block) for block in fused)
     saved += sum(_layer_saves(work, x, chosen[x.name], parallel_config.is_sharded) for x in unfused if x.kind != "head")
+    saved += DENSE_SCORE_BYTES * work.dense_scores
     stream = 2 * work.tokens * work.width
     # One block's backward pass allocates this, besides its saved tensors.
     transient = max((_block_transient(work, block) for block in fused), default=saved / work.depth)

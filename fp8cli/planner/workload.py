@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import nn
 from transformers import GenerationMixin
 
-from fp8cli.attention.support import attention_layers
+from fp8cli.attention.support import attention_layers, has_dense_scores
 from fp8cli.compat.modules import tensors_of
 from fp8cli.fusion.fuse import NO_FUSED_RECIPE, fusable
 from fp8cli.fusion.gathering import CannotFuseError
@@ -81,6 +81,7 @@ class Workload:
         self.depth = config_value(model, "num_hidden_layers") or 1
         self.width = config_value(model, "hidden_size") or 0
         self.attention = attention_layers(model)
+        self.dense_scores = self.tokens * self.seq_len * sum(x.heads for x in self.attention) * has_dense_scores(model)
         self.fused_gemms = fused_gemms(arch)
         self._why_no_fusion = "--no-fuse" if options.fuse is False else None
         if not self.fused_gemms:

@@ -91,3 +91,19 @@ def test_a_small_model_pays_only_with_cuda_graphs(fp8, tmp_path):
     assert not fp8cli.plan(model, arch="h100").float8_layers
     assert "will not pay" in fp8("inspect", tmp_path, "--arch", "h100", "--activation-checkpointing").stdout
     assert "go by mi300x's datasheet, and are not calibrated" in fp8("inspect", tmp_path, "--arch", "mi300x").stdout
+
+
+def test_it_says_what_is_fused_graphed_and_packed_or_why_not(fp8, tmp_path):
+    folder = config_folder(tmp_path, "gemma3_text", num_hidden_layers=2, vocab_size=1024)
+    shown = fp8("inspect", folder, "--arch", "h100").stdout
+    assert "Fused     2 blocks, on a GPU: MLP x2" in shown and "Packing   samples share rows" in shown
+    assert "Graph     fp8 train runs each step as one CUDA graph" in shown
+    shown = fp8("inspect", folder, "--arch", "h100", "--no-fuse", "--activation-checkpointing").stdout
+    assert "Fused     not 2 blocks: --no-fuse" in shown and "Graph     no: --activation-checkpointing" in shown
+    shown = fp8("inspect", folder, "--arch", "h100", "--no-fuse", "--no-compile", "--tokens", 32768).stdout
+    assert shown.startswith("This plan is predicted to be slower than compiled bf16")
+
+
+def test_a_card_that_borrows_anothers_rates_keeps_its_own_memory(fp8, tmp_path):
+    folder = config_folder(tmp_path, **LLAMA_8B | {"num_hidden_layers": 2})
+    assert "more than the card's 12 GB" in fp8("inspect", folder, "--arch", "rtx 4070").stdout

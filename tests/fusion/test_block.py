@@ -2,6 +2,7 @@ import copy
 import functools
 import math
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -271,6 +272,12 @@ def revert_a_layer(model):
     fp8cli.revert(model.model.layers[0].self_attn.k_proj)
 
 
+def load_earlier_settings(model):
+    """The file is a block's `float8_fusion`, from the last release that fused whole Llama blocks."""
+    earlier = pickle.loads(Path(__file__).with_name("llama-block-fusion.pickle").read_bytes())
+    vars(model.model.layers[0])["float8_fusion"] = earlier
+
+
 def add_adapters(**settings):
     def add(model):
         torch.manual_seed(0)
@@ -286,6 +293,7 @@ def add_adapters(**settings):
         (replace_forward, "the forward of its LlamaRMSNorm has been replaced"),
         (replace_module, "its modules have been replaced"),
         (revert_a_layer, "do not all run in the same float8"),
+        (load_earlier_settings, "an earlier release fused it"),
         (add_adapters(lora_dropout=0.1), "dropout"),
         (add_adapters(use_dora=True), "not one plain LoRA"),
     ],
@@ -301,6 +309,26 @@ def test_a_block_that_was_changed_afterwards_runs_as_written_and_says_so(caplog,
         results(model)
     assert ran_fused(model) == [False, True] and torch.equal(*outputs)
     assert reason in caplog.text
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        lambda mlp, x: mlp.down_proj(mlp.act_fn(mlp.gate_proj(x) - 1) * mlp.up_proj(x)),
+        lambda mlp, x: mlp.down_proj(mlp.act_fn(gate := mlp.gate_proj(x)) * mlp.up_proj(x)) + gate[..., :96],
+    ],
+    ids=["another formula", "another reader"],
+)
+def test_a_forward_that_leaves_its_traced_path_still_gives_its_own_result(monkeypatch, caplog, later):
+    fused_block._say_once.cache_clear()
+    model = build()
+    exact, before = copy.deepcopy(model), results(model)
+    fuse(model)
+    monkeypatch.setattr(type(model.model.layers[0].mlp), "forward", later)
+    expected, actual = results(exact), results(model)
+    assert sqnr(before["logits"], expected["logits"]) < 8 and sqnr(actual["logits"], expected["logits"]) > 20
+    assert min(sqnr(actual[name], expected[name]) for name in expected) > 12
+    assert "does not run as it was traced" in caplog.text
 
 
 @pytest.mark.slow

@@ -38,32 +38,32 @@ def gradients(model):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "settings", "packing", "why_not_fused"),
+    ("model_type", "settings", "packing"),
     [
-        ("llama", {}, Packing.CU_SEQLENS, None),
-        ("qwen3", {"tie_word_embeddings": True}, Packing.CU_SEQLENS, None),
-        ("gpt2", NO_DROPOUT, Packing.CU_SEQLENS, None),
-        ("phi", {}, Packing.CU_SEQLENS, None),  # a head with a bias
-        ("mistral", {"sliding_window": 9}, Packing.CU_SEQLENS, None),
-        ("mistral", {"sliding_window": 9, "attn_implementation": "eager"}, Packing.MASK, None),
-        ("mamba", {"state_size": 8}, Packing.NONE, None),
-        ("bloom", {"head_dim": ...}, Packing.NONE, None),
-        ("gemma2", {"attn_implementation": "eager", **SOFTCAPS}, Packing.CU_SEQLENS, None),
-        ("gemma3_text", {"sliding_window": 9}, Packing.CU_SEQLENS, None),
-        ("gemma4_text", GEMMA_4, Packing.CU_SEQLENS, None),
-        ("cohere", {}, Packing.CU_SEQLENS, None),
-        ("granite", {"logits_scaling": 8.0}, Packing.CU_SEQLENS, None),
-        ("qwen3_5_text", HYBRID, Packing.CU_SEQLENS, None),
-        ("qwen3_next", HYBRID | {"num_experts": 0}, Packing.CU_SEQLENS, None),
+        ("llama", {}, Packing.CU_SEQLENS),
+        ("qwen3", {"tie_word_embeddings": True}, Packing.CU_SEQLENS),
+        ("gpt2", NO_DROPOUT, Packing.CU_SEQLENS),
+        ("phi", {}, Packing.CU_SEQLENS),  # a head with a bias
+        ("mistral", {"sliding_window": 9}, Packing.CU_SEQLENS),
+        ("mistral", {"sliding_window": 9, "attn_implementation": "eager"}, Packing.MASK),
+        ("mamba", {"state_size": 8}, Packing.NONE),
+        ("bloom", {"head_dim": ...}, Packing.NONE),
+        ("gemma2", {"attn_implementation": "eager", **SOFTCAPS}, Packing.CU_SEQLENS),
+        ("gemma3_text", {"sliding_window": 9}, Packing.CU_SEQLENS),
+        ("gemma4_text", GEMMA_4, Packing.CU_SEQLENS),
+        ("cohere", {}, Packing.CU_SEQLENS),
+        ("granite", {"logits_scaling": 8.0}, Packing.CU_SEQLENS),
+        ("qwen3_5_text", HYBRID, Packing.CU_SEQLENS),
+        ("qwen3_next", HYBRID | {"num_experts": 0}, Packing.CU_SEQLENS),
     ],
 )
-def test_a_batch_has_the_loss_and_gradient_of_its_samples_alone(model_type, settings, packing, why_not_fused):
+def test_a_batch_has_the_loss_and_gradient_of_its_samples_alone(model_type, settings, packing):
     model = small_model(model_type, initializer_range=0.1, **settings)
     reference = copy.deepcopy(model).train()
     expected = own_loss(reference, SAMPLES)  # Packing replaces functions that all hybrid models share.
     assert set_up_packing(model, 64) is packing
     loss = CausalLoss(model, packing)
-    assert loss.is_fused if why_not_fused is None else why_not_fused in loss.why_not_fused
+    assert loss.is_fused
 
     rows = [[sample] for sample in SAMPLES] if packing is Packing.NONE else ROWS
     actual = loss(make_batch(rows, packed=packing is not Packing.NONE, shape=(len(rows) + 1, 64)))
@@ -71,6 +71,40 @@ def test_a_batch_has_the_loss_and_gradient_of_its_samples_alone(model_type, sett
     actual.backward()
     expected.backward()
     assert sqnr(gradients(model), gradients(reference)) > 80
+
+
+def test_gemma_2_keeps_the_softcap_that_sdpa_would_drop():
+    sdpa, eager = (small_model("gemma2", initializer_range=0.3, attn_implementation="eager", **SOFTCAPS) for _ in "ab")
+    sdpa.config._attn_implementation = "sdpa"  # transformers 5.17 chooses it, and later releases refuse it.
+    loss = CausalLoss(sdpa, set_up_packing(sdpa, 64))
+    assert loss(make_batch(ROWS, True)).item() == pytest.approx(own_loss(eager, SAMPLES).item(), rel=1e-6)
+
+
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+LLAMA_4 = {"moe_layers": [], "intermediate_size_mlp": 96, "no_rope_layers": [1, 0]}
+
+
+@pytest.mark.parametrize("reads_config", [True, False], ids=["by its config", "by a full row"])
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("phi3", {"original_max_position_embeddings": 32, "rope_parameters": LONG_ROPE}),
+        ("llama4_text", LLAMA_4 | {"floor_scale": 32, "attn_scale": 1.0}),
+    ],
+)
+def test_a_model_that_goes_wrong_only_at_length_is_not_packed_there(monkeypatch, model_type, settings, reads_config):
+    if not reads_config:
+        monkeypatch.setattr("fp8cli.training.batching.packing.why_not_at_length", lambda *_: None)
+    model = small_model(model_type, initializer_range=0.1, **settings)
+    assert set_up_packing(copy.deepcopy(model), 24) is not Packing.NONE
+    assert set_up_packing(model, 64) is Packing.NONE
+
+
+def test_a_resumed_run_packs_if_and_only_if_it_did(caplog):
+    assert set_up_packing(small_model("qwen3_5_text", **HYBRID), 64, resumed=Packing.NONE) is Packing.NONE
+    model = small_model("phi3", original_max_position_embeddings=32, rope_parameters=LONG_ROPE)
+    assert set_up_packing(model, 64, resumed=Packing.MASK) is Packing.CU_SEQLENS
+    assert "goes on packing samples" in caplog.text
 
 
 @pytest.mark.parametrize("is_known", [True, False])
@@ -86,6 +120,14 @@ def test_an_auxiliary_loss_is_kept(is_known):
     assert actual.item() == pytest.approx(expected.item())
     (actual + expected).backward()
     assert sqnr(gradients(model), gradients(reference)) > 80
+
+
+def test_logits_that_are_changed_in_another_way_keep_the_models_own_loss():
+    model = small_model(initializer_range=0.1)
+    model.lm_head.register_forward_hook(lambda _module, _inputs, logits: logits.clamp(min=-1))
+    loss = CausalLoss(model, set_up_packing(model, 64))
+    assert "more than a scale and a softcap" in loss.why_not_fused
+    assert loss(make_batch(ROWS, True)).item() == pytest.approx(own_loss(model, SAMPLES).item(), rel=1e-5)
 
 
 def test_a_model_that_does_not_shift_its_labels_still_learns_the_next_token():

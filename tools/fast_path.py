@@ -33,15 +33,17 @@ def _logits_alone(model: Any) -> torch.Tensor:
 
 def check_packing(original: Any) -> list[str]:
     """Return how the model packs and whether its loss is fused. Raise if that changes a result, or breaks a promise."""
+    with torch.no_grad():  # A recurrent layer keeps its last state, which cannot be copied while it has a gradient.
+        original(input_ids=torch.tensor(SAMPLES[0].tokens)[None], use_cache=False)
     model = copy.deepcopy(original).float()
     is_promised = fp8cli.plan(model).prediction.packing.is_used
     try:
         packing = set_up_packing(model, 48)
+        loss = CausalLoss(model, packing)
     except Fp8Error:  # It is no causal model, and fp8 train says so.
         return []
     if is_promised and packing is not Packing.CU_SEQLENS:
         raise ValueError(f"the plan promises variable-length attention, and the run packs by '{packing.value}'")
-    loss = CausalLoss(model, packing)
     model.eval()
     own = copy.deepcopy(original).float().eval()
     own.set_attn_implementation("eager" if packing is Packing.CU_SEQLENS else own.config._attn_implementation)

@@ -1,5 +1,6 @@
 """Tells from a model's config and modules how it mixes tokens, and whether its samples can be packed."""
 
+import inspect
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -8,9 +9,9 @@ from transformers import PreTrainedModel
 from fp8cli.compat.hf_models import attention_implementation, takes_varlen_attention
 from fp8cli.compat.linear_attention import delta_rule_namespace
 from fp8cli.model.blocks import blocks_of
-from fp8cli.model.dimensions import config_value, text_setting
+from fp8cli.model.dimensions import config_value, first_position, text_setting
 
-_KNOWN_LAYERS = {"full_attention", "sliding_attention", "linear_attention"}
+_KNOWN_LAYERS = {"full_attention", "sliding_attention"}
 
 
 class AttentionLayer(NamedTuple):
@@ -67,10 +68,15 @@ def why_not_varlen(model: nn.Module) -> str | None:
     # transformers chooses eager attention for a softcap, which SDPA lacks and our kernels have.
     if attention_implementation(model.config) == "eager" and not has_attention_softcap(model):
         return "its attention is eager"
-    if unknown := set(text_setting(model, "layer_types") or ()) - _KNOWN_LAYERS:
-        return f"it has {min(unknown).replace('_', ' ')} layers"
-    decoder: Any = model.get_decoder() if model.config.sub_configs else model
-    return "its recurrent layers cannot be reset" if any(map(has_unknown_mixer, blocks_of(decoder))) else None
+    kinds = set(text_setting(model, "layer_types") or ())
+    has_delta_rule = "linear_attention" in kinds and any(map(delta_rule_namespace, model.modules()))
+    if unknown := kinds - _KNOWN_LAYERS - ({"linear_attention"} if has_delta_rule else set()):
+        return f"it has {min(unknown).replace('_', ' ')} layers of an unknown kind"
+    decoder: Any = model.get_decoder()
+    if "position_ids" not in inspect.signature(decoder.forward).parameters or first_position(model):
+        return "it numbers its own positions"
+    blocks = blocks_of(decoder if model.config.sub_configs else model)
+    return "its recurrent layers cannot be reset" if any(map(has_unknown_mixer, blocks)) else None
 
 
 def has_unknown_mixer(block: nn.Module) -> bool:

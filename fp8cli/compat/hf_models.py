@@ -29,8 +29,10 @@ def reset_attention_implementation(config: PreTrainedConfig) -> None:
 
 
 def takes_varlen_attention(model: PreTrainedModel) -> bool:
-    """Return whether the model calls a registered attention function, and passes cu_seqlens on to it."""
-    return model._supports_flash_attn and model._can_set_attn_implementation()
+    """Return whether the model calls a registered attention function, and needs no mask in it for text."""
+    # Gemma 3 needs a mask only for its images, and so its text model alone claims flash attention.
+    takes_flash = model._supports_flash_attn or getattr(model.get_decoder(), "_supports_flash_attn", False)
+    return takes_flash and model._can_set_attn_implementation()
 
 
 def float32_patterns(model: PreTrainedModel, in_any_dtype: bool) -> Collection[str]:

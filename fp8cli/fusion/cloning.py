@@ -1,22 +1,31 @@
 """Clones a model so that its code runs in milliseconds on the CPU, whatever its weights' size, dtype and device."""
 
+import contextlib
 import copy
 import functools
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from transformers import AttentionInterface, PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from fp8cli.compat.fsdp import unwrapped_class
 from fp8cli.compat.linear_attention import delta_rule_namespace
+from fp8cli.errors import first_line
 from fp8cli.float8.frozen_linear import StoredLinear
 from fp8cli.float8.linear import Float8Layer
+from fp8cli.float8.probe import isolated_torch_state
+from fp8cli.fusion.gathering import CannotFuseError
 from fp8cli.fusion.intercepting import Announced, tensors_among
 from fp8cli.fusion.structure import base_linear
 
+log = logging.getLogger(__name__)
+
+_CPU = torch.device("cpu")
 _DUMMY_ATTENTION = "fp8cli_dummy"
 _RANK = 4
 _LARGEST_TENSOR = 2**22  # elements; a router's weight is smaller, and the experts' weights are far larger
@@ -35,7 +44,8 @@ def _mix(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.T
     """Combine [B, heads, S, D] into [B, S, heads, D], so that every element counts."""
     heads = max(query.shape[1], value.shape[1])
     query, key, value = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (query, key, value))
-    return (value + (query + key.flip(-1)).cumsum(-1)[..., -value.shape[-1] :] / 8).transpose(1, 2).contiguous()
+    mixed = F.pad((query + key.flip(-1)).cumsum(-1), (value.shape[-1] - key.shape[-1], 0))
+    return (value + mixed / 8).transpose(1, 2).contiguous()
 
 
 def _dummy_attention(_module: Any, *tensors: torch.Tensor, **named: Any) -> tuple[torch.Tensor, None]:
@@ -66,21 +76,15 @@ class LowRankLinear(nn.Module):
 
     def __init__(self, in_features: int, out_features: int, has_bias: bool, seed: int, is_transposed: bool) -> None:
         super().__init__()
-        self.in_features, self.out_features, self.seed, self.is_transposed = (
-            in_features,
-            out_features,
-            seed,
-            is_transposed,
-        )
+        self.in_features, self.out_features = in_features, out_features
+        self.seed, self.is_transposed = seed, is_transposed
         self.weight = _random(seed=0).expand(out_features, in_features)
         self.bias = _random(out_features, seed=seed) if has_bias else None
         self.gain = 1.0
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        down, up = (
-            _random(self.in_features, _RANK, seed=self.seed),
-            _random(_RANK, self.out_features, seed=self.seed + 1),
-        )
+        down = _random(self.in_features, _RANK, seed=self.seed)
+        up = _random(_RANK, self.out_features, seed=self.seed + 1)
         return input @ down @ up * (self.gain / (self.in_features * _RANK) ** 0.5)
 
 
@@ -106,7 +110,21 @@ def _is_too_costly(module: nn.Module) -> bool:
     return has_scan or any(x.ndim > 2 or x.numel() > _LARGEST_TENSOR for x in weights)
 
 
-def clone_for_tracing(model: nn.Module) -> dict[nn.Module, nn.Module]:
+@contextlib.contextmanager
+def on_cpu() -> Iterator[None]:
+    """Isolate a clone's run from the caller's state, and turn any failure of the model's code into a reason."""
+    default_device = _CPU if torch.get_default_device() != _CPU else contextlib.nullcontext()
+    try:
+        with isolated_torch_state(_CPU), torch.random.fork_rng(devices=[]), default_device:
+            yield
+    except CannotFuseError:
+        raise
+    except Exception as error:
+        log.debug("Tracing failed", exc_info=True)
+        raise CannotFuseError(f"it cannot be traced ({first_line(error)})") from error
+
+
+def clone_for_tracing(model: nn.Module, attention: str = _DUMMY_ATTENTION) -> dict[nn.Module, nn.Module]:
     """Return the clone of each module, in training mode, with random weights, and without hooks or adapters.
 
     Linears become low-rank, attention becomes a cheap mix, and experts and recurrent layers pass their input on.
@@ -117,7 +135,7 @@ def clone_for_tracing(model: nn.Module) -> dict[nn.Module, nn.Module]:
     def clone_config(config: PreTrainedConfig) -> PreTrainedConfig:
         if id(config) not in configs:
             configs[id(config)] = copy.copy(config)
-            configs[id(config)]._attn_implementation_internal = _DUMMY_ATTENTION
+            configs[id(config)]._attn_implementation_internal = attention
         return configs[id(config)]
 
     def clone_tensor(tensor: torch.Tensor | None, seed: int) -> torch.Tensor | None:
@@ -129,11 +147,8 @@ def clone_for_tracing(model: nn.Module) -> dict[nn.Module, nn.Module]:
         clone: nn.Module
         linear = base_linear(original)
         # A router may be a small linear with a forward of its own, which then runs on random weights.
-        is_plain = (
-            isinstance(linear, Float8Layer | StoredLinear) or type(linear).forward is nn.Linear.forward
-            if linear
-            else False
-        )
+        is_ours = isinstance(linear, Float8Layer | StoredLinear)
+        is_plain = is_ours or (linear and type(linear).forward is nn.Linear.forward)
         if linear and (is_plain or linear.in_features * linear.out_features > _LARGEST_TENSOR):
             clone = LowRankLinear(linear.in_features, linear.out_features, linear.bias is not None, seed, False)
         elif isinstance(base := original._modules.get("base_layer", original), Conv1D):

@@ -1,10 +1,9 @@
 """Traces a model's blocks, finds the units in each, and checks on the CPU that a block computes the same with them."""
 
-import contextlib
 import functools
-import logging
+import inspect
 from collections import OrderedDict, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,9 +13,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from fp8cli.attention.support import has_attention_softcap
-from fp8cli.errors import first_line
-from fp8cli.float8.probe import isolated_torch_state
-from fp8cli.fusion.cloning import clone_for_tracing, set_gain
+from fp8cli.fusion.cloning import clone_for_tracing, on_cpu, set_gain
 from fp8cli.fusion.gathering import CannotFuseError, require, require_fusable
 from fp8cli.fusion.graph import Graph
 from fp8cli.fusion.intercepting import tensors_among
@@ -26,9 +23,6 @@ from fp8cli.fusion.tracing import SETTINGS, Trace, dummy_linear_attention, trace
 from fp8cli.fusion.units import UNITS
 from fp8cli.hardware.archs import MULTIPLE
 
-log = logging.getLogger(__name__)
-
-_CPU = torch.device("cpu")
 _CACHED_KINDS = 32
 # A block is left to the compiler if its own ops would write more than this share of what its layers move.
 _MOST_UNFUSED = 0.3
@@ -67,7 +61,7 @@ class TracedBlock:
         eligible, programs = frozenset(names), self.kind.programs
         if eligible not in programs:
             try:
-                with _on_cpu():
+                with on_cpu():
                     programs[eligible] = _match(self.kind, eligible)
             except CannotFuseError as reason:
                 programs[eligible] = str(reason)
@@ -96,28 +90,14 @@ def traced_blocks(model: nn.Module) -> list[TracedBlock]:
     return [TracedBlock(block, kinds[block]) for block in blocks]
 
 
-@contextlib.contextmanager
-def _on_cpu() -> Iterator[None]:
-    """Isolate a clone's run from the caller's state, and turn any failure of the model's code into a reason."""
-    default_device = _CPU if torch.get_default_device() != _CPU else contextlib.nullcontext()
-    try:
-        with isolated_torch_state(_CPU), torch.random.fork_rng(devices=[]), default_device:
-            yield
-    except CannotFuseError:
-        raise
-    except Exception as error:
-        log.debug("Tracing failed", exc_info=True)
-        raise CannotFuseError(f"it cannot be traced ({first_line(error)})") from error
-
-
 def _trace(owner: PreTrainedModel | None, blocks: list[nn.Module]) -> dict[nn.Module, _Kind | str]:
-    if owner is None or owner.main_input_name != "input_ids":
+    if owner is None or "input_ids" not in inspect.signature(owner.forward).parameters:
         raise CannotFuseError("it is not part of a transformers model for text")
     require(not owner.config.is_encoder_decoder, "it is part of an encoder-decoder model")
     # The compiler gains most on eager attention. `fp8 train` replaces that of a model which has it only for a softcap.
     is_eager = owner.config._attn_implementation not in ALL_ATTENTION_FUNCTIONS
     require(not is_eager or has_attention_softcap(owner), "its attention is eager")
-    with _on_cpu():
+    with on_cpu():
         clones = clone_for_tracing(owner)
         first = trace_blocks(clones[owner], [clones[block] for block in blocks], SETTINGS[0])
         keys = {block: trace.key for block in blocks if (trace := first.get(clones[block]))}

@@ -28,3 +28,10 @@ def context_limit(model: nn.Module) -> int | None:
 
 def default_sequence(model: nn.Module) -> int:
     return min(DEFAULT_SEQUENCE, context_limit(model) or DEFAULT_SEQUENCE)
+
+
+def first_position(model: nn.Module) -> int:
+    """Return the position of a sequence's first token. RoBERTa's positions start after its padding token's."""
+    embeddings = getattr(getattr(model, "base_model", None), "embeddings", None)
+    padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+    return 0 if padding is None else padding + 1

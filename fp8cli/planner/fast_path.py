@@ -1,9 +1,7 @@
 """Predicts how `fp8 train` packs a model's samples and whether it captures a CUDA graph, or else why not."""
 
-from torch import nn
-
 from fp8cli.attention.linear import INSTALL_FLA, has_fla
-from fp8cli.attention.support import has_dynamic_rope, why_not_at_length, why_not_varlen
+from fp8cli.attention.support import has_dynamic_rope, why_not_at_length
 from fp8cli.hardware.scalings import MOST_GROUPS
 from fp8cli.hardware.target import Target
 from fp8cli.model.dimensions import config_value, text_setting
@@ -21,14 +19,14 @@ def packing(work: Workload) -> Feature:
         return Feature(False, "it is not a causal language model")
     if reason := why_not_at_length(work.model, work.seq_len):
         return Feature(False, reason)
-    if reason := why_not_varlen(work.model):
+    if reason := work.why_no_cu_seqlens:
         return Feature(False, f"{reason}; fp8 train tries a dense mask, and else gives each sample a row")
     is_slow = any(layer.is_linear for layer in work.attention) and not has_fla()
     return Feature(True, f"its linear attention runs in plain torch until you {INSTALL_FLA}" if is_slow else None)
 
 
 def cuda_graph(work: Workload, chosen: Chosen, target: Target, card_gb: float) -> Feature:
-    reason = _why_options_forbid(work) or _why_model_forbids(work.model) or _why_experts_forbid(work, chosen, target)
+    reason = _why_options_forbid(work) or _why_model_forbids(work) or _why_experts_forbid(work, chosen, target)
     if reason is None:
         peak = peak_bytes(work, chosen)
         transient = peak - state_bytes(work, chosen)
@@ -49,14 +47,15 @@ def _why_options_forbid(work: Workload) -> str | None:
     return None if work.options.compile else "--no-compile"
 
 
-def _why_model_forbids(model: nn.Module) -> str | None:
+def _why_model_forbids(work: Workload) -> str | None:
+    model = work.model
     if type(model).__module__.startswith("transformers_modules"):
         return "remote code may do different work in each step"
     if text_setting(model, "layerdrop") is not None or text_setting(model, "decoder_layerdrop") is not None:
         return "LayerDrop draws random numbers on the host"
     if has_dynamic_rope(model):
         return f"its rotary embedding {_HOST_READ}"
-    if config_value(model, "num_attention_heads") and why_not_varlen(model):
+    if config_value(model, "num_attention_heads") and work.why_no_cu_seqlens:
         return f"it builds its own attention mask, for which transformers {_HOST_READ}"
     return None
 

@@ -1,5 +1,6 @@
 """Estimates the peak memory of a training step on one GPU, in bf16, without the allocator's slack."""
 
+from fp8cli.attention.linear import has_fla
 from fp8cli.kernels.loss.cross_entropy import CHUNK_ELEMENTS, tokens_per_gemm
 from fp8cli.model.layers import Layer
 from fp8cli.planner.expert_cost import saved_by_experts, transient_in_experts
@@ -12,6 +13,7 @@ MOMENT_BYTES = {"adamw": 4.0, "adamw-8bit": 2.03}
 # Keyed by --compile: the bytes that norms and activations save per element entering or leaving a linear.
 SAVED_BYTES = {True: 0.0, False: 1.0}
 DENSE_SCORE_BYTES = 4  # Eager attention saves its scores and their softmax.
+PLAIN_RULE_BYTES = 56  # The plain-torch gated delta rule saves this much more for each element of its values.
 # The weight-cast cache is used if it takes no more than this share of the free memory.
 SHARE_FOR_CASTS = 1 / 3
 
@@ -28,6 +30,8 @@ def peak_bytes(work: Workload, chosen: Chosen, parallel_config: ParallelConfig =
     saved = sum(_block_saves(work, block) for block in fused)
     saved += sum(_layer_saves(work, x, chosen[x.name], parallel_config.is_sharded) for x in unfused if x.kind != "head")
     saved += DENSE_SCORE_BYTES * work.dense_scores
+    if not has_fla():
+        saved += PLAIN_RULE_BYTES * work.tokens * sum(x.heads * x.size for x in work.attention if x.is_linear)
     stream = 2 * work.tokens * work.width
     # One block's backward pass allocates this, besides its saved tensors.
     transient = max((_block_transient(work, block) for block in fused), default=saved / work.depth)

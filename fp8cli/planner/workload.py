@@ -20,6 +20,7 @@ from fp8cli.model.blocks import blocks_of, fsdp_units, tied_parameters
 from fp8cli.model.dimensions import config_value, default_sequence
 from fp8cli.model.layers import BLOCK_KINDS, Layer
 from fp8cli.model.names import without_wrappers
+from fp8cli.planner.varlen import why_no_cu_seqlens
 from fp8cli.plans.options import PlanOptions
 from fp8cli.plans.parallel import ParallelConfig
 from fp8cli.plans.recipes import LinearGemms, fused_gemms
@@ -105,6 +106,10 @@ class Workload:
     @functools.cached_property
     def _traced(self) -> list[TracedBlock]:
         return traced_blocks(self.model)
+
+    @functools.cached_property
+    def why_no_cu_seqlens(self) -> str | None:
+        return why_no_cu_seqlens(self.model)
 
     def fusion(self, chosen: Chosen) -> Matching:
         """Return the blocks that run fused when the layers have these GEMMs."""

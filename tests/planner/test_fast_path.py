@@ -17,6 +17,8 @@ DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope
         ("llama", DYNAMIC_ROPE, "its rotary embedding reads", None),
         ("gpt_oss", MOE["gpt_oss"], "builds its own attention mask", "its attention is eager"),
         ("doge", {"keep_window_size": 16}, "builds its own attention mask", "past 16 tokens"),
+        ("stablelm", {}, "builds its own attention mask", "does not tell its attention where samples start"),
+        ("roberta", {"is_decoder": True, "pad_token_id": 1}, "builds its own", "numbers its own positions"),
         ("mamba", {"num_attention_heads": None}, None, "variable-length attention kernel"),
     ],
 )

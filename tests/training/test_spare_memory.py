@@ -10,7 +10,7 @@ from fp8cli.training.batching.packing import set_up_packing
 from fp8cli.training.step import passes as step_module
 from fp8cli.training.step.cuda_graph import StaticBatches
 from fp8cli.training.step.loss import CausalLoss
-from tests.support import GEMMA_4, HYBRID, LLAMA_8B, MOE, meta_model, small_model, sqnr
+from tests.support import GEMMA_4, HYBRID, LLAMA_8B, MOE, meta_model, small_model, small_vision_model, sqnr
 from tests.training.stepping import batch, make_stepper, take_steps
 
 
@@ -69,6 +69,7 @@ def test_slots_give_the_loss_and_gradient_of_the_batch_that_fills_them(device):
         ({"model_type": "gemma3_text", "sliding_window": 9}, "auto", {"fuse": False}),
         ({"model_type": "gemma4_text", **GEMMA_4}, "auto", {}),
         ({"model_type": "qwen3_5_text", **HYBRID}, "auto", {}),
+        ({"model_type": "qwen3_next", **HYBRID, **MOE["qwen3_moe"]}, "auto", {}),
         ({"model_type": "qwen3_moe", **MOE["qwen3_moe"]}, "auto", {}),
     ],
 )
@@ -89,6 +90,14 @@ def test_steps_in_a_cuda_graph_are_the_same_steps(monkeypatch, model, recipe, se
     for graphed, plain in zip(runs[1], runs[0], strict=True):
         assert graphed.loss == pytest.approx(plain.loss, rel=2e-3)
         assert graphed.grad_norm == pytest.approx(plain.grad_norm, rel=0.05)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model_type", ["gemma3", "qwen3_5"])
+def test_a_text_model_under_a_vision_tower_is_fused_and_graphed(model_type):
+    stepper = make_stepper(small_vision_model(model_type).bfloat16(), compile=True)
+    first, *_, last = take_steps(stepper, [[batch(step)] for step in range(5)])
+    assert (stepper.passes.cuda_graph.replays, last.loss < first.loss) == (3, True) and stepper.converted.fused_blocks
 
 
 @pytest.mark.gpu

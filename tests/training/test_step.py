@@ -10,12 +10,13 @@ import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounter
 from torch._dynamo.utils import counters
 
+import fp8cli
 from fp8cli import Fp8Error
 from fp8cli.data.examples import Sample
 from fp8cli.training.batching.batches import make_batch
 from fp8cli.training.batching.packing import Packing, set_up_packing
 from fp8cli.training.step.loss import CausalLoss
-from tests.support import GEMMA_4, HYBRID, small_model, small_moe, sqnr
+from tests.support import GEMMA_4, HYBRID, small_model, small_moe, small_vision_model, sqnr
 from tests.training.stepping import make_stepper, take_steps
 
 SAMPLES = [
@@ -71,6 +72,14 @@ def test_a_batch_has_the_loss_and_gradient_of_its_samples_alone(model_type, sett
     actual.backward()
     expected.backward()
     assert sqnr(gradients(model), gradients(reference)) > 80
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "qwen3_5"])
+def test_a_text_model_under_a_vision_tower_packs_as_it_would_alone(model_type):
+    model = small_vision_model(model_type)
+    expected = own_loss(model, SAMPLES).item()
+    assert fp8cli.plan(model).prediction.packing.is_used and set_up_packing(model, 64) is Packing.CU_SEQLENS
+    assert CausalLoss(model, Packing.CU_SEQLENS)(make_batch(ROWS, True)).item() == pytest.approx(expected, rel=1e-5)
 
 
 def test_gemma_2_keeps_the_softcap_that_sdpa_would_drop():

@@ -5,7 +5,7 @@ from transformers import PreTrainedModel
 
 from fp8cli.errors import Fp8Error
 from fp8cli.hardware.target import Target
-from fp8cli.model.dimensions import context_limit, default_sequence
+from fp8cli.model.dimensions import context_limit, default_sequence, first_position
 from fp8cli.planner.planner import PlanRequest, make_plan
 from fp8cli.planner.workload import Batching
 from fp8cli.plans.options import PlanOptions
@@ -26,9 +26,7 @@ def is_compiled(config: StepConfig, target: Target) -> bool:
 def sequence_length(model: PreTrainedModel, config: StepConfig) -> int:
     """Return --seq-len or its default, within the model's number of positions."""
     limit = context_limit(model)
-    positions = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
-    if limit and getattr(positions, "padding_idx", None) is not None:  # RoBERTa's positions start after it.
-        limit -= getattr(positions, "padding_idx", 0) + 1
+    limit = limit and limit - first_position(model)
     if config.seq_len and limit and config.seq_len > limit:
         raise Fp8Error(f"--seq-len {config.seq_len} is more than this model's {limit} positions. Lower it.")
     return config.seq_len or min(default_sequence(model), limit or default_sequence(model))

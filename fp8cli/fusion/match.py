@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from fp8cli.attention.support import has_attention_softcap
+from fp8cli.compat.hf_models import float32_patterns
 from fp8cli.fusion.cloning import clone_for_tracing, on_cpu, set_gain
 from fp8cli.fusion.gathering import CannotFuseError, require, require_fusable
 from fp8cli.fusion.graph import Graph
@@ -97,6 +98,9 @@ def _trace(owner: PreTrainedModel | None, blocks: list[nn.Module]) -> dict[nn.Mo
     # The compiler gains most on eager attention. `fp8 train` replaces that of a model which has it only for a softcap.
     is_eager = owner.config._attn_implementation not in ALL_ATTENTION_FUNCTIONS
     require(not is_eager or has_attention_softcap(owner), "its attention is eager")
+    precise = float32_patterns(owner, in_any_dtype=True)
+    embeddings = (name for name, child in owner.named_children() if isinstance(child, nn.Embedding))
+    require(not any(name in precise for name in embeddings), "it keeps its residual stream in float32")
     with on_cpu():
         clones = clone_for_tracing(owner)
         first = trace_blocks(clones[owner], [clones[block] for block in blocks], SETTINGS[0])

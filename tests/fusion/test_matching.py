@@ -129,6 +129,9 @@ def test_the_plan_says_why_blocks_are_not_fused():
     assert reasons(small_model(), fuse=False) == {"--no-fuse": 2}
     assert reasons(small_model(), recipe="rowwise") == {"none of its linears runs in tensorwise or rowwise-forward": 2}
     assert reasons(small_model(attn_implementation="eager")) == {"its attention is eager": 2}
+    precise = small_model()
+    precise.model._keep_in_fp32_modules_strict = ["embed_tokens"]
+    assert reasons(precise) == {"it keeps its residual stream in float32": 2}
     assert reasons(small_model(hidden_act="relu", **WIDE_MLP)) == {"the units would cover too little of it": 2}
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp8cli.compat.linear_attention import CONVOLUTION, DELTA_RULE, delta_rule_namespace, fla_delta_rule, reference_of
+from fp8cli.compat.linear_attention import CONVOLUTION, DELTA_RULE, delta_rule_namespaces, fla_delta_rule, reference_of
 from fp8cli.compat.torch_ops import default_torch_state
 from fp8cli.errors import first_line
 from fp8cli.kernels.attention import conv
@@ -36,7 +36,7 @@ def has_fla() -> bool:
 def use_packed_functions(model: nn.Module) -> None:
     """Replace both functions for the model's linear-attention layers, and so for all others of their classes."""
     ours: dict[str, Callable[..., Any]] = {DELTA_RULE: _delta_rule, CONVOLUTION: _convolution}
-    for namespace in filter(None, map(delta_rule_namespace, model.modules())):
+    for namespace in delta_rule_namespaces(model):
         for name, function in ours.items():
             reference = reference_of(namespace[name])
             # A compiler would unroll the plain-torch rule's loops for minutes.

@@ -110,9 +110,11 @@ def why_not_at_length(model: nn.Module, seq_len: int) -> str | None:
     """Return why samples that stay apart in a short row would not in one of `seq_len`, or None if nothing says so."""
     if depends_on_longest_row(model, seq_len):
         return "at this length, the longest sample would choose the rotary frequencies for all"
-    counted = ["attention_chunk_size", "keep_window_size"]
-    counted += ["floor_scale"] * bool(text_setting(model, "attn_temperature_tuning"))
-    for name in counted:
-        if (limit := config_value(model, name) or seq_len + 1) <= seq_len - (name != "floor_scale"):
+    # A chunk or window matters only in a longer row, but Llama 4's temperature changes at its limit's own token.
+    reached = {"attention_chunk_size": seq_len - 1, "keep_window_size": seq_len - 1}
+    if text_setting(model, "attn_temperature_tuning"):
+        reached["floor_scale"] = seq_len
+    for name, furthest in reached.items():
+        if (limit := config_value(model, name)) and limit <= furthest:
             return f"past {limit} tokens, its attention depends on a token's place in the row"
     return None

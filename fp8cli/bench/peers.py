@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from fp8cli.attention.packed import LIBRARY_ATTENTION
-from fp8cli.compat.linear_attention import CONVOLUTION, delta_rule_namespace, reference_of
+from fp8cli.compat.linear_attention import CONVOLUTION, delta_rule_namespaces, reference_of
 from fp8cli.hardware.archs import MULTIPLE
 from fp8cli.training.batching.batches import Batch
 from fp8cli.training.batching.packing import Packing, set_up_packing
@@ -70,5 +70,5 @@ def share_our_attention(model: PreTrainedModel, config: StepConfig) -> None:
     """
     if set_up_packing(model, sequence_length(model, config)) is Packing.CU_SEQLENS:
         model.set_attn_implementation(LIBRARY_ATTENTION)
-    for namespace in filter(None, map(delta_rule_namespace, model.modules())):
+    for namespace in delta_rule_namespaces(model):
         namespace[CONVOLUTION] = reference_of(namespace[CONVOLUTION])

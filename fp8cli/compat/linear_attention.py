@@ -23,6 +23,12 @@ def delta_rule_namespace(module: nn.Module) -> dict[str, Any] | None:
     return namespace if calls_it else None
 
 
+def delta_rule_namespaces(model: nn.Module) -> list[dict[str, Any]]:
+    """Return the globals of each modeling file whose layers in this model call the gated delta rule, once each."""
+    by_class = {type(module): module for module in model.modules()}
+    return list({id(found): found for found in map(delta_rule_namespace, by_class.values()) if found}.values())
+
+
 def reference_of(function: Any) -> Callable[..., Any]:
     """Return the plain-torch function inside transformers' wrappers, which may call a GPU package even on a CPU."""
     if isinstance(function, nn.Module):  # The `kernels` package makes it a module, whose forward closes over it.

@@ -122,7 +122,7 @@ class _HeadLoss(torch.autograd.Function):
                     log_denominators,
                     labels,
                     None if straight is None else straight[start % span : filled],
-                    None if transposed is None else transposed[:, start : start + chunk],
+                    None if transposed is None else transposed[:, rows],
                     transform,
                 )
             del logits  # Free this chunk before the next is allocated.

@@ -50,6 +50,11 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) ->
     return type(value)(map_tensors(function, member) for member in value) if type(value) in (list, tuple) else value
 
 
+def apart_from(inputs: list[torch.Tensor], result: Any) -> Any:
+    """Replace any input in an op's result with a view. `.to` may return its input, and tensors are told apart by id."""
+    return map_tensors(lambda x: x.view_as(x) if any(x is given for given in inputs) else x, result)
+
+
 # These read a tensor's description and none of its values.
 METADATA = {
     *(getattr(torch.Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "is_cuda", "is_meta")),

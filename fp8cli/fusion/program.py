@@ -18,7 +18,15 @@ from torch.overrides import TorchFunctionMode
 from fp8cli.errors import Fp8Error
 from fp8cli.fusion.gathering import CannotFuseError
 from fp8cli.fusion.graph import Graph, Match, Shape, sized
-from fp8cli.fusion.intercepting import METADATA, Announced, flat_arguments, floats_among, map_tensors, tensors_among
+from fp8cli.fusion.intercepting import (
+    METADATA,
+    Announced,
+    apart_from,
+    flat_arguments,
+    floats_among,
+    map_tensors,
+    tensors_among,
+)
 from fp8cli.fusion.structure import LinearInfo, Modules
 from fp8cli.fusion.tracing import Op
 from fp8cli.fusion.units.base import Kernel, Unit
@@ -149,9 +157,7 @@ class _Interceptor(TorchFunctionMode):
             self.counts[key] += 1
             op, match = steps[count]
             if match is None:
-                result = func(*args, **kwargs)
-                result = map_tensors(lambda x: x.view_as(x) if any(x is given for given in tensors) else x, result)
-                return self._noted(op, result)
+                return self._noted(op, apart_from(tensors, func(*args, **kwargs)))
             if (outputs := self._outputs(match, op, tensors, (func, args, kwargs))) is not None:
                 return self._noted(op, tuple(outputs) if op.returns_sequence else outputs[0])
         if any(id(x) in self.skipped for x in tensors):

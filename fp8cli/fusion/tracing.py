@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from fp8cli.compat.linear_attention import CONVOLUTION, DELTA_RULE, delta_rule_namespace
+from fp8cli.compat.linear_attention import CONVOLUTION, DELTA_RULE, delta_rule_namespaces
 from fp8cli.fusion.cloning import LowRankLinear, dummy_convolution, dummy_delta_rule, random_like, set_gain
-from fp8cli.fusion.intercepting import METADATA, Announced, flat_arguments, floats_among, map_tensors, tensors_among
+from fp8cli.fusion.intercepting import METADATA, Announced, apart_from, flat_arguments, floats_among, tensors_among
 from fp8cli.fusion.structure import LinearInfo, describe_norm
 
 
@@ -103,8 +103,8 @@ class _Tracer(TorchFunctionMode):
         result = func(*args, **kwargs)
         is_random = generator is not None and not torch.equal(generator, torch.get_rng_state())
         is_in_place = versions != [x._version for x in inputs]
-        if not is_in_place:  # An op such as `.to` may return its input, and each result needs a number of its own.
-            result = map_tensors(lambda x: x.view_as(x) if any(x is given for given in inputs) else x, result)
+        if not is_in_place:
+            result = apart_from(inputs, result)
         outputs = tensors_among(result)
         self.makers.update((id(tensor), trace) for tensor in outputs)
         is_tracked = torch.is_grad_enabled() and all(x.requires_grad for x in outputs)
@@ -166,8 +166,7 @@ def _announce_leaf(name: str, module: nn.Module, forward: Any, /, *args: Any, **
 @contextlib.contextmanager
 def dummy_linear_attention(module: nn.Module) -> Iterator[None]:
     """Replace the functions of any linear-attention layers with cheap ones."""
-    by_class = {type(x): x for x in module.modules()}
-    namespaces = {id(found): found for x in by_class.values() if (found := delta_rule_namespace(x))}.values()
+    namespaces = delta_rule_namespaces(module)
     saved = [{name: namespace[name] for name in (DELTA_RULE, CONVOLUTION)} for namespace in namespaces]
     for namespace in namespaces:
         namespace.update({DELTA_RULE: dummy_delta_rule, CONVOLUTION: dummy_convolution})

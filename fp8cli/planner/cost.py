@@ -203,8 +203,7 @@ class CostModel:
         per_token = sum(passes * cost.forward + cost.backward for cost in costs)
         per_token += UNFUSED_BYTES * block.program.unfused_elements * repeats
         per_token += ADAPTER_BYTES * elements * bool(self.options.lora)
-        reads_twice = block.gemms.forward is not None and block.gemms.forward.scaling == "tensorwise"
-        casts = block.weights * (passes * (3 + 2 * reads_twice) + 3) * weight_casts
+        casts = block.weights * (passes * (3 + 2 * block.reads_twice) + 3) * weight_casts
         seconds += FUSED_LATENCY * sum(cost.launches for cost in costs) * repeats
         return seconds + (tokens * per_token + casts) / self.bandwidth
 

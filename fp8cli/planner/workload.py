@@ -57,6 +57,11 @@ class Block(NamedTuple):
     def weights(self) -> int:
         return sum(layer.weights for layer in self.layers)
 
+    @property
+    def reads_twice(self) -> bool:
+        """Whether the forward casts have one scale for a whole tensor, which takes a pass to measure it."""
+        return self.gemms.forward is not None and self.gemms.forward.scaling == "tensorwise"
+
 
 class Matching(NamedTuple):
     blocks: list[Block]
@@ -136,9 +141,8 @@ class Workload:
         return self.fusion(chosen).blocks
 
     def unit_costs(self, block: Block) -> list[Cost]:
-        reads_twice = block.gemms.forward is not None and block.gemms.forward.scaling == "tensorwise"
         training = Training(
-            self.trains(block.layers[0]), bool(self.options.lora), reads_twice, self.options.recompute_mlp
+            self.trains(block.layers[0]), bool(self.options.lora), block.reads_twice, self.options.recompute_mlp
         )
         return [unit.cost(training) for unit in block.program.units]
 

@@ -19,7 +19,7 @@ from fp8cli.fusion.units.base import Cost, Kernel, Training, Unit
 from fp8cli.fusion.units.norm_gemm import (
     Input,
     SavedInput,
-    as_rows,
+    as_kernel,
     norm_gemm,
     norm_gemm_backward,
     norm_gemm_cost,
@@ -94,16 +94,7 @@ class Linears(Unit):
 
     def bind(self, call: UnitCall, modules: Modules) -> Kernel:
         parameters = (*norm_parameters(call, modules, self.norm), *gather(call, modules, self.linears))
-
-        def kernel(x: torch.Tensor) -> Sequence[torch.Tensor]:
-            stream, *outputs = _LinearsFunction.apply(
-                call, self, as_rows(call, x, self.linears[0].in_features), *parameters
-            )
-            if stream is not None:
-                call.streams[id(x)] = stream.view(x.shape)
-            return [out.view(*x.shape[:-1], -1) for out in outputs]
-
-        return kernel
+        return as_kernel(_LinearsFunction, call, self, parameters)
 
     def cost(self, training: Training) -> Cost:
         cost, outputs = norm_gemm_cost(bool(self.norm), self.linears[0].in_features, training), sum(self.sections)

@@ -17,7 +17,7 @@ from fp8cli.fusion.units.base import Cost, Kernel, Training, Unit
 from fp8cli.fusion.units.norm_gemm import (
     Input,
     SavedInput,
-    as_rows,
+    as_kernel,
     norm_gemm,
     norm_gemm_backward,
     norm_gemm_cost,
@@ -66,14 +66,7 @@ class Mlp(Unit):
     def bind(self, call: UnitCall, modules: Modules) -> Kernel:
         layers = (*gather(call, modules, self.first), *gather(call, modules, [self.down]))
         parameters = (*norm_parameters(call, modules, self.norm), *layers)
-
-        def kernel(x: torch.Tensor) -> Sequence[torch.Tensor]:
-            stream, out = _MlpFunction.apply(call, self, as_rows(call, x, self.first[0].in_features), *parameters)
-            if stream is not None:
-                call.streams[id(x)] = stream.view(x.shape)
-            return [out.view(*x.shape[:-1], -1)]
-
-        return kernel
+        return as_kernel(_MlpFunction, call, self, parameters)
 
     def cost(self, training: Training) -> Cost:
         trains, has_adapters, reads_twice, recomputes = training

@@ -13,7 +13,7 @@ import torch
 from fp8cli.fusion.gathering import gather_norm, require
 from fp8cli.fusion.projection import Projection, SavedState, UnitCall, note_amax, project, project_backward, zero_amaxes
 from fp8cli.fusion.structure import Modules, NormInfo
-from fp8cli.fusion.units.base import Cost, Training
+from fp8cli.fusion.units.base import Cost, Kernel, Training, Unit
 from fp8cli.kernels.cast.stacked import Gradient
 from fp8cli.kernels.fused.normalizing import Norm, Statistics
 
@@ -49,6 +49,18 @@ def as_rows(call: UnitCall, x: torch.Tensor, width: int) -> torch.Tensor:
     is_usual = type(x) is torch.Tensor and x.shape[-1] == width and x.numel() and x.device == call.like.device
     require(is_usual and x.dtype in (torch.bfloat16, torch.float32), "its input is unusual")
     return x.reshape(-1, width).contiguous()
+
+
+def as_kernel(function: Any, call: UnitCall, unit: Unit, parameters: Sequence[Any]) -> Kernel:
+    """Return the kernel of a unit whose autograd function maps rows [T, I] to the stream and then its outputs."""
+
+    def kernel(x: torch.Tensor) -> Sequence[torch.Tensor]:
+        stream, *outputs = function.apply(call, unit, as_rows(call, x, unit.gemms[0][0].in_features), *parameters)
+        if stream is not None:
+            call.streams[id(x)] = stream.view(x.shape)
+        return [out.view(*x.shape[:-1], -1) for out in outputs]
+
+    return kernel
 
 
 def norm_gemm(

@@ -18,6 +18,7 @@ from fp8cli.float8.linear_gemms import LinearCall, SavedTensors, cast_for_forwar
 from fp8cli.float8.operands import Operand, cast_operands, rows_of
 from fp8cli.float8.scaled_mm import scaled_gemm
 from fp8cli.float8.spec import Spec, is_emulated
+from fp8cli.hardware.archs import MULTIPLE
 from fp8cli.kernels.dispatch import kernels_for
 from fp8cli.kernels.layouts import padded
 from fp8cli.kernels.loss import cross_entropy
@@ -193,6 +194,16 @@ def _chunked_logits(
         )
     x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
     # Pad the vocabulary, or the bf16 GEMM and the kernels that read its output would take their slow paths.
-    if extra := padded(weight.shape[0]) - weight.shape[0]:
-        weight, bias = F.pad(weight, (0, 0, 0, extra)), None if bias is None else F.pad(bias, (0, extra))
+    if extra := padded(len(weight)) - len(weight):
+        if bias is None:
+            return lambda rows: _padded_logits(x[rows], weight, extra)
+        weight, bias = F.pad(weight, (0, 0, 0, extra)), F.pad(bias, (0, extra))
     return lambda rows: F.linear(x[rows], weight, bias)
+
+
+def _padded_logits(x: torch.Tensor, weight: torch.Tensor, extra: int) -> torch.Tensor:
+    """Return x @ weight.T with `extra` more columns. Only the weight's last rows are copied to pad them."""
+    logits = x.new_empty((len(x), len(weight) + extra))
+    torch.mm(x, weight[: extra - MULTIPLE].t(), out=logits[:, :-MULTIPLE])
+    torch.mm(x, F.pad(weight[extra - MULTIPLE :], (0, 0, 0, extra)).t(), out=logits[:, -MULTIPLE:])
+    return logits

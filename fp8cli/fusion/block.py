@@ -83,7 +83,8 @@ def unit_call(spec: Spec, x: torch.Tensor, recomputes_mlp: bool = False) -> Unit
     emulated = is_emulated(x, spec)
     if not emulated:
         require_arch(x, spec.arch)
-    return UnitCall(spec, kernels(uses_triton(x) and not emulated), dtype, recomputes_mlp, x.new_empty(0), [], {})
+    chosen = kernels(uses_triton(x) and not emulated)
+    return UnitCall(spec, chosen, dtype, recomputes_mlp, torch.is_grad_enabled(), x.new_empty(0), [], {})
 
 
 @functools.cache

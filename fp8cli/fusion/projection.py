@@ -45,6 +45,7 @@ class UnitCall(NamedTuple):
     kernels: Kernels
     dtype: torch.dtype  # the GEMMs' output dtype
     recomputes_mlp: bool
+    needs_grad: bool  # Autograd is recording.
     like: torch.Tensor  # an empty tensor with the dtype and device of the block's input
     observed: list[torch.Tensor]  # the linears' weights, to report to the observers
     # By the id of a norm's input: the same tensor as an output of that norm's unit. A residual add that reads this one
@@ -106,10 +107,12 @@ def project(
     x: torch.Tensor | None,
     amax: torch.Tensor,
     widths: Sequence[int] = (),
+    multiplier: float = 1.0,
 ) -> tuple[list[torch.Tensor], SavedState]:
     """Project x8 [T, I] to one tensor [T, all O], or to several of these `widths`, by a GEMM each.
 
-    Adapters read `x` in high precision. `amax` is a zero, for the weights' cast.
+    Adapters read `x` in high precision. `amax` is a zero, for the weights' cast. The output's `multiplier` joins the
+    weights' scale, and so costs no pass.
     """
     granularity, dtype, _ = call.forward[1]
 
@@ -120,14 +123,20 @@ def project(
         w8, amax = cached_cast(layer.first, "stacked", cast)
     else:
         w8 = frozen_operand(layer.first, layer.frozen_scale, call.forward[1])
+    if multiplier != 1:
+        w8, layer = _times(w8, multiplier), layer._replace(bias=None if layer.bias is None else layer.bias * multiplier)
     spec, outputs = call.spec, []
     hidden = None if layer.lora_a is None or x is None else x @ layer.lora_a.t()
     for start, end in itertools.pairwise(itertools.accumulate(widths or [len(w8[0])], initial=0)):
         rows = slice(start, end)
         part, bias = rows_of(w8, call.forward[1], rows), None if layer.bias is None else layer.bias[rows]
         out = scaled_gemm(x8, part, call.forward, spec, len(x8[0]), call.dtype, bias, spec.fast_accumulation)
-        outputs.append(out if hidden is None else out.addmm_(hidden, layer.lora_b[rows].t()))
+        outputs.append(out if hidden is None else out.addmm_(hidden, layer.lora_b[rows].t(), alpha=multiplier))
     return outputs, SavedState(amax, None if hidden is None else x, hidden)
+
+
+def _times(operand: Operand, multiplier: float) -> Operand:
+    return operand[0], operand[1] * multiplier
 
 
 def note_amax(gradient: torch.Tensor, amax: torch.Tensor) -> None:
@@ -142,11 +151,17 @@ def _noted_amax(gradient: torch.Tensor) -> torch.Tensor | None:
     return amax if state == [gradient._version, gradient.numel()] else None
 
 
-def cast_gradient(call: UnitCall, parts: Sequence[torch.Tensor], layer: Projection, wanted: Projection) -> Gradient:
+def cast_gradient(
+    call: UnitCall, parts: Sequence[torch.Tensor], layer: Projection, wanted: Projection, multiplier: float
+) -> Gradient:
     """Cast the parts [T, O] of the output's gradient tensorwise: straight, and also transposed if a weight trains."""
     amaxes, wants_plain = list(map(_noted_amax, parts)), wanted.bias or layer.lora_a is not None
     contiguous = [part.contiguous() for part in parts]
-    return call.kernels.stacked.cast_gradients(contiguous, amaxes, call.backward[0].dtype, wanted.trains, wants_plain)
+    dy = call.kernels.stacked.cast_gradients(contiguous, amaxes, call.backward[0].dtype, wanted.trains, wants_plain)
+    if multiplier == 1:
+        return dy
+    straight, plain = _times(dy.straight, multiplier), None if dy.plain is None else dy.plain * multiplier
+    return Gradient(straight, dy.transposed and (dy.transposed[0], straight[1]), plain)
 
 
 def input_gradient(

@@ -54,7 +54,7 @@ def both_ways(
     ("mode", "loss_error", "gradient_db", "gemms"),
     [("bf16", 1e-6, 90, 0), ("backward", 1e-6, 22, 2), ("fp8", 3e-3, 20, 5)],
 )
-@pytest.mark.parametrize(("vocabulary", "bias"), [(1001, True), (1024, False)])
+@pytest.mark.parametrize(("vocabulary", "bias"), [(1001, True), (1001, False), (1024, False)])
 def test_matches_plain_cross_entropy_across_chunks(
     device, monkeypatch, mode, loss_error, gradient_db, gemms, vocabulary, bias
 ):

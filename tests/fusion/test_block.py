@@ -24,7 +24,7 @@ FAMILIES = {
     "mistral": {"sliding_window": 8},
     "gemma3_text": {"sliding_window": 8, "query_pre_attn_scalar": 24},
     "gemma4_text": GEMMA_4,
-    "granite": {"residual_multiplier": 0.22, "logits_scaling": 4.0, "attention_multiplier": 0.2},
+    "granite": {"residual_multiplier": 0.22, "logits_scaling": 4.0, "attention_multiplier": 0.2, "mlp_bias": True},
     "phi3": {"partial_rotary_factor": 0.5},
     "olmo3": {},
     "glm4": {},
@@ -107,7 +107,7 @@ def test_without_rounding_every_gradient_is_the_blocks_own(monkeypatch, model_ty
         return x, x.t(), torch.ones(())
 
     def gemm(a, b, formats, spec, rows, dtype, bias, fast):
-        return torch.nn.functional.linear(a[0], b[0], bias)
+        return torch.nn.functional.linear(a[0] * a[1], b[0] * b[1], bias)
 
     model = build(model_type, **FAMILIES[model_type] or {"attention_bias": True, "mlp_bias": True})
     if has_adapters:
@@ -167,8 +167,9 @@ def test_frozen_weights_get_no_gemm_and_no_gradient():
 
 
 @pytest.mark.parametrize("way", ["reentrant", "non-reentrant", "mlp"])
-def test_recomputation_changes_no_bit(device, way):
-    model = build("qwen3", device).train()
+@pytest.mark.parametrize("model_type", ["qwen3", "olmo3"])
+def test_recomputation_changes_no_bit(device, model_type, way):
+    model = build(model_type, device).train()
     fuse(model)
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         expected = results(model)
@@ -181,24 +182,33 @@ def test_recomputation_changes_no_bit(device, way):
     assert calls and ran_fused(model) == [True, True]
 
 
+def saved_by_a_block(model_type, **options):
+    model, storages = build(model_type, dtype=torch.bfloat16), {}
+    fp8cli.convert(model, **options)
+    block, x = model.model.layers[0], torch.randn(1, 512, 96, dtype=torch.bfloat16, requires_grad=True)
+    angles = tuple(torch.rand(2, 1, 512, 24, dtype=torch.bfloat16).unbind())
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        block(x, position_embeddings=angles)
+    return [x for x in storages.values() if not isinstance(x, torch.nn.Parameter)]
+
+
 def test_what_a_block_saves():
     def saved_bytes(**options):
-        model, storages = build(dtype=torch.bfloat16), {}
-        fp8cli.convert(model, **options)
-        block, x = model.model.layers[0], torch.randn(1, 512, 96, dtype=torch.bfloat16, requires_grad=True)
-        angles = model.model.rotary_emb(x, torch.arange(512)[None])
-
-        def note(tensor):
-            storages[tensor.untyped_storage().data_ptr()] = tensor
-            return tensor
-
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            block(x, position_embeddings=angles)
-        return sum(x.untyped_storage().nbytes() for x in storages.values() if not isinstance(x, torch.nn.Parameter))
+        return sum(x.untyped_storage().nbytes() for x in saved_by_a_block("llama", **options))
 
     fused, gate_and_up = saved_bytes(fuse=True), 512 * 2 * 208 * 2
     assert fused < 0.5 * saved_bytes(fuse=False)
     assert fused - saved_bytes(recompute_mlp=True) == gate_and_up
+
+
+@pytest.mark.parametrize(("model_type", "copies"), [("llama", 0), ("olmo3", 2)])
+def test_only_a_residual_stream_without_a_norm_is_saved_in_float8(model_type, copies):
+    assert [x.shape for x in saved_by_a_block(model_type, fuse=True) if x.itemsize == 1] == [(96, 512)] * copies
 
 
 def test_generating_with_a_cache(device):

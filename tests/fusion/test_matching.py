@@ -56,7 +56,9 @@ def test_a_units_variant_is_read_from_its_values():
     assert units_of(small_model("helium"))[3].is_interleaved
     assert units_of(small_model(hidden_act="gelu"))[0].activation.function == "gelu"
     granite = units_of(small_model("granite", residual_multiplier=0.22))
-    assert [unit.multiplier for unit in granite if isinstance(unit, Residual)] == [0.22, 0.22]
+    assert [unit.multiplier for unit in granite if unit.gemms] == [0.22, 1.0, 0.22]
+    experts = units_of(small_model("granitemoeshared", residual_multiplier=0.22, shared_intermediate_size=64))
+    assert [unit.multiplier for unit in experts if isinstance(unit, Residual)] == [1.0, 1.0, 0.22]
     assert units_of(small_model("phi3"))[1].sections == (64, 32, 32)
 
 

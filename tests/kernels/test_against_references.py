@@ -12,7 +12,7 @@ from fp8cli.kernels.cast.fine_grained import cast_fine_reference
 from fp8cli.kernels.cast.tensorwise import cast_delayed_reference, cast_reference
 from fp8cli.kernels.layouts import Layouts, padded
 from fp8cli.kernels.loss import cross_entropy, cross_entropy_triton
-from fp8cli.kernels.optim import adamw_triton, grad_norm_triton
+from fp8cli.kernels.optim import adamw_triton, grad_norm_triton, row_gradients, row_gradients_triton
 from fp8cli.kernels.optim.adamw import Update, adamw
 from fp8cli.kernels.optim.moments import runs_in
 from fp8cli.kernels.tiles_triton import rounded_to_odd
@@ -276,3 +276,18 @@ def test_transport(device, dims, role, dtype):
         repacked = torch.empty_like(data)
         transport_triton.pack(unpacked, unpacked.abs().amax(dims, keepdim=True).float(), repacked)
         assert_same_bits(repacked, data)
+
+
+@pytest.mark.launches("add_rows_kernel")
+@pytest.mark.parametrize(("dtype", "padding_id"), [(torch.bfloat16, 2), (torch.float32, None)])
+@on_devices("tokens, width", cuda=[(1, 1), (300, 96), (5000, 2560)], cpu=[(14, 2050)])
+def test_embedding_gradient(device, tokens, width, dtype, padding_id):
+    """Sums of whole numbers are exact in float32 in any order, and too large to be so in bf16."""
+    ids = (torch.rand(tokens, device=device) ** 2 * (tokens // 2 + 1)).long()
+    ids[3:5] = 2
+    rows, table = (torch.randint(-250, 250, (n, width), device=device).to(dtype) for n in (tokens, tokens + 2))
+    actual, expected = table.clone(), table.clone()
+    row_gradients_triton.add_rows(actual, ids, rows, padding_id)
+    row_gradients.add_rows(expected, ids, rows, padding_id)
+    assert_same_bits(actual, expected)
+    assert not torch.equal(actual, table)

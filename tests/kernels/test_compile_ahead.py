@@ -26,7 +26,7 @@ from fp8cli.kernels.layouts import Layouts
 from fp8cli.kernels.loss import cross_entropy_triton
 from fp8cli.kernels.loss.cross_entropy import LogitTransform
 from fp8cli.kernels.moe import grouped_triton, weighted_swiglu_triton
-from fp8cli.kernels.optim import adamw_triton, grad_norm_triton
+from fp8cli.kernels.optim import adamw_triton, grad_norm_triton, row_gradients_triton
 from fp8cli.kernels.optim.adamw import Update
 from fp8cli.plans.recipes import make_recipe, recipes_of
 from tests.kernels.cases import FINE, all_kernels, case_name
@@ -124,6 +124,7 @@ def test_every_kernel_of_every_recipe_compiles_to_the_archs_native_float8(compil
     adamw_step()
     adamw_step(torch.uint8, torch.zeros(16, 2))
     grad_norm_triton.norms([x])
+    row_gradients_triton.add_rows(weight, torch.zeros(256, dtype=torch.int64), x, None)
     packed = torch.zeros(256, 384, dtype=getattr(torch, ARCHS[arch].dtypes[0]))
     transport_triton.pack(x, torch.ones(256, 1), packed)
     transport_triton.unpack(packed, torch.ones(1, 384), x)

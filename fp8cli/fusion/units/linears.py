@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -24,6 +24,7 @@ from fp8cli.fusion.units.norm_gemm import (
     norm_gemm_backward,
     norm_gemm_cost,
     norm_parameters,
+    saved_in_float8,
     take,
 )
 from fp8cli.hardware.archs import MULTIPLE
@@ -40,6 +41,8 @@ class Linears(Unit):
     # Outputs that only other units read are views of one GEMM's output. Each other one gets a GEMM of its own in the
     # forward pass: as a view, a value that attention saves would keep the query and key alive too.
     is_apart: tuple[bool, ...] = ()
+    multiplier: float = 1.0  # of the output, as in Granite's branches
+    saves_float8: bool = False  # The input is the residual stream itself, which nothing else saves.
 
     @classmethod
     def find(cls, graph: Graph) -> None:
@@ -56,15 +59,15 @@ class Linears(Unit):
 
     @classmethod
     def _claim(cls, graph: Graph, x: int, ops: list[Op]) -> bool:
-        norm, whole = graph.norm_before(x), [op.outputs[0] for op in ops]
-        for outputs in ([number for op in ops for number in _slices(graph, op)], whole) if ops else ():
+        norm = graph.norm_before(x)
+        for outputs, multiplier in _endings(graph, ops):
             sections = tuple(graph.tensor(number).shape[-1] for number in outputs)
             if len(outputs) > 1 and graph.mutated & set(outputs):  # Autograd forbids writing to these views.
                 continue
-            unit = cls(None, tuple(op.function for op in ops), sections)
+            unit = cls(None, tuple(op.function for op in ops), sections, multiplier=multiplier)
             if norm and graph.claim(replace(unit, norm=norm.function), norm.inputs, outputs):
                 return True
-            if graph.claim(unit, [x], outputs):
+            if graph.claim(replace(unit, saves_float8=graph.is_stream(x)), [x], outputs):
                 return True
         return False
 
@@ -89,7 +92,7 @@ class Linears(Unit):
 
     def formula(self, modules: Modules, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         x = self.normed(modules, inputs[0])
-        joined = torch.cat([modules[linear.name](x) for linear in self.linears], -1)
+        joined = torch.cat([modules[linear.name](x) for linear in self.linears], -1) * self.multiplier
         return self.split([out.contiguous() for out in joined.split(list(map(sum, self.runs)), -1)])
 
     def bind(self, call: UnitCall, modules: Modules) -> Kernel:
@@ -97,11 +100,23 @@ class Linears(Unit):
         return as_kernel(_LinearsFunction, call, self, parameters)
 
     def cost(self, training: Training) -> Cost:
-        cost, outputs = norm_gemm_cost(bool(self.norm), self.linears[0].in_features, training), sum(self.sections)
+        cost = norm_gemm_cost(bool(self.norm), self.saves_float8, self.linears[0].in_features, training)
+        outputs = sum(self.sections)
         # The output's gradient is cast, and measured first unless it comes from a norm or a rotary embedding.
         measured = sum(itertools.compress(self.sections, self.is_apart))
         backward = cost.backward + (3 + training.trains_weights) * outputs + 2 * measured
         return cost._replace(backward=backward, transient=cost.transient + 4 * outputs)
+
+
+def _endings(graph: Graph, ops: list[Op]) -> Iterator[tuple[list[int], float]]:
+    """Yield the outputs that a unit of these linears could have, the latest first, with their multiplier."""
+    whole, slices = [op.outputs[0] for op in ops], [number for op in ops for number in _slices(graph, op)]
+    if slices != whole:
+        yield slices, 1.0
+    if len(ops) == 1:
+        yield from (([number], multiplier) for number, multiplier in graph.endings(whole[0]))
+    elif ops:
+        yield whole, 1.0
 
 
 def _slices(graph: Graph, op: Op) -> list[int]:
@@ -123,10 +138,12 @@ class _LinearsFunction(torch.autograd.Function):
     def forward(ctx: Any, call: UnitCall, unit: Linears, *tensors: Any) -> Any:
         given, layer = take(iter(tensors), Input, Projection)
         widths = list(map(sum, unit.runs))
-        outputs, state, own = norm_gemm(call, unit.norm, given, layer, zero_amaxes(given.x, 2), widths)
-        ctx.save_for_backward(*tensors, *state, *own)
+        outputs, state, own = norm_gemm(call, unit.norm, given, layer, zero_amaxes(given.x, 2), widths, unit.multiplier)
+        if unit.saves_float8:
+            given, own = saved_in_float8(call, given, own, layer)
+        ctx.save_for_backward(*given, *layer, *state, *own)
         ctx.set_materialize_grads(False)
-        ctx.call, ctx.unit = call._replace(streams={}), unit
+        ctx.call, ctx.unit, ctx.tokens = call._replace(streams={}), unit, len(outputs[0])
         return given.x.view_as(given.x) if unit.norm else None, *unit.split(outputs)
 
     @staticmethod
@@ -135,12 +152,11 @@ class _LinearsFunction(torch.autograd.Function):
         call, unit = ctx.call, ctx.unit
         saved: Any = take(iter(ctx.saved_tensors), Input, Projection, SavedState, SavedInput)
         wanted: Any = take(iter(ctx.needs_input_grad[2:]), Input, Projection)
-        x = saved[0].x
-        with torch.cuda.device_of(x), torch.autocast(x.device.type, enabled=False):
+        with torch.cuda.device_of(call.like), torch.autocast(call.like.device.type, enabled=False):
             parts = [
-                x.new_zeros((len(x), width), dtype=call.dtype) if part is None else part
+                call.like.new_zeros((ctx.tokens, width), dtype=call.dtype) if part is None else part
                 for part, width in zip(gradients, unit.sections, strict=True)
             ]
-            dy = cast_gradient(call, parts, saved[1], wanted[1])
+            dy = cast_gradient(call, parts, saved[1], wanted[1], unit.multiplier)
             grad_input, grad_layer = norm_gemm_backward(call, unit.norm, saved, wanted, dy, grad_stream)
         return None, None, *grad_input, *grad_layer

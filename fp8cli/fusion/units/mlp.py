@@ -1,5 +1,6 @@
 """An MLP with any norm before it: gated or plain, SiLU or GELU, with gate and up as two linears or as one."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,6 +23,7 @@ from fp8cli.fusion.units.norm_gemm import (
     norm_gemm_backward,
     norm_gemm_cost,
     norm_parameters,
+    saved_in_float8,
     take,
 )
 from fp8cli.kernels.fused.activation import FUNCTIONS, Activation
@@ -34,6 +36,8 @@ class Mlp(Unit):
     first: tuple[LinearInfo, ...]  # gate and up, or a single linear
     activation: Activation
     down: LinearInfo
+    multiplier: float = 1.0  # This and the next are as in Linears.
+    saves_float8: bool = False
 
     @classmethod
     def find(cls, graph: Graph) -> None:
@@ -41,11 +45,13 @@ class Mlp(Unit):
             sources = _linears_before(graph, down.inputs[0])
             if len({(op.inputs, op.function.has_bias) for op in sources}) != 1:
                 continue
-            norm = graph.norm_before(sources[0].inputs[0])
-            for unit in cls._candidates([op.function for op in sources], down.function):
-                if norm and graph.claim(replace(unit, norm=norm.function), norm.inputs, down.outputs):
+            (x,), candidates = sources[0].inputs, cls._candidates([op.function for op in sources], down.function)
+            norm = graph.norm_before(x)
+            for plain, (output, multiplier) in itertools.product(candidates, graph.endings(down.outputs[0])):
+                unit = replace(plain, multiplier=multiplier)
+                if norm and graph.claim(replace(unit, norm=norm.function), norm.inputs, [output]):
                     break
-                if graph.claim(unit, sources[0].inputs, down.outputs):
+                if graph.claim(replace(unit, saves_float8=graph.is_stream(x)), [x], [output]):
                     break
 
     @classmethod
@@ -61,7 +67,8 @@ class Mlp(Unit):
 
     def formula(self, modules: Modules, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         x = self.normed(modules, inputs[0])
-        return [modules[self.down.name](self.activation(torch.cat([modules[y.name](x) for y in self.first], -1)))]
+        hidden = self.activation(torch.cat([modules[linear.name](x) for linear in self.first], -1))
+        return [modules[self.down.name](hidden) * self.multiplier]
 
     def bind(self, call: UnitCall, modules: Modules) -> Kernel:
         layers = (*gather(call, modules, self.first), *gather(call, modules, [self.down]))
@@ -70,7 +77,8 @@ class Mlp(Unit):
 
     def cost(self, training: Training) -> Cost:
         trains, has_adapters, reads_twice, recomputes = training
-        cost, inner = norm_gemm_cost(bool(self.norm), self.first[0].in_features, training), self.down.in_features
+        width, inner = self.first[0].in_features, self.down.in_features
+        cost = norm_gemm_cost(bool(self.norm), self.saves_float8 and not recomputes, width, training)
         wide = inner * (1 + self.activation.is_gated)
         forward = 2 * wide * (1 + reads_twice) + inner
         backward = 4 * inner + 3 * wide + (wide + inner) * trains + (3 + trains) * self.down.out_features
@@ -109,10 +117,12 @@ class _MlpFunction(torch.autograd.Function):
         (wide,), first_state, own = norm_gemm(call, unit.norm, given, first, amaxes)
         row_cast = call.input_cast(hidden_amax, down)
         operand, hidden, max_gain = call.kernels.activation.activate_cast(wide, unit.activation, row_cast)
-        (out,), down_state = project(call, down, operand, hidden, down_amax)
+        (out,), down_state = project(call, down, operand, hidden, down_amax, multiplier=unit.multiplier)
         if call.recomputes_mlp:
             wide, down_state = None, down_state._replace(lora_input=None)  # type: ignore[assignment]
-        ctx.save_for_backward(*tensors, *first_state, *own, *down_state, wide, max_gain, hidden_amax)
+        elif unit.saves_float8:
+            given, own = saved_in_float8(call, given, own, first)
+        ctx.save_for_backward(*given, *first, *down, *first_state, *own, *down_state, wide, max_gain, hidden_amax)
         ctx.set_materialize_grads(False)
         ctx.call, ctx.unit = call._replace(streams={}), unit
         return given.x.view_as(given.x) if unit.norm else None, out
@@ -136,7 +146,7 @@ class _MlpFunction(torch.autograd.Function):
                     _, hidden, _ = activation.activate_cast(wide, unit.activation, call.input_cast(scratch[2], down))
                     down_state = down_state._replace(lora_input=hidden)
 
-            dy = projection.cast_gradient(call, [grad_out], down, down_wanted)
+            dy = projection.cast_gradient(call, [grad_out], down, down_wanted, unit.multiplier)
             grad_down, lora_term = projection.bias_lora_gradients(call, down, down_wanted, down_state, dy)
             grad_hidden = projection.input_gradient(call, down, down_state, dy, lora_term)
             copies = (first_wanted.trains, first_wanted.bias or first.lora_a is not None)

@@ -1,7 +1,7 @@
 """An optional norm and the GEMM after it, forward and backward, which the Linears and Mlp units both begin with.
 
-The norm's kernel writes float8 directly. No float8 copy is saved: the backward pass recomputes the transposed operand
-from the input, which the norm's own gradient needs anyway.
+The norm's kernel writes float8 directly. The backward pass recomputes the transposed operand from the input, which the
+norm's own gradient needs anyway. Nothing needs a residual stream that has no norm, so that is saved in float8 instead.
 """
 
 import itertools
@@ -16,6 +16,7 @@ from fp8cli.fusion.structure import Modules, NormInfo
 from fp8cli.fusion.units.base import Cost, Kernel, Training, Unit
 from fp8cli.kernels.cast.stacked import Gradient
 from fp8cli.kernels.fused.normalizing import Norm, Statistics
+from fp8cli.kernels.layouts import Operand
 
 
 class Input(NamedTuple):
@@ -33,6 +34,8 @@ class SavedInput(NamedTuple):
     inverse_rms: Any
     mean: Any
     amax: torch.Tensor  # of the GEMM's input
+    transposed: Any = None  # float8 [I, Tp], if that is saved in place of the input
+    scale: Any = None
 
 
 def take(values: Iterator[Any], *kinds: Any) -> list[Any]:
@@ -70,6 +73,7 @@ def norm_gemm(
     layer: Projection,
     amaxes: Sequence[torch.Tensor],
     widths: Sequence[int] = (),
+    multiplier: float = 1.0,
 ) -> tuple[list[torch.Tensor], SavedState, SavedInput]:
     """Return `project`'s outputs, and what to save. `amaxes` are two zeros, for the input and the weights."""
     row_cast = call.input_cast(amaxes[0], layer)
@@ -78,7 +82,15 @@ def norm_gemm(
         plain, statistics = None if layer.lora_a is None else given.x.to(call.dtype), (None, None)
     else:
         operand, plain, statistics = call.kernels.norm.norm_cast(given.x, given.norm(info), row_cast)
-    return *project(call, layer, operand, plain, amaxes[1], widths), SavedInput(*statistics, amaxes[0])
+    return *project(call, layer, operand, plain, amaxes[1], widths, multiplier), SavedInput(*statistics, amaxes[0])
+
+
+def saved_in_float8(call: UnitCall, given: Input, own: SavedInput, layer: Projection) -> tuple[Input, SavedInput]:
+    """Replace an input that has no norm with its operand of the grad_weight GEMM, if there will be one."""
+    if call.needs_grad and any(weight.requires_grad for weight in layer.weights):
+        data, scale = call.kernels.stacked.cast_transposed([given.x], call.backward[1].dtype, own.amax)
+        own = own._replace(transposed=data, scale=scale)
+    return given._replace(x=None), own
 
 
 def norm_gemm_backward(
@@ -92,11 +104,14 @@ def norm_gemm_backward(
     """Return the gradients of the input and of the layer. `grad_stream` is x's from the residual add, if any."""
     (given, layer, state, own), kernels = saved, call.kernels
     normed = None if info is None else (Statistics(own.inverse_rms, own.mean), given.norm(info))
-    grad_normed, grad_layer = project_backward(
-        *(call, layer, wanted[1], state, dy),
-        lambda: kernels.stacked.cast_transposed([given.x], call.backward[1].dtype, own.amax, normed),
-        wants_grad_input=any(wanted[0]),  # False in the first block under LoRA.
-    )
+
+    def transposed_input() -> Operand:
+        if given.x is None:
+            return own.transposed, own.scale
+        return kernels.stacked.cast_transposed([given.x], call.backward[1].dtype, own.amax, normed)
+
+    wants_grad_input = any(wanted[0])  # False in the first block under LoRA.
+    grad_normed, grad_layer = project_backward(call, layer, wanted[1], state, dy, transposed_input, wants_grad_input)
     if normed is None or grad_normed is None:
         return Input(grad_normed, None, None), grad_layer
     (amax,), residual = zero_amaxes(given.x, 1), None if grad_stream is None else grad_stream.contiguous()
@@ -105,9 +120,9 @@ def norm_gemm_backward(
     return Input(*gradients), grad_layer
 
 
-def norm_gemm_cost(has_norm: bool, width: int, training: Training) -> Cost:
+def norm_gemm_cost(has_norm: bool, saves_float8: bool, width: int, training: Training) -> Cost:
     """Return the cost of casting the input, and of the norm's gradient."""
     forward = 3 + 2 * training.reads_twice + 2 * (has_norm and training.has_adapters)
     backward = 8 * has_norm + 3 * training.trains_weights
-    saved = 2 + 2 * (has_norm and training.has_adapters)
+    saved = 1 if saves_float8 and training.trains_weights else 2 + 2 * (has_norm and training.has_adapters)
     return Cost(forward * width, backward * width, saved * width, 4 * width, 7 + 3 * has_norm)

@@ -13,6 +13,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from fp8cli.kernels.dispatch import kernels_for
+from fp8cli.kernels.optim import row_gradients
+
 
 class _RowGradients(TorchFunctionMode):
     def __init__(self, embedding: nn.Embedding) -> None:
@@ -28,22 +31,18 @@ class _RowGradients(TorchFunctionMode):
 
 
 def _add_rows(embedding: nn.Embedding, ids: torch.Tensor, gradient: torch.Tensor) -> None:
-    """Sum each id's gradients into the first of its places in sorted order. Its other places then add only zeros."""
-    weight, ordered = embedding.weight, ids.sort().values
-    places = torch.searchsorted(ordered, ids)
-    sums = torch.ops.aten.embedding_dense_backward(gradient.flatten(0, -2), places, len(ids), -1, False)
-    if embedding.padding_idx is not None:
-        sums.masked_fill_((ordered == embedding.padding_idx)[:, None], 0.0)
+    weight = embedding.weight
     if weight.grad is None:
         weight.grad = torch.zeros_like(weight)
-    weight.grad.index_add_(0, ordered, sums)
+    kernels_for(row_gradients, weight).add_rows(weight.grad, ids, gradient.flatten(0, -2), embedding.padding_idx)
 
 
 def with_row_gradients(embedding: nn.Module) -> Callable[..., torch.Tensor] | None:
     """Return a forward for the embedding that adds its gradient by rows, or None unless it is a plain trained one."""
     if not isinstance(embedding, nn.Embedding) or not embedding.weight.requires_grad or "forward" in vars(embedding):
         return None
-    if embedding.max_norm is not None or embedding.scale_grad_by_freq or embedding.sparse:
+    has_options = embedding.max_norm is not None or embedding.scale_grad_by_freq or embedding.sparse
+    if has_options or not embedding.weight.is_contiguous():
         return None
     own_forward = embedding.forward
 

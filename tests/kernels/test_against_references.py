@@ -280,9 +280,11 @@ def test_transport(device, dims, role, dtype):
 
 @pytest.mark.launches("add_rows_kernel")
 @pytest.mark.parametrize(("dtype", "padding_id"), [(torch.bfloat16, 2), (torch.float32, None)])
-@on_devices("tokens, width", cuda=[(1, 1), (300, 96), (5000, 2560)], cpu=[(14, 2050)])
-def test_embedding_gradient(device, tokens, width, dtype, padding_id):
+@on_devices("tokens, width", cuda=[(1, 1), (300, 96), (5000, 2560)], cpu=[(14, 1030)])
+def test_embedding_gradient(device, monkeypatch, tokens, width, dtype, padding_id):
     """Sums of whole numbers are exact in float32 in any order, and too large to be so in bf16."""
+    if device == "cpu":  # An id's rows then take several rounds.
+        monkeypatch.setattr(row_gradients_triton, "UNROLL", 2)
     ids = (torch.rand(tokens, device=device) ** 2 * (tokens // 2 + 1)).long()
     ids[3:5] = 2
     rows, table = (torch.randint(-250, 250, (n, width), device=device).to(dtype) for n in (tokens, tokens + 2))

@@ -20,8 +20,9 @@ from fp8cli.kernels.attention import conv_triton, varlen_triton
 from fp8cli.kernels.attention.varlen import Scoring
 from fp8cli.kernels.cast import fine_grained_triton, stacked_triton, tensorwise_triton, transport_triton
 from fp8cli.kernels.cast.strips_triton import STRIP
-from fp8cli.kernels.fused import activation_triton
+from fp8cli.kernels.fused import activation_triton, norm_triton
 from fp8cli.kernels.fused.activation import Activation
+from fp8cli.kernels.fused.normalizing import Norm, Statistics
 from fp8cli.kernels.layouts import Layouts
 from fp8cli.kernels.loss import cross_entropy_triton
 from fp8cli.kernels.loss.cross_entropy import LogitTransform
@@ -204,6 +205,12 @@ def test_only_sm89_rounds_to_odd_first(compiled_for, arch, expected):
     launches = compiled_for(arch)
     tensorwise_triton.cast(torch.zeros(256, 384), torch.float8_e4m3fn, Layouts(True, False), torch.ones(()))
     assert ("dense<-65536>" in launches[0].ir) == ("cvt.rz.f16.f32" in launches[0].assembly) == expected
+
+
+def test_the_widest_prefetched_norm_fits_the_99_kib_of_shared_memory_of_sm89(compiled_for):
+    launches, x, one = compiled_for("sm89"), torch.zeros(2, 8192, dtype=torch.bfloat16), torch.ones(2)
+    norm_triton.norm_backward(x, x, x, Statistics(one, one), Norm(x[0], x[0], 1e-6, is_centered=True), one[0], True)
+    assert norm_triton.PREFETCH_BYTES <= launches[0].kernel.metadata.shared <= 99 * 1024
 
 
 def test_adamw_rounds_each_operation_as_its_reference_does(compiled_for):

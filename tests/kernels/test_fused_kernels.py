@@ -113,7 +113,7 @@ def random_norm(device, kind, width, dtype=torch.bfloat16):
 
 
 @pytest.mark.launches("norm_kernel", "norm_add_kernel", "norm_backward_kernel")
-@on_devices("shape", cuda=SHAPES, cpu=SMALL_SHAPES)
+@on_devices("shape", cuda=[*SHAPES, (700, 5120)], cpu=SMALL_SHAPES)
 @pytest.mark.parametrize(
     ("kind", "by_row", "dtype"),
     [

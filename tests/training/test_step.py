@@ -280,5 +280,6 @@ def test_the_embeddings_gradient_is_added_by_rows(device, model_type, is_tied):
     batches = [make_batch([row], True).to(model.device) for row in ROWS]
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         stepper.passes(0, batches, 112)
-    assert [event.count for event in profile.key_averages() if event.key == "aten::index_add_"] == [3]
+    counts = {event.key: event.count for event in profile.key_averages()}
+    assert counts["aten::embedding"] == 3 and "aten::embedding_backward" not in counts
     assert sqnr(*(x.get_input_embeddings().weight.grad for x in (model, reference))) > 80

@@ -13,7 +13,7 @@ from fp8cli.kernels.rows_triton import launch_rows, read_chunk, row_options, wri
 from fp8cli.kernels.tiles_triton import Tiling
 
 # Keyed by whether the transposed copies are written.
-TILES = {True: Tiling(32, 128, stack=16, warps=8), False: Tiling(32, 128, stack=1, warps=8)}
+TILES = {True: Tiling(32, 128, stack=16, warps=4), False: Tiling(32, 128, stack=1, warps=8)}
 STEEPEST = tl.constexpr(MAX_SLOPE)
 
 

@@ -14,6 +14,8 @@ from fp8cli.kernels.tiles_triton import magnitude_bits, update_amax
 # Each backward program writes a partial sum of the weight's gradient, so only enough are launched to fill a GPU.
 BACKWARD_WARPS = 132 * 16
 BACKWARD_WARP_WIDTH = 512
+# The backward kernel loads the next two rows ahead if they fit in this much shared memory, which every NVIDIA arch has.
+PREFETCH_BYTES = 96 * 1024
 
 
 @triton.jit
@@ -123,12 +125,13 @@ def norm_backward_kernel(
     OFFSET: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,  # WIDTH, rounded up to a power of two
+    STAGES: tl.constexpr,
 ) -> None:
     """Backpropagate through the norm, and add the residual's gradient. A program takes every `num_programs`-th row."""
     weight = 1.0 if weight_ptr is None else read_chunk(weight_ptr, 0, WIDTH, BLOCK) + OFFSET
     weight_sum, bias_sum = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     running_amax = tl.zeros((BLOCK,), tl.int32)
-    for row in range(tl.program_id(0), rows, tl.num_programs(0)):
+    for row in tl.range(tl.program_id(0), rows, tl.num_programs(0), num_stages=STAGES):
         offset = tl.cast(row, tl.int64) * WIDTH
         inverse_rms = tl.load(inverse_rms_ptr + row)
         gradient = read_chunk(gradient_ptr + offset, 0, WIDTH, BLOCK) * multiplier
@@ -186,5 +189,7 @@ def norm_backward(
     programs, out = min(rows, BACKWARD_WARPS // warps), torch.empty_like(x)
     sums = [amax.new_empty((programs, width)) if trains and part is not None else None for part in norm[:2]]
     pointers = (gradient, residual_gradient, x, *statistics, norm.weight, amax, out, *sums)
-    norm_backward_kernel[(programs,)](*pointers, rows, multiplier, norm.offset, width, block, num_warps=warps)
+    row_bytes = block * sum(tensor.itemsize for tensor in (gradient, residual_gradient, x) if tensor is not None)
+    stages = 3 if 2 * row_bytes <= PREFETCH_BYTES and not torch.version.hip else 1
+    norm_backward_kernel[(programs,)](*pointers, rows, multiplier, norm.offset, width, block, stages, num_warps=warps)
     return NormGradients(out, *(None if partials is None else partials.sum(0) for partials in sums))

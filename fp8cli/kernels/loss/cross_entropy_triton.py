@@ -120,7 +120,7 @@ def block_sums(logits: torch.Tensor, transform: LogitTransform = UNCHANGED) -> t
             _readable(logits),
             *transform,
             VOCABULARY_BLOCK,
-            num_warps=4,
+            num_warps=4 if transform.softcap else 1,
         )
     return max_logits, sums
 

@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-BLOCK = 2048
-UNROLL = 4  # This many rows of one id are loaded at once, so that a frequent id does not wait for each in turn.
+BLOCK = 1024
+UNROLL = 16  # This many rows of one id are loaded at once, so that a frequent id does not wait for each in turn.
 
 
 @triton.jit(do_not_specialize=["padding_id"])

@@ -1,7 +1,7 @@
 """Estimates the peak memory of a training step on one GPU, in bf16, without the allocator's slack."""
 
 from fp8cli.attention.linear import has_fla
-from fp8cli.kernels.loss.cross_entropy import CHUNK_ELEMENTS, tokens_per_gemm
+from fp8cli.kernels.loss.cross_entropy import tokens_per_chunk, tokens_per_gemm
 from fp8cli.model.layers import Layer
 from fp8cli.planner.expert_cost import saved_by_experts, transient_in_experts
 from fp8cli.planner.workload import Block, Chosen, Workload, sharing_cast
@@ -123,7 +123,7 @@ def _layer_saves(work: Workload, layer: Layer, gemms: LinearGemms, is_sharded: b
 def _head_holds(work: Workload, layer: Layer, gemms: LinearGemms) -> float:
     """Return the head's peak: the logits' gradient, plus a chunk of logits, the weight's casts or its gradient."""
     logits, trains = work.elements(layer)[1], work.trains(layer)
-    chunk = 2 * min(logits, CHUNK_ELEMENTS)
+    chunk = 2 * min(logits, tokens_per_chunk(layer.out_features) * layer.out_features)
     if not gemms.grad_input:
         return 2 * logits + max(chunk, 2 * layer.weights * trains)
     span = tokens_per_gemm(work.tokens, layer.out_features, layer.in_features)

@@ -91,7 +91,7 @@ class Graph:
             yield number
 
     def endings(self, number: int) -> Iterator[tuple[int, float]]:
-        """Yield where a unit that gives a tensor could end, and its multiplier: at any multiple of it, or at itself."""
+        """Yield each result that may be this tensor times a constant, with the constant, and last the tensor itself."""
         for op in self.users[number]:
             if len(op.inputs) == len(op.outputs) == len(op.floats) == 1 and op.floats[0]:
                 yield op.outputs[0], op.floats[0]
@@ -99,9 +99,9 @@ class Graph:
 
     def is_stream(self, number: int) -> bool:
         """Return whether a tensor is the residual stream: the block's input, or its sum with branches."""
-        op = self.producer.get(number)
-        is_sum = op is not None and len(op.inputs) == 2 and self.shape(number) == self.shape(0)
-        return number == 0 or bool(op and is_sum and self.is_stream(min(op.inputs)))
+        while (op := self.producer.get(number)) and len(op.inputs) == 2 and self.shape(number) == self.shape(0):
+            number = min(op.inputs)  # The stream is the older one.
+        return number == 0
 
     def is_view(self, op: Op) -> bool:
         """Return whether an op shares its input's memory, and so runs no kernel."""

@@ -22,7 +22,7 @@ from fp8cli.kernels.layouts import Operand
 class Input(NamedTuple):
     """A unit's input and its norm's parameters, or their gradients, or their `needs_input_grad` flags."""
 
-    x: Any  # [T, I]
+    x: Any  # [T, I], or None after `saved_in_float8`
     weight: Any
     bias: Any
 

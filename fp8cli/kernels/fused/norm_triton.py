@@ -14,7 +14,7 @@ from fp8cli.kernels.tiles_triton import magnitude_bits, update_amax
 # Each backward program writes a partial sum of the weight's gradient, so only enough are launched to fill a GPU.
 BACKWARD_WARPS = 132 * 16
 BACKWARD_WARP_WIDTH = 512
-# The backward kernel loads the next two rows ahead if they fit in this much shared memory, which every NVIDIA arch has.
+# The backward kernel prefetches two rows if they fit in this much shared memory. Every NVIDIA arch with float8 has it.
 PREFETCH_BYTES = 96 * 1024
 
 

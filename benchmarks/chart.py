@@ -31,7 +31,7 @@ def main() -> None:
                 axes.bar_label(bar, fmt="%.2f", padding=2, fontsize=9)
     axes.set_xticks(range(len(WORKLOADS)), [heading for heading, *_ in WORKLOADS])
     axes.set(ylim=(0, 1.6), ylabel="Speed against torchao")
-    axes.set_title("Whole training steps on one H100; higher is faster", loc="left")
+    axes.set_title("Whole training steps on one H200; higher is faster", loc="left")
     axes.legend(ncols=len(SERIES), frameon=False, loc="upper left")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(ROOT / "docs" / "speed.svg", metadata={"Date": None, "Creator": None})

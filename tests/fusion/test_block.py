@@ -16,7 +16,7 @@ from fp8cli.kernels.cast import stacked
 from fp8cli.kernels.fused import activation
 from tests.support import GEMMA_4, HYBRID, ScaledMmCalls, float8_names, small_model, sqnr
 
-# Between them, these have every variant of every unit.
+# Between them, these have every variant of every unit, except the residual add's multiplier.
 FAMILIES = {
     "llama": {},
     "qwen2": {},
@@ -123,6 +123,12 @@ def test_without_rounding_every_gradient_is_the_blocks_own(monkeypatch, model_ty
     fused = results(model)
     assert ran_fused(model) == [True, True]
     assert {name: ratio for name in exact if (ratio := sqnr(fused[name], exact[name])) < 90} == {}
+
+
+def test_a_multiplier_that_no_gemm_can_take_stays_with_the_residual_add():
+    """The multiplier is on the sum of the experts and a shared MLP."""
+    model = build("granitemoeshared", residual_multiplier=0.22, shared_intermediate_size=208, num_local_experts=2)
+    assert_as_accurate_as_plain_float8(model, exclude="*.block_sparse_moe.*")
 
 
 def test_float32_weights_and_adapters_under_autocast(device):

@@ -282,4 +282,5 @@ def test_the_embeddings_gradient_is_added_by_rows(device, model_type, is_tied):
         stepper.passes(0, batches, 112)
     counts = {event.key: event.count for event in profile.key_averages()}
     assert counts["aten::embedding"] == 3 and "aten::embedding_backward" not in counts
+    assert counts.get("aten::index_add_") == (3 if device == "cpu" else None)  # A GPU has a kernel for it.
     assert sqnr(*(x.get_input_embeddings().weight.grad for x in (model, reference))) > 80

@@ -20,6 +20,7 @@ from fp8cli.fusion.units.norm_gemm import (
     Input,
     SavedInput,
     as_kernel,
+    claim_with_any_norm,
     norm_gemm,
     norm_gemm_backward,
     norm_gemm_cost,
@@ -59,15 +60,12 @@ class Linears(Unit):
 
     @classmethod
     def _claim(cls, graph: Graph, x: int, ops: list[Op]) -> bool:
-        norm = graph.norm_before(x)
         for outputs, multiplier in _endings(graph, ops):
             sections = tuple(graph.tensor(number).shape[-1] for number in outputs)
             if len(outputs) > 1 and graph.mutated & set(outputs):  # Autograd forbids writing to these views.
                 continue
             unit = cls(None, tuple(op.function for op in ops), sections, multiplier=multiplier)
-            if norm and graph.claim(replace(unit, norm=norm.function), norm.inputs, outputs):
-                return True
-            if graph.claim(replace(unit, saves_float8=graph.is_stream(x)), [x], outputs):
+            if claim_with_any_norm(graph, unit, x, outputs):
                 return True
         return False
 

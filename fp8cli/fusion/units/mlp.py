@@ -19,6 +19,7 @@ from fp8cli.fusion.units.norm_gemm import (
     Input,
     SavedInput,
     as_kernel,
+    claim_with_any_norm,
     norm_gemm,
     norm_gemm_backward,
     norm_gemm_cost,
@@ -46,12 +47,8 @@ class Mlp(Unit):
             if len({(op.inputs, op.function.has_bias) for op in sources}) != 1:
                 continue
             (x,), candidates = sources[0].inputs, cls._candidates([op.function for op in sources], down.function)
-            norm = graph.norm_before(x)
-            for plain, (output, multiplier) in itertools.product(candidates, graph.endings(down.outputs[0])):
-                unit = replace(plain, multiplier=multiplier)
-                if norm and graph.claim(replace(unit, norm=norm.function), norm.inputs, [output]):
-                    break
-                if graph.claim(replace(unit, saves_float8=graph.is_stream(x)), [x], [output]):
+            for unit, (output, multiplier) in itertools.product(candidates, graph.endings(down.outputs[0])):
+                if claim_with_any_norm(graph, replace(unit, multiplier=multiplier), x, [output]):
                     break
 
     @classmethod

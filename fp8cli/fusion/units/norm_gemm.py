@@ -6,11 +6,13 @@ norm's own gradient needs anyway. Nothing needs a residual stream that has no no
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from fp8cli.fusion.gathering import gather_norm, require
+from fp8cli.fusion.graph import Graph
 from fp8cli.fusion.projection import Projection, SavedState, UnitCall, note_amax, project, project_backward, zero_amaxes
 from fp8cli.fusion.structure import Modules, NormInfo
 from fp8cli.fusion.units.base import Cost, Kernel, Training, Unit
@@ -36,6 +38,13 @@ class SavedInput(NamedTuple):
     amax: torch.Tensor  # of the GEMM's input
     transposed: Any = None  # float8 [I, Tp], if that is saved in place of the input
     scale: Any = None
+
+
+def claim_with_any_norm(graph: Graph, unit: Any, x: int, outputs: Sequence[int]) -> bool:
+    """Claim a Linears or an Mlp that reads x: together with the norm that made x if possible, and else alone."""
+    if (norm := graph.norm_before(x)) and graph.claim(replace(unit, norm=norm.function), norm.inputs, outputs):
+        return True
+    return graph.claim(replace(unit, saves_float8=graph.is_stream(x)), [x], outputs)
 
 
 def take(values: Iterator[Any], *kinds: Any) -> list[Any]:

@@ -104,6 +104,13 @@ def test_it_says_what_is_fused_graphed_and_packed_or_why_not(fp8, tmp_path):
     assert shown.startswith("This plan is predicted to be slower than compiled bf16")
 
 
+@pytest.mark.parametrize("is_installed", [False, True])
+def test_a_hybrid_model_names_the_extra_that_it_lacks(fp8, tmp_path, monkeypatch, is_installed):
+    monkeypatch.setattr("fp8cli.planner.fast_path.has_fla", lambda: is_installed)
+    folder = config_folder(tmp_path, "qwen3_5_text", num_hidden_layers=4, vocab_size=1024)
+    assert ("[fla]" in fp8("inspect", folder, "--arch", "h100").stdout) != is_installed
+
+
 def test_a_card_that_borrows_anothers_rates_keeps_its_own_memory(fp8, tmp_path):
     folder = config_folder(tmp_path, **LLAMA_8B | {"num_hidden_layers": 2})
     assert "more than the card's 12 GB" in fp8("inspect", folder, "--arch", "rtx 4070").stdout

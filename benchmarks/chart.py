@@ -12,7 +12,6 @@ WORKLOADS = [
     ("1b", "1b", "bf16-compiled", "torchao", "fp8"),
     ("qwen-1.5b", "qwen-1.5b", None, "torchao", "fp8"),
     ("8b-8,\nfloat8 head", "8b-8", "bf16-compiled", "torchao-head", "fp8-head"),
-    ("8b-8 LoRA,\nfloat8 head", "8b-8-lora", None, "torchao-head", "fp8"),
 ]
 SERIES = {"compiled bf16": "#c4c9d0", "torchao": "#6b7684", "fp8": "#0b6bcb"}
 WIDTH = 0.27

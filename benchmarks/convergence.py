@@ -45,6 +45,9 @@ MODELS = {
         "output_router_logits": True,
         "router_aux_loss_coef": 0.01,
     },
+    "qwen3_moe": _SMALL
+    | {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 128, "norm_topk_prob": True}
+    | {"output_router_logits": True, "router_aux_loss_coef": 0.01},
 }
 # Beside the recipes, which convert every layer.
 VARIANTS = {"defaults": [], "all": ["--layers", "all"], "adamw-8bit": ["--optimizer", "adamw-8bit"]}

@@ -19,7 +19,7 @@ from fp8cli.hf.loading import build_model
 from fp8cli.model.layers import Layer, find_layers
 from fp8cli.planner.cost import CostModel
 from fp8cli.plans.options import PlanOptions
-from fp8cli.plans.recipes import make_recipe
+from fp8cli.plans.recipes import fused_expert_gemms
 
 SHAPES = {
     "Mixtral-8x7B": {"model_type": "mixtral"},
@@ -70,7 +70,7 @@ def predicted_and_measured(line: dict[str, Any]) -> tuple[float, float]:
     model, layer = one_block(line["shape"])
     target = resolve_target(line["card"], emulate=True)
     cost = CostModel(model, [layer], target, PlanOptions(tokens=line["tokens"], compile=line["compile"]))
-    return cost.layer_speedup(layer, make_recipe("rowwise", target.arch).experts), line["bf16_ms"] / line["fp8_ms"]
+    return cost.layer_speedup(layer, fused_expert_gemms(target.arch)), line["bf16_ms"] / line["fp8_ms"]
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _OUT_OF_MEMORY = (
     "The GPU ran out of memory. Lower --batch-size (and raise --grad-accum to match), lower --seq-len, "
-    "add --activation-checkpointing, or shard the model over more GPUs with --strategy fsdp."
+    "give a --max-memory below the card's, add --activation-checkpointing, or use more GPUs with --strategy fsdp."
 )
 
 

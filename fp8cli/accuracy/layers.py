@@ -102,7 +102,7 @@ class LayerErrors:
                 w8, w_amax = error.weight.cast(weight, spec, history, past.WEIGHT)
             past.remember(history, (x_amax, w_amax, None))
             if is_experts:
-                out = experts_gemm(module, spec, x, *routing)
+                out = experts_gemm(module, spec, x, routing[0], routing[1], adapters={})
             else:
                 assert spec.forward
                 out = scaled_gemm(x8, w8, spec.forward, spec, len(x), x.dtype, None, spec.fast_accumulation)

@@ -17,7 +17,7 @@ from fp8cli.planner.cost import CostModel
 from fp8cli.planner.planner import PlanRequest, is_declined_for_speed, make_plan, why_no_float8
 from fp8cli.planner.runnable import resolve_recipe, runnable_recipes
 from fp8cli.plans.plan import Plan
-from fp8cli.plans.recipes import GemmConfig, LinearGemms, make_recipe
+from fp8cli.plans.recipes import GemmConfig, LinearGemms, make_recipe, unfused_expert_gemms
 
 log = logging.getLogger(__name__)
 
@@ -87,6 +87,8 @@ class Variations:
             layer, measured = self.layers[entry.name], errors[entry.name].forward
             others = () if layer.stack else forwards  # The GEMMs of experts must all be alike.
             ways = [entry.products._replace(forward=x) for x in dict.fromkeys((entry.products.forward, *others, None))]
+            if layer.stack:
+                ways[1:] = [unfused_expert_gemms(x, self.target.arch) for x in ways[1:]]
             if self.start.options.misfit in ("skip", "error"):
                 ways = ways[:1] + [x for x in ways[1:] if not layer.misfits(x.multiple(self.target.arch))]
             kl = {x: _finite(measured[x.forward].kl) if x.forward else 0.0 for x in ways}

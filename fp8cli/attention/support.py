@@ -55,6 +55,16 @@ def has_attention_softcap(model: nn.Module) -> bool:
     return bool(text_setting(model, "attn_logit_softcapping"))
 
 
+def has_sinks(model: nn.Module) -> bool:
+    """Return whether attention has a learned logit for each head, which joins its softmax."""
+    return any(isinstance(getattr(module, "sinks", None), nn.Parameter) for module in model.modules())
+
+
+def replaces_eager_attention(model: nn.Module) -> bool:
+    """Return whether the model is eager only for a softcap or for sinks, which SDPA lacks and our kernels have."""
+    return has_attention_softcap(model) or has_sinks(model)
+
+
 def has_dense_scores(model: nn.Module) -> bool:
     """Return whether attention writes its scores [B, heads, S, S] to memory, as transformers' eager attention does."""
     is_eager = isinstance(model, PreTrainedModel) and attention_implementation(model.config) == "eager"
@@ -65,8 +75,7 @@ def why_not_varlen(model: nn.Module) -> str | None:
     """Return why the model cannot use `packed_attention`, or None if it can, as far as its structure tells."""
     if not isinstance(model, PreTrainedModel) or not takes_varlen_attention(model):
         return "it does not take a variable-length attention kernel"
-    # transformers chooses eager attention for a softcap, which SDPA lacks and our kernels have.
-    if attention_implementation(model.config) == "eager" and not has_attention_softcap(model):
+    if attention_implementation(model.config) == "eager" and not replaces_eager_attention(model):
         return "its attention is eager"
     kinds = set(text_setting(model, "layer_types") or ())
     has_delta_rule = "linear_attention" in kinds and any(map(delta_rule_namespace, model.modules()))

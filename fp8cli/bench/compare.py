@@ -5,12 +5,13 @@ import importlib.util
 import logging
 import multiprocessing
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from typing import Any
 
 import torch
 
-from fp8cli.bench.measure import BenchJob, is_preset, load_libraries, measure
+from fp8cli.bench.measure import BenchJob, is_preset, measure
+from fp8cli.bench.worker import load_libraries
 from fp8cli.bench.workloads import CONTENDERS, PRESETS
 from fp8cli.errors import Fp8Error, UsageError, first_line, require_extra, suggest
 from fp8cli.hf.tasks import own_task
@@ -24,6 +25,7 @@ from fp8cli.training.step.planning import is_compiled, plan_for_training, sequen
 log = logging.getLogger(__name__)
 
 SCHEMA = 1
+_PEER_PACKAGES = {"torchao": "torchao", "liger": "liger_kernel", "unsloth": "unsloth"}
 
 
 def make_job(model: str, step_flags: Mapping[str, Any], planning: Mapping[str, Any], steps: int) -> BenchJob:
@@ -59,11 +61,12 @@ def compare(
         spawn = multiprocessing.get_context("spawn")
         workers = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in names]
         # All workers do their imports at once, and are idle before anything is timed.
-        for loading in [worker.submit(load_libraries) for worker in workers]:
-            loading.result()
-        for name, worker in zip(names, workers, strict=True):
+        loadings = [worker.submit(load_libraries, name) for name, worker in zip(names, workers, strict=True)]
+        wait(loadings)
+        for name, worker, loading in zip(names, workers, loadings, strict=True):
             log.info("Timing %s: %s.", name, CONTENDERS[name])
             try:
+                loading.result()
                 result = worker.submit(measure, job, name).result()
                 if "step_ms" in result:  # Log it at once, in case the benchmark is stopped.
                     memory = f", {result['peak_memory_gib']} GiB" if result["peak_memory_gib"] else ""
@@ -81,7 +84,7 @@ def compare(
         "arch": plan.arch,
         "emulated": plan.emulated,
         "recipe": plan.recipe,
-        "versions": versions("torchao", *["peft"] * bool(config.lora)),
+        "versions": versions("torchao", *filter(None, map(_package_of, names)), *["peft"] * bool(config.lora)),
         "batch_size": config.batch_size,
         "seq_len": sequence_length(meta_model, config),
         "grad_accum": config.micro_batches,
@@ -94,13 +97,17 @@ def compare(
     }
 
 
+def _package_of(contender: str) -> str | None:
+    return _PEER_PACKAGES.get(contender.partition("-")[0])
+
+
 def _contenders(only: Sequence[str], compiled: bool, request: PlanRequest) -> list[str]:
     has_torchao = importlib.util.find_spec("torchao") is not None
     for name in only:
         if name not in CONTENDERS:
             raise UsageError(f"--only '{name}' is not a contender. {suggest(name, CONTENDERS)}")
-        if name.startswith("torchao") and not has_torchao:
-            raise Fp8Error(f"--only {name} needs torchao. Run: pip install torchao")
+        if (package := _package_of(name)) and importlib.util.find_spec(package) is None:
+            raise Fp8Error(f"--only {name} needs {package}. Run: pip install {package}")
     wanted = set(only) or {"bf16-eager", "fp8-bf16", "fp8"}
     if compiled and not only:
         wanted |= {"bf16-compiled", "fp8-eager"}

@@ -1,12 +1,10 @@
 """Times one contender. It runs in a fresh process, so that memory and compile caches start empty."""
 
 import functools
-import logging
 import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -14,10 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import transformers
 from transformers import AutoConfig, PreTrainedModel
 
-from fp8cli.bench.peers import convert_with_torchao, peer_step, share_our_attention
+from fp8cli.bench.peers import Step, apply_liger, convert_with_torchao, peer_step, share_our_attention, unsloth_step
 from fp8cli.bench.workloads import PRESETS
 from fp8cli.data.examples import Sample
 from fp8cli.errors import Fp8Error
@@ -38,6 +35,7 @@ WARMUP_STEPS = 3
 SAMPLES_PER_PACKED_ROW = 8
 _STEP_CHANGES: dict[str, dict[str, Any]] = {
     "fp8-eager": {"compile": False},
+    "fp8-uncapped": {"max_memory": None},
     "fp8-unfused": {"fuse": False, "recompute_mlp": False},
     "fp8-recompute-mlp": {"recompute_mlp": True},
     "fp8-bf16": {"recompute_mlp": False, "lora_base": "bf16"},
@@ -69,13 +67,6 @@ def is_preset(model: str) -> bool:
     return model in PRESETS and not Path(model, "config.json").exists()
 
 
-def load_libraries() -> None:
-    """Make a worker import this module, and silence it: the parent has already logged planning's warnings."""
-    logging.getLogger("fp8cli").setLevel(logging.ERROR)
-    transformers.logging.set_verbosity_error()
-    os.dup2(2, 1)  # The parent's stdout is for results.
-
-
 def measure(job: BenchJob, contender: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="fp8-bench-", ignore_cleanup_errors=True) as cache:
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=str(Path(cache, "triton")))
@@ -86,7 +77,7 @@ def measure(job: BenchJob, contender: str) -> dict[str, Any]:
 
 
 class Contender(NamedTuple):
-    step: Callable[[Sequence[Batch]], object]
+    step: Step
     steps: list[list[Batch]]  # Each step's micro-batches, warm-up steps first.
     device: torch.device
     stepper: Stepper | None
@@ -103,27 +94,36 @@ def set_up(job: BenchJob, contender: str) -> Contender:
     request = resolve_request(planning, "train", job.model)
     target = request.target
     torch.manual_seed(config.seed)
-    model = job.build(target.device, training_dtype(target))
-    plan = plan_for_training(model, request, config)
+    build = functools.partial(job.build, target.device, training_dtype(target))
+    if contender == "unsloth":
+        model, step = unsloth_step(build, config)
+        return Contender(step, random_batches(model, config, WARMUP_STEPS + job.steps, False), model.device, None, 0)
+    model = build()
+    plan = plan_for_training(model, request, config) if contender.startswith("fp8") else None
+    if plan and contender == "fp8-host-moments":
+        plan = plan.with_savings(plan.prediction.fit.savings._replace(host_moments=1.0))
+    if contender == "liger":
+        apply_liger(model)
     if config.lora:
         add_adapters(model, config)
 
-    step: Callable[[Sequence[Batch]], object]
     stepper, float8_layers = None, 0
-    if contender.startswith("fp8"):
+    if plan:
         stepper = Stepper(model, plan, target, config)
         step = functools.partial(stepper.step, lr=config.lr)
         if contender == "fp8-packed" and stepper.loss.packing is Packing.NONE:
             raise Fp8Error("This model cannot keep packed samples apart. Leave out --only fp8-packed.")
     else:
-        if contender != "torchao-sdpa":
+        if contender == "bf16-flex":
+            model.set_attn_implementation("flex_attention")
+        elif contender != "torchao-sdpa":
             share_our_attention(model, config)
         if contender == "bf16-looped-experts":
             model.set_experts_implementation("eager")
         if contender.startswith("torchao"):
             recipe = "rowwise" if "rowwise" in contender else "tensorwise"
             float8_layers = convert_with_torchao(model, contender.endswith("-head"), target.emulated, recipe)
-        step = peer_step(model, config, compiled=contender != "bf16-eager")
+        step = peer_step(model, config, compiled=contender not in ("bf16-eager", "liger"))
 
     steps = random_batches(model, config, WARMUP_STEPS + job.steps, contender == "fp8-packed")
     return Contender(step, steps, model.device, stepper, float8_layers)
@@ -150,6 +150,7 @@ def time_contender(contender: Contender) -> dict[str, Any]:
         "warmup_seconds": round(first_step, 2),
         "fp8_layers": stepper.converted.float8_layers if stepper else float8_layers,
         "fused_blocks": stepper.converted.fused_blocks if stepper else 0,
+        "memory": stepper and stepper.converted.plan.to_dict()["memory"],
         "cuda_graph": bool(stepper and stepper.passes.cuda_graph and stepper.passes.cuda_graph.replays),
     }
 
@@ -166,9 +167,7 @@ def random_batches(model: PreTrainedModel, config: StepConfig, steps: int, packe
     return [batches[at : at + config.micro_batches] for at in range(0, len(batches), config.micro_batches)]
 
 
-def _time_steps(
-    step: Callable[[Sequence[Batch]], object], steps: list[list[Batch]], device: torch.device
-) -> list[float]:
+def _time_steps(step: Step, steps: list[list[Batch]], device: torch.device) -> list[float]:
     """Return each step's seconds by the device's clock, which adds no synchronization and counts idle gaps."""
     marks = [Timestamp(device)]
     for batches in steps:

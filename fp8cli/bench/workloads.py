@@ -17,6 +17,7 @@ _LLAMA = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 8192,
 }
+_QWEN3_MOE = {"model_type": "qwen3_moe", "head_dim": 128, "norm_topk_prob": True}
 _TIED = {"tie_word_embeddings": True}
 _FAMILIES: dict[str, dict[str, Any]] = {
     "gemma3-4b-12": {
@@ -86,6 +87,11 @@ PRESETS = {
         {**_LLAMA, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 8},
         {"batch_size": 4, "seq_len": 2048},
     ),
+    # Llama-3.1-8B.
+    "llama-8b": Preset(
+        {**_LLAMA, "hidden_size": 4096, "intermediate_size": 14336, "max_position_embeddings": 131072},
+        {"batch_size": 2, "seq_len": 2048},
+    ),
     # Llama-3.2-1B.
     "1b": Preset(
         {**_LLAMA, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, **_TIED},
@@ -110,9 +116,21 @@ PRESETS = {
     # Mixtral-8x7B's widths, with 2 of its 32 layers.
     "mixtral-2": Preset({"model_type": "mixtral", "num_hidden_layers": 2}, {"batch_size": 8, "seq_len": 2048}),
     # Qwen3-30B-A3B's widths, with 4 of its 48 layers.
-    "qwen3-moe-4": Preset(
-        {"model_type": "qwen3_moe", "num_hidden_layers": 4, "head_dim": 128, "norm_topk_prob": True},
-        {"batch_size": 8, "seq_len": 2048},
+    "qwen3-moe-4": Preset({**_QWEN3_MOE, "num_hidden_layers": 4}, {"batch_size": 8, "seq_len": 2048}),
+    "qwen3-30b-a3b": Preset({**_QWEN3_MOE, "num_hidden_layers": 48}, {"batch_size": 4, "seq_len": 2048}),
+    "gpt-oss-20b-4": Preset(
+        {"model_type": "gpt_oss", "num_hidden_layers": 4, "num_local_experts": 32}, {"batch_size": 4, "seq_len": 2048}
+    ),
+    "qwen3-14b": Preset(
+        {
+            "model_type": "qwen3",
+            "hidden_size": 5120,
+            "intermediate_size": 17408,
+            "num_hidden_layers": 40,
+            "num_attention_heads": 40,
+            "num_key_value_heads": 8,
+        },
+        {"batch_size": 2, "seq_len": 2048},
     ),
 }
 
@@ -121,6 +139,9 @@ CONTENDERS = {
     "bf16-eager": "stock transformers with fused AdamW",
     "bf16-compiled": "the same, with each block compiled, and the head compiled with its loss",
     "bf16-looped-experts": "bf16-compiled with transformers' eager experts, in place of its grouped ones",
+    "bf16-flex": "bf16-compiled with transformers' flex attention",
+    "liger": "bf16-eager with Liger's kernels",
+    "unsloth": "unsloth in bf16, with its own checkpointing under --activation-checkpointing",
     "torchao": "bf16-compiled with torchao's tensorwise float8, head in bf16",
     "torchao-sdpa": "torchao with transformers' own attention, which builds a dense mask for a sliding window",
     "torchao-head": "torchao with the head in float8 too",
@@ -131,6 +152,8 @@ CONTENDERS = {
     "fp8-all": "fp8 train --layers all",
     "fp8-bf16-experts": "fp8 train --exclude '*experts*'",
     "fp8-recompute-mlp": "fp8 train --recompute-mlp",
+    "fp8-host-moments": "fp8 train with all of AdamW's moments on the host, as a low --max-memory would choose",
+    "fp8-uncapped": "fp8 train without --max-memory",
     "fp8-unfused": "fp8 train --no-fuse",
     "fp8-eager": "fp8 train --no-compile",
     "fp8-packed": "fp8 train on rows packed with samples of random lengths",

@@ -71,7 +71,7 @@ def _show_report(report: dict[str, Any]) -> None:
             show(f"{row['name']} failed: {row['error']}")
 
     milliseconds = {row["name"]: row["step_ms"] for row in timed}
-    peers = [name for name in CONTENDERS if name.startswith("torchao")]
+    peers = [name for name in CONTENDERS if name.startswith(("torchao", "liger", "unsloth"))]
     pairs = [("fp8", other) for other in (*peers, "fp8-bf16")]
     pairs += [("fp8", "fp8-bf16-experts"), ("fp8-head", "torchao-head"), ("fp8-recompute-mlp", "torchao")]
     pairs += [("fp8-rowwise", "torchao-rowwise"), ("fp8-eager", "bf16-eager")]

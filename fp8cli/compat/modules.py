@@ -22,10 +22,17 @@ def name_under_peft(model: nn.Module, name: str) -> str:
     parts: list[str] = []
     for part in name.split("."):
         parts.append(part)
-        children = children_of(model.get_submodule(".".join(parts)))
-        parts += ["base_layer"] * ("base_layer" in children)
+        while "base_layer" in (children := children_of(model.get_submodule(".".join(parts)))):
+            parts.append("base_layer")  # Experts have a wrapper for each of their weights.
         parts += ["modules_to_save", "default"] * ("modules_to_save" in children)
     return ".".join(parts)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """Return the module inside any of peft's wrappers."""
+    while (inner := module._modules.get("base_layer", module._modules.get("original_module"))) is not None:
+        module = inner
+    return module
 
 
 def peft_copies(model: nn.Module) -> list[tuple[nn.Parameter, nn.Parameter]]:

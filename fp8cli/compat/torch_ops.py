@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from torch.nn.attention.varlen import varlen_attn
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 CPU_HAS_ROWWISE_SCALED_MM = torch.__version__ >= "2.13"
 # Later releases of torch need grouped-query attention asked for. Earlier ones infer it, and have no such argument.
 _GQA: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
+DispatchMode = TorchDispatchMode
 foreach_copy_, foreach_div, foreach_norm = torch._foreach_copy_, torch._foreach_div, torch._foreach_norm
 _library = torch.library.Library("fp8cli", "FRAGMENT")
 
@@ -35,6 +36,16 @@ def causal_varlen_attention(*tensors: torch.Tensor, longest: int, scale: float, 
         return varlen_attn(*arguments, scale=scale, window_size=(left, 0), **_GQA)
     band = {"window_size_left": left, "window_size_right": 0}  # The public function has no dropout.
     return torch.ops.aten._flash_attention_forward(*arguments, p, True, False, scale=scale, **band)[0]
+
+
+def is_attention_op(op: Any) -> bool:
+    """Return whether a dispatched op is a fused attention kernel: SDPA's, the variable-length one, or ours."""
+    return "attention" in op.__name__ or "varlen_attn" in op.__name__
+
+
+def set_allocator_settings(settings: str) -> None:
+    """Change settings of PYTORCH_ALLOC_CONF after the allocator has started."""
+    torch._C._accelerator_setAllocatorSettings(settings)
 
 
 @contextlib.contextmanager

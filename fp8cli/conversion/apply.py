@@ -7,13 +7,17 @@ import torch
 from torch import nn
 
 from fp8cli.compat.fsdp import set_unwrapped_class, unwrapped_class
-from fp8cli.float8.experts.layer import Float8Experts, experts_class
+from fp8cli.compat.modules import unwrapped
+from fp8cli.compat.peft_experts import is_param_wrapper, pass_factors
+from fp8cli.float8.experts.layer import Float8Experts, experts_class, runs_our_implementation, take_over
+from fp8cli.float8.experts.weights import store_in_float8
 from fp8cli.float8.frozen_linear import Float8StoredLinear, StoredLinear, store_together
 from fp8cli.float8.linear import Float8Conv1D, Float8Layer, Float8Linear
 from fp8cli.float8.spec import Spec, make_spec
 from fp8cli.fusion.block import FusedBlock, unfuse_block
 from fp8cli.fusion.fuse import fusable_blocks, fuse_blocks, gemm_groups
 from fp8cli.hardware.target import target_here
+from fp8cli.model.experts import weights_of
 from fp8cli.model.layers import BLOCK_KINDS
 from fp8cli.planner.runnable import runs_grouped
 from fp8cli.plans.plan import Plan
@@ -34,6 +38,7 @@ def apply_plan(model: nn.Module, plan: Plan, classes: Iterable[type[Float8Layer]
             convert_layer(module, experts_class(unwrapped_class(module)), spec._replace(is_grouped=is_grouped))
         else:
             convert_layer(module, float8_class[unwrapped_class(module)], spec)
+    connect_expert_adapters(model)
     if plan.fuses:
         fuse_blocks(model, plan)
 
@@ -59,6 +64,25 @@ def revert(model: nn.Module) -> None:
             set_unwrapped_class(module, module.plain_class)
         elif isinstance(module, FusedBlock):
             unfuse_block(module)
+    connect_expert_adapters(model)
+
+
+def connect_expert_adapters(model: nn.Module) -> None:
+    """Have peft's adapters run beside the weights of the experts that we run, and in peft's own way otherwise."""
+    for wrapper in filter(is_param_wrapper, model.modules()):
+        pass_factors(wrapper, runs_our_implementation(unwrapped(wrapper)))
+
+
+def take_over_experts(model: nn.Module, plan: Plan) -> None:
+    """Run the experts that have adapters by our implementation, in bf16 wherever and whenever they are unconverted."""
+    for experts in {unwrapped(wrapper) for wrapper in filter(is_param_wrapper, model.modules())}:
+        take_over(experts, _plain_spec(plan))
+    connect_expert_adapters(model)
+
+
+def _plain_spec(plan: Plan) -> Spec:
+    # torch's bf16 grouped GEMM runs on any GPU.
+    return Spec(plan.arch, plan.emulated, is_grouped=True)
 
 
 def scaling_histories(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -87,4 +111,11 @@ def store_base(model: nn.Module, plan: Plan, device: torch.device) -> None:
             for layer in group:
                 del pending[layer]
     after = sum(layer.weight.nbytes for layer in dtypes if isinstance(layer, StoredLinear))
-    log.info("The base's linear layers are stored in float8: %.2f GB in place of %.2f.", after / 1e9, before / 1e9)
+    for experts in (
+        model.get_submodule(x.name) for x in plan.float8_layers if x.kind == "experts" and x.products.forward
+    ):
+        before += sum(weight.nbytes for weight in weights_of(experts))
+        store_in_float8(experts, plan.arch, device)
+        take_over(experts, _plain_spec(plan))
+        after += sum(weight.nbytes for weight in weights_of(experts))
+    log.info("The base's layers are stored in float8: %.2f GB in place of %.2f.", after / 1e9, before / 1e9)

@@ -24,7 +24,7 @@ from fp8cli.fusion.fuse import fused_units, gemm_groups
 from fp8cli.fusion.units.mlp import Mlp
 from fp8cli.kernels.cast import transport
 from fp8cli.kernels.dispatch import kernels_for
-from fp8cli.model.blocks import tied_parameters
+from fp8cli.model.blocks import blocks_of, tied_parameters
 from fp8cli.model.experts import weights_of
 from fp8cli.plans.plan import LayerPlan, Plan
 from fp8cli.plans.recipes import GemmConfig, why_gathered_plain
@@ -87,7 +87,7 @@ class Float8Gather:
         self.is_backward, self.entries = False, []
         self._model, self._group = model, group
         layers = _layers_to_gather(model, plan)
-        together, recomputed = _fused_groups(model, layers)
+        together, recomputed = _fused_groups(model, layers), _recomputed(model, plan)
         together.sort(key=lambda modules: not any(module.weight.requires_grad for module in modules))
 
         def column_count(module: Any) -> int:
@@ -108,12 +108,9 @@ class Float8Gather:
                     _WireFormat(by_granularity[granularity], getattr(torch, gemm.dtypes[1]))
                     for granularity, gemm in zip(_granularities(layer), _weight_gemms(layer), strict=True)
                 )
-                # A backward pass that repeats the forward one must get the same values again.
-                is_repeated = plan.options.activation_checkpointing or (
-                    plan.options.recompute_mlp and module in recomputed
-                )
                 own = rows_of_shard(len(rows), group.rank(), group.size())
-                formats = (forward, forward if is_repeated else backward)
+                # A backward pass that repeats the forward one must get the same values again.
+                formats = (forward, forward if module in recomputed else backward)
                 self.entries.append(_GatheredWeight(self, module.weight, own, rows, columns, formats))
         for entry in self.entries:
             set_local_shard(entry.weight, _with_hooks(local_shard(entry.weight), entry))
@@ -168,13 +165,22 @@ def _layers_to_gather(model: nn.Module, plan: Plan) -> dict[Any, LayerPlan]:
     return layers
 
 
-def _fused_groups(model: nn.Module, layers: dict[Any, LayerPlan]) -> tuple[list[list[Any]], set[Any]]:
-    """Return the layers in sets that share one scale, and the layers that a recomputed MLP runs again."""
-    fused = [(unit, gemm_groups(block, unit)) for block, unit in fused_units(model)]
-    sets = [group for _, groups in fused for group in groups if all(module in layers for module in group)]
+def _fused_groups(model: nn.Module, layers: dict[Any, LayerPlan]) -> list[list[Any]]:
+    """Return the layers in sets that share one scale."""
+    groups = (group for block, unit in fused_units(model) for group in gemm_groups(block, unit))
+    sets = [group for group in groups if all(module in layers for module in group)]
     taken = {module for group in sets for module in group}
-    recomputed = {module for unit, groups in fused if isinstance(unit, Mlp) for module in groups[0]}
-    return sets + [[x] for x in layers if x not in taken], recomputed
+    return sets + [[x] for x in layers if x not in taken]
+
+
+def _recomputed(model: nn.Module, plan: Plan) -> set[Any]:
+    """Return the modules whose forward pass runs again in the backward pass."""
+    savings, blocks = plan.prediction.fit.savings, list(blocks_of(model))
+    modules = {module for block in blocks[: savings.checkpointed_blocks] for module in block.modules()}
+    for block, unit in fused_units(model):
+        if isinstance(unit, Mlp) and block in blocks[: savings.recomputed_mlps]:
+            modules.update(gemm_groups(block, unit)[0])
+    return modules
 
 
 def _weight_gemms(layer: LayerPlan) -> tuple[GemmConfig, GemmConfig]:

@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
+from fp8cli.compat.peft_experts import expert_factors
 from fp8cli.errors import Fp8Error, first_line
 from fp8cli.hf.weights.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from fp8cli.hf.weights.reader import Weights
 from fp8cli.limits import read_json
+from fp8cli.model.experts import stack_of
 
 USE_PEFT = "Merge it with peft's merge_and_unload, save the result, and export that"
 
@@ -20,7 +23,7 @@ _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
 # With any of these, merging takes more than adding B @ A to a weight.
 _VARIANTS = (
-    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "target_parameters", "layer_replication"),
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "layer_replication"),
     *("alora_invocation_tokens", "trainable_token_indices", "arrow_config", "monteclora_config", "kasa_config"),
 )
 
@@ -37,6 +40,7 @@ class Adapter:
         self.metadata = self.weights.files[ADAPTER_WEIGHTS].metadata
         self.factors: dict[str, dict[str, str]] = defaultdict(dict)  # by the weight's name, the keys of A and B
         self.replacements: dict[str, str] = {}  # by name, the keys of tensors that were trained whole
+        self.experts: dict[str, int] = {}  # by the name of a stacked weight, its number of matrices
         for key in self.weights.shapes:
             name = key.removeprefix(_PREFIX)
             if match := _FACTOR.fullmatch(name):
@@ -49,9 +53,22 @@ class Adapter:
         """The model's names for the tensors that the adapter changes."""
         return {*self.factors, *self.replacements}
 
+    def name_stacks(self, model: nn.Module) -> None:
+        """Name the factors of stacked experts for their weights. peft's keys give only the depth of their wrapper."""
+        targets = self.settings.get("target_parameters") or ()
+        for path, module in model.named_modules() if targets else ():
+            names = (f"{path}.{name}" for name, _ in module.named_parameters(recurse=False))
+            adapted = [name for name in names if any(name == x or name.endswith(f".{x}") for x in targets)]
+            for depth, name in enumerate(reversed(adapted)):  # The last weight's wrapper is the outermost.
+                if (stack := stack_of(module)) is None or model.get_parameter(name).ndim != 3:
+                    raise Fp8Error(f"The adapter in {self.folder} is no plain LoRA (target_parameters). {USE_PEFT}.")
+                if keys := self.factors.pop(f"{path}{'.base_layer' * depth}.weight", None):
+                    self.factors[name], self.experts[name] = keys, stack.experts
+
     def rename(self, names: Mapping[str, str]) -> None:
         """Rename the model's tensors that the adapter refers to."""
         self.factors = {names.get(name, name): keys for name, keys in self.factors.items()}
+        self.experts = {names.get(name, name): count for name, count in self.experts.items()}
         self.replacements = {names.get(name, name): key for name, key in self.replacements.items()}
 
     def shapes(self, transposed: set[str]) -> dict[str, tuple[int, ...]]:
@@ -59,20 +76,25 @@ class Adapter:
         shapes = {name: self.weights.shapes[key] for name, key in self.replacements.items()}
         for name, keys in self.factors.items():
             a, b = (self.weights.shapes[keys[factor]] if factor in keys else () for factor in "AB")
-            if len(a) != 2 or len(b) != 2 or a[0] != b[1]:
+            if len(a) != 2 or len(b) != 2 or a[0] != b[1] or a[0] % self.experts.get(name, 1):
                 raise Fp8Error(f"The adapter in {self.folder} is no pair of matrices for {name}. {USE_PEFT}.")
-            shapes[name] = (a[1], b[0]) if name in transposed else (b[0], a[1])
+            matrix = (a[1], b[0]) if name in transposed else (b[0], a[1])
+            shapes[name] = (self.experts[name], *matrix) if name in self.experts else matrix
         return shapes
 
-    def change(self, name: str, rows: slice, transposed: bool) -> torch.Tensor:
-        """Return the scaled B @ A that the adapter adds to these rows of a weight, in float32."""
-        a, b = (self.weights.read(self.factors[name][factor]).float() for factor in "AB")  # [r, in], [out, r]
-        module, rank = self.factors[name]["A"].removeprefix(_PREFIX).removesuffix(".lora_A.weight"), len(a)
-        alphas = (self.settings.get("alpha_pattern") or {}).items()
+    def change(self, name: str, rows: Any, transposed: bool, expert: int | None = None) -> torch.Tensor:
+        """Return the scaled B @ A that the adapter adds to these rows of a weight, or of one expert's, in float32."""
+        a, b = (self.weights.read(self.factors[name][factor]) for factor in "AB")  # [r, in], [out, r]
+        module = self.factors[name]["A"].removeprefix(_PREFIX).removesuffix(".lora_A.weight")
+        if name in self.experts:
+            a, b_t = (x[rows if expert is None else expert] for x in expert_factors(a, b, self.experts[name]))
+            b, module, rows = b_t.mT, name, slice(None) if expert is None else rows
+        alphas, rank = (self.settings.get("alpha_pattern") or {}).items(), a.shape[-2]
         alpha = next((alpha for key, alpha in alphas if re.fullmatch(rf"(.*\.)?({key})", module)), None)
         alpha = self.settings["lora_alpha"] if alpha is None else alpha
-        left, right = (a.t(), b.t()) if transposed else (b, a)
-        return (left[rows] @ right).mul_(alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank))
+        left, right = (a.mT, b.mT) if transposed else (b, a)
+        product = left[rows].float() @ right.float()
+        return product.mul_(alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank))
 
     def _require_plain_lora(self) -> None:
         settings = self.settings

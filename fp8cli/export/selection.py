@@ -12,7 +12,7 @@ from fp8cli.export.formats import Float8Format
 from fp8cli.export.ignore_list import IgnoreList
 from fp8cli.export.servers import fused_part_sizes, is_never_quantized, sglang_drops_attention_scales
 from fp8cli.export.source import ExportSource
-from fp8cli.float8.experts.gate import has_swiglu
+from fp8cli.model.activations import Gate
 from fp8cli.model.experts import projection_names
 from fp8cli.model.layers import Layer, block_linears, find_layers, reached_by_text
 
@@ -111,7 +111,7 @@ def _keys_of_experts(
     keys = [key for name in projection_names(module) for key in source.parts.get(f"{layer.name}.{name}", ["stacked"])]
     if not all(_ONE_EXPERT.search(key) and len(source.shapes[key]) == 2 for key in keys):
         return "the files do not hold a matrix for each expert"
-    if module.has_bias or module.is_transposed or (format.replaces_experts and not has_swiglu(module)):
+    if module.has_bias or module.is_transposed or (format.replaces_experts and layer.stack.gate != Gate()):
         return "loaders would replace them by experts that compute something else"
     if any(size % format.multiple for key in keys for size in source.shapes[key]):
         return f"their sizes are no multiples of {format.multiple}"

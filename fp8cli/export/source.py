@@ -9,9 +9,10 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from fp8cli.compat.hf_models import float32_patterns
-from fp8cli.compat.key_mapping import key_groups
+from fp8cli.compat.key_mapping import Group, key_groups
 from fp8cli.errors import Fp8Error, UsageError
 from fp8cli.export.adapter import USE_PEFT, Adapter
+from fp8cli.export.stacks import StackSlice, slices_of
 from fp8cli.hf.configs import load_config
 from fp8cli.hf.folder.run_record import record_in, warn_if_superseded
 from fp8cli.hf.loading import build_model
@@ -20,6 +21,7 @@ from fp8cli.hf.tasks import AUTO_CLASSES, PEFT_TASKS, has_class_for, keys_of_old
 from fp8cli.hf.weights.files import ADAPTER_CONFIG
 from fp8cli.hf.weights.finite import is_weight
 from fp8cli.hf.weights.reader import Weights
+from fp8cli.model.experts import projection_names, stack_of
 
 _TASK_OF_PEFT = {name: task for task, name in PEFT_TASKS.items()}
 
@@ -53,11 +55,14 @@ class ExportSource:
         self._loads_into = {key: group.name for group in groups for key in group.keys}
         self._own = self.meta_model.state_dict()
         self._transposed = {f"{name}.weight" for name, x in self.meta_model.named_modules() if isinstance(x, Conv1D)}
+        stacks = ((name, x) for name, x in self.meta_model.named_modules() if stack_of(x) and x.is_transposed)
+        self._transposed |= {f"{name}.{own}" for name, x in stacks for own in projection_names(x)}
+        self._slices: dict[str, StackSlice] = {}  # for the keys that load as parts of a stack with an adapter
         self._parameters = dict(self.meta_model.named_parameters(remove_duplicate=False))
         uses = Counter(self._parameters.values())
         self.tied = {name for name, parameter in self._parameters.items() if uses[parameter] > 1}
         if self.adapter:
-            self._fit(self.adapter)
+            self._fit(self.adapter, groups)
 
     @property
     def description(self) -> str:
@@ -84,9 +89,12 @@ class ExportSource:
             values = adapter.weights.read(adapter.replacements[name], rows)
         else:
             values = self.weights.read(key, rows)
-        if adapter is None or name not in adapter.factors:
+        if adapter and key in self._slices:
+            change = self._slices[key].change(adapter, rows, self._transposed)
+        elif adapter and name in adapter.factors:
+            change = adapter.change(name, rows, name in self._transposed)
+        else:
             return values, None
-        change = adapter.change(name, rows, name in self._transposed)
         return torch.where(change == 0, values, values + change), change  # Adding zero would drop the sign of -0.
 
     def _build(self, auto_class: str | None) -> PreTrainedModel:
@@ -105,7 +113,8 @@ class ExportSource:
         for key in keys_of_old_head(old, self.meta_model, self.shapes):
             del self.shapes[key]
 
-    def _fit(self, adapter: Adapter) -> None:
+    def _fit(self, adapter: Adapter, groups: list[Group]) -> None:
+        adapter.name_stacks(self.meta_model)
         if not adapter.names <= self._own.keys():
             adapter.rename(self._names_from_another_class(adapter.names))
         keys = {name: key for key, name in self.names.items()}
@@ -115,6 +124,12 @@ class ExportSource:
                     f"The adapter in {adapter.folder} has {name} {shape}, and {self.base} does not. "
                     f"Name the model that it was trained on with --base. Or: {USE_PEFT}."
                 )
+            group = (
+                next((x for x in groups if x.name == name and x.converter), None) if name in adapter.experts else None
+            )
+            if group and (slices := slices_of(group, self.shapes, shape)):
+                self._slices |= slices
+                continue
             if name in self.tied or (name in adapter.factors and name not in keys):
                 raise Fp8Error(f"{name} is tied, or not one tensor in the files of {self.base}. {USE_PEFT}.")
             key = keys.get(name, name)

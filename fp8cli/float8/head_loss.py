@@ -18,6 +18,7 @@ from fp8cli.float8.linear_gemms import LinearCall, SavedTensors, cast_for_forwar
 from fp8cli.float8.operands import Operand, cast_operands, rows_of
 from fp8cli.float8.scaled_mm import scaled_gemm
 from fp8cli.float8.spec import Spec, is_emulated
+from fp8cli.float8.tiled_loss import TiledLoss
 from fp8cli.hardware.archs import MULTIPLE
 from fp8cli.kernels.dispatch import kernels_for
 from fp8cli.kernels.layouts import padded
@@ -57,10 +58,12 @@ def head_loss(
     targets: torch.Tensor,
     labelled: int | None = None,
     transform: LogitTransform = UNCHANGED,
+    tile: int | None = None,
 ) -> torch.Tensor:
     """Return the summed float32 cross-entropy of `transform(head(hidden))` [..., V] against `targets` [...].
 
-    Given `labelled`, the number of targets that are not ignored, it skips most of the others without a GPU sync.
+    Given `labelled`, the number of targets that are not ignored, it skips most of the others without a GPU sync. With
+    `tile`, the gradient of the logits exists for only that many tokens at a time.
     """
     spec, history = _NO_FLOAT8, None
     if isinstance(head, Float8Linear):
@@ -71,7 +74,13 @@ def head_loss(
     if labelled and (count := padded(labelled, CHUNK_MULTIPLE)) <= _MAX_LABELLED_SHARE * len(targets):
         kept = (targets == IGNORED).argsort(stable=True)[:count]
         x, targets = x.index_select(0, kept), targets[kept]
-    return _HeadLoss.apply(x, head.weight, head.bias, targets, history, call, wants_grad_bias, transform)
+
+    def loss_of(*tensors: Any) -> torch.Tensor:
+        return _HeadLoss.apply(*tensors, history, call, wants_grad_bias, transform)
+
+    if tile and tile < len(x) and (call.wants_grad_input or call.wants_grad_weight):
+        return TiledLoss.apply(loss_of, tile, targets, x, head.weight, head.bias)
+    return loss_of(x, head.weight, head.bias, targets)
 
 
 class _HeadLoss(torch.autograd.Function):

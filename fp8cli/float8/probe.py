@@ -8,17 +8,21 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from fp8cli.compat.torch_ops import default_torch_state
 from fp8cli.errors import caused_by, first_line
 from fp8cli.float8.amax_history import placed
+from fp8cli.float8.experts.fused import fused_experts
 from fp8cli.float8.experts.projection import project
 from fp8cli.float8.experts.routing import route
+from fp8cli.float8.experts.weights import StackedProjection
 from fp8cli.float8.linear import float8_linear
 from fp8cli.float8.observers import unobserved
 from fp8cli.float8.spec import Spec, make_spec
 from fp8cli.hardware.target import Gpu, Target
-from fp8cli.plans.recipes import LinearGemms
+from fp8cli.model.activations import Gate
+from fp8cli.plans.recipes import LinearGemms, fused_expert_gemms
 
 log = logging.getLogger(__name__)
 
@@ -46,19 +50,31 @@ def probe(gemms: LinearGemms, target: Target) -> Probe:
 
 
 def probe_experts(gemms: LinearGemms, target: Target, is_grouped: bool) -> Probe:
-    """Probe a projection of three experts, as one grouped GEMM or as one GEMM per expert."""
+    """Probe three experts: fused, or one projection as a grouped GEMM or as one GEMM per expert."""
     spec = make_spec(target.arch.name, target.emulated, gemms)
-    return _probe_or_unknown(_experts, spec._replace(is_grouped=is_grouped), target)
+    layer = _fused_experts if gemms == fused_expert_gemms(target.arch) else _experts
+    return _probe_or_unknown(layer, spec._replace(is_grouped=is_grouped), target)
 
 
 def _linear(x: torch.Tensor, weight: torch.Tensor, spec: Spec | None, history: torch.Tensor | None) -> torch.Tensor:
     return x @ weight.t() if spec is None else float8_linear(x, weight, None, spec, history)
 
 
+def _three_experts(x: torch.Tensor, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return a stack, and each token's expert: the first gets more than a band of tokens, and the second none."""
+    return torch.stack([weight, -weight, weight.flip(0) / 2]), torch.arange(len(x), device=x.device) % 3 // 2 * 2
+
+
+def _fused_experts(x: torch.Tensor, weight: torch.Tensor, spec: Spec | None, _history: None) -> torch.Tensor:
+    """Without a spec, run the reference kernels: two projections in a row round too much to compare with float32."""
+    stack, chosen = _three_experts(x, weight / 256)
+    groups, layers = route(chosen[:, None], len(stack)), (stack, stack[:, : OUT_FEATURES // 2].mT)
+    arguments = (groups.tokens >= 0, list(map(StackedProjection, layers)), groups, Gate(), spec or Spec("sm90", True))
+    return F.pad(fused_experts(x, *arguments, is_transposed=False), (0, OUT_FEATURES - IN_FEATURES))
+
+
 def _experts(x: torch.Tensor, weight: torch.Tensor, spec: Spec | None, _history: None) -> torch.Tensor:
-    """Run three experts: the first gets more than a band of tokens, the second none, and the third the rest."""
-    stack = torch.stack([weight, -weight, weight.flip(0) / 2])
-    chosen = torch.arange(len(x), device=x.device) % 3 // 2 * 2
+    stack, chosen = _three_experts(x, weight)
     if spec is None:
         return torch.where(chosen[:, None] == 0, x @ stack[0].t(), x @ stack[2].t())
     return project(x, stack, route(chosen[:, None], len(stack)), spec, gathers=True, sums=True)

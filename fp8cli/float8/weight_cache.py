@@ -34,8 +34,8 @@ class WeightCastCache:
 
 
 def cached_cast(weight: torch.Tensor, layout: Hashable, cast: Callable[[], T]) -> T:
-    """Return `cast()`, computed once per `layout` if the active cache covers `weight`."""
-    casts = _active[-1]._casts.get(weight.data_ptr()) if _active else None
+    """Return `cast()`, computed once per `layout` if an active cache covers `weight`."""
+    casts = next((x._casts[weight.data_ptr()] for x in _active if x._casts and weight.data_ptr() in x._casts), None)
     if casts is None:
         return cast()
     if layout not in casts:

@@ -29,6 +29,7 @@ class Fusion(NamedTuple):
     program: Any  # a Program, except in the pickles of earlier releases
     recomputes_mlp: bool
     classes: Any  # the classes of the submodules other than linears, by name, when the block was fused
+    mlp_tile: int | None = None  # See `UnitCall`.
 
 
 class FusedBlock(nn.Module):
@@ -56,12 +57,12 @@ class FusedBlock(nn.Module):
         """Return each unit's kernel for a call on x [B, S, H], and the modules, or None if it must run unfused."""
         if not x.numel() or x.is_meta:
             return None
-        spec, program, recomputes_mlp, classes = self.float8_fusion
+        spec, program, recomputes_mlp, classes, mlp_tile = Fusion(*self.float8_fusion)  # A pickle may lack the last.
         try:
             require(isinstance(program, Program), "an earlier release fused it. Convert the model again")
             modules = require_fusable(self, program.names)
             require(_classes(modules) == classes, "its modules have been replaced")
-            call = unit_call(spec, x, recomputes_mlp)
+            call = unit_call(spec, x, recomputes_mlp, mlp_tile)
             bound = [unit.bind(call, modules) for unit in program.units]
         except CannotFuseError as reason:
             _say_once(type(self).__name__, "runs its float8 layers one by one", str(reason))
@@ -74,7 +75,7 @@ class FusedBlock(nn.Module):
         return _new_block, (self.plain_class,), self.__getstate__()
 
 
-def unit_call(spec: Spec, x: torch.Tensor, recomputes_mlp: bool = False) -> UnitCall:
+def unit_call(spec: Spec, x: torch.Tensor, recomputes_mlp: bool = False, mlp_tile: int | None = None) -> UnitCall:
     """Describe a call on the input x [B, S, H], or raise CannotFuseError."""
     device = x.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
@@ -84,7 +85,7 @@ def unit_call(spec: Spec, x: torch.Tensor, recomputes_mlp: bool = False) -> Unit
     if not emulated:
         require_arch(x, spec.arch)
     chosen = kernels(uses_triton(x) and not emulated)
-    return UnitCall(spec, chosen, dtype, recomputes_mlp, torch.is_grad_enabled(), x.new_empty(0), [], {})
+    return UnitCall(spec, chosen, dtype, recomputes_mlp, mlp_tile, torch.is_grad_enabled(), x.new_empty(0), [], {})
 
 
 @functools.cache

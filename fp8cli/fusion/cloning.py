@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from fp8cli.compat.fsdp import unwrapped_class
 from fp8cli.compat.linear_attention import delta_rule_namespace
+from fp8cli.compat.modules import unwrapped
 from fp8cli.errors import first_line
 from fp8cli.float8.frozen_linear import StoredLinear
 from fp8cli.float8.linear import Float8Layer
@@ -158,7 +159,7 @@ def clone_for_tracing(model: nn.Module, attention: str = _DUMMY_ATTENTION) -> di
         return clones.setdefault(original, clone)
 
     def bare_clone(original: nn.Module, seed: int) -> nn.Module:
-        original = original._modules.get("base_layer", original._modules.get("original_module", original)) or original
+        original = unwrapped(original)
         cls = unwrapped_class(original)
         clone: nn.Module = object.__new__(vars(cls).get("plain_class", cls))
         nn.Module.__init__(clone)

@@ -10,6 +10,7 @@ from torch.nn.modules import module as all_modules
 
 from fp8cli.float8.frozen_linear import Float8StoredLinear
 from fp8cli.float8.linear import Float8Linear
+from fp8cli.fusion.adapters import draw_masks
 from fp8cli.fusion.projection import Projection, UnitCall
 from fp8cli.fusion.structure import LinearInfo, Modules, NormInfo, base_linear
 from fp8cli.kernels.fused.normalizing import Norm
@@ -105,21 +106,21 @@ def gather(call: UnitCall, modules: Modules, infos: Sequence[LinearInfo]) -> Pro
         is_autocast = torch.is_autocast_enabled(x.device.type)
         dtypes_match = all(w.dtype == weights[0].dtype and (is_autocast or w.dtype == dtype) for w in weights)
         require(dtypes_match, "dtypes differ")
-        return Projection(*weights)._replace(bias=bias, lora_a=adapters[0], lora_b=adapters[1])
+        return Projection(*weights)._replace(bias=bias, **adapters)
     # Frozen weights that were quantized together share a scale and are adjacent in memory.
     scale, width = linears[0].weight_scale, weights[0].shape[1]
     require(all(linear.weight_scale is scale for linear in linears), "its weights were not quantized together")
     stack = weights[0].as_strided((sum(len(weight) for weight in weights), width), (width, 1))
-    return Projection(stack, None, None, bias, *adapters, scale)
+    return Projection(stack, bias=bias, frozen_scale=scale, **adapters)
 
 
-def _adapters(wrappers: Sequence[Any], linears: Sequence[Any], dtype: torch.dtype) -> tuple[Any, Any]:
+def _adapters(wrappers: Sequence[Any], linears: Sequence[Any], dtype: torch.dtype) -> dict[str, Any]:
     """Merge the LoRA adapters into A [all ranks, I] and a scaled, block-diagonal B [all O, all ranks], if any."""
     found = [None if outer is linear else _adapter(outer) for outer, linear in zip(wrappers, linears, strict=True)]
     present = [adapter for adapter in found if adapter]
     if not present:
-        return None, None
-    down, _, scaling = present[0]
+        return {}
+    down, _, scaling, _ = present[0]
     require(all(adapter[2] == scaling for adapter in present), "its adapters are scaled differently")
     require(down.dtype == dtype or torch.is_autocast_enabled(down.device.type), "its adapters have another dtype")
     require_plain([weight for adapter in present for weight in adapter[:2]], linears[0].weight)
@@ -129,7 +130,8 @@ def _adapters(wrappers: Sequence[Any], linears: Sequence[Any], dtype: torch.dtyp
     ]
     down = down if len(present) == 1 else torch.cat([adapter[0] for adapter in present])
     up = ups[0] * scaling if len(ups) == 1 else _ScaledDiagonal.apply(scaling, *ups)
-    return down.to(dtype), up.to(dtype)
+    masks = draw_masks([len(adapter[0]) for adapter in present], [adapter[3] for adapter in present], down.device)
+    return {"lora_a": down.to(dtype), "lora_b": up.to(dtype), "lora_masks": masks}
 
 
 class _ScaledDiagonal(torch.autograd.Function):
@@ -152,8 +154,8 @@ def _diagonal(matrix: torch.Tensor, heights: Sequence[int], widths: Sequence[int
     return [rows.split_with_sizes(widths, 1)[index] for index, rows in enumerate(matrix.split_with_sizes(heights))]
 
 
-def _adapter(wrapper: Any) -> tuple[torch.Tensor, torch.Tensor, float] | None:
-    """Return (A [rank, I], B [O, rank], scaling) of a peft layer's active LoRA, or None if it has none."""
+def _adapter(wrapper: Any) -> tuple[torch.Tensor, torch.Tensor, float, float] | None:
+    """Return (A [rank, I], B [O, rank], scaling, dropout) of a peft layer's active LoRA, or None if it has none."""
     cls = type(wrapper)
     require((cls.__module__, cls.__name__) == ("peft.tuners.lora.layer", "Linear"), "a layer has an unknown wrapper")
     require(not wrapper.merged, "its adapters are merged")
@@ -163,5 +165,6 @@ def _adapter(wrapper: Any) -> tuple[torch.Tensor, torch.Tensor, float] | None:
     down, up, dropout = (part[names[0]] for part in (wrapper.lora_A, wrapper.lora_B, wrapper.lora_dropout))
     is_plain = len(names) == 1 and names[0] not in wrapper.lora_variant and up.bias is None
     require(is_plain and type(down) is type(up) is nn.Linear, "its adapters are not one plain LoRA")
-    require(type(dropout) is nn.Identity, "its adapters have dropout")
-    return down.weight, up.weight, wrapper.scaling[names[0]]
+    is_usual = type(dropout) is nn.Identity or (type(dropout) is nn.Dropout and dropout.p < 1)
+    require(is_usual, "its adapters' dropout is unusual")
+    return down.weight, up.weight, wrapper.scaling[names[0]], getattr(dropout, "p", 0.0) * dropout.training

@@ -12,7 +12,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from fp8cli.attention.support import has_attention_softcap
+from fp8cli.attention.support import replaces_eager_attention
 from fp8cli.compat.hf_models import float32_patterns
 from fp8cli.fusion.cloning import clone_for_tracing, on_cpu, set_gain
 from fp8cli.fusion.gathering import CannotFuseError, require, require_fusable
@@ -95,9 +95,9 @@ def _trace(owner: PreTrainedModel | None, blocks: list[nn.Module]) -> dict[nn.Mo
     if owner is None or "input_ids" not in inspect.signature(owner.forward).parameters:
         raise CannotFuseError("it is not part of a transformers model for text")
     require(not owner.config.is_encoder_decoder, "it is part of an encoder-decoder model")
-    # The compiler gains most on eager attention. `fp8 train` replaces that of a model which has it only for a softcap.
+    # The compiler gains most on eager attention, unless `fp8 train` will replace it.
     is_eager = owner.config._attn_implementation not in ALL_ATTENTION_FUNCTIONS
-    require(not is_eager or has_attention_softcap(owner), "its attention is eager")
+    require(not is_eager or replaces_eager_attention(owner), "its attention is eager")
     precise = float32_patterns(owner, in_any_dtype=True)
     embeddings = (name for name, child in owner.named_children() if isinstance(child, nn.Embedding))
     require(not any(name in precise for name in embeddings), "it keeps its residual stream in float32")

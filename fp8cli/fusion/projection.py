@@ -1,4 +1,4 @@
-"""Runs up to three linears that share an input as one stacked float8 matrix, with their LoRA adapters in bf16."""
+"""Runs up to three linears that share an input as one stacked float8 matrix, beside their LoRA adapters."""
 
 import functools
 import itertools
@@ -13,12 +13,13 @@ from fp8cli.float8.operands import rows_of
 from fp8cli.float8.scaled_mm import FAST_ACCUMULATION_LIMIT, scaled_gemm
 from fp8cli.float8.spec import Formats, Spec
 from fp8cli.float8.weight_cache import cached_cast
+from fp8cli.fusion import adapters
+from fp8cli.fusion.adapters import LoraTerm
 from fp8cli.kernels.cast import stacked
 from fp8cli.kernels.cast.stacked import Gradient, RowCast
 from fp8cli.kernels.fused import activation, norm, rotary
 from fp8cli.kernels.layouts import Operand
-
-LoraTerm = tuple[torch.Tensor, torch.Tensor]  # the adapters' term of grad_input, as [T, all ranks] @ [all ranks, I]
+from fp8cli.kernels.lora import adapted_gate, low_rank
 
 
 class Kernels(NamedTuple):
@@ -26,16 +27,19 @@ class Kernels(NamedTuple):
     norm: ModuleType
     activation: ModuleType
     rotary: ModuleType
+    low_rank: ModuleType
+    adapted_gate: ModuleType
 
 
 @functools.cache
 def kernels(in_triton: bool) -> Kernels:
     if not in_triton:
-        return Kernels(stacked, norm, activation, rotary)
+        return Kernels(stacked, norm, activation, rotary, low_rank, adapted_gate)
     from fp8cli.kernels.cast import stacked_triton
     from fp8cli.kernels.fused import activation_triton, norm_triton, rotary_triton
+    from fp8cli.kernels.lora import adapted_gate_triton, low_rank_triton
 
-    return Kernels(stacked_triton, norm_triton, activation_triton, rotary_triton)
+    return Kernels(stacked_triton, norm_triton, activation_triton, rotary_triton, low_rank_triton, adapted_gate_triton)
 
 
 class UnitCall(NamedTuple):
@@ -45,6 +49,7 @@ class UnitCall(NamedTuple):
     kernels: Kernels
     dtype: torch.dtype  # the GEMMs' output dtype
     recomputes_mlp: bool
+    mlp_tile: int | None  # An MLP that is recomputed takes at most this many tokens at a time.
     needs_grad: bool  # Autograd is recording.
     like: torch.Tensor  # an empty tensor with the dtype and device of the block's input
     observed: list[torch.Tensor]  # the linears' weights, to report to the observers
@@ -62,9 +67,9 @@ class UnitCall(NamedTuple):
         assert self.spec.grad_input
         return self.spec.grad_input
 
-    def input_cast(self, amax: torch.Tensor, consumer: "Projection") -> RowCast:
+    def input_cast(self, amax: torch.Tensor) -> RowCast:
         granularity, dtype, _ = self.forward[0]
-        return RowCast(dtype, granularity == "row", amax, None if consumer.lora_a is None else self.dtype)
+        return RowCast(dtype, granularity == "row", amax)
 
 
 class Projection(NamedTuple):
@@ -77,6 +82,7 @@ class Projection(NamedTuple):
     lora_a: Any = None  # [all ranks, I]
     lora_b: Any = None  # [all O, all ranks]: block-diagonal, and scaled
     frozen_scale: Any = None  # for frozen float8 weights, which are then all stacked in `first`
+    lora_masks: Any = None  # the Masks of any dropout; the one field that is no tensor
 
     @property
     def weights(self) -> list[torch.Tensor]:
@@ -92,6 +98,7 @@ class SavedState(NamedTuple):
 
     weight_amax: Any
     lora_input: Any  # [T, I]
+    lora_input_scale: Any  # if that is float8
     lora_hidden: Any  # [T, all ranks]
 
 
@@ -104,15 +111,15 @@ def project(
     call: UnitCall,
     layer: Projection,
     x8: Operand,
-    x: torch.Tensor | None,
     amax: torch.Tensor,
     widths: Sequence[int] = (),
     multiplier: float = 1.0,
+    x: torch.Tensor | None = None,
 ) -> tuple[list[torch.Tensor], SavedState]:
     """Project x8 [T, I] to one tensor [T, all O], or to several of these `widths`, by a GEMM each.
 
-    Adapters read `x` in high precision. `amax` is a zero, for the weights' cast. The output's `multiplier` joins the
-    weights' scale, and so costs no pass.
+    `amax` is a zero, for the weights' cast. The output's `multiplier` joins the weights' scale, and so costs no pass.
+    Without `lora_b`, adding the adapters' term is left to the caller. `x` is x8 before its cast, for the adapters.
     """
     granularity, dtype, _ = call.forward[1]
 
@@ -125,14 +132,19 @@ def project(
         w8 = frozen_operand(layer.first, layer.frozen_scale, call.forward[1])
     if multiplier != 1:
         w8, layer = _times(w8, multiplier), layer._replace(bias=None if layer.bias is None else layer.bias * multiplier)
-    spec, outputs = call.spec, []
-    hidden = None if layer.lora_a is None or x is None else x @ layer.lora_a.t()
+    spec, low_rank, outputs = call.spec, call.kernels.low_rank, []
+    state = SavedState(amax, None, None, None)
+    if layer.lora_a is not None:
+        source = adapters.choose_input(x, x8, layer.lora_a, layer.lora_masks)
+        state = SavedState(amax, *source, adapters.down(low_rank, source, layer.lora_a, layer.lora_masks))
     for start, end in itertools.pairwise(itertools.accumulate(widths or [len(w8[0])], initial=0)):
         rows = slice(start, end)
         part, bias = rows_of(w8, call.forward[1], rows), None if layer.bias is None else layer.bias[rows]
         out = scaled_gemm(x8, part, call.forward, spec, len(x8[0]), call.dtype, bias, spec.fast_accumulation)
-        outputs.append(out if hidden is None else out.addmm_(hidden, layer.lora_b[rows].t(), alpha=multiplier))
-    return outputs, SavedState(amax, None if hidden is None else x, hidden)
+        if (hidden := state.lora_hidden) is not None and layer.lora_b is not None:
+            low_rank.expand(out, hidden if multiplier == 1 else hidden * multiplier, layer.lora_b[rows].t())
+        outputs.append(out)
+    return outputs, state
 
 
 def _times(operand: Operand, multiplier: float) -> Operand:
@@ -171,30 +183,35 @@ def input_gradient(
     format = call.backward[1]
 
     def cast() -> Operand:
+        if layer.frozen_scale is not None:
+            return frozen_transposed(layer.first, layer.frozen_scale, format, call.spec)
         return call.kernels.stacked.cast_transposed(layer.weights, format.dtype, state.weight_amax)
 
-    if layer.frozen_scale is None:
-        w8_t = cached_cast(layer.first, "stacked, transposed", cast)
-    else:
-        w8_t = frozen_transposed(layer.first, layer.frozen_scale, format, call.spec)
     assert dy.straight
-    grad_input = _backward_gemm(call, dy.straight, w8_t, call.dtype)
-    return grad_input.addmm_(*lora_term) if lora_term else grad_input
+    grad_input = _backward_gemm(call, dy.straight, cached_cast(layer.first, "stacked, transposed", cast), call.dtype)
+    if lora_term:
+        adapters.add_input_gradient(call.kernels.low_rank, grad_input, lora_term)
+    return grad_input
 
 
 def bias_lora_gradients(
     call: UnitCall, layer: Projection, wanted: Projection, state: SavedState, dy: Gradient
 ) -> tuple[Projection, LoraTerm | None]:
     """Return the gradients of the bias and the adapters, and the factors of the adapters' term of grad_input."""
-    if dy.plain is None:
-        return Projection(None), None
-    gradients = Projection(None, bias=dy.plain.sum(0, dtype=layer.bias.dtype) if wanted.bias else None)
+    gradients = Projection(
+        None, bias=dy.plain.sum(0, dtype=layer.bias.dtype) if wanted.bias and dy.plain is not None else None
+    )
     if layer.lora_a is None:
         return gradients, None
-    plain = dy.plain.to(call.dtype)
-    grad_hidden = plain @ layer.lora_b
-    gradients = gradients._replace(lora_a=grad_hidden.t() @ state.lora_input, lora_b=plain.t() @ state.lora_hidden)
-    return gradients, (grad_hidden, layer.lora_a)
+    low_rank, x = call.kernels.low_rank, (state.lora_input, state.lora_input_scale)
+    if dy.plain is None:  # The gradient of gate and up is written only in float8.
+        grad_hidden = low_rank.shrink(dy.straight, layer.lora_b.t())
+        grad_b = low_rank.outer(state.lora_hidden, dy.straight).t()
+    else:
+        plain = dy.plain.to(call.dtype)
+        grad_hidden, grad_b = plain @ layer.lora_b, plain.t() @ state.lora_hidden
+    term = LoraTerm(grad_hidden, layer.lora_a, layer.lora_masks)
+    return gradients._replace(lora_a=adapters.down_gradient(low_rank, x, term), lora_b=grad_b), term
 
 
 def with_weight_gradients(

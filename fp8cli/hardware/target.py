@@ -87,3 +87,10 @@ def resolve_target(name: str, *, emulate: bool = False, float8: bool = True, run
     if gpu and name == gpu.arch.name:
         card = card_of_device(arch, gpu.name)
     return Target(arch, card, gpu, emulated=gpu is None or is_other_arch or emulate)
+
+
+def host_memory() -> int:
+    """Return this machine's memory, in bytes."""
+    import psutil
+
+    return psutil.virtual_memory().total

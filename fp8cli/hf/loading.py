@@ -72,7 +72,7 @@ def load_with_head(
     options = {"output_loading_info": True, "ignore_mismatched_sizes": auto_class is not None}
     try:
         if quantization_of(config):
-            loaded, report = _load_float8(model, config, dtype, trust_remote_code, auto_class, **options)
+            loaded, report = _load_dequantized(model, config, dtype, trust_remote_code, auto_class, **options)
         else:
             loaded, report = factory.from_pretrained(
                 model, config=config, dtype=dtype, trust_remote_code=trust_remote_code, **options
@@ -130,14 +130,15 @@ class _LazyTensor:
         return values.to(self.dtype) if self.key in self.weights.scales else values
 
 
-def _load_float8(
+def _load_dequantized(
     model: str, config: PreTrainedConfig, dtype: Dtype, trust_remote_code: bool, auto_class: str | None, **options: Any
 ) -> tuple[PreTrainedModel, dict[str, Any]]:
-    """Load an FP8 checkpoint dequantized. transformers would keep float8, and misread a partial last block's scale."""
+    """Load an FP8 or MXFP4 checkpoint. transformers would keep it quantized, and misread a partial block's scale."""
     if not isinstance(dtype, torch.dtype):
         dtype = config.dtype if config.dtype in (torch.float16, torch.float32) else torch.bfloat16
     weights = Weights.of_model(model, config)
-    log.info("%s is in FP8: %d tensors are dequantized with their scales.", model, len(weights.scales))
+    format = "MXFP4" if weights.packed else "FP8"
+    log.info("%s is in %s: %d tensors are dequantized with their scales.", model, format, len(weights.scales))
     plain = without_quantization(config)
     cls: Any = type(build_model(plain, "meta", dtype, trust_remote_code, auto_class))
     state = {key: _LazyTensor(weights, key, dtype) for key in weights.shapes}

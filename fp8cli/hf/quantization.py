@@ -1,4 +1,4 @@
-"""Tells FP8 checkpoints, which can be dequantized and trained, from those that are quantized otherwise."""
+"""Tells FP8 and MXFP4 checkpoints, which can be dequantized and trained, from those that are quantized otherwise."""
 
 import copy
 from typing import Any
@@ -15,6 +15,10 @@ def quantization_of(config: PreTrainedConfig) -> dict[str, Any]:
     return {}
 
 
+def is_mxfp4(settings: dict[str, Any]) -> bool:
+    return str(settings.get("quant_method")).lower() == "mxfp4"
+
+
 def without_quantization(config: PreTrainedConfig) -> PreTrainedConfig:
     plain = copy.deepcopy(config)
     for holder in (plain, getattr(plain, "text_config", None)):
@@ -24,9 +28,9 @@ def without_quantization(config: PreTrainedConfig) -> PreTrainedConfig:
 
 
 def refuse_quantized(model: str, config: PreTrainedConfig) -> None:
-    """Refuse a model that is quantized to anything but FP8. The config tells, before any weights are downloaded."""
+    """Refuse a model that is quantized to anything but FP8 or MXFP4. The config tells, before any download."""
     settings = quantization_of(config)
-    if settings and (name := _other_than_float8(settings)):
+    if settings and (name := _unreadable_format(settings)):
         raise Fp8Error(f"{model} is already quantized ({name}). Use the unquantized model that it was made from.")
 
 
@@ -44,9 +48,9 @@ def _weight_schemes(settings: dict[str, Any]) -> list[dict[str, Any]]:
     return [group["weights"] for group in groups if isinstance(group, dict) and group.get("weights")]
 
 
-def _other_than_float8(settings: dict[str, Any]) -> str | None:
+def _unreadable_format(settings: dict[str, Any]) -> str | None:
     method = str(settings.get("quant_method", "bitsandbytes")).lower()
-    if method in ("fp8", "fbgemm_fp8") or (method, settings.get("quant_algo")) == ("modelopt", "FP8"):
+    if method in ("fp8", "fbgemm_fp8", "mxfp4") or (method, settings.get("quant_algo")) == ("modelopt", "FP8"):
         return None
     if method != "compressed-tensors":
         return method.upper()

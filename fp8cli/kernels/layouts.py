@@ -53,6 +53,11 @@ def padded(size: int, multiple: int = MULTIPLE) -> int:
     return (size + multiple - 1) // multiple * multiple
 
 
+def row_tiles(rows: int, most: int | None) -> list[slice]:
+    """Split rows into tiles of `most`, and a last one of the rest."""
+    return [slice(start, start + (most or rows)) for start in range(0, rows, most or rows)]
+
+
 def scale_shape(granularity: str, rows: int, inner: int) -> tuple[int, ...]:
     """Return the shape of the scales of a padded copy [rows, inner], as in the table above."""
     match granularity:

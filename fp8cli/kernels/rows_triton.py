@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from fp8cli.kernels.cast.stacked import RowCast
+from fp8cli.kernels.layouts import Operand
 from fp8cli.kernels.tiles_triton import magnitude_bits, multiplied, multiplier_and_scale, rounded_for, update_amax
 
 WARP_CHUNK = 256  # 16 bytes of bf16 for each of 32 threads
@@ -20,12 +21,11 @@ def row_options(width: int) -> dict[str, int]:
     return {"WIDTH": width, "CHUNK": warps * WARP_CHUNK, "num_warps": warps}
 
 
-def launch_rows(kernel: Any, rows: int, width: int, row_cast: RowCast, outputs: Any, *arguments: Any) -> None:
-    """Launch one program per row, with `write_row`'s pointers before `arguments`. `row_cast.empty` gives `outputs`."""
-    (data, scale), plain = outputs
+def launch_rows(kernel: Any, rows: int, width: int, row_cast: RowCast, operand: Operand, *arguments: Any) -> None:
+    """Launch one program per row, with `write_row`'s pointers before `arguments`. `row_cast.empty` gives `operand`."""
     options = row_options(width) | {"LIMIT": torch.finfo(row_cast.dtype).max}
     for step in ("row",) if row_cast.by_row else ("measure", "tensor"):
-        kernel[(rows,)](data, scale, row_cast.amax, plain, *arguments, STEP=step, **options)
+        kernel[(rows,)](*operand, row_cast.amax, *arguments, STEP=step, **options)
 
 
 @triton.jit
@@ -46,7 +46,6 @@ def write_row(
     data_ptr: tl.tensor,  # float8 [rows, WIDTH]
     scale_ptr: tl.tensor,  # float32 [rows, 1] if STEP is "row", else []
     amax_ptr: tl.tensor,  # float32 []
-    plain_ptr: tl.tensor,  # [rows, WIDTH] for an unscaled copy in high precision, or None
     chunks: tl.tuple,  # the row in float32, as blocks of [CHUNK]
     STEP: tl.constexpr,  # "row"; or, for one scale, "measure" in a first launch and "tensor" in a second
     LIMIT: tl.constexpr,  # the float8 dtype's largest value
@@ -72,5 +71,3 @@ def write_row(
         for index in tl.static_range(len(chunks)):
             data = multiplied(chunks[index], multiplier, bits, LIMIT)
             write_chunk(data_ptr + row * WIDTH, data, index * CHUNK, WIDTH)
-            if plain_ptr is not None:
-                write_chunk(plain_ptr + row * WIDTH, chunks[index], index * CHUNK, WIDTH)

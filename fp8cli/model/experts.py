@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from fp8cli.compat.hf_experts import dispatches_to_registry, has_custom_gate
+from fp8cli.model.activations import Gate, describe_gate
 
 
 class ExpertStack(NamedTuple):
@@ -14,6 +15,7 @@ class ExpertStack(NamedTuple):
     experts: int
     projections: tuple[tuple[int, int], tuple[int, int]]  # the in and out features of each
     has_own_gate: bool  # The model overrides the registry's activation.
+    gate: Gate | None = None  # This is set if the fused kernels have the activation.
 
 
 def projection_names(module: Any) -> tuple[str, str]:
@@ -37,4 +39,4 @@ def stack_of(module: Any) -> ExpertStack | None:
     if not weights or not all(isinstance(weight, torch.Tensor) and weight.ndim == 3 for weight in weights):
         return None
     first, second = ((x.shape[1], x.shape[2]) if module.is_transposed else (x.shape[2], x.shape[1]) for x in weights)
-    return ExpertStack(len(weights[0]), (first, second), has_custom_gate(module))
+    return ExpertStack(len(weights[0]), (first, second), has_custom_gate(module), describe_gate(module))

@@ -10,7 +10,8 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from fp8cli.compat.modules import tensors_of
-from fp8cli.model.experts import ExpertStack, stack_of, weights_of
+from fp8cli.hardware.archs import MULTIPLE
+from fp8cli.model.experts import ExpertStack, projection_names, stack_of, weights_of
 from fp8cli.model.names import without_wrappers
 from fp8cli.model.obstacles import UNKNOWN_CLASS, obstacle_of_experts, obstacle_of_linear
 from fp8cli.model.sites import EXPERT_COUNT, EXPERTS_PER_TOKEN, ModuleSite, sites_of
@@ -32,6 +33,10 @@ class Layer:
     token_share: float = 1.0  # the share of the tokens that each weight sees: under 1 for experts
     sharing_input: int = 1  # how many layers read its input
     stack: ExpertStack | None = None  # set for experts that transformers' registry runs
+
+    @property
+    def has_fusable_experts(self) -> bool:
+        return bool(self.stack and self.stack.gate and not self.misfits(MULTIPLE))
 
     def misfits(self, multiple: int) -> dict[str, int]:
         sizes = {"in_features": self.in_features, "out_features": self.out_features}
@@ -170,3 +175,12 @@ def block_linears(model: PreTrainedModel) -> list[Layer]:
         if is_called and layer.kind != "head" and module in reached and _IN_A_BLOCK.search(f".{layer.name}"):
             found.append(layer)
     return found
+
+
+def expert_weight_names(model: PreTrainedModel) -> list[str]:
+    """Return the names of the stacked experts' weights that text runs through, and that can take adapters."""
+    reached, layers = reached_by_text(model), [x for x in find_layers(model) if x.stack and not x.obstacle]
+    modules = {
+        layer.name: model.get_submodule(layer.name) for layer in layers if layer.stack and layer.stack.experts > 1
+    }
+    return [f"{name}.{own}" for name, x in modules.items() if x in reached for own in projection_names(x)]

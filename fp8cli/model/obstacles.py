@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from fp8cli.compat.fsdp import is_gathered_for_use, unwrapped_class
 from fp8cli.compat.hf_experts import is_expert_parallel
 from fp8cli.compat.modules import children_of
+from fp8cli.compat.peft_experts import is_param_wrapper
 from fp8cli.hardware.archs import dtype_name
 from fp8cli.model.experts import weights_of
 from fp8cli.model.sites import EXPERT_COUNT, ModuleSite
@@ -45,7 +46,8 @@ def obstacle_of_linear(
 
 def obstacle_of_experts(site: ModuleSite) -> str | None:
     module = site.module
-    if site.name.endswith(".base_layer") or "parametrizations" in children_of(module):
+    is_wrapped = site.name.endswith(".base_layer") and not is_param_wrapper(site.ancestors[-1])
+    if is_wrapped or "parametrizations" in children_of(module):
         return "an adapter is added into its weights, where float8 would round it away"
     if is_expert_parallel(module):
         return "its experts are split over GPUs"

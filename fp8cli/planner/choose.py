@@ -15,7 +15,7 @@ from fp8cli.planner.runnable import failure, runs_grouped
 from fp8cli.planner.workload import BF16
 from fp8cli.plans.options import PlanOptions
 from fp8cli.plans.plan import LayerPlan
-from fp8cli.plans.recipes import LinearGemms, Recipe
+from fp8cli.plans.recipes import FUSED_RECIPES, LinearGemms, Recipe, fused_expert_gemms
 
 # A predicted gain smaller than this is within the cost model's error, and not worth any loss of accuracy.
 WORTHWHILE = 1.02
@@ -48,12 +48,14 @@ def converted(layer: Layer, gemms: LinearGemms, arch: Arch, recipe: Recipe) -> L
 
 
 def with_grouping(entry: LayerPlan, layer: Layer, target: Target) -> LayerPlan:
-    """Add to the reason of float8 experts if they do not get a grouped GEMM, or may not."""
+    """Add to the reason of float8 experts if they are fused, or do not get a grouped GEMM, or may not."""
     arch, gemms = target.arch, entry.products
     if not layer.stack or not any(gemms):
         return entry
     looped, remarks = "one matmul for each expert", []
-    if not gemms.can_be_grouped(arch):
+    if gemms == fused_expert_gemms(arch):
+        remarks.append("fused")
+    elif not gemms.can_be_grouped(arch):
         remarks.append(f"{looped}, as {arch.name} cannot group them")
     elif layer.stack.experts > MOST_GROUPS:
         remarks.append(f"{looped}, as a grouped GEMM takes at most {MOST_GROUPS}")
@@ -78,17 +80,17 @@ def choose(
 ) -> list[LayerPlan]:
     """Return each layer's plan. `timed` is off under emulation, where speed means nothing and `auto` takes all."""
     _check_patterns(layers, options)
-    for_speed = options
-    if not timed or options.lora_base == "fp8":  # A float8 base saves memory at any speed, except in experts.
+    if not timed or options.lora_base == "fp8":  # A float8 base saves memory at any speed.
         options = replace(options, layers="all", misfit="pad" if options.misfit == "auto" else options.misfit)
     chosen, in_blocks = [], _in_fused_blocks(options, arch, recipe, cost)
     for layer in layers:
-        gemms = recipe.gemms(layer.kind, options.head)
-        own = for_speed if layer.stack and timed else options
-        reason = None if layer.name in in_blocks else _why_skip(layer, gemms, own, arch, cost)
+        gemms = gemms_for(layer, options, recipe, arch)
+        if gemms == fused_expert_gemms(arch) and not runs_grouped(gemms, cost.target):
+            gemms = recipe.experts
+        reason = None if layer.name in in_blocks else _why_skip(layer, gemms, options, arch, cost)
         chosen.append(skipped(layer, reason, arch, recipe) if reason else converted(layer, gemms, arch, recipe))
 
-    gain = cost.predict([entry.products for entry in chosen]).float8_gain
+    gain = cost.float8_gain([entry.products for entry in chosen])
     if options.layers == "auto" and gain < WORTHWHILE:
         # Layers can win on the GPU while the step does not: a small model waits for the host to launch kernels.
         reason = f"the whole step would not gain: predicted {gain:.2f}x"
@@ -97,6 +99,12 @@ def choose(
             for layer, entry in zip(layers, chosen, strict=True)
         ]
     return chosen
+
+
+def gemms_for(layer: Layer, options: PlanOptions, recipe: Recipe, arch: Arch) -> LinearGemms:
+    """Return the GEMMs that a layer gets if it is converted."""
+    is_fusable = layer.has_fusable_experts and recipe.name in FUSED_RECIPES and options.fuse is not False
+    return (fused_expert_gemms(arch) if is_fusable else None) or recipe.gemms(layer.kind, options.head)
 
 
 def _in_fused_blocks(options: PlanOptions, arch: Arch, recipe: Recipe, cost: CostModel) -> set[str]:

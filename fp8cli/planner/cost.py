@@ -3,6 +3,8 @@
 The constants describe an H100 and are applied to every card; docs/performance.md says how far to trust them.
 """
 
+import copy
+import functools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -13,19 +15,22 @@ from torch import nn
 from fp8cli.fusion.units.mlp import Mlp
 from fp8cli.hardware.archs import named_card_memory
 from fp8cli.hardware.scalings import MOST_GROUPS, multiple_of
-from fp8cli.hardware.target import Target
+from fp8cli.hardware.target import Target, host_memory
 from fp8cli.kernels.layouts import padded
 from fp8cli.model.layers import Layer
 from fp8cli.planner import fast_path
-from fp8cli.planner.attention_cost import attention_seconds
-from fp8cli.planner.expert_cost import seconds_of_experts
-from fp8cli.planner.memory import GIB, cast_cache_bytes, peak_bytes
+from fp8cli.planner.attention_cost import FORWARD_SHARE, attention_seconds
+from fp8cli.planner.expert_cost import seconds_of_experts, seconds_of_fused_experts
+from fp8cli.planner.fitting import SHARE_OF_LIMIT, Candidate, Limits, fit
+from fp8cli.planner.memory import GIB, StepMemory, peak_bytes
 from fp8cli.planner.runnable import runs_grouped
-from fp8cli.planner.strategy import footprint
+from fp8cli.planner.step_time import StepTime
+from fp8cli.planner.strategy import USABLE_SHARE, footprint
 from fp8cli.planner.workload import BF16, Batching, Block, Chosen, Workload, sharing_cast
 from fp8cli.plans.options import PlanOptions
 from fp8cli.plans.plan import Feature, Prediction
 from fp8cli.plans.recipes import GemmConfig, LinearGemms
+from fp8cli.plans.savings import MemoryFit
 
 CALIBRATED_CARDS = ("h100",)
 
@@ -41,7 +46,7 @@ RELATIVE_RATES = {"rowwise": (1.0, 0.94), "blockwise": (0.82, 0.89)}
 
 # Keyed by --compile: the bytes that norms, activations and residuals move per element entering or leaving a linear.
 ELEMENTWISE_BYTES = {True: 7.0, False: 26.0}
-ADAPTER_BYTES = 8.0  # LoRA adds this many.
+ADAPTER_BYTES, FUSED_ADAPTER_BYTES = 8.0, 6.5  # LoRA adds this many.
 # The host's time to launch one layer's share of a step. A step takes the longer of the host's and the GPU's.
 HOST_SECONDS = {True: 310e-6, False: 660e-6}
 FLOAT8_HOST_SECONDS = {True: 490e-6, False: 710e-6}  # A float8 layer adds this.
@@ -59,6 +64,9 @@ FRAMEWORK_HOST_FACTOR = {True: 1.0, False: 1.2}
 OPTIMIZER_BYTES = {"adamw": 16, "adamw-8bit": 16, "torch": 24}
 ACCUMULATION_BYTES = 6
 
+CONTEXT_GIB = 1.5  # A card's memory that torch's allocator cannot have.
+HOST_SHARE = 0.8  # Offloading may pin this much of the host's memory.
+
 
 class CostModel:
     def __init__(
@@ -69,10 +77,12 @@ class CostModel:
         options: PlanOptions,
         in_framework: bool = False,
         batching: Batching | None = None,
+        chooses_savings: bool = False,
     ) -> None:
         """Set up the rates. `in_framework` means someone else's training loop, with its own loss and optimizer."""
         self.in_framework, self.arch, self.card = in_framework, target.arch, target.card
-        self.target = target
+        self.target, self.chooses_savings = target, chooses_savings
+        self._optimizer = "torch" if in_framework else options.optimizer
         if in_framework and options.compile:  # The framework's compiler then sees unfused layers.
             options = replace(options, fuse=False)
         self.work = work = Workload(model, layers, target.arch, options, batching or Batching())
@@ -103,11 +113,12 @@ class CostModel:
         plain = dict.fromkeys(gemms_of, BF16)
         per_gpu = footprint(work, gemms_of, self.memory_gb)
         parallel_config = per_gpu.parallel_config
-        cached = 0.0 if self.in_framework else cast_cache_bytes(work, gemms_of, self.memory_gb, parallel_config)
-        optimizer = "torch" if self.in_framework else self.options.optimizer
-        seconds = self._step_seconds(gemms_of, compiled, optimizer, caches_casts=cached > 0)
+        time, memory = self._step_time(gemms_of, compiled, self._optimizer), StepMemory(work, gemms_of, parallel_config)
+        memory_fit, (savings, caches_casts, peak) = self._fit(memory, time)
+        per_gpu = per_gpu._replace(host_gib=round(per_gpu.host_gib + memory.host_bytes(savings) / GIB, 2))
         # A plan without float8 claims no gain from our optimizer or the CUDA graph.
-        claimed = seconds if any(map(any, chosen)) else self._step_seconds(plain, compiled, "torch")
+        has_float8, why_no_graph = any(map(any, chosen)), fast_path.why_savings_forbid(work, savings)
+        claimed = time.seconds(savings, caches_casts) if has_float8 else self._asked_seconds(plain, compiled, "torch")
         total = in_float8 = 0.0
         for layer, gemms in zip(work.layers, chosen, strict=True):
             for gemm in gemms if work.trains(layer) else gemms[:2]:
@@ -115,30 +126,57 @@ class CostModel:
                 in_float8 += layer.weights * layer.token_share if gemm else 0
         return Prediction(
             coverage=round(in_float8 / total, 4) if total else 0.0,
-            speedup=round(self._step_seconds(plain, True, "torch") / claimed, 3),
-            float8_gain=round(self._step_seconds(plain, compiled, optimizer) / seconds, 3),
-            memory_gib=round((peak_bytes(work, gemms_of, parallel_config) + cached) / GIB, 2),
+            speedup=round(self._asked_seconds(plain, True, "torch") / claimed, 3),
+            float8_gain=self.float8_gain(chosen),
+            memory_gib=round(peak / GIB, 2),
             bf16_memory_gib=round(peak_bytes(work, plain, parallel_config) / GIB, 2),
             fused_blocks=len(work.fused(gemms_of)),
-            caches_casts=cached > 0,
-            waits_for_host=self._host_seconds(gemms_of, compiled)
-            > self._gpu_seconds(gemms_of, compiled, optimizer, cached > 0),
+            caches_casts=caches_casts,
+            waits_for_host=time.host(savings) > time.gpu(savings, caches_casts),
             footprint=per_gpu,
             fused_units=dict(Counter(x.label for block in work.fused(gemms_of) for x in block.program.units)),
             unfused_blocks=dict(work.fusion(gemms_of).unfused),
-            cuda_graph=self._cuda_graph(gemms_of),
+            cuda_graph=Feature(False, why_no_graph) if why_no_graph else self._cuda_graph(gemms_of),
             packing=Feature(False, "the framework makes the batches") if self.in_framework else fast_path.packing(work),
             card_gb=round(self.memory_gb, 1),
+            fit=memory_fit,
+            cast_cache_bytes=memory.cast_cache * caches_casts,
         )
+
+    def float8_gain(self, chosen: Sequence[LinearGemms]) -> float:
+        """Return the step's speedup over the same loop in bf16, each with only the savings that were asked for."""
+        gemms_of = {layer.name: gemms for layer, gemms in zip(self.work.layers, chosen, strict=True)}
+        settings, is_reused = (self.options.compile, self._optimizer), self.options.lora or self.work.micro_batches > 1
+        may_cache = not (self.in_framework or self.options.saves_memory or self.work.parallel_config.is_sharded)
+        seconds = self._asked_seconds(gemms_of, *settings, bool(is_reused and may_cache))
+        return round(self._asked_seconds(dict.fromkeys(gemms_of, BF16), *settings) / seconds, 3)
+
+    def _fit(self, memory: StepMemory, time: StepTime) -> tuple[MemoryFit, Candidate]:
+        asked, ranks = self.work.asked_savings, memory.parallel_config
+        if self.in_framework or not (self.chooses_savings or self.options.max_memory):
+            return MemoryFit(asked), Candidate(asked, False, memory.peak(asked))
+        card = self.memory_gb - CONTEXT_GIB if ranks.is_single else USABLE_SHARE / SHARE_OF_LIMIT * self.memory_gb
+        host = math.inf if self.target.emulated else HOST_SHARE * host_memory() * ranks.machines / ranks.processes
+        return fit(memory, Limits(min(card, self.options.max_memory or card) * GIB, host), time.seconds)
+
+    def _with_options(self, **changes: bool) -> "CostModel":
+        changed = copy.copy(self)
+        changed.work = self.work.with_options(**changes)
+        changed.options = changed.work.options
+        return changed
 
     def _gemm_seconds(self, flops: float, rate: float, traffic: float) -> float:
         return GEMM_LATENCY + max(flops / rate, traffic / self.bandwidth)
 
-    def layer_seconds(self, layer: Layer, gemms: LinearGemms, compiled: bool, padding: bool = True) -> float:
+    def layer_seconds(
+        self, layer: Layer, gemms: LinearGemms, compiled: bool, padding: bool = True, weight_casts: float = 1.0
+    ) -> float:
         work = self.work
         if layer.stack:
             is_grouped = layer.stack.experts <= MOST_GROUPS and runs_grouped(gemms, self.target)
             rates = self.card.bf16_tflops * 1e12, self.float8_peak, self.bandwidth
+            if work.fuses_experts(gemms):
+                return seconds_of_fused_experts(work, layer, weight_casts, rates)
             return seconds_of_experts(work, layer, gemms, compiled, is_grouped, rates)
         (inputs, outputs), passes = work.elements(layer), work.forward_passes(layer)
         flops = 2 * work.tokens * layer.token_share * layer.weights
@@ -189,11 +227,13 @@ class CostModel:
         work, tokens, rate = self.work, self.work.tokens, self.float8_peak * FUSED_EFFICIENCY
         trains, passes = work.trains(block.layers[0]), work.forward_passes(block.layers[0])
         seconds, elements = 0.0, 0
+        stops_short = self.options.recompute_mlp and block.ends_in_mlp  # Checkpointing then does not rerun the MLP.
         for unit in block.program.units:
             for index, group in enumerate(unit.gemms):
                 inputs, outputs = group[0].in_features, sum(linear.out_features for linear in group)
                 weights, again = inputs * outputs, self.options.recompute_mlp and isinstance(unit, Mlp) and index == 0
-                traffics = [weights + tokens * (inputs + 2 * outputs)] * (passes + again)
+                forwards = 1 if stops_short and isinstance(unit, Mlp) else passes
+                traffics = [weights + tokens * (inputs + 2 * outputs)] * (forwards + again)
                 traffics += [weights + tokens * (2 * inputs + outputs)]
                 traffics += [2 * weights + tokens * (inputs + outputs)] * trains
                 seconds += sum(self._gemm_seconds(2 * tokens * weights, rate, traffic) for traffic in traffics)
@@ -202,32 +242,42 @@ class CostModel:
         costs, repeats = work.unit_costs(block), (passes + 2) / 3
         per_token = sum(passes * cost.forward + cost.backward for cost in costs)
         per_token += UNFUSED_BYTES * block.program.unfused_elements * repeats
-        per_token += ADAPTER_BYTES * elements * bool(self.options.lora)
+        per_token += FUSED_ADAPTER_BYTES * elements * repeats * bool(self.options.lora)
         casts = block.weights * (passes * (3 + 2 * block.reads_twice) + 3) * weight_casts
         seconds += FUSED_LATENCY * sum(cost.launches for cost in costs) * repeats
         return seconds + (tokens * per_token + casts) / self.bandwidth
 
-    def _step_seconds(self, chosen: Chosen, compiled: bool, optimizer: str, caches_casts: bool = False) -> float:
-        """Return the time per micro-batch. With torch's optimizer the loop is not ours, and has no CUDA graph."""
-        gpu = self._gpu_seconds(chosen, compiled, optimizer, caches_casts)
-        uses_cuda_graph = optimizer != "torch" and self._cuda_graph(chosen).is_used
-        return gpu if uses_cuda_graph else max(gpu, self._host_seconds(chosen, compiled))
+    def _asked_seconds(self, chosen: Chosen, compiled: bool, optimizer: str, caches_casts: bool = False) -> float:
+        return self._step_time(chosen, compiled, optimizer).seconds(self.work.asked_savings, caches_casts)
+
+    def _step_time(self, chosen: Chosen, compiled: bool, optimizer: str) -> StepTime:
+        """With torch's optimizer the loop is not ours, and has no CUDA graph."""
+
+        @functools.cache
+        def uniform(checkpointed: bool, recomputed: bool, caches_casts: bool) -> tuple[float, float]:
+            cost = self._with_options(activation_checkpointing=checkpointed, recompute_mlp=recomputed)
+            return cost._gpu_seconds(chosen, compiled, optimizer, caches_casts), cost._host_seconds(chosen, compiled)
+
+        has_graph = optimizer != "torch" and self._cuda_graph(chosen).is_used
+        return StepTime(self.work, uniform, has_graph, FORWARD_SHARE * self.attention_seconds, self.bandwidth)
 
     def _cuda_graph(self, chosen: Chosen) -> Feature:
         if self.in_framework:
             return Feature(False, "only fp8 train captures one")
-        return fast_path.cuda_graph(self.work, chosen, self.target, self.memory_gb)
+        return fast_path.cuda_graph(self.work, chosen, self.target)
 
     def _gpu_seconds(self, chosen: Chosen, compiled: bool, optimizer: str, caches_casts: bool) -> float:
         work = self.work
         updating = OPTIMIZER_BYTES[optimizer] + ACCUMULATION_BYTES * (work.micro_batches - 1)
-        gpu = GEMM_LATENCY + self.attention_seconds + work.trained * updating / work.micro_batches / self.bandwidth
+        attention = self.attention_seconds * (1 + FORWARD_SHARE * self.options.activation_checkpointing)
+        gpu = GEMM_LATENCY + attention + work.trained * updating / work.micro_batches / self.bandwidth
         weight_casts = (0.0 if self.options.lora else 1 / work.micro_batches) if caches_casts else 1.0
         weight_casts /= 3 if self.options.lora_base == "fp8" else 1  # they are only transposed
         for block in work.fused(chosen):
             gpu += self._block_seconds(block, weight_casts)
         for layer in work.unfused(chosen):
-            gpu += self.layer_seconds(layer, chosen[layer.name], compiled) + self._elementwise(layer, compiled)
+            gpu += self.layer_seconds(layer, chosen[layer.name], compiled, weight_casts=weight_casts)
+            gpu += self._elementwise(layer, compiled)
         return gpu
 
     def _host_seconds(self, chosen: Chosen, compiled: bool) -> float:

@@ -16,6 +16,8 @@ class GroupedRate(NamedTuple):
 
 
 BF16_RATE, FLOAT8_RATE = GroupedRate(0.73, 250), GroupedRate(0.70, 700)
+FUSED_RATE, FUSED_BANDWIDTH_SHARE = GroupedRate(0.72, 230), 0.83
+EXPERT_ADAPTER_BYTES = 6.5  # for each value of a row that enters or leaves a projection
 KERNEL_SECONDS, KERNELS = 4e-6, 60  # for sorting the tokens, and all else that is small
 # Without a grouped GEMM, the host launches one for each expert, and the GPU waits.
 LOOPED_SECONDS = {False: 20e-6, True: 45e-6}  # keyed by float8
@@ -31,7 +33,7 @@ def seconds_of_experts(
     """Return the experts' GPU time. `rates` are the peak FLOP/s in bf16 and float8, and the bandwidth in bytes/s."""
     assert layer.stack
     *peaks, bandwidth = rates
-    count, projections, has_own_gate = layer.stack
+    count, projections, has_own_gate, _ = layer.stack
     (width, _), (inner, _) = projections
     rows, passes, trains = _rows(work, layer), work.forward_passes(layer), work.trains(layer)
     tiled = max(rows + count * BAND / 2, count * BAND)
@@ -56,6 +58,26 @@ def seconds_of_experts(
     return seconds + traffic / bandwidth
 
 
+def seconds_of_fused_experts(work: Workload, layer: Layer, weight_casts: float, rates: tuple[float, ...]) -> float:
+    """Return the fused experts' GPU time. `weight_casts` is the share of passes that cast the weights."""
+    assert layer.stack
+    (_, peak, bandwidth), (count, projections, _, _) = rates, layer.stack
+    (width, gate_up), (inner, _) = projections
+    rows, passes, trains = _rows(work, layer), work.forward_passes(layer), work.trains(layer)
+    tiled, seconds = max(rows + count * BAND / 2, count * BAND), KERNELS * KERNEL_SECONDS
+    for inputs, outputs in projections:
+        for times, contracted in ((passes, inputs), (1, outputs), (trains, tiled / count)):
+            flops = 2 * tiled * inputs * outputs * (1 + FUSED_RATE.half_rate_size / contracted)
+            seconds += times * max(flops / (peak * FUSED_RATE.efficiency), count * inputs * outputs / bandwidth)
+    # These are the sums and the gate, forward and backward, and then the operands of the weights' gradients.
+    per_row: float = (passes + 1) * 2 * width + passes * (2 * gate_up + inner) + 3 * gate_up + 4 * inner
+    per_row += trains * (2 * width + gate_up + inner)
+    if work.options.lora and work.options.lora_experts:
+        per_row += EXPERT_ADAPTER_BYTES * (passes + 2) / 3 * (2 * width + gate_up + inner)
+    casts = layer.weights * (3 * passes + 3) * weight_casts
+    return seconds + (tiled * per_row + casts) / (bandwidth * FUSED_BANDWIDTH_SHARE)
+
+
 def saved_by_experts(work: Workload, layer: Layer, gemms: LinearGemms, is_sharded: bool) -> float:
     """Return the bytes that the experts save for the backward pass."""
     assert layer.stack
@@ -63,6 +85,9 @@ def saved_by_experts(work: Workload, layer: Layer, gemms: LinearGemms, is_sharde
     rows, trains, eager = _rows(work, layer), work.trains(layer), not work.options.compile
     if not any(gemms):
         return 2 * rows * (gate_up + width + (width + inner) * trains + inner * eager)
+    if work.fuses_experts(gemms):
+        has_adapters = bool(work.options.lora and work.options.lora_experts)
+        return 2 * work.tokens * width + (rows + layer.stack.experts * BAND) * (2 * gate_up + inner * has_adapters)
     for_grad_weight = (width + inner) * trains * (1 if gemms.grad_weight else 2)
     kept = layer.weights * bool(gemms.grad_input and trains and not is_sharded)
     for_gate = 8 * inner * eager * layer.stack.has_own_gate
@@ -75,6 +100,9 @@ def transient_in_experts(work: Workload, layer: Layer, gemms: LinearGemms) -> fl
     (width, gate_up), (inner, _) = layer.stack.projections
     if not any(gemms):
         return 2 * _rows(work, layer) * (width + inner + gate_up)
+    if work.fuses_experts(gemms):  # The most is held while the up projection's grad_input is written.
+        per_row = 2 * width + gate_up * (1 + work.trains(layer))
+        return layer.stack.experts * width * gate_up + (_rows(work, layer) + layer.stack.experts * BAND) * per_row
     recast = layer.weights * (not work.trains(layer))
     return recast + (_rows(work, layer) + layer.stack.experts * BAND) * (2 * width + 2 * inner + 2 * gate_up)
 

@@ -5,10 +5,10 @@ from fp8cli.attention.support import has_dynamic_rope, why_not_at_length
 from fp8cli.hardware.scalings import MOST_GROUPS
 from fp8cli.hardware.target import Target
 from fp8cli.model.dimensions import config_value, text_setting
-from fp8cli.planner.memory import GIB, cast_cache_bytes, peak_bytes, state_bytes
 from fp8cli.planner.runnable import runs_grouped
 from fp8cli.planner.workload import Chosen, Workload
 from fp8cli.plans.plan import Feature
+from fp8cli.plans.savings import Savings
 
 _HOST_READ = "reads GPU values on the host"
 
@@ -25,14 +25,16 @@ def packing(work: Workload) -> Feature:
     return Feature(True, f"its linear attention runs in plain torch until you {INSTALL_FLA}" if is_slow else None)
 
 
-def cuda_graph(work: Workload, chosen: Chosen, target: Target, card_gb: float) -> Feature:
+def cuda_graph(work: Workload, chosen: Chosen, target: Target) -> Feature:
+    """Predict the graph, apart from what `why_savings_forbid` finds."""
     reason = _why_options_forbid(work) or _why_model_forbids(work) or _why_experts_forbid(work, chosen, target)
-    if reason is None:
-        peak = peak_bytes(work, chosen)
-        transient = peak - state_bytes(work, chosen)
-        if peak + cast_cache_bytes(work, chosen, card_gb) + transient > card_gb * GIB:
-            reason = "it needs room for a second copy of a step's activations and gradients"
     return Feature(reason is None, reason)
+
+
+def why_savings_forbid(work: Workload, savings: Savings) -> str | None:
+    if savings.offloads_activations:
+        return "its activations are offloaded"
+    return "it recomputes dropout" if savings.checkpointed_blocks and work.has_dropout else None
 
 
 def _why_options_forbid(work: Workload) -> str | None:
@@ -42,8 +44,6 @@ def _why_options_forbid(work: Workload) -> str | None:
         return "only fp8 train captures one"
     if not work.parallel_config.is_single:
         return "the step runs on several GPUs, or offloads"
-    if work.options.activation_checkpointing:
-        return "--activation-checkpointing"
     return None if work.options.compile else "--no-compile"
 
 
@@ -66,7 +66,7 @@ def _why_experts_forbid(work: Workload, chosen: Chosen, target: Target) -> str |
             gemms = chosen[layer.name]
             # torch's bf16 grouped GEMM is one kernel only on Hopper and data-center Blackwell.
             is_native = all(gemms) or target.arch.name in ("sm90", "sm100", "sm103")
-            is_grouped = layer.stack and layer.stack.experts <= MOST_GROUPS and is_native
+            is_grouped = layer.stack and (layer.stack.experts <= MOST_GROUPS or work.fuses_experts(gemms)) and is_native
             if not (is_grouped and (not any(gemms) or runs_grouped(gemms, target))):
                 return f"it runs its experts one at a time, which {_HOST_READ}"
     return None

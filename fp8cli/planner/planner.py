@@ -50,6 +50,8 @@ def resolve_request(
     named = dict(given)
     source, emulate = named.pop("plan", None), bool(named.pop("emulate", False))
     named = read_settings(PlanOptions, named)
+    if named.get("max_memory") and purpose not in ("inspect", "train"):
+        raise UsageError("max_memory needs the training loop of fp8 train. Leave it out.")
     if source is None and folder is not None and (Path(folder) / PLAN_FILE).is_file():
         source = Path(folder) / PLAN_FILE
     saved = None if source is None else read_plan(source if isinstance(source, Plan) else Path(source))
@@ -83,7 +85,8 @@ def make_plan(
     timed = not target.emulated or (options.arch != "auto" and request.purpose in ("inspect", "convert"))
     if request.is_own_loop and timed:
         batching = Batching(can_capture=False)
-    cost = CostModel(model, layers, target, options, request.purpose == "run", batching)
+    chooses_savings = request.purpose in ("inspect", "train") and not request.is_own_loop
+    cost = CostModel(model, layers, target, options, request.purpose == "run", batching, chooses_savings)
     if request.saved:
         chosen = fit_to_model(request.saved, layers)
         require_runnable(chosen, target, request.saved.source)
@@ -102,6 +105,8 @@ def make_plan(
         _require_memory_options(plan)
     if request.purpose in ("convert", "train"):
         _announce(plan, target)
+    if request.purpose == "train":
+        _announce_fit(plan)
     return plan
 
 
@@ -150,6 +155,18 @@ def _announce(plan: Plan, target: Target) -> None:
     elif plan.emulated:
         where = target.gpu.name if target.gpu else "the CPU"
         log.warning("Float8 is emulated on %s: %s's numerics and rules, none of its speed.", where, plan.arch)
+
+
+def _announce_fit(plan: Plan) -> None:
+    """Say what was chosen to fit the memory limit. If nothing fits, a limit that the user gave is an error."""
+    fit, host_gib = plan.prediction.fit, plan.prediction.footprint.host_gib
+    if fit.shortfall and plan.options.max_memory:
+        raise Fp8Error(fit.shortfall)
+    if fit.shortfall and not plan.emulated:
+        log.warning("%s", fit.shortfall)
+    if fit.is_chosen or plan.options.max_memory:
+        size = f"{plan.prediction.memory_gib:.1f} GiB" + f", and {host_gib:.1f} GiB of host memory" * bool(host_gib)
+        log.info("For %g GiB: %s. That takes about %s.", fit.limit_gib, fit.savings, size)
 
 
 def _why_plan_afresh(saved: SavedPlan, named: Mapping[str, Any], target: Target, is_resumed: bool) -> str | None:

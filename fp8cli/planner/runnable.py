@@ -8,7 +8,7 @@ from fp8cli.errors import Fp8Error
 from fp8cli.float8.probe import probe, probe_experts
 from fp8cli.hardware.target import Target
 from fp8cli.plans.plan import LayerPlan
-from fp8cli.plans.recipes import BF16, LinearGemms, Recipe, auto_order, make_recipe, recipes_of
+from fp8cli.plans.recipes import BF16, LinearGemms, Recipe, auto_order, fused_expert_gemms, make_recipe, recipes_of
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,9 @@ def failure(gemms: LinearGemms, target: Target, of_experts: bool = False) -> str
         return None
     if of_experts and runs_grouped(gemms, target):
         return None
-    result = probe_experts(gemms, target, is_grouped=False) if of_experts else probe(gemms, target)
+    # Fused experts cannot run one by one.
+    is_grouped = gemms == fused_expert_gemms(target.arch)
+    result = probe_experts(gemms, target, is_grouped) if of_experts else probe(gemms, target)
     if result.status == "unknown":
         _warn_once(f"Float8 could not be tried on this GPU ({result.detail}), so the table of archs is trusted.")
     return result.detail if result.status == "fails" else None
@@ -32,7 +34,9 @@ def runs_grouped(gemms: LinearGemms, target: Target) -> bool:
     if target.emulated or not any(gemms):
         return True
     result = probe_experts(gemms, target, is_grouped=True)
-    if result.status == "fails":
+    if result.status == "fails" and gemms == fused_expert_gemms(target.arch):
+        _warn_once(f"The fused experts fail on this GPU ({result.detail}), so torch's slower GEMMs run them.")
+    elif result.status == "fails":
         _warn_once(f"The grouped float8 matmul fails on this GPU ({result.detail}), so experts run one by one.")
     return result.status != "fails"
 

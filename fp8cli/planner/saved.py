@@ -7,9 +7,9 @@ from fp8cli.errors import UsageError, suggest
 from fp8cli.hardware.archs import arch_named
 from fp8cli.hardware.scalings import expert_scalings
 from fp8cli.model.layers import Layer
-from fp8cli.planner.choose import converted, layer_plan, skipped
+from fp8cli.planner.choose import converted, gemms_for, layer_plan, skipped
 from fp8cli.plans.plan import LayerPlan
-from fp8cli.plans.recipes import make_gemm, make_recipe
+from fp8cli.plans.recipes import fused_expert_gemms, make_gemm, make_recipe, unfused_expert_gemms
 from fp8cli.plans.saved import SavedPlan, read_gemms
 from fp8cli.settings import brief
 
@@ -51,6 +51,9 @@ def _fit_entry(entry: dict[str, Any], layer: Layer, saved: SavedPlan) -> LayerPl
         raise UsageError(f"cannot be converted ({layer.obstacle}). Set its action to skip.")
     if saved.recipe == "bf16" or arch.dtypes is None:
         raise UsageError("is converted, but the plan's recipe is bf16. Plan afresh with --recipe tensorwise.")
+    if layer.stack and gemms == fused_expert_gemms(arch) and layer.has_fusable_experts:
+        return converted(layer, gemms, arch, recipe)
+    gemms = unfused_expert_gemms(gemms, arch) if layer.stack else gemms  # An edit may have turned a GEMM off.
     configs, allowed = {x for x in gemms if x}, [make_gemm(arch, name) for name in expert_scalings(arch)]
     if layer.stack and (len(configs) > 1 or not configs.issubset(allowed)):
         raise UsageError(
@@ -59,5 +62,5 @@ def _fit_entry(entry: dict[str, Any], layer: Layer, saved: SavedPlan) -> LayerPl
         )
     if any(gemms):
         return converted(layer, gemms, arch, recipe)
-    gemms = recipe.gemms(layer.kind, saved.options.head)
+    gemms = gemms_for(layer, saved.options, recipe, arch)
     return layer_plan(layer, gemms, "turned on in the saved plan", gemms.multiple(arch))

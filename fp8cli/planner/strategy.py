@@ -3,6 +3,7 @@
 import bisect
 
 from fp8cli.errors import UsageError
+from fp8cli.planner.fitting import SHARE_OF_LIMIT
 from fp8cli.planner.memory import GIB, gathered_bytes, peak_bytes, state_bytes
 from fp8cli.planner.workload import Chosen, Workload
 from fp8cli.plans.parallel import Footprint, ParallelConfig
@@ -12,7 +13,7 @@ MOST_GPUS = 2**14
 
 
 def footprint(work: Workload, chosen: Chosen, card_gb: float) -> Footprint:
-    usable = USABLE_SHARE * card_gb * GIB
+    usable = min(USABLE_SHARE * card_gb, SHARE_OF_LIMIT * (work.options.max_memory or card_gb)) * GIB
     parallel_config, reason = _resolve_strategy(work, chosen, usable)
     if parallel_config.is_sharded and work.options.lora_base == "fp8":
         raise UsageError(

@@ -1,9 +1,11 @@
 """Describes a model's layers and the step that runs on them, for the estimates of time and memory."""
 
+import copy
 import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from torch import nn
 from transformers import GenerationMixin
@@ -12,9 +14,10 @@ from fp8cli.attention.support import attention_layers, has_dense_scores
 from fp8cli.compat.modules import tensors_of
 from fp8cli.fusion.fuse import NO_FUSED_RECIPE, fusable
 from fp8cli.fusion.gathering import CannotFuseError
-from fp8cli.fusion.match import TracedBlock, traced_blocks
+from fp8cli.fusion.match import traced_blocks
 from fp8cli.fusion.program import Program
 from fp8cli.fusion.units.base import Cost, Training
+from fp8cli.fusion.units.mlp import Mlp
 from fp8cli.hardware.archs import Arch
 from fp8cli.model.blocks import blocks_of, fsdp_units, tied_parameters
 from fp8cli.model.dimensions import config_value, default_sequence
@@ -23,7 +26,8 @@ from fp8cli.model.names import without_wrappers
 from fp8cli.planner.varlen import why_no_cu_seqlens
 from fp8cli.plans.options import PlanOptions
 from fp8cli.plans.parallel import ParallelConfig
-from fp8cli.plans.recipes import LinearGemms, fused_gemms
+from fp8cli.plans.recipes import LinearGemms, fused_expert_gemms, fused_gemms
+from fp8cli.plans.savings import Savings
 
 BF16 = LinearGemms()
 Chosen = Mapping[str, LinearGemms]  # the GEMMs that a plan gives to each layer, by name
@@ -58,6 +62,12 @@ class Block(NamedTuple):
         return sum(layer.weights for layer in self.layers)
 
     @property
+    def ends_in_mlp(self) -> bool:
+        """Whether nothing after the block's MLP saves a tensor. A norm on its output would."""
+        outputs = {number for x in self.program.matches if isinstance(x.unit, Mlp) for number in x.outputs}
+        return bool(outputs) and not any(x.unit.norm and outputs & set(x.inputs) for x in self.program.matches)
+
+    @property
     def reads_twice(self) -> bool:
         """Whether the forward casts have one scale for a whole tensor, which takes a pass to measure it."""
         return self.gemms.forward is not None and self.gemms.forward.scaling == "tensorwise"
@@ -78,24 +88,44 @@ class Workload:
         self.can_capture = batching.can_capture
         self.is_causal = _is_causal(model) if batching.is_causal is None else batching.is_causal
         self.units = _units(model, layers)
+        self.largest_unit = max((unit.parameters for unit in self.units[:-1]), default=0)
         self.parameters = sum(p.numel() for p in model.parameters())
         if options.lora:
-            self.trained = sum(options.lora * (x.in_features + x.out_features) for x in layers if x.kind in BLOCK_KINDS)
+            sizes = sum(x.in_features + x.out_features for x in layers if x.kind in BLOCK_KINDS)
+            stacks = [x.stack for x in layers if x.stack and options.lora_experts]
+            self.trained = options.lora * (sizes + sum(x.experts * sum(map(sum, x.projections)) for x in stacks))
         else:
             self.trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
         self.is_tied = len(list(model.parameters())) < len(list(model.named_parameters(remove_duplicate=False)))
         self.depth = config_value(model, "num_hidden_layers") or 1
+        self.blocks = sum(1 for _ in blocks_of(model))
+        self.head_weights = sum(layer.weights for layer in layers if layer.kind == "head")
         self.width = config_value(model, "hidden_size") or 0
         self.attention = attention_layers(model)
         self.dense_scores = self.tokens * self.seq_len * sum(x.heads for x in self.attention) * has_dense_scores(model)
         self.fused_gemms = fused_gemms(arch)
+        self._fused_expert_gemms = fused_expert_gemms(arch)
         self._why_no_fusion = "--no-fuse" if options.fuse is False else None
         if not self.fused_gemms:
             self._why_no_fusion = f"{arch.name} has no fused kernels"
         by_name = {without_wrappers(layer.name): layer for layer in layers}
         named = ((module, without_wrappers(name)) for name, module in model.named_modules())
         self._layer_of = {module: by_name[name] for module, name in named if name in by_name}
+        # These are computed at most once, for this workload and all of its variants.
+        self._traced = functools.cache(functools.partial(traced_blocks, model))
+        self._why_no_cu_seqlens = functools.cache(functools.partial(why_no_cu_seqlens, model))
         self._fusions: dict[tuple[LinearGemms, ...], Matching] = {}
+
+    def with_options(self, **changes: Any) -> "Workload":
+        """Return the workload with other memory options. It shares the traces and the matches."""
+        changed = copy.copy(self)
+        changed.options = replace(self.options, **changes)
+        return changed
+
+    @property
+    def asked_savings(self) -> Savings:
+        checkpointed, recomputed = self.options.activation_checkpointing, self.options.recompute_mlp
+        return Savings(checkpointed_blocks=self.blocks * checkpointed, recomputed_mlps=self.blocks * recomputed)
 
     def trains(self, layer: Layer) -> bool:
         return layer.trainable and not self.options.lora
@@ -108,26 +138,27 @@ class Workload:
         rows = self.tokens * layer.token_share * layer.weights / max(layer.in_features * layer.out_features, 1)
         return rows * layer.in_features, rows * layer.out_features
 
-    @functools.cached_property
-    def _traced(self) -> list[TracedBlock]:
-        return traced_blocks(self.model)
+    @property
+    def why_no_cu_seqlens(self) -> str | None:
+        return self._why_no_cu_seqlens()
 
     @functools.cached_property
-    def why_no_cu_seqlens(self) -> str | None:
-        return why_no_cu_seqlens(self.model)
+    def has_dropout(self) -> bool:
+        settings = (item for module in self.model.modules() for item in vars(module).items())
+        has_setting = any("dropout" in name and type(value) is float and value for name, value in settings)
+        return has_setting or any(isinstance(module, nn.Dropout) and module.p for module in self.model.modules())
 
     def fusion(self, chosen: Chosen) -> Matching:
         """Return the blocks that run fused when the layers have these GEMMs."""
         key = tuple(chosen.values())
         if key not in self._fusions:
             reason = self._why_no_fusion or (None if self.fused_gemms & set(key) else NO_FUSED_RECIPE)
-            count = sum(1 for _ in blocks_of(self.model))
-            self._fusions[key] = Matching([], +Counter({reason: count})) if reason else self._match(chosen)
+            self._fusions[key] = Matching([], +Counter({reason: self.blocks})) if reason else self._match(chosen)
         return self._fusions[key]
 
     def _match(self, chosen: Chosen) -> Matching:
         fusion, planned = Matching([], Counter()), {module: chosen[x.name] for module, x in self._layer_of.items()}
-        for traced in self._traced:
+        for traced in self._traced():
             try:
                 _, program, gemms = fusable(traced, planned, self.fused_gemms)
             except CannotFuseError as reason:
@@ -150,8 +181,11 @@ class Workload:
         inside = {layer.name for block in self.fused(chosen) for layer in block.layers}
         return [layer for layer in self.layers if layer.name not in inside]
 
+    def fuses_experts(self, gemms: LinearGemms) -> bool:
+        return gemms == self._fused_expert_gemms
+
     def is_stored(self, layer: Layer, gemms: LinearGemms) -> bool:
-        return self.options.lora_base == "fp8" and layer.kind in BLOCK_KINDS and gemms.forward is not None
+        return self.options.lora_base == "fp8" and layer.kind != "head" and gemms.forward is not None
 
 
 def sharing_cast(layer: Layer, gemms: LinearGemms, compiled: bool) -> int:

@@ -62,6 +62,17 @@ class ExecutionOptions:
     )
     optimizer: Literal["adamw", "adamw-8bit"] = _memory("adamw", "adamw, or adamw-8bit for one-byte moments.")
     lora_base: Literal["bf16", "fp8"] = _memory("bf16", "bf16, or fp8 to store LoRA's frozen base only in float8.")
+    lora_experts: bool = option(
+        True, "With --lora, adapt stacked experts too.", panel="LoRA", bench=True, keeps_plan=True
+    )
+    max_memory: float | None = _memory(
+        None,
+        "Take the fastest setup that fits in this much of each GPU, and stay within it. Default: the card's.",
+        gt=0,
+        le=2**20,
+        metavar="GIB",
+        resume="may_change",
+    )
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The plan: what happens to each GEMM of a model on one kind of GPU, and why."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from fp8cli.hardware.archs import arch_named
 from fp8cli.plans.options import PlanOptions
 from fp8cli.plans.parallel import Footprint
 from fp8cli.plans.recipes import LinearGemms, make_recipe
+from fp8cli.plans.savings import MemoryFit, Savings
 from fp8cli.settings import to_plain
 
 SCHEMA = 1
@@ -69,6 +70,8 @@ class Prediction:
     cuda_graph: Feature = Feature()
     packing: Feature = Feature()
     card_gb: float = 0.0  # The memory of the card that was named or found.
+    fit: MemoryFit = MemoryFit()
+    cast_cache_bytes: float = 0.0
 
     @property
     def uses_cuda_graph(self) -> bool:
@@ -113,6 +116,10 @@ class Plan:
     def float8_layers(self) -> tuple[LayerPlan, ...]:
         return tuple(layer for layer in self.layers if layer.action != "skip")
 
+    def with_savings(self, savings: Savings) -> "Plan":
+        """Return the plan with other savings than it chose. Its estimates stay as they are."""
+        return replace(self, prediction=replace(self.prediction, fit=self.prediction.fit._replace(savings=savings)))
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "schema": SCHEMA,
@@ -130,6 +137,7 @@ class Plan:
             "unfused_blocks": dict(self.prediction.unfused_blocks),
             "cuda_graph": self.prediction.cuda_graph._asdict(),
             "packing": self.prediction.packing._asdict(),
+            "memory": self.prediction.fit.to_dict() | {"caches_casts": self.prediction.caches_casts},
             "layers": [layer.to_dict() for layer in self.layers],
         }
 

@@ -37,6 +37,8 @@ class LinearGemms(NamedTuple):
         return max((multiple_of(arch, gemm.scaling) for gemm in self if gemm), default=MULTIPLE)
 
     def can_be_grouped(self, arch: Arch) -> bool:
+        if self == fused_expert_gemms(arch):
+            return True
         return {gemm.scaling for gemm in self if gemm} <= {arch.grouped_scaling} and bool(arch.grouped_scaling)
 
 
@@ -80,6 +82,19 @@ def fused_gemms(arch: Arch) -> set[LinearGemms]:
     if arch.name == "xpu":
         return set()
     return {make_recipe(name, arch).layer for name in FUSED_RECIPES if name in recipes_of(arch)}
+
+
+def fused_expert_gemms(arch: Arch) -> LinearGemms | None:
+    """Return the GEMMs of fused experts, whose kernels are written for Hopper alone."""
+    if arch.name != "sm90":
+        return None
+    return LinearGemms(make_gemm(arch, "rowwise"), make_gemm(arch, "rowwise"), make_gemm(arch, "tensorwise", True))
+
+
+def unfused_expert_gemms(gemms: LinearGemms, arch: Arch) -> LinearGemms:
+    """Return the GEMMs as torch's grouped GEMM runs them. It has no tensorwise scaling, which fused experts use."""
+    fused = fused_expert_gemms(arch)
+    return gemms._replace(grad_weight=fused.forward) if fused and gemms.grad_weight == fused.grad_weight else gemms
 
 
 def make_recipe(name: str, arch: Arch) -> Recipe:

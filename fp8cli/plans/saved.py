@@ -18,7 +18,7 @@ from fp8cli.yaml_files import read_mapping
 _REQUIRED = ("schema", "arch", "recipe", "options", "layers")
 _RECORDED = (
     *("card", "emulated", "dtypes", "coverage", "predicted_speedup", "predicted_memory_gib"),
-    *("fused_blocks", "fused_units", "unfused_blocks", "cuda_graph", "packing"),
+    *("fused_blocks", "fused_units", "unfused_blocks", "cuda_graph", "packing", "memory"),
 )
 
 

@@ -14,7 +14,7 @@ from fp8cli.compat.sharded_loading import share_part
 from fp8cli.errors import Fp8Error
 from fp8cli.hf.loading import is_in_head
 from fp8cli.hf.tasks import PEFT_TASKS, is_auto_class_for
-from fp8cli.model.layers import block_linears
+from fp8cli.model.layers import block_linears, expert_weight_names
 from fp8cli.plans.plan import Plan
 from fp8cli.training.config import StepConfig
 
@@ -24,6 +24,7 @@ def add_adapters(model: PreTrainedModel, config: StepConfig, task: str = "causal
     from peft import LoraConfig, get_peft_model
 
     layers = block_linears(model)
+    stacks = expert_weight_names(model) if config.lora_experts else []
     if not layers:
         raise Fp8Error(f"{type(model).__name__} has no block linears that can take an adapter. Leave out --lora.")
     if new and task != "classification":
@@ -35,13 +36,14 @@ def add_adapters(model: PreTrainedModel, config: StepConfig, task: str = "causal
         r=config.lora,
         lora_alpha=config.alpha,  # type: ignore[arg-type]
         target_modules=_shortest_names(model, [layer.name for layer in layers]),
+        target_parameters=_shortest_names(model, stacks, fewest_parts=2) if stacks else None,
         fan_in_fan_out=all(layer.kind == "conv1d" for layer in layers),
         modules_to_save=_head_modules(model, new) if task == "classification" else None,
         task_type=PEFT_TASKS.get(task) if is_auto_class_for(model, task) else None,
     )
     with warnings.catch_warnings(action="ignore"):  # peft warns of fan_in_fan_out in mixed models, and corrects it.
         adapted: Any = get_peft_model(model, settings, autocast_adapter_dtype=False)  # peft's default is float32.
-    if adapted.peft_config["default"].target_parameters:
+    if adapted.peft_config["default"].target_parameters and not stacks:
         raise Fp8Error("This peft puts adapters on stacked experts, which were not planned. Run: pip install -U peft")
     for original, copy in peft_copies(model):
         share_part(original, copy)
@@ -56,10 +58,10 @@ def plan_under_adapters(model: nn.Module, plan: Plan) -> Plan:
     return replace(plan, layers=tuple(layers))
 
 
-def _shortest_names(model: nn.Module, names: list[str]) -> list[str]:
+def _shortest_names(model: nn.Module, names: list[str], fewest_parts: int = 1) -> list[str]:
     """Return short target names such as `q_proj`, which servers expect, unless they would match other modules too."""
     everything = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
-    for parts in (1, 2):
+    for parts in range(fewest_parts, 3):
         endings = {".".join(name.split(".")[-parts:]) for name in names}
         if {name for name in everything if ".".join(name.split(".")[-parts:]) in endings} == set(names):
             return sorted(endings)

@@ -59,7 +59,7 @@ def resumed_settings(run: RunFolder, given: Mapping[str, Any]) -> dict[str, Any]
     """Return the run's saved settings with the changes that a resume allows. Raise an error for any other change."""
     if conflicts := _conflicts(run, given):
         raise conflict(run, *conflicts)
-    saved = run.record["config"]
+    saved = _saved_config(run)
     settings = without(subset(saved, TRAIN_OPTIONS), *_options_with_rule("not_inherited"))
     # Absolute paths work from another working directory. If the whole project has moved, the paths as written do.
     moved = {name: path for name, path in run.record.get("paths", {}).items() if absolute(saved[name]) != path}
@@ -92,6 +92,11 @@ def require_same_plan(run: RunFolder, model: nn.Module, plan: Plan, given: Path)
     for was, now in zip(plan.layers, fit_to_model(read_plan(given), find_layers(model)), strict=True):
         if was.products != now.products:
             raise conflict(run, f"--plan {given} runs {now.name} differently from the run")
+
+
+def _saved_config(run: RunFolder) -> dict[str, Any]:
+    """Return the run's settings. A run that does not record `lora_experts` has no adapters on its experts."""
+    return {"lora_experts": False} | run.record["config"]
 
 
 def _options_with_rule(*rules: str) -> list[str]:
@@ -136,7 +141,7 @@ def _batch_size(run: RunFolder, given: Mapping[str, Any]) -> int:
 
 def _conflicts(run: RunFolder, given: Mapping[str, Any]) -> list[str]:
     """Describe each given option that differs from the run's and may not."""
-    saved, values = run.record["config"], _plain(given)
+    saved, values = _saved_config(run), _plain(given)
     differences = []
     for name, value in values.items():
         was = saved.get(name, plain(TRAIN_OPTIONS[name].default))

@@ -89,7 +89,7 @@ def test_a_small_model_pays_only_with_cuda_graphs(fp8, tmp_path):
     assert "Fused     30 blocks" in shown and "will not pay" not in shown and "not calibrated" not in shown
     assert "That needs fp8 train, which runs its steps as CUDA graphs. Float8's own gain is 1." in shown
     assert not fp8cli.plan(model, arch="h100").float8_layers
-    assert "will not pay" in fp8("inspect", tmp_path, "--arch", "h100", "--activation-checkpointing").stdout
+    assert "will not pay" in fp8("inspect", tmp_path, "--arch", "h100", "--processes", 2).stdout
     assert "go by mi300x's datasheet, and are not calibrated" in fp8("inspect", tmp_path, "--arch", "mi300x").stdout
 
 
@@ -98,8 +98,8 @@ def test_it_says_what_is_fused_graphed_and_packed_or_why_not(fp8, tmp_path):
     shown = fp8("inspect", folder, "--arch", "h100").stdout
     assert "Fused     2 blocks, on a GPU: MLP x2" in shown and "Packing   samples share rows" in shown
     assert "Graph     fp8 train runs each step as one CUDA graph" in shown
-    shown = fp8("inspect", folder, "--arch", "h100", "--no-fuse", "--activation-checkpointing").stdout
-    assert "Fused     not 2 blocks: --no-fuse" in shown and "Graph     no: --activation-checkpointing" in shown
+    shown = fp8("inspect", folder, "--arch", "h100", "--no-fuse", "--processes", 2).stdout
+    assert "Fused     not 2 blocks: --no-fuse" in shown and "Graph     no: the step runs on several GPUs" in shown
     shown = fp8("inspect", folder, "--arch", "h100", "--no-fuse", "--no-compile", "--tokens", 32768).stdout
     assert shown.startswith("This plan is predicted to be slower than compiled bf16")
 
@@ -113,4 +113,5 @@ def test_a_hybrid_model_names_the_extra_that_it_lacks(fp8, tmp_path, monkeypatch
 
 def test_a_card_that_borrows_anothers_rates_keeps_its_own_memory(fp8, tmp_path):
     folder = config_folder(tmp_path, **LLAMA_8B | {"num_hidden_layers": 2})
-    assert "more than the card's 12 GB" in fp8("inspect", folder, "--arch", "rtx 4070").stdout
+    assert "For 10.5 GiB: " in fp8("inspect", folder, "--arch", "rtx 4070").stdout  # The CUDA context takes the rest.
+    assert "more than the card's 12 GB" in fp8("inspect", folder, "--arch", "rtx 4070", "--tokens", 2**20).stdout

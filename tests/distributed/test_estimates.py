@@ -32,15 +32,17 @@ def test_auto_replicates_what_fits_and_shards_the_rest(inspect):
     assert [(x["strategy"], x["shards"]) for x in (small, large)] == [("ddp", 1), ("fsdp", 8)]
     assert f"a whole copy takes about {small['memory_per_gpu_gib']:.1f} GiB" in small["strategy_reason"]
     replicated = inspect({"num_hidden_layers": 32}, "--processes", 8, "--strategy", "ddp")
-    assert large["memory_per_gpu_gib"] < USABLE_GIB < replicated["memory_per_gpu_gib"]
+    assert large["memory_per_gpu_gib"] < USABLE_GIB and not large["memory"]["host_moments"]
+    assert replicated["memory"]["host_moments"] > 0  # Whole copies fit only so.
 
 
 @pytest.mark.slow
 def test_the_fewest_gpus_are_enough_and_one_less_is_not(inspect):
     shape, flags = WIDER | {"num_hidden_layers": 20}, ["--activation-checkpointing", "--processes"]
     fewest = inspect(shape, *flags, 64)["fewest_gpus"]
-    enough, too_few = (inspect(shape, *flags, count)["memory_per_gpu_gib"] for count in (fewest, fewest - 1))
-    assert enough <= USABLE_GIB < too_few
+    enough, too_few = (inspect(shape, *flags, count) for count in (fewest, fewest - 1))
+    assert enough["memory_per_gpu_gib"] <= USABLE_GIB
+    assert not enough["memory"]["host_moments"] and too_few["memory"] != enough["memory"]  # One less needs savings.
     lines = inspect(shape, *flags, 64, as_json=False).splitlines()
     assert f"Fewest    {fewest} h100 GPUs for this workload" in lines
     assert {"--processes", "64"} < set(shlex.split(lines[-1]))
@@ -49,7 +51,8 @@ def test_the_fewest_gpus_are_enough_and_one_less_is_not(inspect):
 def test_it_says_when_activations_alone_are_too_large(inspect):
     shape, flags = {"num_hidden_layers": 8}, ["--processes", 8, "--tokens", 2**17]
     assert inspect(shape, *flags)["fewest_gpus"] is None
-    assert "No number of h100 GPUs is enough" in inspect(shape, *flags, as_json=False)
+    assert "For 75 GiB: " in (shown := inspect(shape, *flags, as_json=False)) and "Fewest" not in shown
+    assert "No number of h100 GPUs is enough" in inspect(shape, *flags[:-1], 2**22, as_json=False)
 
 
 def test_traffic_and_host_memory_follow_from_the_weights(inspect):

@@ -14,7 +14,6 @@ from transformers.integrations.moe import use_experts_implementation
 import fp8cli
 from fp8cli.float8 import probe
 from fp8cli.float8.experts import grouped_mm
-from fp8cli.float8.experts.gate import has_swiglu
 from fp8cli.float8.experts.operands import grouped_operands
 from fp8cli.float8.experts.projection import project
 from fp8cli.float8.experts.routing import route
@@ -23,7 +22,9 @@ from fp8cli.float8.operands import cast_operands
 from fp8cli.float8.spec import make_spec
 from fp8cli.hardware.archs import ARCHS
 from fp8cli.kernels.layouts import unswizzled
+from fp8cli.kernels.moe import gemm
 from fp8cli.kernels.moe.grouped import BAND, arranged
+from fp8cli.model.activations import Gate, describe_gate
 from fp8cli.plans.recipes import make_recipe
 from tests.support import MOE, ScaledMmCalls, float8_names, small_moe, sqnr
 
@@ -147,9 +148,10 @@ def test_each_expert_is_a_rowwise_layer():
     ids=lambda flags: "+".join(flags),
 )
 @pytest.mark.parametrize(("width", "inner"), [(64, 48), (50, 139)])
-def test_every_layout_and_size_is_close_to_exact(device, flags, width, inner):
+@pytest.mark.parametrize("fuse", [None, False])
+def test_every_layout_and_size_is_close_to_exact(device, flags, width, inner, fuse):
     module, inputs = make_experts(device, width, inner, **flags), routed(201, device, width)
-    actual = results(converted(module), *inputs)
+    actual = results(converted(module, fuse=fuse), *inputs)
     assert_close(actual, results(module, *inputs))
     assert all(not gradient[EXPERTS - 2].any() for gradient in actual[3:])
 
@@ -191,21 +193,28 @@ def test_a_choice_beyond_the_last_expert_is_none():
     assert_close(results(converted(module), *inputs), results(module, *inputs))
 
 
-def test_frozen_experts_have_two_gemms():
+def test_frozen_experts_have_two_gemms(monkeypatch):
     module, inputs = make_experts().requires_grad_(False), routed(40)
     with ScaledMmCalls() as watched:
-        actual = results(converted(module), *inputs)
+        actual = results(converted(module, fuse=False), *inputs)
     assert len(watched.calls) == 2 * 2 * EXPERTS
     assert_close(actual, results(module, *inputs))
+    monkeypatch.delattr(gemm, "weights_gemm")
+    inputs = routed(201)
+    assert_close(results(converted(module), *inputs), results(module, *inputs))
 
 
 @pytest.mark.parametrize("bad", [math.inf, math.nan])
 def test_what_is_not_finite_stays_visible_and_with_its_token(device, bad):
     inputs = routed(40, device)
     inputs[0][7, 3] = bad
-    y, *_, grad_up, _ = results(converted(make_experts(device)), *inputs)
+    y, *_, grad_up, _ = results(converted(make_experts(device), fuse=False), *inputs)
     assert y.isnan().any(1).tolist() == [token == 7 for token in range(40)]
     assert grad_up.isnan().flatten(1).any(1).tolist() == [expert in inputs[1][7] for expert in range(EXPERTS)]
+    y, *_, grad_up, _ = results(
+        converted(make_experts(device)), *inputs
+    )  # Fused, all weights' gradients share a scale.
+    assert y.isnan().any(1).tolist() == [token == 7 for token in range(40)] and grad_up.isnan().all()
 
 
 def test_float32_weights_under_autocast(device):
@@ -216,13 +225,14 @@ def test_float32_weights_under_autocast(device):
 
 
 @pytest.mark.slow
-def test_compiled_it_has_one_graph_for_any_number_of_tokens(device):
-    module = converted(make_experts(device, 50, 40, is_transposed=True, has_bias=True))
+@pytest.mark.parametrize(("width", "inner"), [(50, 40), (64, 48)], ids=["unfused", "fused"])
+def test_compiled_it_has_one_graph_for_any_number_of_tokens(device, width, inner):
+    module = converted(make_experts(device, width, inner, is_transposed=True, has_bias=True))
     compiled = torch.compile(
         module, fullgraph=True, dynamic=True, backend="aot_eager" if device == "cpu" else "inductor"
     )
     for tokens, stance in ((150, "default"), (333, "fail_on_recompile")):
-        inputs = routed(tokens, device, 50)
+        inputs = routed(tokens, device, width)
         with torch.compiler.set_stance(stance):
             actual = results(compiled, *inputs)
         assert_close(actual, results(module, *inputs), 35)
@@ -298,12 +308,32 @@ def test_a_real_models_gradients_are_close_to_exact(device, model_type):
             assert 13 < sqnr(ours.grad, theirs.grad) < 40, name
 
 
-def test_only_a_plain_swiglu_gets_the_kernel():
-    models = (small_moe(), small_moe(hidden_act="gelu"), small_moe("gpt_oss"))
-    assert [has_swiglu(model.model.layers[0].mlp.experts) for model in models] == [True, False, False]
+@pytest.mark.parametrize("model_type", ["mixtral", "gpt_oss"])
+def test_routing_and_the_routers_loss_are_the_unconverted_models(device, model_type):
+    exact = small_moe(model_type, output_router_logits=True).to(device)
+    model, ids = converted(exact, include=["*.experts"]), torch.randint(256, (4, 48), device=device)
+    ours, theirs = model(ids, labels=ids), exact(ids, labels=ids)
+    assert torch.equal(ours.router_logits[0], theirs.router_logits[0])  # No float8 comes before the first router.
+    assert ours.aux_loss.item() == pytest.approx(theirs.aux_loss.item(), rel=2e-3)
+    routers = [
+        next(p for p in x.model.layers[0].mlp.parameters() if p.shape == (4, x.config.hidden_size))
+        for x in (model, exact)
+    ]
+    assert (
+        sqnr(
+            *(torch.autograd.grad(out.aux_loss, router)[0] for out, router in zip((ours, theirs), routers, strict=True))
+        )
+        > 25
+    )
+
+
+def test_only_a_gate_that_the_kernels_have_is_recognised():
+    models = (small_moe(), small_moe(hidden_act="gelu"), small_moe("gpt_oss"), small_moe(hidden_act="relu"))
+    gates = [Gate(), Gate("gelu"), Gate("silu", True, 1.0, 1.702, 7.0), None]
+    assert [describe_gate(model.model.layers[0].mlp.experts) for model in models] == gates
     clamped = make_experts()
     clamped._apply_gate = lambda x: type(clamped)._apply_gate(clamped, x.clamp(max=100))
-    assert has_swiglu(make_experts()) and not has_swiglu(clamped)
+    assert describe_gate(make_experts()) == Gate() and describe_gate(clamped) is None
 
 
 def test_conversion_is_by_layer_and_leaves_no_trace(tmp_path):
@@ -325,13 +355,18 @@ def test_conversion_is_by_layer_and_leaves_no_trace(tmp_path):
 
 def test_a_gpu_whose_grouped_gemm_fails_takes_the_experts_one_by_one(pretend_gpu, monkeypatch, caplog):
     pretend_gpu("NVIDIA H100", "sm90")
-    real = probe.project
+    real, fused = probe.project, probe.fused_experts
 
     def failing(x, stack, groups, spec, **how):
         if spec.is_grouped or failing.always:
             raise RuntimeError("not built")
         return real(x, stack, groups, spec, **how)
 
+    monkeypatch.setattr(
+        probe, "fused_experts", lambda x, *args, **how: fused(x, *args, **how) * (1 + args[-1].is_grouped)
+    )
+    assert converted(make_experts()).float8.grad_weight[0].granularity == "row" and "fused experts fail" in caplog.text
+    probe._probe.cache_clear()
     monkeypatch.setattr(probe, "project", failing)
     failing.always = False
     assert not converted(make_experts()).float8.is_grouped and "one by one" in caplog.text
@@ -343,12 +378,13 @@ def test_a_gpu_whose_grouped_gemm_fails_takes_the_experts_one_by_one(pretend_gpu
 
 @pytest.mark.gpu
 def test_the_host_never_waits_and_one_by_one_gives_the_same():
-    module, inputs = converted(make_experts("cuda", 256, 384, has_bias=True)), routed(1000, "cuda", 256)
+    plain, inputs = make_experts("cuda", 256, 384, has_bias=True), routed(1000, "cuda", 256)
+    module, fused = converted(plain, fuse=False), converted(plain)
     if not module.float8.is_grouped:
         pytest.skip("this GPU has no grouped GEMM")
     torch.cuda.set_sync_debug_mode("error")
     try:
-        grouped = results(module, *inputs)
+        grouped, _ = results(module, *inputs), results(fused, *inputs)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     module.float8 = module.float8._replace(is_grouped=False)

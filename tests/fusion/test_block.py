@@ -7,13 +7,15 @@ from pathlib import Path
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.utils.checkpoint import checkpoint
 
 import fp8cli
 from fp8cli.float8.observers import observe_float8
 from fp8cli.fusion import block as fused_block
-from fp8cli.fusion import numeric_check, projection
+from fp8cli.fusion import gathering, numeric_check, projection
 from fp8cli.kernels.cast import stacked
 from fp8cli.kernels.fused import activation
+from fp8cli.kernels.lora import adapted_gate
 from tests.support import GEMMA_4, HYBRID, ScaledMmCalls, float8_names, small_model, sqnr
 
 # Between them, these have every variant of every unit, except the residual add's multiplier.
@@ -69,6 +71,25 @@ def assert_equal(actual, expected):
     assert [name for name in expected if not torch.equal(actual[name], expected[name])] == []
 
 
+def without_rounding(monkeypatch):
+    """Let float32 stand in for float8 in the units, so that no fault can hide in its noise."""
+
+    def gemm(a, b, formats, spec, rows, dtype, bias, fast):
+        return torch.nn.functional.linear(a[0] * a[1], b[0] * b[1], bias)
+
+    for module in (stacked, adapted_gate):
+        monkeypatch.setattr(module, "quantized", lambda x, *_: (x.float(), torch.ones(())))
+    for module in (stacked, activation):
+        monkeypatch.setattr(module, "cast_reference", lambda x, *_: (x, x.t(), torch.ones(())))
+    monkeypatch.setattr(projection, "scaled_gemm", gemm)
+
+
+def tile_mlps(model, tokens):
+    for block in model.modules():
+        if isinstance(block, fused_block.FusedBlock):
+            block.float8_fusion = block.float8_fusion._replace(recomputes_mlp=True, mlp_tile=tokens)
+
+
 def assert_as_accurate_as_plain_float8(model, run=results, **options):
     exact = run(model)
     fp8cli.convert(model, fuse=False, layers="all", head="bf16", **options)
@@ -98,17 +119,6 @@ def test_fused_blocks_are_as_accurate_as_plain_float8(device, model_type, recipe
 @pytest.mark.parametrize("model_type", FAMILIES)
 @pytest.mark.parametrize("has_adapters", [False, True])
 def test_without_rounding_every_gradient_is_the_blocks_own(monkeypatch, model_type, has_adapters):
-    """Float32 stands in for float8, so that no fault can hide in its noise."""
-
-    def unrounded(x, *_):
-        return x.float(), torch.ones(())
-
-    def both_layouts(x, *_):
-        return x, x.t(), torch.ones(())
-
-    def gemm(a, b, formats, spec, rows, dtype, bias, fast):
-        return torch.nn.functional.linear(a[0] * a[1], b[0] * b[1], bias)
-
     model = build(model_type, **FAMILIES[model_type] or {"attention_bias": True, "mlp_bias": True})
     if has_adapters:
         targets = ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj", "qkv_proj", "in_proj_z", "c_fc", "fc1"]
@@ -116,13 +126,63 @@ def test_without_rounding_every_gradient_is_the_blocks_own(monkeypatch, model_ty
     exact = results(model)
     gates = {"exclude": "*.in_proj_[ab]"} if model_type == "qwen3_5_text" else {}  # They are in no unit.
     fuse(model, recompute_mlp=model_type in ("qwen3", "starcoder2"), **gates)
-    monkeypatch.setattr(stacked, "quantized", unrounded)
-    for module in (stacked, activation):
-        monkeypatch.setattr(module, "cast_reference", both_layouts)
-    monkeypatch.setattr(projection, "scaled_gemm", gemm)
+    without_rounding(monkeypatch)
     fused = results(model)
     assert ran_fused(model) == [True, True]
     assert {name: ratio for name in exact if (ratio := sqnr(fused[name], exact[name])) < 90} == {}
+
+
+@pytest.mark.parametrize("model_type", ["llama", "olmo3", "starcoder2"])
+def test_a_tiled_mlp_has_the_gradients_of_a_whole_one(monkeypatch, model_type):
+    model = build(model_type)
+    exact = results(model)
+    fuse(model)
+    tile_mlps(model, 48)
+    without_rounding(monkeypatch)
+    tiled = results(model)
+    assert {name: ratio for name in exact if (ratio := sqnr(tiled[name], exact[name])) < 90} == {}
+
+
+@pytest.mark.parametrize("mode", ["whole", "tiled", "checkpointed"])
+def test_adapters_with_dropout_are_pefts_own_under_the_same_masks(monkeypatch, mode):
+    settings = LoraConfig(r=4, target_modules="all-linear", lora_dropout=0.3, init_lora_weights=False)
+    model, masks = get_peft_model(build(), settings).train(), {}
+    exact, draw = copy.deepcopy(model), gathering._adapters
+
+    def recording(wrappers, *args):
+        adapters = draw(wrappers, *args)
+        for wrapper, (_, mask) in zip(wrappers, adapters["lora_masks"] or (), strict=False):
+            masks.setdefault(wrapper, mask)
+        return adapters
+
+    monkeypatch.setattr(gathering, "_adapters", recording)
+    fuse(model)
+    if mode == "tiled":
+        tile_mlps(model, 48)
+    for block in model.get_decoder().layers if mode == "checkpointed" else ():
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+    without_rounding(monkeypatch)
+    fused = results(model)
+    assert ran_fused(model) == [True, True] and len({int(mask.seed) for mask in masks.values()}) == 14
+    for ours, theirs in zip(model.modules(), exact.modules(), strict=True):
+        if mask := masks.get(ours):
+            theirs.lora_dropout["default"].forward = lambda x, mask=mask: mask.applied(x.flatten(0, 1)).view_as(x)
+    expected = results(exact)
+    assert {name: ratio for name in expected if (ratio := sqnr(fused[name], expected[name])) < 90} == {}
+    assert torch.equal(results(model.eval())["logits"], results(model)["logits"])
+
+
+def test_a_checkpointed_block_does_not_run_a_recomputed_mlp_a_third_time():
+    def gemms(recompute_mlp):
+        model = build()
+        fuse(model, recipe="tensorwise", recompute_mlp=recompute_mlp)
+        for block in model.model.layers:
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+        with ScaledMmCalls() as calls:
+            results(model)
+        return len(calls.calls)
+
+    assert gemms(recompute_mlp=True) == gemms(recompute_mlp=False) - 2  # Each block's down GEMM runs only once.
 
 
 def test_a_multiplier_that_no_gemm_can_take_stays_with_the_residual_add():
@@ -209,7 +269,8 @@ def test_what_a_block_saves():
 
     fused, gate_and_up = saved_bytes(fuse=True), 512 * 2 * 208 * 2
     assert fused < 0.5 * saved_bytes(fuse=False)
-    assert fused - saved_bytes(recompute_mlp=True) == gate_and_up
+    row_statistics, amaxes = 2 * 512 * 4, 4 * 16
+    assert fused - saved_bytes(recompute_mlp=True) == gate_and_up + row_statistics + amaxes
 
 
 @pytest.mark.parametrize(("model_type", "copies"), [("llama", 0), ("olmo3", 2)])
@@ -310,7 +371,7 @@ def add_adapters(**settings):
         (replace_module, "its modules have been replaced"),
         (revert_a_layer, "do not all run in the same float8"),
         (load_earlier_settings, "an earlier release fused it"),
-        (add_adapters(lora_dropout=0.1), "dropout"),
+        (add_adapters(lora_dropout=1.0), "dropout is unusual"),
         (add_adapters(use_dora=True), "not one plain LoRA"),
     ],
 )

@@ -139,7 +139,8 @@ def test_the_plan_says_why_blocks_are_not_fused():
 
 def test_the_plan_counts_on_no_fusion_that_would_fall_back():
     assert fused_blocks(get_peft_model(small_model(), LoraConfig())) == 2
-    assert fused_blocks(get_peft_model(small_model(), LoraConfig(lora_dropout=0.05))) == 0
+    assert fused_blocks(get_peft_model(small_model(), LoraConfig(lora_dropout=0.05))) == 2
+    assert fused_blocks(get_peft_model(small_model(), LoraConfig(use_dora=True))) == 0
     assert fused_blocks(small_model().half()) == 0
     model = small_model()
     assert [fused_blocks(model, recipe=name) for name in ("tensorwise", "rowwise", "bf16")] == [2, 0, 0]

@@ -1,11 +1,14 @@
-"""Checkpoints that are already in FP8, written here by each format's definition."""
+"""Checkpoints that are already in FP8 or MXFP4, written here by each format's definition."""
 
 import pytest
 import torch
+from peft import PeftModel
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import fp8cli
-from tests.support import change_config, read_run, save_folder, small_model
+from tests.support import change_config, read_run, save_folder, small_model, small_moe, sqnr
 
 FLOAT8 = {"num_bits": 8, "type": "float", "symmetric": True}
 BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
@@ -100,3 +103,49 @@ def test_other_quantizations_are_refused_by_name_without_their_weights(fails, da
 def test_scales_are_never_guessed(fails, tmp_path, layout, message):
     quantized_folder(tmp_path / "fp8", *layout)
     assert message in fails("convert", "fp8", "-o", "plain")
+
+
+@pytest.fixture
+def mxfp4_folder(tmp_path):
+    """Return a gpt-oss folder with random MXFP4 experts, and their values as transformers decodes them."""
+    folder = save_folder(small_moe("gpt_oss", intermediate_size=96).bfloat16(), tmp_path / "mxfp4")
+    tensors, expected = load_file(folder / "model.safetensors"), {}
+    for key in [key for key in tensors if key.endswith("_proj")]:
+        experts, inputs, outputs = tensors.pop(key).shape
+        blocks = tensors[f"{key}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = tensors[f"{key}_scales"] = torch.randint(116, 121, blocks.shape[:-1], dtype=torch.uint8)
+        expected[key] = convert_moe_packed_tensors(blocks, scales).cpu()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    change_config(folder, quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]})
+    return folder, expected
+
+
+def test_mxfp4_experts_convert_and_train_into_a_plain_model(fp8, tmp_path, data, mxfp4_folder):
+    folder, expected = mxfp4_folder
+    fp8("convert", folder, "-o", "converted")
+    result = fp8("train", folder, "--data", data, "--seq-len", 64, "--steps", 1, "--lr", 0, "-o", "run")
+    assert "is in MXFP4: 4 tensors" in result.stderr
+    for name in ("converted", "run"):
+        model = AutoModelForCausalLM.from_pretrained(tmp_path / name)
+        assert not hasattr(model.config, "quantization_config") and len(expected) == 4
+        assert all(torch.equal(model.get_parameter(key), values) for key, values in expected.items())
+
+
+def test_an_adapter_merges_into_mxfp4_experts(fp8, tmp_path, data, mxfp4_folder):
+    folder, expected = mxfp4_folder
+    flags = ("--seq-len", 64, "--steps", 2, "--lr", 1e-2, "--lora", 2, "--lora-base", "fp8")
+    fp8("train", folder, "--data", data, *flags, "-o", "run")
+    fp8("convert", folder, "-o", "converted")
+    fp8("export", "run", "--format", "bf16", "-o", "merged")
+    merged = load_file(tmp_path / "merged" / "model.safetensors")
+    base = AutoModelForCausalLM.from_pretrained(tmp_path / "converted", dtype=torch.float32)
+    by_peft = PeftModel.from_pretrained(base, tmp_path / "run", torch_device="cpu").merge_and_unload().state_dict()
+    assert all(
+        sqnr(by_peft[key], values) < 45 < 50 < sqnr(merged[key], by_peft[key]) for key, values in expected.items()
+    )
+
+
+def test_mxfp4_blocks_without_their_scales_are_refused(fails, mxfp4_folder):
+    path = mxfp4_folder[0] / "model.safetensors"
+    save_file({key: x for key, x in load_file(path).items() if "down_proj_scales" not in key}, path, {"format": "pt"})
+    assert "has no scales that fit" in fails("convert", path.parent, "-o", "converted")

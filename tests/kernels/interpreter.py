@@ -18,6 +18,7 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fp8cli.fusion.intercepting import flat_arguments, tensors_among
 
@@ -65,7 +66,12 @@ def binary_op(left, right, operation):
     return to_handle(torch.from_numpy(result), tl.bfloat16)
 
 
+def dot(left, right, total, *_):
+    return to_handle(to_torch(left).float() @ to_torch(right).float() + to_torch(total), total.dtype)
+
+
 CORRECTIONS = {
+    "create_dot": dot,
     "create_fp_to_fp": convert_float,
     "create_fp_trunc": convert_float,
     "create_fp_ext": convert_float,
@@ -105,7 +111,8 @@ def interpreting():
 
     def run(kernel, *args, grid, warmup, **kwargs):
         launched.add(kernel.__name__)
-        tensors[:] = tensors_among(flat_arguments(args, kwargs))
+        arguments = [x.base if isinstance(x, TensorDescriptor) else x for x in flat_arguments(args, kwargs)]
+        tensors[:] = tensors_among(arguments)
         interpreter.GridExecutor(interpreted(kernel.fn), kernel.arg_names, grid)(*args, **kwargs)
 
     def bounds_checked(name, pointers_at, mask_at):

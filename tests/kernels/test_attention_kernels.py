@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from fp8cli.attention import backends, cudnn
-from fp8cli.kernels.attention import conv, conv_triton, varlen, varlen_triton
+from fp8cli.kernels.attention import conv, conv_triton, sinks, sinks_triton, varlen, varlen_triton
 from fp8cli.kernels.attention.varlen import Scoring
 from tests.kernels.cases import on_devices, poison_free_memory
 from tests.support import sqnr
@@ -51,6 +51,23 @@ def test_triton_attention(device, size, window, softcap, monkeypatch):
     out, lse = varlen_triton.forward(*inputs, samples(device), scoring)
     gradients = varlen_triton.backward(dy, out, lse, *inputs, samples(device), scoring)
     assert_agree([out, *gradients], with_gradients(varlen.attend(*inputs, samples(device), scoring), inputs, dy))
+
+
+@pytest.mark.launches("sinks_kernel", "sink_gradient_kernel")
+@on_devices("backend, window", cuda=[("triton", None), ("cudnn", None), ("cudnn", 128)], cpu=[("triton", 19)])
+def test_sinks(device, backend, window, monkeypatch):
+    if backend == "cudnn":
+        pytest.importorskip("cudnn")
+    (dy, *inputs), scoring = attention_inputs(device, 4, 2, 64 if device == "cuda" else 24), Scoring(0.15, window)
+    logits = torch.tensor([-30, 0, 2.5, 6], device=device, dtype=dy.dtype, requires_grad=True)
+    expected = varlen.attend(*inputs, samples(device), scoring, logits)
+    dy = dy + 4 * expected.detach()  # Otherwise the terms of a sink's gradient cancel, and only their rounding is left.
+    expected = with_gradients(expected, [*inputs, logits], dy)
+    for kernels in (sinks_triton, sinks):
+        monkeypatch.setattr(backends, "kernels_for", lambda *_, kernels=kernels: kernels)
+        poison_free_memory(device)
+        out = backends.attend(backend, *inputs, samples(device), longest=600, scoring=scoring, sinks=logits)
+        assert_agree(with_gradients(out, [*inputs, logits], dy), expected)
 
 
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])

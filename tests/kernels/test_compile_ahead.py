@@ -1,5 +1,6 @@
 """Compiles the kernels for each arch without a GPU. The real launchers run, on a stub driver that names a target."""
 
+import importlib
 import re
 from types import SimpleNamespace
 
@@ -11,12 +12,13 @@ from triton.backends.compiler import GPUTarget
 import fp8cli
 from fp8cli.float8 import head_loss, linear, operands
 from fp8cli.float8.amax_history import placed
+from fp8cli.float8.experts import fused
 from fp8cli.float8.experts.routing import route
 from fp8cli.float8.spec import make_spec
 from fp8cli.fusion import block, projection
 from fp8cli.hardware.archs import ARCHS
 from fp8cli.hardware.target import Gpu
-from fp8cli.kernels.attention import conv_triton, varlen_triton
+from fp8cli.kernels.attention import conv_triton, sinks_triton, varlen_triton
 from fp8cli.kernels.attention.varlen import Scoring
 from fp8cli.kernels.cast import fine_grained_triton, stacked_triton, tensorwise_triton, transport_triton
 from fp8cli.kernels.cast.strips_triton import STRIP
@@ -24,14 +26,16 @@ from fp8cli.kernels.fused import activation_triton, norm_triton
 from fp8cli.kernels.fused.activation import Activation
 from fp8cli.kernels.fused.normalizing import Norm, Statistics
 from fp8cli.kernels.layouts import Layouts
+from fp8cli.kernels.lora import adapted_gate_triton, low_rank_triton
 from fp8cli.kernels.loss import cross_entropy_triton
 from fp8cli.kernels.loss.cross_entropy import LogitTransform
 from fp8cli.kernels.moe import grouped_triton, weighted_swiglu_triton
 from fp8cli.kernels.optim import adamw_triton, grad_norm_triton, row_gradients_triton
 from fp8cli.kernels.optim.adamw import Update
+from fp8cli.kernels.tiles_triton import Tiling
 from fp8cli.plans.recipes import make_recipe, recipes_of
 from tests.kernels.cases import FINE, all_kernels, case_name
-from tests.support import small_model
+from tests.support import small_model, small_moe
 
 pytestmark = pytest.mark.slow
 
@@ -47,6 +51,10 @@ CONVERSIONS = {
     "gfx950": ("v_cvt_scalef32_pk_fp8_f32", "v_cvt_scalef32_pk_bf8_f32"),
     # Triton rounds in software there, so the family shows only in its largest values, as float32 bits.
     "gfx1201": ("0x43e0000[01]", "0x476[0f][0f]{3}[01f]"),
+}
+FUSED_EXPERTS = {
+    *("rows_gemm_kernel", "weights_gemm_kernel", "by_row_kernel", "gathered_transposed_kernel"),
+    *("gate_kernel", "gate_bounds_kernel", "gate_backward_kernel"),
 }
 IR_TYPES = {
     torch.float8_e4m3fn: "f8E4M3FN",
@@ -146,10 +154,38 @@ def test_every_kernel_of_every_recipe_compiles_to_the_archs_native_float8(compil
     )  # These compile sooner.
     varlen_triton.backward(heads, *varlen_triton.forward(*attention), *attention)
     conv_triton.convolve(x, weight.view(384, 256)[:, :2], None, cu_seqlens)
+    lse, sinks = torch.zeros(256, 24), torch.zeros(24)
+    sinks_triton.add_sinks(heads, lse, sinks, 1.0)
+    sinks_triton.sink_gradient(heads, heads, lse, sinks, 1.0)
+    for tile in (low_rank_triton.SHRINK, low_rank_triton.OUTER, low_rank_triton.EXPAND):  # These compile sooner.
+        monkeypatch.setitem(tile, "HEIGHT", 16)
+        monkeypatch.setitem(tile, "WIDTH", 32)
+    hidden = low_rank_triton.shrink((packed, torch.ones(())), weight[:8].detach())
+    low_rank_triton.expand(x.detach(), hidden, low_rank_triton.outer(hidden, (packed, torch.ones(()))))
+    for launch in launches[-4:]:
+        launch.dtypes = set()  # These only read float8.
+    for name in ("FORWARD_TILING", "BACKWARD_TILING"):
+        monkeypatch.setattr(adapted_gate_triton, name, Tiling(16, 32, stack=1, warps=1))
+    gate = (x.detach(), (hidden, weight[:8].detach()), Activation("silu", True))
+    gated, max_gain = adapted_gate_triton.activate(*gate)
+    adapted_gate_triton.activate_backward(gated, None, *gate, max_gain, torch.zeros(()), packed.dtype)
 
-    unused = set() if ARCHS[arch].block_scaling else {"cast_strips_kernel"}
+    unused = FUSED_EXPERTS | (set() if ARCHS[arch].block_scaling else {"cast_strips_kernel"})
     assert {launch.name for launch in launches} == all_kernels() - unused
     assert [launch.name for launch in launches if not writes_native_float8(arch, launch)] == []
+
+
+def test_fused_experts_compile_for_hopper_to_its_float8_gemm_and_fit_its_shared_memory(compiled_for, monkeypatch):
+    launches = compiled_for("sm90")
+    monkeypatch.setattr(fused, "kernels_for", lambda module, *_: importlib.import_module(f"{module.__name__}_triton"))
+    experts = small_moe("gpt_oss", num_hidden_layers=1).bfloat16().model.layers[0].mlp.experts
+    fp8cli.convert(experts)
+    x = torch.zeros(4, experts.hidden_size, dtype=torch.bfloat16, requires_grad=True)
+    experts(x, torch.zeros(4, 1, dtype=torch.int64), torch.ones(4, 1)).sum().backward()
+    assert {launch.name for launch in launches} >= FUSED_EXPERTS
+    for launch in (launch for launch in launches if "gemm" in launch.name):
+        assert re.search(r"wgmma\.mma_async\S*k32\.f32\.e[45]m[32]\.e[45]m[32]", launch.assembly)
+        assert launch.kernel.metadata.shared <= 227 * 1024
 
 
 def test_ocp_float8_compiles_for_gfx942_but_is_not_native(compiled_for):

@@ -130,12 +130,12 @@ def test_norm(device, shape, kind, by_row, dtype):
         random(device, *shape),
     )
     parameters, e4m3 = random_norm(device, kind, shape[1], dtype), float8("e4m3", device)
-    for residual, plain, multiplier in ((None, None, 1.0), (stream, torch.bfloat16, 0.3)):
+    for residual, multiplier in ((None, 1.0), (stream, 0.3)):
         amax = zero(device)
         *_, statistics = norm.norm_cast(x, parameters, RowCast(e4m3, by_row, amax))
 
-        def cast(kernels, amax, plain=plain):
-            return kernels.norm_cast(x, parameters, RowCast(e4m3, by_row, amax, plain))
+        def cast(kernels, amax):
+            return kernels.norm_cast(x, parameters, RowCast(e4m3, by_row, amax))
 
         def add_and_backward(kernels, amax, residual=residual, multiplier=multiplier, statistics=statistics):
             gradients = kernels.norm_backward(gradient, residual, x, statistics, parameters, amax, True, multiplier)
@@ -164,9 +164,7 @@ def test_activation(device, shape, kind, trains):
     x[0, :2] = torch.tensor([-200, 20])
 
     def forward(kernels, amax):
-        return kernels.activate_cast(
-            x, kind, RowCast(float8("e4m3", device), trains, amax, None if trains else x.dtype)
-        )
+        return kernels.activate_cast(x, kind, RowCast(float8("e4m3", device), trains, amax))
 
     def backward(kernels, bound):
         return kernels.activate_backward(gradient, x, kind, max_gain, bound, *wanted)

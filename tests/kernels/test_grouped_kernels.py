@@ -1,4 +1,4 @@
-"""Compares the experts' kernels with their references, bit for bit."""
+"""Compares the experts' kernels with their references: the casts and sums bit for bit."""
 
 import math
 
@@ -6,9 +6,13 @@ import pytest
 import torch
 
 from fp8cli.float8.experts.routing import route
+from fp8cli.hardware.target import detect_gpu
 from fp8cli.kernels.layouts import Layouts
-from fp8cli.kernels.moe import grouped, grouped_triton
+from fp8cli.kernels.moe import gating, gating_triton, gemm, gemm_triton, grouped, grouped_triton
+from fp8cli.model.activations import Gate
 from tests.kernels.cases import assert_same_bits, float8, on_devices, poison_free_memory, repeats
+from tests.kernels.test_fused_kernels import assert_nearly_same, flatten
+from tests.support import sqnr
 
 pytestmark = pytest.mark.usefixtures("interpreter_on_cpu")
 
@@ -53,3 +57,88 @@ def test_sums(device, cols, top_k, dtype):
     arguments = (uneven(device, len(groups.tokens), cols + 14), groups.slots, cols, dtype)
     poison_free_memory(device)
     assert_same_bits(grouped_triton.summed(*arguments), grouped.summed(*arguments))
+
+
+def by_row(device, *shape):
+    return gating.cast_by_row(uneven(device, *shape).flatten(0, -2), float8("e4m3", device))
+
+
+def needs_hopper(device):
+    if device == "cuda" and detect_gpu().arch.name != "sm90":
+        pytest.skip("the fused experts' GEMMs are for Hopper")
+
+
+@pytest.mark.launches("by_row_kernel", "gathered_transposed_kernel")
+@on_devices("rows, cols", cuda=[(1001, 768), (333, 2880), (9, 14336)], cpu=[(9, 272)])
+def test_casts_of_fused_experts(device, rows, cols):
+    groups, x = groups_of(device, rows), uneven(device, rows, cols)
+    for _ in repeats(device):
+        poison_free_memory(device)
+        actual, expected = (kernels.cast_by_row(x, float8("e4m3", device)) for kernels in (gating_triton, gating))
+        for pair in zip(actual, expected, strict=True):
+            assert_same_bits(*pair)
+        arguments = (x, groups, float8("e5m2", device), gating.amax_of_rows(expected))
+        for pair in zip(*(kernels.gathered_transposed(*arguments) for kernels in (gating_triton, gating)), strict=True):
+            assert_same_bits(*pair)
+
+
+@pytest.mark.launches("rows_gemm_kernel")
+@on_devices("tokens, cols, inner", cuda=[(3000, 1536, 2048), (700, 2880, 2880), (1, 16, 16)], cpu=[(140, 272, 144)])
+@pytest.mark.parametrize("gathers", [True, False])
+@pytest.mark.parametrize("is_forward", [True, False])
+def test_rows_gemm(device, tokens, cols, inner, gathers, is_forward):
+    needs_hopper(device)
+    groups = groups_of(device, tokens)
+    x, (data, scales) = (
+        by_row(device, tokens if gathers else len(groups.tokens), inner),
+        by_row(device, EXPERTS, cols, inner),
+    )
+    stack, bias = (data.view(EXPERTS, cols, inner), scales.view(EXPERTS, cols)), uneven(device, EXPERTS, cols) / 99
+    if not is_forward:  # The experts' matrices lie side by side, under one scale.
+        stack, bias = (data.view(cols, EXPERTS, inner).transpose(0, 1), scales[0, 0]), None
+    poison_free_memory(device)
+    actual, expected = (
+        kernels.rows_gemm(x, stack, groups, gathers, bias)[groups.tokens >= 0] for kernels in (gemm_triton, gemm)
+    )
+    assert sqnr(actual, expected) > 44
+
+
+@pytest.mark.launches("weights_gemm_kernel")
+@on_devices("tokens, rows, cols", cuda=[(3000, 1536, 2048), (700, 2880, 2880), (1, 16, 16)], cpu=[(140, 144, 528)])
+@pytest.mark.parametrize("is_fast", [True, False])
+def test_weights_gemm(device, tokens, rows, cols, is_fast):
+    needs_hopper(device)
+    groups, kinds = groups_of(device, tokens), ((rows, "e5m2"), (cols, "e4m3"))
+    values = [(uneven(device, tokens, size), float8(role, device)) for size, role in kinds]
+    a, b = (gating.gathered_transposed(x, groups, dtype, x.abs().amax()) for x, dtype in values)
+    poison_free_memory(device)
+    actual = gemm_triton.weights_gemm(a, b, groups, is_fast)
+    assert sqnr(actual, gemm.weights_gemm(a, b, groups)) > 44 and not actual[-1].any()
+
+
+@pytest.mark.launches("gate_kernel", "gate_bounds_kernel", "gate_backward_kernel")
+@on_devices("tokens, cols", cuda=[(1000, 768), (300, 2880)], cpu=[(9, 144)])
+@pytest.mark.parametrize(
+    ("gate", "trains"), [(Gate(), True), (Gate("gelu_tanh"), False), (Gate("silu", True, 1.0, 1.702, 2.0), True)]
+)
+def test_gate(device, tokens, cols, gate, trains):
+    groups = route(torch.randint(2, (tokens, 1), device=device), 2)
+    rows, is_unused, e4m3 = len(groups.tokens), groups.tokens[:, None] < 0, float8("e4m3", device)
+    wide = torch.randn(rows, 2 * cols, device=device).mul(2).bfloat16().masked_fill(is_unused, math.nan)
+    gradient = uneven(device, rows, cols).masked_fill(is_unused, math.nan)
+    weights = torch.randn(rows, device=device).masked_fill(is_unused[:, 0], 0)
+    hidden, max_gain = gating.gate_cast(wide, weights, groups, gate, e4m3)
+    transposed = (float8("e5m2", device), gating.amax_of_rows(hidden)) if trains else None
+
+    def run(kernels):
+        poison_free_memory(device)
+        backward = kernels.gate_backward(gradient, wide, weights, groups, gate, max_gain, e4m3, transposed)
+        return flatten([kernels.gate_cast(wide, weights, groups, gate, e4m3), backward])
+
+    expected = run(gating)
+    for _ in repeats(device):
+        for pair in zip(run(gating_triton), expected, strict=True):
+            assert_nearly_same(*pair, floor=1e-6)
+    exact = wide.float().nan_to_num().requires_grad_()
+    (gate(exact) * weights[:, None]).backward(gradient.float().nan_to_num())
+    assert sqnr(expected[3].float() * expected[4], exact.grad) > 28  # e4m3 rounds at about 31 dB.

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 from fp8cli.bench.compare import make_job
 from fp8cli.planner.choose import WORTHWHILE
 from fp8cli.planner.planner import make_plan, resolve_request
+from fp8cli.training.step.planning import plan_for_training
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
@@ -39,11 +41,38 @@ def test_each_family_is_predicted_within_15_percent_of_its_benchmark(monkeypatch
     assert plan.prediction.memory_gib == pytest.approx(rows["fp8"]["peak_memory_gib"], rel=0.15)
 
 
+@pytest.mark.parametrize(
+    ("file", "baseline"),
+    [
+        ("qwen3-moe-4", "bf16-compiled"),
+        ("gpt-oss-20b-4", "bf16-flex"),
+        ("8b-8-lora", "bf16-compiled"),
+        ("llama-8b-lora-32k", "bf16-compiled"),
+        ("llama-8b-fp8-base-32k", None),
+        ("llama-8b-fp8-base-128k", None),
+        ("qwen3-30b-a3b", None),
+        ("qwen3-14b", None),
+        ("8b-8-host-moments", None),
+    ],
+)
+def test_experts_adapters_and_savings_are_predicted_within_15_percent(file, baseline):
+    report = json.loads((BENCHMARKS / "results" / f"{file}.json").read_text())
+    rows = {row["name"]: row for row in report["results"]}
+    settings = ("batch_size", "seq_len", "grad_accum", "lora", "lora_base", "activation_checkpointing", "max_memory")
+    job = make_job(report["model"], {name: report[name] for name in settings}, {}, steps=1)
+    model, request = job.build("meta", torch.bfloat16), resolve_request({"arch": "h100"}, "inspect")
+    prediction = plan_for_training(model, request, replace(job.config, compile=True)).prediction
+    assert prediction.fit.shortfall is None
+    assert prediction.memory_gib == pytest.approx(rows["fp8"]["peak_memory_gib"], rel=0.15)
+    if baseline:
+        assert prediction.speedup == pytest.approx(rows[baseline]["step_ms"] / rows["fp8"]["step_ms"], rel=0.15)
+
+
 def test_the_gain_of_experts_is_within_a_tenth_of_what_was_measured():
-    """Against the newest transformers that was timed. Where the host is the limit, only the verdict must hold."""
+    """Where the host is the limit, only the verdict must hold."""
     experts = runpy.run_path(str(BENCHMARKS / "experts.py"))
     lines = [json.loads(text) for text in (BENCHMARKS / "results" / "experts.jsonl").read_text().splitlines()]
-    for line in (line for line in lines if line["transformers"] == lines[-1]["transformers"]):
+    for line in lines:
         predicted, measured = experts["predicted_and_measured"](line)
         assert (predicted >= WORTHWHILE) == (measured >= WORTHWHILE), line
         assert predicted == pytest.approx(measured, rel=0.1) or line["tokens"] < 8192, line

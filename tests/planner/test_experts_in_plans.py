@@ -1,6 +1,7 @@
 import pytest
+import torch
 import yaml
-from peft import LoraConfig, get_peft_model
+from torch.nn.utils import parametrize
 
 import fp8cli
 from fp8cli.hardware.archs import ARCHS
@@ -28,7 +29,8 @@ def test_nearly_all_of_a_real_models_blocks_convert(model_type):
     model = meta_model(model_type, num_hidden_layers=8, vocab_size=16, pad_token_id=0, bos_token_id=0, eos_token_id=0)
     plan = fp8cli.plan(model, arch="h100", layers="all", head="bf16")
     assert plan.coverage > 0.98
-    assert {gemm.scaling for gemm in experts_of(plan).products} == {"rowwise"}
+    assert [gemm.scaling for gemm in experts_of(plan).products] == ["rowwise", "rowwise", "tensorwise"]
+    assert experts_of(plan).reason.endswith("; fused")
 
 
 @pytest.mark.parametrize(
@@ -65,7 +67,10 @@ def test_a_plan_promises_a_grouped_gemm_only_where_every_build_of_torch_has_one(
 
 def test_the_plan_names_the_other_gemms_that_are_not_grouped():
     many = meta_model("mixtral", num_hidden_layers=1, num_local_experts=1024)
-    assert "a grouped GEMM takes at most 1023" in experts_of(fp8cli.plan(many, arch="sm90", layers="all")).reason
+    assert (
+        "a grouped GEMM takes at most 1023"
+        in experts_of(fp8cli.plan(many, arch="sm90", layers="all", fuse=False)).reason
+    )
     for arch in ("sm90", "gfx950"):
         plan = fp8cli.plan(small_moe(), arch=arch, recipe="rowwise-hp-wgrad", layers="all")
         assert ("bf16 GEMMs one expert at a time" in experts_of(plan).reason) == (arch == "gfx950")
@@ -108,8 +113,8 @@ def test_experts_that_cannot_convert_say_why():
     def subclassed(experts):
         experts.__class__ = type("OwnExperts", (type(experts),), {"forward": lambda self, x, *_: x * self.down_proj})
 
-    adapter = LoraConfig(target_modules=[], target_parameters=["mlp.experts.down_proj"])
-    assert "an adapter is added into its weights" in reason(get_peft_model(small_moe(), adapter))
+    parametrized = changed(lambda x: parametrize.register_parametrization(x, "down_proj", torch.nn.Identity()))
+    assert "an adapter is added into its weights" in reason(parametrized)
     assert "OwnExperts does not use transformers' registry" in reason(changed(subclassed))
     assert "does not know (has_wings)" in reason(changed(lambda x: setattr(x, "has_wings", True)))
     assert "split over GPUs" in reason(changed(lambda x: setattr(x, "_is_expert_parallel", True)))

@@ -9,12 +9,13 @@ from fp8cli.training.step.planning import plan_for_training
 from fp8cli.training.step.stepper import Stepper
 
 
-def make_stepper(model, planning=None, **settings):
+def make_stepper(model, planning=None, savings=None, **settings):
     config, request = (
         StepConfig(**{"compile": False, **settings}),
         resolve_request({"layers": "all", **(planning or {})}, "train"),
     )
     plan = plan_for_training(model, request, config)
+    plan = plan if savings is None else plan.with_savings(savings)
     if config.lora:
         add_adapters(model, config)
     return Stepper(model, plan, request.target, config)

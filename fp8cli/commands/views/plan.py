@@ -25,7 +25,7 @@ def show_plan(model: str, plan: Plan, with_fewest: bool = False) -> None:
             f"this plan is predicted at {prediction.float8_gain:.2f}x the speed of bf16.\n",
             "bold yellow",
         )
-    elif plan.recipe != "bf16" and plan.predicted_speedup < 1:
+    elif plan.recipe != "bf16" and plan.predicted_speedup < 1 and not _outgrows_limit_in_bf16(plan):
         show(f"This plan is predicted to be slower than compiled bf16: {plan.predicted_speedup:.2f}x.\n", "bold yellow")
     recipe = plan.recipe if plan.recipe == "bf16" else "{}, {forward} and {gradient}".format(plan.recipe, **plan.dtypes)
     show(f"{model} on {plan.arch} ({plan.card}): {recipe}", "bold")
@@ -39,6 +39,10 @@ def show_plan(model: str, plan: Plan, with_fewest: bool = False) -> None:
     _show_estimates(plan, with_fewest)
 
 
+def _outgrows_limit_in_bf16(plan: Plan) -> bool:
+    return plan.prediction.fit.is_chosen and plan.prediction.bf16_memory_gib > plan.prediction.fit.limit_gib
+
+
 def _show_estimates(plan: Plan, with_fewest: bool) -> None:
     prediction, options = plan.prediction, plan.options
     workload = [f"{options.tokens} tokens a batch", "compiled" if options.compile else "eager"]
@@ -46,7 +50,7 @@ def _show_estimates(plan: Plan, with_fewest: bool) -> None:
     workload += ["activation checkpointing"] * options.activation_checkpointing
     workload += ["MLPs recomputed"] * options.recompute_mlp + ["8-bit AdamW"] * (options.optimizer == "adamw-8bit")
     workload += ["float8 base"] * (options.lora_base == "fp8")
-    speed = f"{plan.predicted_speedup:.2f}x compiled bf16"
+    speed = f"{plan.predicted_speedup:.2f}x compiled bf16" + ", which would not fit" * _outgrows_limit_in_bf16(plan)
     if not options.compile:
         speed += f", {prediction.float8_gain:.2f}x eager bf16"
     per_gpu = " a GPU" * (not prediction.footprint.parallel_config.is_single)
@@ -62,7 +66,13 @@ def _show_estimates(plan: Plan, with_fewest: bool) -> None:
     if prediction.footprint.traffic_gib:
         show("          That is one GPU's own work. Waiting for the others is not counted.")
     show(f"Memory    {memory}")
-    _show_parallelism(prediction.footprint, plan.card, with_fewest)
+    fit = prediction.fit
+    if fit.is_chosen or (options.max_memory and not fit.shortfall):
+        cache = "; the weights' casts cached" * prediction.caches_casts
+        show(f"          For {fit.limit_gib:g} GiB: {fit.savings}{cache}.")
+    if fit.shortfall:
+        show(f"          {fit.shortfall}")
+    _show_parallelism(prediction.footprint, plan.card, with_fewest, fit.is_chosen)
     if plan.card not in CALIBRATED_CARDS:
         show(f"          These estimates go by {plan.card}'s datasheet, and are not calibrated on that card.")
 
@@ -87,19 +97,20 @@ def _show_fast_path(plan: Plan) -> None:
         )
 
 
-def _show_parallelism(footprint: Footprint, card: str, with_fewest: bool) -> None:
+def _show_parallelism(footprint: Footprint, card: str, with_fewest: bool, has_savings: bool) -> None:
     if footprint.host_gib:
         show(f"          Each process also pins {footprint.host_gib:.1f} GiB of host memory.")
     if not footprint.parallel_config.is_single:
         show(f"Strategy  {footprint}")
     if footprint.traffic_gib:
         show(f"Traffic   {footprint.traffic_gib:.1f} GiB sent by each GPU in a step (calculated)")
-    if footprint.fewest_gpus is None:
+    if footprint.fewest_gpus is None and not has_savings:
         show(
             f"Fewest    No number of {card} GPUs is enough. Shrink the micro-batch, or add --activation-checkpointing."
         )
-    elif with_fewest or footprint.fewest_gpus > 1 or not footprint.parallel_config.is_single:
-        show(f"Fewest    {footprint.fewest_gpus} {card} GPU{'s' * (footprint.fewest_gpus > 1)} for this workload")
+    elif (count := footprint.fewest_gpus) and (with_fewest or count > 1 or not footprint.parallel_config.is_single):
+        workload = "this workload" + ", without those savings" * has_savings
+        show(f"Fewest    {count} {card} GPU{'s' * (count > 1)} for {workload}")
 
 
 def show_next(model: str, flags: Mapping[str, Any]) -> None:

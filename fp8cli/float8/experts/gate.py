@@ -3,30 +3,10 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
-from fp8cli.compat.hf_experts import gate_of
 from fp8cli.compat.torch_ops import define_op
-from fp8cli.float8.probe import isolated_torch_state
 from fp8cli.kernels.dispatch import kernels_for
 from fp8cli.kernels.moe import weighted_swiglu as references
-
-_CPU = torch.device("cpu")
-
-
-def has_swiglu(module: Any) -> bool:
-    """Return whether the experts' gate is plain SwiGLU, by running it on values large enough to hit any clamp."""
-    if not module.has_gate or getattr(module, "has_post_expert_norm", False):
-        return False
-    if any(True for child in module.children() for _ in child.parameters()):  # For example, a learned activation.
-        return False
-    with isolated_torch_state(_CPU), torch.no_grad():
-        x = torch.randn(4, 32, generator=torch.Generator().manual_seed(0), device=_CPU, dtype=torch.float32)
-        x *= torch.tensor([[1e-2], [1], [10], [1e3]], device=_CPU)
-        try:
-            return torch.allclose(gate_of(module)(x.clone()), F.silu(x[:, :16]) * x[:, 16:])
-        except Exception:
-            return False
 
 
 def weighted_swiglu(gate_up: torch.Tensor, weights: torch.Tensor, emulated: bool) -> torch.Tensor:

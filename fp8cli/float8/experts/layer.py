@@ -5,60 +5,92 @@ import functools
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from fp8cli.compat import hf_experts
 from fp8cli.compat.fsdp import is_fsdp_managed, is_shard
 from fp8cli.errors import Fp8Error
-from fp8cli.float8.experts.gate import has_swiglu, weighted_swiglu
+from fp8cli.float8.experts.fused import fused_experts
+from fp8cli.float8.experts.gate import weighted_swiglu
 from fp8cli.float8.experts.projection import project
 from fp8cli.float8.experts.routing import route
+from fp8cli.float8.experts.weights import Adapters, StackedProjection, projections_of
 from fp8cli.float8.linear import Float8Layer
 from fp8cli.float8.spec import Spec, is_emulated
-from fp8cli.kernels.moe.grouped import BAND
+from fp8cli.kernels.layouts import padded
+from fp8cli.kernels.moe.grouped import BAND, Groups
+from fp8cli.model.activations import Gate, describe_gate
 from fp8cli.model.experts import projection_names
 
 IMPLEMENTATION = "fp8cli"
 
 
 def experts_gemm(
-    module: Any, spec: Spec, x: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor
+    module: Any, spec: Spec, x: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor, adapters: Adapters
 ) -> torch.Tensor:
     """Send tokens x [T, H] through their experts `choices` [T, k], and sum by `weights` [T, k] into [T, H]."""
-    (up, up_bias), (down, down_bias) = (
-        (getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None)
-        for name in projection_names(module)
-    )
-    if is_shard(up) or hf_experts.is_expert_parallel(module):
+    dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+    up, down = projections_of(module, {name: (a.to(dtype), b.to(dtype)) for name, (a, b) in adapters.items()})
+    if is_shard(up.weight) or hf_experts.is_expert_parallel(module):
         raise Fp8Error("These float8 experts were split over GPUs, which they cannot run under. --exclude them.")
-    experts = up.shape[0]
+    experts = up.weight.shape[0]
     # An index beyond the last expert means no expert.
     weights, choices = weights.masked_fill(choices >= experts, 0.0), choices.clamp(max=experts - 1)
     groups = route(choices, experts)
-    args = (groups, spec, module.is_transposed, is_fsdp_managed(module))
-
-    hidden = project(x, up, *args, gathers=True)  # [P, 2I], or [P, I] without a gate
-    dtype = hidden.dtype
-    if up_bias is not None:
-        band_bias = _one_hot(groups.owners, experts, dtype) @ up_bias.to(dtype)
-        hidden = (hidden.unflatten(0, (-1, BAND)) + band_bias[:, None]).flatten(0, 1)
-    gate = hf_experts.gate_of(module)
-
-    if getattr(module, "has_post_expert_norm", False):
-        out = project(gate(hidden).to(dtype), down, *args)[groups.slots.flatten()]
-        out = out if down_bias is None else out + down_bias[choices.flatten()]
-        out = hf_experts.apply_post_expert_norm(module, out, choices.flatten()).unflatten(0, choices.shape)
-        return (out * weights[..., None]).sum(1).to(x.dtype)
     # The down projection is linear, so the routing weights go before it. Their gradient then does not need its output.
-    row_weights = weights.new_zeros(hidden.shape[0]).scatter(0, groups.slots.flatten(), weights.flatten())
-    if getattr(module, "_has_swiglu", False) and dtype != torch.float64:
-        hidden = weighted_swiglu(hidden, row_weights, is_emulated(x, spec))
+    row_weights = weights.new_zeros(groups.tokens.shape).scatter(0, groups.slots.flatten(), weights.flatten())
+    if _is_fused(spec) and x.numel():
+        out = fused_experts(x, row_weights, (up, down), groups, module.float8_gate, spec, module.is_transposed)
     else:
-        hidden = gate(hidden).to(dtype) * row_weights[:, None].to(dtype)
-    out = project(hidden, down, *args, sums=True)
-    if down_bias is not None:
+        spec = _without_float8(spec) if _is_fused(spec) else spec
+        projection = functools.partial(_project, module, groups, spec)
+        hidden = projection(up, x, gathers=True)  # [P, 2I], or [P, I] without a gate
+        if up.bias is not None:
+            band_bias = _one_hot(groups.owners, experts, hidden.dtype) @ up.bias.to(hidden.dtype)
+            hidden = (hidden.unflatten(0, (-1, BAND)) + band_bias[:, None]).flatten(0, 1)
+        gate = hf_experts.gate_of(module)
+        if getattr(module, "has_post_expert_norm", False):
+            out = projection(down, gate(hidden).to(hidden.dtype))[groups.slots.flatten()]
+            out = out if down.bias is None else out + down.bias[choices.flatten()]
+            out = hf_experts.apply_post_expert_norm(module, out, choices.flatten()).unflatten(0, choices.shape)
+            return (out * weights[..., None]).sum(1).to(x.dtype)
+        if getattr(module, "float8_gate", None) == Gate() and hidden.dtype != torch.float64:
+            hidden = weighted_swiglu(hidden, row_weights, is_emulated(x, spec))
+        else:
+            hidden = gate(hidden).to(hidden.dtype) * row_weights[:, None].to(hidden.dtype)
+        out = projection(down, hidden, sums=True)
+    if down.bias is not None:
         expert_weights = weights.new_zeros(x.shape[0], experts).scatter_add(1, choices.long(), weights)
-        out = out + expert_weights.to(dtype) @ down_bias.to(dtype)
+        out = out + expert_weights.to(dtype) @ down.bias.to(dtype)
     return out.to(x.dtype)
+
+
+def _is_fused(spec: Spec) -> bool:
+    """Return whether the plan chose the fused experts, which alone scale a gradient by tensor."""
+    return spec.grad_weight is not None and spec.grad_weight[0].granularity == "tensor"
+
+
+def _without_float8(spec: Spec) -> Spec:
+    return spec._replace(forward=None, grad_input=None, grad_weight=None)
+
+
+def _project(
+    module: Any,
+    groups: Groups,
+    spec: Spec,
+    layer: StackedProjection,
+    x: torch.Tensor,
+    gathers: bool = False,
+    sums: bool = False,
+) -> torch.Tensor:
+    """Project by torch's grouped GEMMs, without the bias. The adapters' GEMMs stay in high precision."""
+    layout = (module.is_transposed, is_fsdp_managed(module))
+    out = project(x, layer.weight, groups, spec, *layout, gathers, sums, layer.frozen_scale)
+    if layer.lora_a is None:
+        return out
+    rank, exact = layer.lora_a.shape[1], _without_float8(spec)
+    a, b = (F.pad(factor, (0, 0, 0, padded(rank) - rank)) for factor in (layer.lora_a, layer.lora_b))
+    return out + project(project(x, a, groups, exact, gathers=gathers), b, groups, exact, is_transposed=True, sums=sums)
 
 
 def _one_hot(indices: torch.Tensor, count: int, dtype: torch.dtype) -> torch.Tensor:
@@ -67,9 +99,31 @@ def _one_hot(indices: torch.Tensor, count: int, dtype: torch.dtype) -> torch.Ten
 
 
 def _implementation(
-    module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    module: Any,
+    hidden_states: torch.Tensor,
+    top_k_index: torch.Tensor,
+    top_k_weights: torch.Tensor,
+    adapters: Adapters | None = None,
 ) -> torch.Tensor:
-    return experts_gemm(module, module.float8, hidden_states, top_k_index, top_k_weights)
+    spec = module.float8 if isinstance(module, Float8Experts) else module.plain_spec
+    return experts_gemm(module, spec, hidden_states, top_k_index, top_k_weights, adapters or {})
+
+
+def _select_implementation(module: Any) -> None:
+    """Select ours on a copy of the config, as the original is shared and gets saved."""
+    module.config = copy.copy(module.config)
+    hf_experts.set_implementation(module.config, IMPLEMENTATION)
+    vars(module)["float8_gate"] = describe_gate(module)
+
+
+def runs_our_implementation(module: Any) -> bool:
+    return isinstance(module, Float8Experts) or "plain_spec" in vars(module)
+
+
+def take_over(module: Any, spec: Spec) -> None:
+    """Run experts by this implementation even while they are not in float8, as adapters and stored weights need."""
+    _select_implementation(module)
+    vars(module)["plain_spec"] = spec
 
 
 hf_experts.register_implementation(IMPLEMENTATION, _implementation)
@@ -87,14 +141,13 @@ class Float8Experts(Float8Layer):
         return getattr(self, projection_names(self)[0])
 
     def use_float8(self) -> None:
-        """Select the float8 implementation on a copy of the config, as the original is shared and gets saved."""
-        plain, self.config = self.config, copy.copy(self.config)
-        hf_experts.set_implementation(self.config, IMPLEMENTATION)
-        vars(self).update(_plain_config=plain, _has_swiglu=has_swiglu(self))
+        vars(self)["_plain_config"] = self.config
+        _select_implementation(self)
 
     def leave_float8(self) -> None:
         self.config = vars(self).pop("_plain_config")
-        del self._has_swiglu
+        if "plain_spec" not in vars(self):
+            vars(self).pop("float8_gate", None)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _new_experts, (self.plain_class,), self.__getstate__()

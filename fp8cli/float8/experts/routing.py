@@ -20,7 +20,8 @@ def _route(choices: torch.Tensor, experts: int) -> list[torch.Tensor]:
     def arange(count: int) -> torch.Tensor:
         return torch.arange(count, device=choices.device, dtype=torch.int32)
 
-    ordered, order = choices.flatten().int().sort(stable=True)
+    ordered, order = choices.flatten().to(torch.int16 if experts < 2**15 else torch.int32).sort(stable=True)
+    ordered = ordered.int()  # A radix sort takes a pass for each byte of its keys.
     bounds = torch.searchsorted(ordered, arange(experts + 1), out_int32=True)
     # An empty group would leave its weight gradient unwritten. A band of zeros makes it zero.
     sizes = ((bounds.diff() + (BAND - 1)) // BAND).clamp_(min=1) * BAND

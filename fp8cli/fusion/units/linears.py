@@ -25,6 +25,8 @@ from fp8cli.fusion.units.norm_gemm import (
     norm_gemm_backward,
     norm_gemm_cost,
     norm_parameters,
+    restored,
+    save,
     saved_in_float8,
     take,
 )
@@ -95,7 +97,7 @@ class Linears(Unit):
 
     def bind(self, call: UnitCall, modules: Modules) -> Kernel:
         parameters = (*norm_parameters(call, modules, self.norm), *gather(call, modules, self.linears))
-        return as_kernel(_LinearsFunction, call, self, parameters)
+        return as_kernel(_LinearsFunction.apply, call, self, parameters)
 
     def cost(self, training: Training) -> Cost:
         cost = norm_gemm_cost(bool(self.norm), self.saves_float8, self.linears[0].in_features, training)
@@ -139,7 +141,7 @@ class _LinearsFunction(torch.autograd.Function):
         outputs, state, own = norm_gemm(call, unit.norm, given, layer, zero_amaxes(given.x, 2), widths, unit.multiplier)
         if unit.saves_float8:
             given, own = saved_in_float8(call, given, own, layer)
-        ctx.save_for_backward(*given, *layer, *state, *own)
+        save(ctx, *given, *layer, *state, *own)
         ctx.set_materialize_grads(False)
         ctx.call, ctx.unit, ctx.tokens = call._replace(streams={}), unit, len(outputs[0])
         return given.x.view_as(given.x) if unit.norm else None, *unit.split(outputs)
@@ -148,7 +150,7 @@ class _LinearsFunction(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_stream: torch.Tensor | None, *gradients: torch.Tensor | None) -> Any:
         call, unit = ctx.call, ctx.unit
-        saved: Any = take(iter(ctx.saved_tensors), Input, Projection, SavedState, SavedInput)
+        saved: Any = take(restored(ctx), Input, Projection, SavedState, SavedInput)
         wanted: Any = take(iter(ctx.needs_input_grad[2:]), Input, Projection)
         with torch.cuda.device_of(call.like), torch.autocast(call.like.device.type, enabled=False):
             parts = [

@@ -52,6 +52,16 @@ def take(values: Iterator[Any], *kinds: Any) -> list[Any]:
     return [kind(*itertools.islice(values, len(kind._fields))) for kind in kinds]
 
 
+def save(ctx: Any, *values: Any) -> None:
+    """Save tensors for the backward pass, along with values of other types."""
+    ctx.save_for_backward(*(x if isinstance(x, torch.Tensor) else None for x in values))
+    ctx.other_values = [None if isinstance(x, torch.Tensor) else x for x in values]
+
+
+def restored(ctx: Any) -> Iterator[Any]:
+    return (other if x is None else x for x, other in zip(ctx.saved_tensors, ctx.other_values, strict=True))
+
+
 def norm_parameters(call: UnitCall, modules: Modules, info: NormInfo | None) -> Sequence[Any]:
     return (None, None) if info is None else gather_norm(call, modules, info)[:2]
 
@@ -67,7 +77,7 @@ def as_kernel(function: Any, call: UnitCall, unit: Unit, parameters: Sequence[An
     """Return the kernel of a unit whose autograd function maps rows [T, I] to the stream and then its outputs."""
 
     def kernel(x: torch.Tensor) -> Sequence[torch.Tensor]:
-        stream, *outputs = function.apply(call, unit, as_rows(call, x, unit.gemms[0][0].in_features), *parameters)
+        stream, *outputs = function(call, unit, as_rows(call, x, unit.gemms[0][0].in_features), *parameters)
         if stream is not None:
             call.streams[id(x)] = stream.view(x.shape)
         return [out.view(*x.shape[:-1], -1) for out in outputs]
@@ -85,13 +95,13 @@ def norm_gemm(
     multiplier: float = 1.0,
 ) -> tuple[list[torch.Tensor], SavedState, SavedInput]:
     """Return `project`'s outputs, and what to save. `amaxes` are two zeros, for the input and the weights."""
-    row_cast = call.input_cast(amaxes[0], layer)
+    row_cast = call.input_cast(amaxes[0])
     if info is None:
-        operand = call.kernels.stacked.cast_straight([given.x], row_cast._replace(plain_dtype=None))
-        plain, statistics = None if layer.lora_a is None else given.x.to(call.dtype), (None, None)
+        operand, statistics = call.kernels.stacked.cast_straight([given.x], row_cast), (None, None)
     else:
-        operand, plain, statistics = call.kernels.norm.norm_cast(given.x, given.norm(info), row_cast)
-    return *project(call, layer, operand, plain, amaxes[1], widths, multiplier), SavedInput(*statistics, amaxes[0])
+        operand, statistics = call.kernels.norm.norm_cast(given.x, given.norm(info), row_cast)
+    x = given.x if info is None else None  # A norm's output exists only in float8.
+    return *project(call, layer, operand, amaxes[1], widths, multiplier, x), SavedInput(*statistics, amaxes[0])
 
 
 def saved_in_float8(call: UnitCall, given: Input, own: SavedInput, layer: Projection) -> tuple[Input, SavedInput]:
@@ -131,7 +141,8 @@ def norm_gemm_backward(
 
 def norm_gemm_cost(has_norm: bool, saves_float8: bool, width: int, training: Training) -> Cost:
     """Return the cost of casting the input, and of the norm's gradient."""
-    forward = 3 + 2 * training.reads_twice + 2 * (has_norm and training.has_adapters)
+    forward = 3 + 2 * training.reads_twice
     backward = 8 * has_norm + 3 * training.trains_weights
-    saved = 1 if saves_float8 and training.trains_weights else 2 + 2 * (has_norm and training.has_adapters)
+    for_adapters = 1 + saves_float8  # They keep the float8 input at most, or else a residual stream in bf16.
+    saved = (training.trains_weights if saves_float8 else 2) + training.has_adapters * for_adapters
     return Cost(forward * width, backward * width, saved * width, 4 * width, 7 + 3 * has_norm)

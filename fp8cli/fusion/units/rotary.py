@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ class Rotary(Unit):
     # A tensor with heads is [B, heads, S, D] if its flag is set, and else [B, S, heads, D]. x may be [B, S, heads * D].
     takes_heads_first: bool
     gives_heads_first: bool
+    has_half_tables: bool = False  # The tables hold one angle for each pair, and not one for each feature.
 
     @classmethod
     def find(cls, graph: Graph) -> None:
@@ -42,6 +43,11 @@ class Rotary(Unit):
                 joined = [n for x in graph.users[op.outputs[0]] if x.function is torch.cat for n in x.outputs]
                 tries = itertools.product([*joined, *op.outputs], cls._candidates(graph, rotated, *layout))
                 any(graph.claim(unit, [x, cos, sin], [output]) for output, (x, unit) in tries)
+            elif (halves := _rotated_halves(graph, op)) and (layout := _layout(graph, op.outputs[0])):
+                units = (
+                    (x, replace(unit, has_half_tables=True)) for x, unit in cls._candidates(graph, halves[0], *layout)
+                )
+                any(graph.claim(unit, [x, *halves[1:]], op.outputs) for x, unit in units)
 
     @classmethod
     def _candidates(cls, graph: Graph, rotated: int, heads: int, heads_first: bool) -> Iterator[tuple[int, "Rotary"]]:
@@ -65,6 +71,8 @@ class Rotary(Unit):
     def _flattened(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> tuple[torch.Tensor, Rotation]:
         """Return x as [T, heads, D], and the tables as [T, R] or [S, R]."""
         x = x.transpose(1, 2) if self.takes_heads_first else x
+        if self.has_half_tables:
+            cos, sin = (torch.cat([table, table], -1) for table in (cos, sin))
         rows = [(count, x.shape[1]) for count in (1, x.shape[0])]
         shapes = [(b, 1, s) if self.gives_heads_first else (b, s, 1) for b, s in rows]
         fits = cos.shape == sin.shape and cos.shape[:-1] in shapes and cos.shape[-1] % 2 == 0
@@ -115,6 +123,15 @@ def _times_table(graph: Graph, number: int) -> tuple[int, int] | None:
     table, x = sorted(op.inputs, key=lambda own: graph.tensor(own).requires_grad)
     is_table = graph.tensor(table).ndim == 4 and not graph.tensor(table).requires_grad
     return (x, table) if is_table and graph.tensor(x).requires_grad else None
+
+
+def _rotated_halves(graph: Graph, op: Op) -> tuple[int, int, int] | None:
+    """Return x, cos and sin, if the op joins two rotated halves of x, of which the first is a * cos - b * sin."""
+    first = graph.producer.get(op.inputs[0]) if op.function is torch.cat and graph.is_free(op) else None
+    terms = [_times_table(graph, number) for number in first.inputs] if first else []
+    if len(terms) != 2 or not (terms[0] and terms[1]) or not (split := graph.producer.get(terms[0][0])):
+        return None
+    return (split.inputs[0], terms[0][1], terms[1][1]) if split.inputs else None
 
 
 def _layout(graph: Graph, number: int) -> tuple[int, bool] | None:

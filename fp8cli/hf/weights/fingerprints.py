@@ -28,7 +28,7 @@ def tensor_checksums(weights: Weights, base_model_prefix: str) -> dict[str, int]
             crc = zlib.crc32(bytes_of(weights.read(key, rows).bfloat16()), crc)
         return crc
 
-    keys = sorted(key for key in weights.shapes if weights.dtypes[key].is_floating_point)
+    keys = sorted(key for key in weights.shapes if weights.dtypes[key].is_floating_point or key in weights.scales)
     with ThreadPoolExecutor(min(_THREADS, torch.get_num_threads())) as pool:
         checksums = pool.map(checksum, keys)
         return {key.removeprefix(f"{base_model_prefix}."): crc for key, crc in zip(keys, checksums, strict=True)}

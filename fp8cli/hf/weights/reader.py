@@ -1,4 +1,4 @@
-"""Reads a checkpoint's tensors one at a time, or some rows of one. FP8 tensors come back multiplied by their scales."""
+"""Reads a checkpoint's tensors one at a time, or some rows of one. FP8 and MXFP4 tensors come back dequantized."""
 
 import math
 import pickle
@@ -16,7 +16,8 @@ from transformers.utils import cached_file
 
 from fp8cli.errors import Fp8Error, first_line
 from fp8cli.hf.folder.manifest import is_relative
-from fp8cli.hf.quantization import block_sizes, quantization_of
+from fp8cli.hf.quantization import block_sizes, is_mxfp4, quantization_of
+from fp8cli.hf.weights import mxfp4
 from fp8cli.hf.weights.files import ALL_ROWS, INDEX, SINGLE_FILE, PickleFile, SafetensorsFile, TensorFile
 from fp8cli.limits import read_json
 
@@ -38,7 +39,10 @@ class Weights:
         self._file_of = {key: file for file in self.files.values() for key in file.specs}
         self.dtypes = {key: file.specs[key].dtype for key, file in self._file_of.items()}  # as stored
         self.shapes = {key: file.specs[key].shape for key, file in self._file_of.items()}
-        self.scales: dict[str, str] = {}  # the key of each FP8 tensor's scale
+        self.scales: dict[str, str] = {}  # the key of each quantized tensor's scale
+        self.packed: dict[str, str] = {}  # the key of each MXFP4 tensor's blocks
+        if is_mxfp4(quantization):
+            self._find_mxfp4()
         for key, dtype in self.dtypes.items():
             stem = key.removesuffix(".weight")
             candidates = (f"{key}_scale_inv", f"{key}_scale", f"{stem}.scale", f"{stem}.qscale_weight")
@@ -47,10 +51,20 @@ class Weights:
                 if scale is None:
                     raise Fp8Error(f"{key} of {model} is in FP8 and has no scale. Check that all its files are there.")
                 self.scales[key] = scale
-            elif quantization and scale and not dtype.is_floating_point:
+            elif quantization and scale and key not in self.packed and not dtype.is_floating_point:
                 raise Fp8Error(f"{key} of {model} is quantized, but not to FP8. Use the model that it was made from.")
         for key in {*self.scales.values(), *filter(_FOR_INFERENCE.search, self.dtypes if quantization else ())}:
             del self.shapes[key]
+
+    def _find_mxfp4(self) -> None:
+        """List each MXFP4 tensor under the key that it has when it is not quantized."""
+        for blocks in [key for key in self.shapes if key.endswith(mxfp4.BLOCKS)]:
+            key = blocks.removesuffix(mxfp4.BLOCKS)
+            scales = key + mxfp4.SCALES
+            shape = mxfp4.decoded_shape(self.shapes.pop(blocks), self.shapes.get(scales, ()))
+            if shape is None or {self.dtypes[blocks], self.dtypes[scales]} != {torch.uint8}:
+                raise Fp8Error(f"{blocks} of {self.model} has no scales that fit. Check that all its files are there.")
+            self.shapes[key], self.dtypes[key], self.scales[key], self.packed[key] = shape, torch.uint8, scales, blocks
 
     @classmethod
     def of_model(cls, model: str, config: PreTrainedConfig) -> "Weights":
@@ -63,7 +77,7 @@ class Weights:
 
     @cached_property
     def main_dtype(self) -> torch.dtype:
-        """The dtype that most values are stored in, leaving those in FP8 aside."""
+        """The dtype that most values are stored in, leaving quantized ones aside."""
         counts = Counter({torch.bfloat16: 0})
         for key, shape in self.shapes.items():
             if self.dtypes[key].is_floating_point and key not in self.scales:
@@ -71,11 +85,13 @@ class Weights:
         return counts.most_common(1)[0][0]
 
     def unquantized_dtype(self, key: str) -> torch.dtype:
-        """Return the dtype that a tensor is stored in, or `main_dtype` for one that is in FP8 or not in the files."""
+        """Return the dtype that a tensor is stored in, or `main_dtype` for one that is quantized or absent."""
         return self.main_dtype if key in self.scales or key not in self.dtypes else self.dtypes[key]
 
     def read(self, key: str, rows: slice = ALL_ROWS) -> torch.Tensor:
-        """Read a tensor, or a range of its first dimension. An FP8 tensor is dequantized to float32."""
+        """Read a tensor, or a range of its first dimension. FP8 is dequantized to float32, and MXFP4 to bf16."""
+        if key in self.packed:
+            return mxfp4.decode(*(self._file_of[x].read(x, rows) for x in (self.packed[key], self.scales[key])))
         data = self._file_of[key].read(key, rows)
         if key not in self.scales:
             return data

@@ -157,10 +157,10 @@ class WeightsWriter:
 
     def _lay_out(self) -> tuple[dict[str, bytes], dict[str, bytes]]:
         """Return each weight file's header, and the index, by name. Unchanged ones keep the source's bytes."""
-        files = self.source.files
+        files, unpacked = self.source.files, {blocks: key for key, blocks in self.source.packed.items()}
         headers, file_of, is_same = {}, dict[str, str](), True
         for number, (name, file) in enumerate(files.items(), start=1):
-            keys = [key for key in file.specs if key not in self._added]
+            keys = [unpacked.get(key, key) for key in file.specs if key not in self._added]
             keys += sorted(self._added) if number == len(files) else []
             specs = {key: self._specs[key] for key in keys if key in self._specs}
             if isinstance(file, SafetensorsFile) and specs == file.specs:

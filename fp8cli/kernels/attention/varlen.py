@@ -30,7 +30,12 @@ def first_keys(cu_seqlens: torch.Tensor, tokens: int, window: int | None) -> tor
 
 
 def attend(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, cu_seqlens: torch.Tensor, scoring: Scoring
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    cu_seqlens: torch.Tensor,
+    scoring: Scoring,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Return the attention output [T, H, D], computed in float32."""
     token = torch.arange(len(query), device=query.device)
@@ -41,4 +46,12 @@ def attend(
     scores = q @ k.mT * scoring.scale
     if scoring.softcap:
         scores = (scores / scoring.softcap).tanh() * scoring.softcap
-    return (scores.masked_fill(~is_seen, -math.inf).softmax(-1) @ v).transpose(0, 1).to(query.dtype)
+    return (softmax_with_sinks(scores.masked_fill(~is_seen, -math.inf), sinks) @ v).transpose(0, 1).to(query.dtype)
+
+
+def softmax_with_sinks(scores: torch.Tensor, sinks: torch.Tensor | None) -> torch.Tensor:
+    """Return the weights for scores [..., H, queries, keys]. Any `sinks` [H] take a share, which no key gets."""
+    if sinks is None:
+        return scores.softmax(-1)
+    column = sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:-1], 1)
+    return torch.cat([scores, column], -1).softmax(-1)[..., :-1]

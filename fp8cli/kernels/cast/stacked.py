@@ -19,12 +19,10 @@ class RowCast(NamedTuple):
     dtype: torch.dtype
     by_row: bool  # a scale per row; one scale for all rows takes a second pass
     amax: torch.Tensor  # float32 [], zero on entry; receives the whole tensor's amax
-    plain_dtype: torch.dtype | None = None  # dtype of an unscaled ("plain") copy in high precision, if wanted
 
-    def empty(self, like: torch.Tensor, rows: int, width: int) -> tuple[Operand, torch.Tensor | None]:
+    def empty(self, like: torch.Tensor, rows: int, width: int) -> Operand:
         scale = like.new_empty((rows, 1) if self.by_row else (), dtype=torch.float32)
-        plain = None if self.plain_dtype is None else like.new_empty((rows, width), dtype=self.plain_dtype)
-        return (like.new_empty((rows, width), dtype=self.dtype), scale), plain
+        return like.new_empty((rows, width), dtype=self.dtype), scale
 
 
 class Gradient(NamedTuple):
@@ -35,17 +33,16 @@ class Gradient(NamedTuple):
     plain: torch.Tensor | None
 
 
-def cast_rows(values: torch.Tensor, row_cast: RowCast) -> tuple[Operand, torch.Tensor | None]:
-    """Return the float8 operand and the optional plain copy of `values`, and record their amax."""
+def cast_rows(values: torch.Tensor, row_cast: RowCast) -> Operand:
+    """Return the float8 operand of `values`, and record their amax."""
     row_cast.amax.copy_(amax_of(values))
     amaxes = values.abs().amax(1, keepdim=True) if row_cast.by_row else row_cast.amax
-    plain = None if row_cast.plain_dtype is None else values.to(row_cast.plain_dtype)
-    return quantized(values, amaxes, row_cast.dtype), plain
+    return quantized(values, amaxes, row_cast.dtype)
 
 
 def cast_straight(parts: Sequence[torch.Tensor], row_cast: RowCast) -> Operand:
     """Cast the stacked parts to a float8 operand [R, C]."""
-    return cast_rows(torch.cat(list(parts)), row_cast)[0]
+    return cast_rows(torch.cat(list(parts)), row_cast)
 
 
 def cast_transposed(

@@ -27,7 +27,6 @@ def straight_kernel(
     data_ptr: tl.tensor,
     scale_ptr: tl.tensor,
     amax_ptr: tl.tensor,
-    plain_ptr: tl.tensor,
     a_ptr: tl.tensor,  # [a_rows, WIDTH]
     b_ptr: tl.tensor,  # [b_rows, WIDTH]
     c_ptr: tl.tensor,  # [the remaining rows, WIDTH]
@@ -49,7 +48,7 @@ def straight_kernel(
     chunks: tl.tuple = ()
     for start in tl.static_range(0, WIDTH, CHUNK):
         chunks += (read_chunk(row_ptr, start, WIDTH, CHUNK),)
-    write_row(data_ptr, scale_ptr, amax_ptr, plain_ptr, chunks, STEP, LIMIT, WIDTH, CHUNK)
+    write_row(data_ptr, scale_ptr, amax_ptr, chunks, STEP, LIMIT, WIDTH, CHUNK)
 
 
 @triton.jit
@@ -141,9 +140,9 @@ def gradients_kernel(
 
 def cast_straight(parts: Sequence[torch.Tensor], row_cast: RowCast) -> Operand:
     three, rows = _three_parts(parts)
-    outputs = row_cast.empty(parts[0], sum(rows), parts[0].shape[1])
-    launch_rows(straight_kernel, sum(rows), parts[0].shape[1], row_cast, outputs, *three, *rows[:2])
-    return outputs[0]
+    operand = row_cast.empty(parts[0], sum(rows), parts[0].shape[1])
+    launch_rows(straight_kernel, sum(rows), parts[0].shape[1], row_cast, operand, *three, *rows[:2])
+    return operand
 
 
 def cast_transposed(

@@ -22,7 +22,6 @@ def activation_kernel(
     data_ptr: tl.tensor,
     scale_ptr: tl.tensor,
     amax_ptr: tl.tensor,
-    plain_ptr: tl.tensor,
     x_ptr: tl.tensor,  # [rows, 2 * WIDTH] if GATED, else [rows, WIDTH]
     max_gain_ptr: tl.tensor,  # float32 [rows], an output
     ACTIVATION: tl.constexpr,
@@ -32,7 +31,7 @@ def activation_kernel(
     WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """Activate and cast. A program handles one row. `write_row` describes the first four pointers."""
+    """Activate and cast. A program handles one row. `write_row` describes the first three pointers."""
     row_ptr = x_ptr + tl.program_id(0).to(tl.int64) * ((2 if GATED else 1) * WIDTH)
     amaxes = tl.full((CHUNK,), 0.0 if GATED else 1.0, tl.float32)
     chunks: tl.tuple = ()
@@ -45,20 +44,27 @@ def activation_kernel(
             hidden *= up
         chunks += (hidden,)
     tl.store(max_gain_ptr + tl.program_id(0), tl.max(amaxes) * STEEPEST)
-    write_row(data_ptr, scale_ptr, amax_ptr, plain_ptr, chunks, STEP, LIMIT, WIDTH, CHUNK)
+    write_row(data_ptr, scale_ptr, amax_ptr, chunks, STEP, LIMIT, WIDTH, CHUNK)
 
 
 @triton.jit
 def bound_kernel(
-    gradient_ptr: tl.tensor, max_gain_ptr: tl.tensor, bound_ptr: tl.tensor, WIDTH: tl.constexpr, CHUNK: tl.constexpr
+    gradient_ptr: tl.tensor,  # [rows, WIDTH]
+    extra_ptr: tl.tensor,  # float32 [rows], a bound on what will be added to each row, or None
+    max_gain_ptr: tl.tensor,
+    bound_ptr: tl.tensor,
+    WIDTH: tl.constexpr,
+    CHUNK: tl.constexpr,
 ) -> None:
-    """Raise bound [] to the amax of a row of gradient [rows, WIDTH] times its max_gain [rows]. One program per row."""
+    """Raise bound [] to the amax of a row of the gradient times its max_gain [rows]. One program per row."""
     row_ptr = gradient_ptr + tl.program_id(0).to(tl.int64) * WIDTH
     amaxes = tl.zeros((CHUNK,), tl.int32)
     for start in tl.static_range(0, WIDTH, CHUNK):
         amaxes = tl.maximum(amaxes, tiles.magnitude_bits(read_chunk(row_ptr, start, WIDTH, CHUNK)))
-    bound = tl.max(amaxes).to(tl.float32, bitcast=True) * tl.load(max_gain_ptr + tl.program_id(0))
-    tiles.update_amax(bound_ptr, tiles.magnitude_bits(bound))
+    amax = tl.max(amaxes).to(tl.float32, bitcast=True)
+    if extra_ptr is not None:
+        amax += tl.load(extra_ptr + tl.program_id(0))
+    tiles.update_amax(bound_ptr, tiles.magnitude_bits(amax * tl.load(max_gain_ptr + tl.program_id(0))))
 
 
 @triton.jit
@@ -115,13 +121,11 @@ def activation_backward_kernel(
             tiles.store_tile(half_ptr, tl.trans(data), col, row, cols, padded_rows, padded_rows)
 
 
-def activate_cast(
-    x: torch.Tensor, activation: Activation, row_cast: RowCast
-) -> tuple[Operand, torch.Tensor | None, torch.Tensor]:
+def activate_cast(x: torch.Tensor, activation: Activation, row_cast: RowCast) -> tuple[Operand, torch.Tensor]:
     rows, width = x.shape[0], x.shape[1] // (1 + activation.is_gated)
-    outputs, max_gain = row_cast.empty(x, rows, width), x.new_empty(rows, dtype=torch.float32)
-    launch_rows(activation_kernel, rows, width, row_cast, outputs, x, max_gain, *activation)
-    return *outputs, max_gain
+    operand, max_gain = row_cast.empty(x, rows, width), x.new_empty(rows, dtype=torch.float32)
+    launch_rows(activation_kernel, rows, width, row_cast, operand, x, max_gain, *activation)
+    return operand, max_gain
 
 
 def activate_backward(
@@ -136,7 +140,7 @@ def activate_backward(
     output: tuple[torch.dtype, torch.Tensor] | None,
 ) -> tuple[Gradient, Operand | None]:
     rows, cols = gradient.shape
-    bound_kernel[(rows,)](gradient, max_gain, bound, **row_options(cols))
+    bound_kernel[(rows,)](gradient, None, max_gain, bound, **row_options(cols))
     straight, scale = torch.empty_like(x, dtype=dtype), torch.empty_like(bound)
     transposed = straight.new_empty((x.shape[1], padded(rows))) if wants_transposed else None
     plain = torch.empty_like(x) if wants_plain else None

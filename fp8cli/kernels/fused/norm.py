@@ -16,10 +16,10 @@ class NormGradients(NamedTuple):
     bias: torch.Tensor | None
 
 
-def norm_cast(x: torch.Tensor, norm: Norm, row_cast: RowCast) -> tuple[Operand, torch.Tensor | None, Statistics]:
-    """Return norm(x) in float8, any copy of it in high precision, and the rows' statistics."""
+def norm_cast(x: torch.Tensor, norm: Norm, row_cast: RowCast) -> tuple[Operand, Statistics]:
+    """Return norm(x) in float8 and the rows' statistics."""
     statistics = statistics_of(x, norm)
-    return *cast_rows(with_affine(normalized(x, statistics), norm), row_cast), statistics
+    return cast_rows(with_affine(normalized(x, statistics), norm), row_cast), statistics
 
 
 def norm_add(

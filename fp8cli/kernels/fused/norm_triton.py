@@ -65,7 +65,6 @@ def norm_kernel(
     data_ptr: tl.tensor,
     scale_ptr: tl.tensor,
     amax_ptr: tl.tensor,
-    plain_ptr: tl.tensor,
     x_ptr: tl.tensor,
     inverse_rms_ptr: tl.tensor,
     mean_ptr: tl.tensor,
@@ -80,7 +79,7 @@ def norm_kernel(
 ) -> None:
     """Normalize and cast. A program handles one row. `write_row` and `_normed_row` describe the pointers."""
     chunks = _normed_row(x_ptr, inverse_rms_ptr, mean_ptr, weight_ptr, bias_ptr, eps, OFFSET, WIDTH, CHUNK)
-    write_row(data_ptr, scale_ptr, amax_ptr, plain_ptr, chunks, STEP, LIMIT, WIDTH, CHUNK)
+    write_row(data_ptr, scale_ptr, amax_ptr, chunks, STEP, LIMIT, WIDTH, CHUNK)
 
 
 @triton.jit
@@ -157,11 +156,11 @@ def _empty_statistics(x: torch.Tensor, norm: Norm) -> Statistics:
     return Statistics(inverse_rms, torch.empty_like(inverse_rms) if norm.is_centered else None)
 
 
-def norm_cast(x: torch.Tensor, norm: Norm, row_cast: RowCast) -> tuple[Operand, torch.Tensor | None, Statistics]:
+def norm_cast(x: torch.Tensor, norm: Norm, row_cast: RowCast) -> tuple[Operand, Statistics]:
     rows, width = x.shape
-    outputs, statistics = row_cast.empty(x, rows, width), _empty_statistics(x, norm)
-    launch_rows(norm_kernel, rows, width, row_cast, outputs, x, *statistics, *norm[:4])
-    return *outputs, statistics
+    operand, statistics = row_cast.empty(x, rows, width), _empty_statistics(x, norm)
+    launch_rows(norm_kernel, rows, width, row_cast, operand, x, *statistics, *norm[:4])
+    return operand, statistics
 
 
 def norm_add(

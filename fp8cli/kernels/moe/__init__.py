@@ -1,1 +1,1 @@
-"""Casts and the activation for the grouped GEMMs of a mixture of experts."""
+"""Casts, GEMMs and the activation for a mixture of experts, whose tokens are sorted into a group of rows each."""

@@ -8,11 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from fp8cli.kernels.hashing import WORD, mix
 from fp8cli.kernels.optim import moments
-
-# Odd multipliers of the integer hash, from MurmurHash3's finalizer.
-MIX_A, MIX_B = 0x85EBCA6B, 0xC2B2AE35
-_WORD = 0xFFFFFFFF
 
 
 class Update(NamedTuple):
@@ -26,13 +23,6 @@ class Update(NamedTuple):
     second_correction: float  # 1 / sqrt(1 - beta2^t)
     eps: float
     decay: float  # lr * weight_decay
-
-
-def _mix(h: torch.Tensor) -> torch.Tensor:
-    """Return a 32-bit hash of each element, held in int64."""
-    h = ((h ^ (h >> 16)) * MIX_A) & _WORD
-    h = ((h ^ (h >> 13)) * MIX_B) & _WORD
-    return h ^ (h >> 16)
 
 
 def round_stochastically(value: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
@@ -71,13 +61,13 @@ def adamw(
     if weight.dtype != torch.bfloat16 and scales is None:
         return
     index = torch.arange(weight.numel(), device=weight.device).view(weight.shape)
-    noise = _mix((index + key) & _WORD)
+    noise = mix((index + key) & WORD)
     if weight.dtype == torch.bfloat16:
         weight.copy_(round_stochastically(w, noise))
     if scales is not None:
-        encoded = moments.encode(m, v.sqrt_(), (noise >> 16, _mix(noise)))
+        encoded = moments.encode(m, v.sqrt_(), (noise >> 16, mix(noise)))
         for tensor, values in zip((first, second, scales), encoded, strict=True):
             tensor.copy_(values)
     else:
         first.copy_(round_stochastically(m, noise >> 16))
-        second.copy_(round_stochastically(v, _mix(noise)))
+        second.copy_(round_stochastically(v, mix(noise)))

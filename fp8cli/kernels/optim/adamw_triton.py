@@ -4,20 +4,14 @@ import torch
 import triton
 import triton.language as tl
 
+from fp8cli.kernels.hashing_triton import mix
 from fp8cli.kernels.optim import moments
-from fp8cli.kernels.optim.adamw import MIX_A, MIX_B, Update
+from fp8cli.kernels.optim.adamw import Update
 
 BLOCK = 2048
 RUN = tl.constexpr(moments.RUN)
 MIN_BITS = tl.constexpr(moments.MIN_BITS)
 FIRST_BITS, SECOND_BITS = tl.constexpr(moments.FIRST_BITS), tl.constexpr(moments.SECOND_BITS)
-
-
-@triton.jit
-def _mix(h: tl.tensor, MIX_A: tl.constexpr, MIX_B: tl.constexpr) -> tl.tensor:
-    h = (h ^ (h >> 16)) * tl.full((), MIX_A, tl.uint32)
-    h = (h ^ (h >> 13)) * tl.full((), MIX_B, tl.uint32)
-    return h ^ (h >> 16)
 
 
 @triton.jit
@@ -58,8 +52,6 @@ def adamw_kernel(
     second_correction: tl.tensor,
     eps: tl.tensor,
     decay: tl.tensor,
-    MIX_A: tl.constexpr,
-    MIX_B: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Update a weight and its moments in place. A program handles BLOCK elements, as BLOCK / RUN whole runs."""
@@ -85,16 +77,16 @@ def adamw_kernel(
     v = v * beta2 + g * g * one_minus_beta2
     root = tl.sqrt_rn(v)
     w = w - (tl.div_rn(m, root * second_correction + eps) * step_size + w * decay)
-    noise = _mix(index.to(tl.uint32) + key.to(tl.uint32), MIX_A, MIX_B)
+    noise = mix(index.to(tl.uint32) + key.to(tl.uint32))
     if weight_ptr.dtype.element_ty == tl.bfloat16:
         w = _round_stochastically(w, noise)
     if scales_ptr is not None:
         code, first_scales = _encoded(tl.abs(m), noise >> 16, FIRST_BITS)
         m = code + tl.where(m < 0, 0x80, 0)
-        v, second_scales = _encoded(root, _mix(noise, MIX_A, MIX_B), SECOND_BITS)
+        v, second_scales = _encoded(root, mix(noise), SECOND_BITS)
     elif weight_ptr.dtype.element_ty == tl.bfloat16:
         m = _round_stochastically(m, noise >> 16)
-        v = _round_stochastically(v, _mix(noise, MIX_A, MIX_B))
+        v = _round_stochastically(v, mix(noise))
 
     if gradient_scale == gradient_scale:
         tl.store(weight_ptr + index, w, mask=inside)
@@ -120,6 +112,4 @@ def adamw(
     pointers = (weight, gradient.contiguous(), first, second, scales, gradient_scale)
     with torch.cuda.device_of(weight):
         # Fused multiply-adds are off, because the reference rounds after every multiplication.
-        adamw_kernel[(-(-size // BLOCK),)](
-            *pointers, size, key, *update, MIX_A, MIX_B, BLOCK, num_warps=8, enable_fp_fusion=False
-        )
+        adamw_kernel[(-(-size // BLOCK),)](*pointers, size, key, *update, BLOCK, num_warps=8, enable_fp_fusion=False)

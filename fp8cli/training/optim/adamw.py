@@ -1,5 +1,6 @@
 """AdamW for bf16 weights and moments, with gradient clipping folded into its one pass."""
 
+import functools
 import math
 import zlib
 from collections.abc import Iterable, Sequence
@@ -15,6 +16,7 @@ from fp8cli.kernels.dispatch import kernels_for, uses_triton
 from fp8cli.kernels.optim import adamw
 from fp8cli.kernels.optim.adamw import Update
 from fp8cli.kernels.optim.moments import runs_in
+from fp8cli.training.memory.host import pinned_zeros
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _TRITON_NORM_NUMEL = 2**24  # From this size on, a gradient's norm is worth a kernel launch of its own.
@@ -41,14 +43,17 @@ class AdamW(torch.optim.Optimizer):
         seed: int = 0,
         in_8_bits: bool = False,
         device: torch.device | None = None,
+        host_share: float = 0.0,
     ) -> None:
         """With `in_8_bits`, the moments of matrices take a byte each, as `kernels.optim.moments` describes.
 
         Parameters that are offloaded from `device` go there for their update, one at a time, with their moments.
+        Of the other moments, at least `host_share` stay in pinned host memory, and stream through the kernel.
         """
         self.in_8_bits, self.device = in_8_bits, device
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "seed": seed})
         self._gradient_scale: torch.Tensor | None = None
+        self._on_host = _largest(self.parameters(), host_share)
         self.gradient_norms = GradientNorms([], torch.empty(0))  # as of the last `clip`
         for parameter in self.parameters():
             if parameter.dtype not in (torch.bfloat16, torch.float32):
@@ -64,15 +69,22 @@ class AdamW(torch.optim.Optimizer):
             if not is_shard(parameter):
                 parameter.data = parameter.data.contiguous()
             own, dtype = local_shard(parameter), self._moment_dtype(parameter)
-            where: dict[str, Any] = {"device": own.device, "pin_memory": self._is_offloaded(own)}
-            state.update(step=0, **{name: torch.zeros(own.shape, dtype=dtype, **where) for name in MOMENTS})
+            zeros: Any = functools.partial(torch.zeros, device=own.device)
+            if self._is_offloaded(own) or parameter in self._on_host:
+                zeros = functools.partial(pinned_zeros, device=self.device or own.device)
+            state.update(step=0, **{name: zeros(own.shape, dtype=dtype) for name in MOMENTS})
             if dtype == torch.uint8:
-                state["scales"] = torch.zeros((runs_in(own.numel()), 2), dtype=torch.float32, **where)
+                state["scales"] = zeros((runs_in(own.numel()), 2), dtype=torch.float32)
         return state
 
     def state_bytes(self) -> int:
         """Return the size of the moments, summed over all shards."""
         return sum(2 * p.numel() * self._moment_dtype(p).itemsize for p in self.parameters())
+
+    def bytes_to_allocate(self) -> int:
+        """Return the size of the moments that the next step will add to an unsharded model's device."""
+        new = [p for p in self.parameters() if not self.state.get(p) and p not in self._on_host]
+        return sum(2 * p.numel() * self._moment_dtype(p).itemsize for p in new)
 
     def _is_offloaded(self, tensor: torch.Tensor) -> bool:
         return self.device is not None and tensor.device.type != self.device.type
@@ -115,19 +127,31 @@ class AdamW(torch.optim.Optimizer):
             stored = [local_shard(parameter), *(state[name] for name in (*MOMENTS, "scales") if name in state)]
             if not stored[0].numel():
                 continue
-            gradient, working, is_offloaded = local_shard(parameter.grad), stored, self._is_offloaded(stored[0])
-            if is_offloaded:
+            gradient, working, is_offloaded = local_shard(parameter.grad), stored, self._is_offloaded(stored[1])
+            # On NVIDIA, the kernel reads and writes pinned moments where they are, in both directions at once.
+            is_copied = is_offloaded and not (uses_triton(stored[0]) and torch.version.cuda)
+            if is_copied:
                 gradient, *working = (x.to(self.device, non_blocking=True) for x in (gradient, *stored))
             if scale is None:
                 scale = gradient.new_ones((), dtype=torch.float32)
             update = kernels_for(adamw, gradient).adamw
             weight, first, second, *scales = working
             update(weight, gradient, first, second, scale, _scalars(group, state["step"]), key, *scales)
-            for home, tensor in zip(stored, working, strict=True) if is_offloaded else ():
+            for home, tensor in zip(stored, working, strict=True) if is_copied else ():
                 home.copy_(tensor, non_blocking=True)
             must_wait |= is_offloaded
         if must_wait:  # The host may read the offloaded tensors next.
             torch.accelerator.synchronize()
+
+
+def _largest(parameters: Sequence[torch.Tensor], share: float) -> set[torch.Tensor]:
+    """Return the fewest parameters that hold this share of all values."""
+    chosen, missing = set(), share * sum(parameter.numel() for parameter in parameters)
+    for parameter in sorted(parameters, key=lambda parameter: -parameter.numel()):
+        if missing > 0:
+            chosen.add(parameter)
+            missing -= parameter.numel()
+    return chosen
 
 
 def _over_ranks(norms: torch.Tensor, parameters: Sequence[Any], ranks: int) -> torch.Tensor:

@@ -1,13 +1,11 @@
 """Converts the model for training, compiles its blocks, and proves on the first step that float8 ran."""
 
 import contextlib
-import functools
 import logging
 from collections.abc import Iterator
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from fp8cli.attention.support import has_unknown_mixer
 from fp8cli.conversion.apply import apply_plan, revert, scaling_histories
@@ -21,6 +19,9 @@ from fp8cli.fusion.intercepting import Announced
 from fp8cli.fusion.structure import base_linear
 from fp8cli.model.blocks import blocks_of
 from fp8cli.plans.plan import Plan
+from fp8cli.plans.savings import Savings
+from fp8cli.training.memory.checkpointing import CheckpointedForward
+from fp8cli.training.memory.tiling import recompute_mlps
 from fp8cli.training.optim.adamw import AdamW
 
 log = logging.getLogger(__name__)
@@ -29,11 +30,11 @@ log = logging.getLogger(__name__)
 class ConvertedModel:
     """Applies the plan as late as possible, so that evaluation before the first step sees the unconverted model."""
 
-    def __init__(self, parallel: SingleDevice, plan: Plan, compiled: bool, checkpointed: bool) -> None:
-        if checkpointed and next(blocks_of(parallel.model), None) is None:
+    def __init__(self, parallel: SingleDevice, plan: Plan, compiled: bool) -> None:
+        if plan.options.activation_checkpointing and next(blocks_of(parallel.model), None) is None:
             name = type(parallel.model).__name__
             raise Fp8Error(f"{name} has no list of blocks. Leave out --activation-checkpointing.")
-        self.parallel, self.plan, self.compiled, self._checkpointed = parallel, plan, compiled, checkpointed
+        self.parallel, self.plan, self.compiled = parallel, plan, compiled
         self.block_variants = 1  # Blocks that the plan converts differently each need a compiled graph.
         self.is_proven = False
         self.float8_layers = self.fused_blocks = 0  # These count what this process's first step was seen to run.
@@ -44,7 +45,7 @@ class ConvertedModel:
         if self._histories is None:
             model = self.parallel.model
             apply_plan(model, self.plan)
-            prepare_blocks(model, compiled=self.compiled, checkpointed=self._checkpointed)
+            prepare_blocks(model, self.plan.prediction.fit.savings, compiled=self.compiled)
             self.parallel.begin(self.plan)
             self._histories = scaling_histories(model)
             specs = {
@@ -72,15 +73,19 @@ class ConvertedModel:
     def revert(self) -> None:
         self.parallel.end()
         revert(self.parallel.model)
+        for block in blocks_of(self.parallel.model):
+            if isinstance(vars(block).get("forward"), CheckpointedForward):  # It may hold pinned memory.
+                del block.forward
 
 
-def prepare_blocks(model: nn.Module, *, compiled: bool, checkpointed: bool) -> None:
+def prepare_blocks(model: nn.Module, savings: Savings, *, compiled: bool) -> None:
     """Compile and checkpoint each block in place, so that module names stay.
 
     Blocks that are alike share one compiled graph. Of a fused block, only the modules between its units are compiled.
     """
-    blocks = list(blocks_of(model))
-    for block in blocks:
+    blocks, previous = list(blocks_of(model)), None
+    recompute_mlps(model, savings)
+    for index, block in enumerate(blocks):
         if compiled and isinstance(block, FusedBlock):
             for module in _between_units(block, block.float8_fusion.program.names):
                 module.forward = Announced(None, torch.compile(module.forward)).announce
@@ -88,8 +93,8 @@ def prepare_blocks(model: nn.Module, *, compiled: bool, checkpointed: bool) -> N
         elif compiled and not has_unknown_mixer(block):
             block.forward = torch.compile(block.forward)
         # Checkpointing wraps the compiled graph. Inside it, side effects of transformers' wrappers would break it.
-        if checkpointed:
-            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+        if index < savings.checkpointed_blocks:
+            block.forward = previous = CheckpointedForward(block.forward, savings, previous)
     inside = {module for block in blocks for module in block.modules()}
     spec = next((block.float8_fusion.spec for block in blocks if isinstance(block, FusedBlock)), None)
     for module in model.modules():

@@ -90,6 +90,7 @@ class CudaGraphRunner:
         static, labelled = self._static, sum(batch.labelled for batch in batches)
         is_usual = static.are_shaped_like(batches) if static else len(batches) == self.micro_batches
         if self._has_given_up or not is_usual:
+            self.release()
             return passes(batches, labelled)
         if static is None or not static.have_room_for(batches):
             self._captured, self._static = None, StaticBatches(batches, static)
@@ -104,6 +105,10 @@ class CudaGraphRunner:
         for parameter, gradient in zip(self.parameters, captured.gradients, strict=True):
             parameter.grad = gradient
         return captured.losses
+
+    def release(self) -> None:
+        """Free the graph's memory for other work, such as an epoch's short last step. The next step captures again."""
+        self._captured = None
 
     def _warm_up(self, passes: Passes, static: StaticBatches) -> list[torch.Tensor]:
         """Run eagerly, and give up on code that may branch: one that reads GPU values, or draws numbers on the host."""

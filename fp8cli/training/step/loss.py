@@ -59,6 +59,7 @@ class Loss:
         self.model, self.packing = model, Packing.NONE
         self.head: Any = head_of(model)
         self.why_not_fused: str | None = None
+        self.tile: int | None = None  # A fused loss takes its gradients for this many tokens at a time.
         model.train()  # Some models add auxiliary losses only in training mode.
 
     @property
@@ -133,7 +134,9 @@ class CausalLoss(Loss):
         losses = []
 
         def take_loss(hidden: torch.Tensor) -> torch.Tensor:
-            losses.append(head_loss(self.head, hidden, next_tokens(batch.labels), batch.labelled, self.transform))
+            losses.append(
+                head_loss(self.head, hidden, next_tokens(batch.labels), batch.labelled, self.transform, self.tile)
+            )
             return hidden.new_empty((*hidden.shape[:-1], 0))
 
         with forward_replaced(self.head, take_loss):

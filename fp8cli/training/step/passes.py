@@ -12,9 +12,11 @@ from fp8cli.attention.packed import guarding_sdpa
 from fp8cli.compat.compiler import recompile_limit_times
 from fp8cli.float8.weight_cache import WeightCastCache
 from fp8cli.model.blocks import tied_parameters
+from fp8cli.model.experts import weights_of
 from fp8cli.plans.plan import Plan
 from fp8cli.training.batching.batches import Batch
 from fp8cli.training.config import StepConfig
+from fp8cli.training.memory.limit import spare_bytes
 from fp8cli.training.optim.adamw import AdamW
 from fp8cli.training.step.converted_model import ConvertedModel
 from fp8cli.training.step.cuda_graph import CudaGraphRunner
@@ -22,8 +24,6 @@ from fp8cli.training.step.embedding import with_row_gradients
 from fp8cli.training.step.loss import Loss, forward_replaced
 
 log = logging.getLogger(__name__)
-
-_CACHE_SHARE_OF_SPARE = 0.6
 
 
 class ForwardBackward:
@@ -61,18 +61,22 @@ class ForwardBackward:
         model, device, plan = self._parallel.model, self._parallel.device, self._converted.plan
         if self._parallel.config.is_sharded:  # FSDP2 frees the weights after each use.
             return
-        spare = spare_bytes(device) - self._adamw.state_bytes()  # The first passes ran without optimizer state.
+        spare = spare_bytes(device) - self._adamw.bytes_to_allocate()
         weights = weights_to_cache(model, plan, self._config.micro_batches, spare)
         self._cast_cache = WeightCastCache(weights)
         if not self._may_capture:
             return
         log_no_cuda_graph = functools.partial(_log_no_cuda_graph, plan)
-        activations = torch.cuda.max_memory_allocated(device) - sum(p.nbytes for p in model.parameters())
-        if activations > spare - _cast_bytes(weights):
-            # A graph holds its memory, and an epoch's short last step runs beside it and needs as much again.
+        if spare <= 0:
             log_no_cuda_graph("too little memory is free")
+        elif plan.prediction.fit.savings.checkpointed_blocks and _has_drawn_random_numbers():
+            log_no_cuda_graph("it recomputes dropout")
         else:
             self.cuda_graph = CudaGraphRunner(self._adamw.parameters(), self._config.micro_batches, log_no_cuda_graph)
+
+    def release_graph(self) -> None:
+        if self.cuda_graph:
+            self.cuda_graph.release()
 
     def free_spare_memory(self) -> None:
         self._cast_cache, self.cuda_graph = WeightCastCache(), None
@@ -101,24 +105,15 @@ class ForwardBackward:
         return losses
 
 
-def spare_bytes(device: torch.device) -> int:
-    """Return the GPU memory that neither this process's peak so far nor another process has taken."""
-    if device.type != "cuda":
-        return 0
-    free, _ = torch.cuda.mem_get_info(device)
-    return free + torch.cuda.memory_reserved(device) - torch.cuda.max_memory_allocated(device)
-
-
 def weights_to_cache(model: nn.Module, plan: Plan, micro_batches: int, spare: int) -> list[nn.Parameter]:
     """Return the weights whose casts would be reused, if they fit: frozen ones, and all under gradient accumulation."""
-    linears = [model.get_submodule(layer.name) for layer in plan.float8_layers if layer.kind != "experts"]
-    weights = [linear.get_parameter("weight") for linear in linears]
-    weights = [weight for weight in weights if micro_batches > 1 or not weight.requires_grad]
-    return weights if plan.prediction.caches_casts and _cast_bytes(weights) <= _CACHE_SHARE_OF_SPARE * spare else []
+    layers = [model.get_submodule(layer.name) for layer in plan.float8_layers]
+    weights = [x for layer in layers for x in weights_of(layer) if micro_batches > 1 or not x.requires_grad]
+    return weights if 0 < plan.prediction.cast_cache_bytes <= spare else []
 
 
-def _cast_bytes(weights: list[nn.Parameter]) -> int:
-    return 2 * sum(weight.numel() for weight in weights)  # Each weight has a transposed float8 copy too.
+def _has_drawn_random_numbers() -> bool:
+    return torch.cuda.default_generators[torch.cuda.current_device()].get_offset() > 0  # Seeding resets the offset.
 
 
 def _log_no_cuda_graph(plan: Plan, reason: str) -> None:

@@ -11,7 +11,7 @@ from accelerate import Accelerator
 from accelerate.utils import patch_environment
 from transformers import PreTrainedModel
 
-from fp8cli.conversion.apply import store_base
+from fp8cli.conversion.apply import store_base, take_over_experts
 from fp8cli.distributed.parallel import DdpModel, SingleDevice
 from fp8cli.distributed.ranks import Ranks
 from fp8cli.distributed.sharded import FsdpModel
@@ -22,6 +22,8 @@ from fp8cli.training.batching.batches import Batch
 from fp8cli.training.batching.packing import Packing
 from fp8cli.training.config import StepConfig
 from fp8cli.training.lora import plan_under_adapters
+from fp8cli.training.memory.limit import hold_to_limit
+from fp8cli.training.memory.tiling import tiling_unconverted
 from fp8cli.training.optim.adamw import AdamW
 from fp8cli.training.step.converted_model import ConvertedModel
 from fp8cli.training.step.loss import make_loss
@@ -55,19 +57,23 @@ class Stepper:
         accelerator = _make_accelerator(target)
         device, parallel = accelerator.device, plan.prediction.footprint.parallel_config
         plan = plan_under_adapters(model, plan) if config.lora else plan
+        take_over_experts(model, plan)
         if config.lora_base == "fp8":
             store_base(model, plan, device)
         strategy = FsdpModel if parallel.is_sharded else SingleDevice if parallel.is_single else DdpModel
         self.parallel = strategy(model, accelerator, self.ranks, parallel)
         self.parallel.place()
-        self.loss = make_loss(model, task, sequence_length(model, config), device, resumed_packing)
+        hold_to_limit(plan, device)
+        with tiling_unconverted(model, plan):
+            self.loss = make_loss(model, task, sequence_length(model, config), device, resumed_packing)
+        self.loss.tile = plan.prediction.fit.savings.loss_tile
         self.parallel.reshard()
         if self.loss.why_not_fused:
             log.info("Using the model's own loss, not the fused one: %s.", self.loss.why_not_fused)
-        self.adamw = _make_adamw(model, config, device)
+        self.adamw = _make_adamw(model, config, device, plan.prediction.fit.savings.host_moments)
         self.optimizer = accelerator.prepare(self.adamw)
         compiled = is_compiled(config, target)
-        self.converted = ConvertedModel(self.parallel, plan, compiled, config.activation_checkpointing)
+        self.converted = ConvertedModel(self.parallel, plan, compiled)
         self.passes = ForwardBackward(self.converted, self.loss, self.adamw, config)
         self.results = ResultQueue(self.loss, self.ranks, device, runs_ahead=target.gpu is not None)
 
@@ -78,6 +84,8 @@ class Stepper:
         real = [batch for batch in batches if not batch.is_filler]
         tokens, labelled = map(int, self.ranks.total(sum(x.tokens for x in real), sum(x.labelled for x in real)))
         is_first = not self.converted.is_proven
+        if is_first and self.parallel.device.type == "cuda":  # Loading must not count toward a step's peak.
+            torch.cuda.reset_peak_memory_stats()
         with self.converted.proving(self.adamw) if is_first else contextlib.nullcontext():
             losses = self.passes(self.steps_taken, batches, labelled)
         values = self.results.copy_to_host(self.adamw.clip(self.config.clip, self.ranks.size), losses)
@@ -85,13 +93,13 @@ class Stepper:
         pending = PendingStep(self.steps_taken + 1, batches, lr, tokens, values, self.adamw.gradient_norms, start, end)
         # The previous step is read before this update, so that a non-finite one is examined on its own weights.
         results = self.drain()
+        if is_first:
+            self.passes.use_spare_memory()
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         self.optimizer.step()
         self.optimizer.zero_grad(set_to_none=True)
         self.steps_taken += 1
-        if is_first:
-            self.passes.use_spare_memory()
         self.results.pending = pending
         return results if self.results.runs_ahead and not is_first else results + self.drain()
 
@@ -105,8 +113,10 @@ class Stepper:
         labelled = 0
         self.model.train(training)
         self.passes.seed_dropout(self.steps_taken, 0)
+        self.passes.release_graph()
+        tiling = tiling_unconverted(self.model, self.converted.plan)
         try:
-            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"), tiling:
                 for batch in batches:
                     for name, value in self.loss.measures(batch.to(self.parallel.device)).items():
                         totals[name] += 0.0 if batch.is_filler else value.item()
@@ -131,11 +141,13 @@ def _make_accelerator(target: Target) -> Accelerator:
     return accelerator
 
 
-def _make_adamw(model: PreTrainedModel, config: StepConfig, device: torch.device) -> AdamW:
+def _make_adamw(model: PreTrainedModel, config: StepConfig, device: torch.device, host_share: float) -> AdamW:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [
         {"params": [p for p in trained if p.ndim >= 2], "weight_decay": config.weight_decay},
         {"params": [p for p in trained if p.ndim < 2]},  # Norms and biases do not decay.
     ]
     in_8_bits = config.optimizer == "adamw-8bit"
-    return AdamW(groups, config.lr, config.betas, seed=config.seed, in_8_bits=in_8_bits, device=device)
+    return AdamW(
+        groups, config.lr, config.betas, seed=config.seed, in_8_bits=in_8_bits, device=device, host_share=host_share
+    )

@@ -1,0 +1,82 @@
+"""Compares the adapters' kernels with their references."""
+
+import functools
+
+import pytest
+import torch
+
+from fp8cli.kernels.cast.tensorwise import quantized
+from fp8cli.kernels.fused.activation import Activation
+from fp8cli.kernels.lora import adapted_gate, adapted_gate_triton, low_rank, low_rank_triton
+from fp8cli.kernels.lora.low_rank import Mask
+from tests.kernels.cases import float8, on_devices, poison_free_memory
+from tests.kernels.test_fused_kernels import assert_nearly_same, compare
+from tests.kernels.test_grouped_kernels import EXPERTS, groups_of, uneven
+from tests.support import sqnr
+
+pytestmark = pytest.mark.usefixtures("interpreter_on_cpu")
+
+
+@pytest.mark.launches("shrink_kernel", "outer_kernel", "expand_kernel")
+@on_devices("tokens, cols, ranks", cuda=[(1, 16, 1), (3001, 2880, 24), (700, 1040, 96)], cpu=[(70, 272, 5)])
+@pytest.mark.parametrize("source", ["by row", "one scale", "dropout", "gathered", "grouped"])
+def test_low_rank_gemms(device, tokens, cols, ranks, source):
+    groups = groups_of(device, tokens) if source in ("gathered", "grouped") else None
+    rows = len(groups.tokens) if groups else tokens
+    values = uneven(device, tokens if source == "gathered" else rows, cols).float()
+    by_row = source in ("by row", "gathered")
+    amax = values.abs().amax(1, keepdim=True) if by_row else values.abs().amax()
+    x = quantized(values, amax, float8("e4m3" if by_row else "e5m2", device))
+    mask = Mask(torch.tensor(12345, dtype=torch.int32, device=device), 0.25) if source == "dropout" else None
+    factor = uneven(device, *([EXPERTS] if groups else []), cols, ranks).mT
+    hidden, out = uneven(device, rows, ranks + 8)[:, 8:], uneven(device, rows, cols) / 64
+    used = slice(groups and int(groups.ends[-1]))
+
+    def run(kernels):
+        poison_free_memory(device)
+        arguments, added = (groups, source == "gathered", mask), out.clone()
+        kernels.expand(added, hidden, factor, groups, mask)
+        return kernels.shrink(x, factor, *arguments), kernels.outer(hidden, x, *arguments), added[used]
+
+    for actual, expected in zip(run(low_rank_triton), run(low_rank), strict=True):
+        assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+        assert sqnr(actual, expected) > 44  # bf16 rounds at about 50 dB.
+
+
+@pytest.mark.launches("total_kernel")
+@on_devices("tokens, cols, ranks", cuda=[(4096, 4096, 16)], cpu=[(520, 1040, 70)])
+def test_sums_that_are_split_into_parts(device, tokens, cols, ranks):
+    values, factor = uneven(device, tokens, cols), uneven(device, ranks, cols)
+    x = quantized(values, values.abs().amax(), float8("e4m3", device))
+    hidden = low_rank.shrink(x, factor)
+    assert sqnr(low_rank_triton.shrink(x, factor), hidden) > 44
+    assert sqnr(low_rank_triton.outer(hidden, x), low_rank.outer(hidden, x)) > 44
+
+
+@pytest.mark.launches("adapted_gate_kernel", "adapted_gate_backward_kernel")
+@on_devices(
+    "tokens, cols, ranks", cuda=[(1, 16, 2), (1040, 8960, 32), (300, 1536, 192)], cpu=[(70, 80, 6), (3, 16, 70)]
+)
+@pytest.mark.parametrize(("function", "has_gradient_term"), [("silu", True), ("gelu_tanh", False)])
+def test_a_gate_that_adds_the_adapters_terms(device, tokens, cols, ranks, function, has_gradient_term):
+    def random(*shape):
+        return torch.randn(shape, device=device).bfloat16()
+
+    wide, gradient, kind = random(tokens, 2 * cols), random(tokens, cols), Activation(function, True)
+    term = (random(tokens, ranks), random(2 * cols, ranks).t() / ranks)
+    gradient_term = (random(tokens, ranks // 2), random(ranks // 2, cols)) if has_gradient_term else None
+    _, max_gain = adapted_gate.activate(wide, term, kind)
+
+    def run(kernels, bound):
+        arguments = (gradient, gradient_term, wide, term, kind, max_gain, bound, float8("e5m2", device))
+        return kernels.activate(wide, term, kind), kernels.activate_backward(*arguments)
+
+    compare(device, run, adapted_gate_triton, adapted_gate, functools.partial(assert_nearly_same, floor=1e-6))
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_dropout_keeps_its_share_independently_in_each_row_column_and_draw(device):
+    first, second = (Mask(torch.tensor(seed), 0.1).applied(torch.ones(512, 512)) for seed in (7, 99999))
+    assert first.unique().tolist() == pytest.approx([0, 1 / 0.9]) and first.mean() == pytest.approx(1, abs=3e-3)
+    for other in (first.roll(1, 0), first.roll(1, 1), first.t(), second):
+        assert torch.corrcoef(torch.stack([first.flatten(), other.flatten()]))[0, 1].abs() < 0.01

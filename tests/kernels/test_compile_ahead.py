@@ -162,7 +162,7 @@ def test_every_kernel_of_every_recipe_compiles_to_the_archs_native_float8(compil
         monkeypatch.setitem(tile, "WIDTH", 32)
     hidden = low_rank_triton.shrink((packed, torch.ones(())), weight[:8].detach())
     low_rank_triton.expand(x.detach(), hidden, low_rank_triton.outer(hidden, (packed, torch.ones(()))))
-    for launch in launches[-4:]:
+    for launch in (launch for launch in launches if launch.name in ("shrink_kernel", "outer_kernel")):
         launch.dtypes = set()  # These only read float8.
     for name in ("FORWARD_TILING", "BACKWARD_TILING"):
         monkeypatch.setattr(adapted_gate_triton, name, Tiling(16, 32, stack=1, warps=1))

@@ -11,8 +11,13 @@ import torch
 from torch import nn
 
 
+def _peft_class(module: nn.Module) -> type:
+    """Return the class that a module had before `pass_factors`."""
+    return vars(type(module)).get("peft_class", type(module))
+
+
 def is_param_wrapper(module: nn.Module) -> bool:
-    cls = vars(type(module)).get("peft_class", type(module))
+    cls = _peft_class(module)
     return (cls.__module__, cls.__name__) == ("peft.tuners.lora.layer", "ParamWrapper")
 
 
@@ -50,5 +55,5 @@ def _new_wrapper(cls: type) -> Any:
 
 def pass_factors(wrapper: nn.Module, passes: bool) -> None:
     """Make a wrapper hand its factors to the experts as the keyword `adapters`, or restore peft's own forward."""
-    cls = vars(type(wrapper)).get("peft_class", type(wrapper))
+    cls = _peft_class(wrapper)
     wrapper.__class__ = _passing_class(cls) if passes else cls

@@ -36,7 +36,7 @@ def seconds_of_experts(
     count, projections, has_own_gate, _ = layer.stack
     (width, _), (inner, _) = projections
     rows, passes, trains = _rows(work, layer), work.forward_passes(layer), work.trains(layer)
-    tiled = max(rows + count * BAND / 2, count * BAND)
+    tiled = _padded_rows(work, layer)
     seconds = KERNELS * KERNEL_SECONDS
     for inputs, outputs in projections:
         weights, repeats = count * inputs * outputs, (passes, 1, trains)
@@ -63,8 +63,8 @@ def seconds_of_fused_experts(work: Workload, layer: Layer, weight_casts: float, 
     assert layer.stack
     (_, peak, bandwidth), (count, projections, _, _) = rates, layer.stack
     (width, gate_up), (inner, _) = projections
-    rows, passes, trains = _rows(work, layer), work.forward_passes(layer), work.trains(layer)
-    tiled, seconds = max(rows + count * BAND / 2, count * BAND), KERNELS * KERNEL_SECONDS
+    tiled, passes, trains = _padded_rows(work, layer), work.forward_passes(layer), work.trains(layer)
+    seconds = KERNELS * KERNEL_SECONDS
     for inputs, outputs in projections:
         for times, contracted in ((passes, inputs), (1, outputs), (trains, tiled / count)):
             flops = 2 * tiled * inputs * outputs * (1 + FUSED_RATE.half_rate_size / contracted)
@@ -105,6 +105,12 @@ def transient_in_experts(work: Workload, layer: Layer, gemms: LinearGemms) -> fl
         return layer.stack.experts * width * gate_up + (_rows(work, layer) + layer.stack.experts * BAND) * per_row
     recast = layer.weights * (not work.trains(layer))
     return recast + (_rows(work, layer) + layer.stack.experts * BAND) * (2 * width + 2 * inner + 2 * gate_up)
+
+
+def _padded_rows(work: Workload, layer: Layer) -> float:
+    """Return the rows that the GEMMs process: each expert's are padded to whole bands, and to at least one."""
+    assert layer.stack
+    return max(_rows(work, layer) + layer.stack.experts * BAND / 2, layer.stack.experts * BAND)
 
 
 def _rows(work: Workload, layer: Layer) -> float:

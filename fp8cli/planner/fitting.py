@@ -85,10 +85,8 @@ def _activation_savings(memory: StepMemory) -> Iterator[Savings]:
 def _remedy(memory: StepMemory, limits: Limits) -> str:
     """Name an option that would fit. These are never chosen unasked, because they change the numerics."""
     work, usable = memory.work, SHARE_OF_LIMIT * limits.gpu
-    options, others = (
-        work.options,
-        {"--optimizer adamw-8bit": (work.with_options(optimizer="adamw-8bit"), memory.chosen)},
-    )
+    options = work.options
+    others = {"--optimizer adamw-8bit": (work.with_options(optimizer="adamw-8bit"), memory.chosen)}
     if options.lora and work.fused_gemms and not memory.parallel_config.is_sharded:
         # A float8 base converts every layer that it can, whatever the speed.
         unconverted = (

@@ -55,9 +55,8 @@ class CheckpointedForward:
 
     def _stash(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         if not self._savings.offloads_activations or tensor.numel() < SMALLEST_OFFLOADED:
-            return (
-                tensor.detach().detach
-            )  # The first drops the graph, and the second gives each user a tensor of its own.
+            # The first detach drops the graph, and the second gives each user a tensor of its own.
+            return tensor.detach().detach
         if self._used == len(self._slots):
             self._slots.append(HostSlot(_copy_stream(tensor.device)))
         slot, self._used = self._slots[self._used], self._used + 1

@@ -12,7 +12,7 @@ import torch
 
 from fp8cli.bench.measure import BenchJob, is_preset, measure
 from fp8cli.bench.worker import load_libraries
-from fp8cli.bench.workloads import CONTENDERS, PRESETS
+from fp8cli.bench.workloads import CONTENDERS, PRESETS, peer_package
 from fp8cli.errors import Fp8Error, UsageError, first_line, require_extra, suggest
 from fp8cli.hf.tasks import own_task
 from fp8cli.limits import MOST_BENCH_TOKENS
@@ -25,7 +25,6 @@ from fp8cli.training.step.planning import is_compiled, plan_for_training, sequen
 log = logging.getLogger(__name__)
 
 SCHEMA = 1
-_PEER_PACKAGES = {"torchao": "torchao", "liger": "liger_kernel", "unsloth": "unsloth"}
 
 
 def make_job(model: str, step_flags: Mapping[str, Any], planning: Mapping[str, Any], steps: int) -> BenchJob:
@@ -84,7 +83,7 @@ def compare(
         "arch": plan.arch,
         "emulated": plan.emulated,
         "recipe": plan.recipe,
-        "versions": versions("torchao", *filter(None, map(_package_of, names)), *["peft"] * bool(config.lora)),
+        "versions": versions("torchao", *filter(None, map(peer_package, names)), *["peft"] * bool(config.lora)),
         "batch_size": config.batch_size,
         "seq_len": sequence_length(meta_model, config),
         "grad_accum": config.micro_batches,
@@ -97,16 +96,12 @@ def compare(
     }
 
 
-def _package_of(contender: str) -> str | None:
-    return _PEER_PACKAGES.get(contender.partition("-")[0])
-
-
 def _contenders(only: Sequence[str], compiled: bool, request: PlanRequest) -> list[str]:
     has_torchao = importlib.util.find_spec("torchao") is not None
     for name in only:
         if name not in CONTENDERS:
             raise UsageError(f"--only '{name}' is not a contender. {suggest(name, CONTENDERS)}")
-        if (package := _package_of(name)) and importlib.util.find_spec(package) is None:
+        if (package := peer_package(name)) and importlib.util.find_spec(package) is None:
             raise Fp8Error(f"--only {name} needs {package}. Run: pip install {package}")
     wanted = set(only) or {"bf16-eager", "fp8-bf16", "fp8"}
     if compiled and not only:

@@ -159,3 +159,8 @@ CONTENDERS = {
     "fp8-packed": "fp8 train on rows packed with samples of random lengths",
     "fp8": "fp8 train",
 }
+
+
+def peer_package(contender: str) -> str | None:
+    """Return the package that a row needs, if it times another trainer."""
+    return {"torchao": "torchao", "liger": "liger_kernel", "unsloth": "unsloth"}.get(contender.partition("-")[0])

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fp8cli.bench.workloads import CONTENDERS, PRESETS
+from fp8cli.bench.workloads import CONTENDERS, PRESETS, peer_package
 from fp8cli.commands.options import Json, given, with_flags
 from fp8cli.commands.output import show, show_json, show_table
 from fp8cli.errors import Fp8Error
@@ -71,7 +71,7 @@ def _show_report(report: dict[str, Any]) -> None:
             show(f"{row['name']} failed: {row['error']}")
 
     milliseconds = {row["name"]: row["step_ms"] for row in timed}
-    peers = [name for name in CONTENDERS if name.startswith(("torchao", "liger", "unsloth"))]
+    peers = [name for name in CONTENDERS if peer_package(name)]
     pairs = [("fp8", other) for other in (*peers, "fp8-bf16")]
     pairs += [("fp8", "fp8-bf16-experts"), ("fp8-head", "torchao-head"), ("fp8-recompute-mlp", "torchao")]
     pairs += [("fp8-rowwise", "torchao-rowwise"), ("fp8-eager", "bf16-eager")]

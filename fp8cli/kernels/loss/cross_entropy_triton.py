@@ -13,21 +13,18 @@ from fp8cli.kernels.tiles_triton import Tiling, store_tile, tile_corner
 FIXED_POINT = tl.constexpr(cross_entropy.FIXED_POINT)
 MIN_EXPONENT, IGNORED = tl.constexpr(cross_entropy.MIN_EXPONENT), tl.constexpr(cross_entropy.IGNORED)
 # Keyed by whether the transposed copy is written.
-TILES = {True: Tiling(32, 128, stack=32, warps=4), False: Tiling(128, 128, stack=1, warps=8)}
+TILES = {True: Tiling(128, 64, stack=8, warps=4), False: Tiling(16, 256, stack=1, warps=4)}
 SOFTCAP_TILE = Tiling(32, 64, stack=32, warps=4)  # A softcap takes more registers.
 
 
 @triton.jit
-def _logits(
-    ptr: tl.tensor, is_readable: tl.tensor, inside: tl.tensor, SCALE: tl.constexpr, SOFTCAP: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Load the head's output, and return the logits, with -inf outside, and the softcap's slope."""
-    x = tl.where(inside, tl.load(ptr, mask=is_readable, other=0.0).to(tl.float32), -float("inf"))
+def _logits(x: tl.tensor, SCALE: tl.constexpr, SOFTCAP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Return the logits for the head's float32 output, and the softcap's slope."""
     if SOFTCAP is None:
         return x if SCALE == 1.0 else x * SCALE, 1.0
     else:
         capped = quick_tanh(x * (SCALE / SOFTCAP))
-        return tl.where(inside, capped * SOFTCAP + x * 0.0, -float("inf")), 1.0 - capped * capped
+        return capped * SOFTCAP + x * 0.0, 1.0 - capped * capped
 
 
 @triton.jit
@@ -46,7 +43,8 @@ def block_sums_kernel(
     blocks = tl.cdiv(vocabulary, BLOCK)
     row = (tl.program_id(0) // blocks).to(tl.int64)
     col = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    x, _ = _logits(logits_ptr + row * row_stride + col, col < readable, col < vocabulary, SCALE, SOFTCAP)
+    x = tl.load(logits_ptr + row * row_stride + col, mask=col < readable, other=0.0).to(tl.float32)
+    x = tl.where(col < vocabulary, _logits(x, SCALE, SOFTCAP)[0], -float("inf"))
     x = tl.where(x == x, x, float("inf"))
     max_logit = tl.max(x)
     terms = (tl.exp2((x - max_logit) * LOG2_E) * FIXED_POINT).to(tl.int32)
@@ -71,6 +69,7 @@ def gradient_kernel(
     SCALE: tl.constexpr,
     SOFTCAP: tl.constexpr,
     LIMIT: tl.constexpr,
+    IS_PADDED: tl.constexpr,  # `padded_vocabulary` exceeds `vocabulary`.
     STRAIGHT: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     HEIGHT: tl.constexpr,
@@ -82,16 +81,21 @@ def gradient_kernel(
     row, col = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
     token, vocab_id = first_token + tl.arange(0, HEIGHT), first_id + col
     corner = logits_ptr + first_token.to(tl.int64) * row_stride + first_id
-    is_readable = (token < tokens)[:, None] & (vocab_id < readable)
-    inside = is_readable & (vocab_id < vocabulary)
-    x, slope = _logits(corner + (row * row_stride + col), is_readable, inside, SCALE, SOFTCAP)
     label = tl.load(labels_ptr + token, mask=token < tokens, other=IGNORED).to(tl.int32)[:, None]
-    log_denominator = tl.load(log_denominators_ptr + token, mask=token < tokens, other=0.0)[:, None]
+    # With two copies to write, a test for each element would make this kernel bound by arithmetic. So a row without a
+    # label is not read, and an infinite denominator makes its probabilities zero.
+    has_label = label != IGNORED
+    log_denominator = tl.load(log_denominators_ptr + token[:, None], mask=has_label, other=float("inf"))
+    x = tl.load(corner + (row * row_stride + col), mask=has_label & (vocab_id < readable), other=0.0)
+    x, slope = _logits(x.to(tl.float32), SCALE, SOFTCAP)
 
     exponent = (x - log_denominator) * LOG2_E
-    probability = tl.where(exponent < MIN_EXPONENT, 0.0, tl.exp2(exponent))
-    gradient = tl.where(vocab_id == label, probability - 1.0, probability) * slope * LIMIT
-    data = tl.where(label == IGNORED, 0.0, gradient)
+    probability = tl.exp2(exponent)
+    if not straight_ptr.dtype.element_ty.is_fp8():  # Float8 rounds these to zero anyway.
+        probability = tl.where(exponent < MIN_EXPONENT, 0.0, probability)
+    data = tl.where(vocab_id == label, probability - 1.0, probability) * slope * LIMIT
+    if IS_PADDED:
+        data = tl.where(vocab_id < vocabulary, data, 0.0)
     if STRAIGHT:
         store_tile(straight_ptr, data, first_token, first_id, tokens, padded_vocabulary, padded_vocabulary)
     if TRANSPOSED:
@@ -149,6 +153,7 @@ def write_gradient(
         padded(vocabulary),
         transposed_stride,
     )
-    constants = (*transform, gradient_limit(out.dtype), straight is not None, transposed is not None)
+    copies = (straight is not None, transposed is not None)
+    constants = (*transform, gradient_limit(out.dtype), padded(vocabulary) > vocabulary, *copies)
     with torch.cuda.device_of(logits):
         gradient_kernel[tiling.grid(tokens, vocabulary)](*pointers, *sizes, *constants, **tiling.options)

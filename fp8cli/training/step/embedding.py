@@ -1,7 +1,7 @@
 """Adds the embedding's gradient straight into its weight's, for the rows that a batch uses.
 
-Autograd would fill a matrix [V, H] with zeros, and add all of it to the gradient that a tied head or an earlier
-micro-batch has left. DDP and FSDP2 would not see this gradient arrive, so only a single device may use it.
+Autograd would sum the rows more slowly, into a new matrix [V, H], and add all of that to any gradient that a tied head
+or an earlier micro-batch has left. DDP and FSDP2 would not see this gradient arrive, so it is for a single device.
 """
 
 import functools

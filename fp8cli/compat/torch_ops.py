@@ -81,3 +81,8 @@ def define_op(schema: str, body: Callable[..., Any], fake: Callable[..., Any], e
     name = _library.define(schema, tags=(torch.Tag.needs_exact_strides,) if exact_strides else ())
     _library.impl(name, body, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fp8cli::{name}", fake, lib=_library)
+
+
+def rowwise_runs_in_cublas() -> bool:
+    """Return whether torch gives rowwise float8 GEMMs on Hopper to cuBLAS, and not to a slower kernel of its own."""
+    return tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)

@@ -5,13 +5,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fp8cli.compat.torch_ops import define_op, scaled_mm
+from fp8cli.compat.torch_ops import define_op, rowwise_runs_in_cublas, scaled_mm
 from fp8cli.float8.emulation import emulated_block_scaled_mm, emulated_scaled_mm, emulated_scaled_mm_op
 from fp8cli.float8.operands import Operand, has_block_scales, rows_of
 from fp8cli.float8.spec import Formats, Spec, is_emulated
 
 # Up to this contracted size, fast accumulation's error is about a tenth of float8's rounding.
 FAST_ACCUMULATION_LIMIT = 32768
+# Row scales are faster from this many multiply-adds, which pay for writing them, and up to this contracted size.
+_ROW_SCALES_FROM, _ROW_SCALES_UP_TO = 2**36, 16384
 
 _SCALING_TYPES = {
     "1x128": F.ScalingType.BlockWise1x128,
@@ -53,6 +55,20 @@ def scaled_gemm(
     if out.dtype != out_dtype:
         out = out.to(out_dtype)
     return out if bias is None or fused_bias is not None else out + bias
+
+
+def with_fastest_scales(a: Operand, b: Operand, arch: str) -> tuple[Operand, Operand]:
+    """Repeat tensorwise scales for each row, where that is faster for a bf16 output with fast accumulation.
+
+    On Hopper, cuBLAS then chooses a kernel that takes up to 7% less time. The GEMM computes the same product.
+    """
+    (rows, inner), cols = a[0].shape, len(b[0])
+    is_suited = rows * cols * inner >= _ROW_SCALES_FROM and inner <= _ROW_SCALES_UP_TO
+    if not (is_suited and arch == "sm90" and rowwise_runs_in_cublas()):
+        return a, b
+    # One kernel writes both. `cols` is a multiple of 16, which keeps the second part aligned.
+    b_scales, a_scales = torch.cat([b[1].expand(cols, 1), a[1].expand(rows, 1)]).split_with_sizes([cols, rows])
+    return (a[0], a_scales), (b[0], b_scales)
 
 
 def _gemm_dtype(granularity: str, wanted: torch.dtype) -> torch.dtype:

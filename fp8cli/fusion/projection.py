@@ -10,7 +10,7 @@ import torch
 
 from fp8cli.float8.frozen_linear import frozen_operand, frozen_transposed
 from fp8cli.float8.operands import rows_of
-from fp8cli.float8.scaled_mm import FAST_ACCUMULATION_LIMIT, scaled_gemm
+from fp8cli.float8.scaled_mm import FAST_ACCUMULATION_LIMIT, scaled_gemm, with_fastest_scales
 from fp8cli.float8.spec import Formats, Spec
 from fp8cli.float8.weight_cache import cached_cast
 from fp8cli.fusion import adapters
@@ -19,7 +19,7 @@ from fp8cli.kernels.cast import stacked
 from fp8cli.kernels.cast.stacked import Gradient, RowCast
 from fp8cli.kernels.fused import activation, norm, rotary
 from fp8cli.kernels.layouts import Operand
-from fp8cli.kernels.lora import adapted_gate, low_rank
+from fp8cli.kernels.lora import adapted_gate, gradient_cast, low_rank
 
 
 class Kernels(NamedTuple):
@@ -29,17 +29,19 @@ class Kernels(NamedTuple):
     rotary: ModuleType
     low_rank: ModuleType
     adapted_gate: ModuleType
+    gradient_cast: ModuleType
 
 
 @functools.cache
 def kernels(in_triton: bool) -> Kernels:
     if not in_triton:
-        return Kernels(stacked, norm, activation, rotary, low_rank, adapted_gate)
+        return Kernels(stacked, norm, activation, rotary, low_rank, adapted_gate, gradient_cast)
     from fp8cli.kernels.cast import stacked_triton
     from fp8cli.kernels.fused import activation_triton, norm_triton, rotary_triton
-    from fp8cli.kernels.lora import adapted_gate_triton, low_rank_triton
+    from fp8cli.kernels.lora import adapted_gate_triton, gradient_cast_triton, low_rank_triton
 
-    return Kernels(stacked_triton, norm_triton, activation_triton, rotary_triton, low_rank_triton, adapted_gate_triton)
+    for_adapters = (low_rank_triton, adapted_gate_triton, gradient_cast_triton)
+    return Kernels(stacked_triton, norm_triton, activation_triton, rotary_triton, *for_adapters)
 
 
 class UnitCall(NamedTuple):
@@ -97,7 +99,7 @@ class SavedState(NamedTuple):
     """The tensors that a projection's forward pass saves for its backward pass."""
 
     weight_amax: Any
-    lora_input: Any  # [T, I]
+    lora_input: Any  # [T, I], unless the kernel that made it also gives A's gradient
     lora_input_scale: Any  # if that is float8
     lora_hidden: Any  # [T, all ranks]
 
@@ -115,11 +117,13 @@ def project(
     widths: Sequence[int] = (),
     multiplier: float = 1.0,
     x: torch.Tensor | None = None,
+    lora_hidden: torch.Tensor | None = None,
 ) -> tuple[list[torch.Tensor], SavedState]:
     """Project x8 [T, I] to one tensor [T, all O], or to several of these `widths`, by a GEMM each.
 
     `amax` is a zero, for the weights' cast. The output's `multiplier` joins the weights' scale, and so costs no pass.
-    Without `lora_b`, adding the adapters' term is left to the caller. `x` is x8 before its cast, for the adapters.
+    Without `lora_b`, adding the adapters' term is left to the caller. `x` is x8 before its cast, for the adapters,
+    and `lora_hidden` is x @ A.T if that is known.
     """
     granularity, dtype, _ = call.forward[1]
 
@@ -133,8 +137,8 @@ def project(
     if multiplier != 1:
         w8, layer = _times(w8, multiplier), layer._replace(bias=None if layer.bias is None else layer.bias * multiplier)
     spec, low_rank, outputs = call.spec, call.kernels.low_rank, []
-    state = SavedState(amax, None, None, None)
-    if layer.lora_a is not None:
+    state = SavedState(amax, None, None, lora_hidden)
+    if layer.lora_a is not None and lora_hidden is None:
         source = adapters.choose_input(x, x8, layer.lora_a, layer.lora_masks)
         state = SavedState(amax, *source, adapters.down(low_rank, source, layer.lora_a, layer.lora_masks))
     for start, end in itertools.pairwise(itertools.accumulate(widths or [len(w8[0])], initial=0)):
@@ -164,16 +168,24 @@ def _noted_amax(gradient: torch.Tensor) -> torch.Tensor | None:
 
 
 def cast_gradient(
-    call: UnitCall, parts: Sequence[torch.Tensor], layer: Projection, wanted: Projection, multiplier: float
+    call: UnitCall,
+    parts: Sequence[torch.Tensor],
+    layer: Projection,
+    wanted: Projection,
+    state: SavedState,
+    multiplier: float,
 ) -> Gradient:
     """Cast the parts [T, O] of the output's gradient tensorwise: straight, and also transposed if a weight trains."""
-    amaxes, wants_plain = list(map(_noted_amax, parts)), wanted.bias or layer.lora_a is not None
-    contiguous = [part.contiguous() for part in parts]
-    dy = call.kernels.stacked.cast_gradients(contiguous, amaxes, call.backward[0].dtype, wanted.trains, wants_plain)
+    inputs = ([part.contiguous() for part in parts], list(map(_noted_amax, parts)), call.backward[0].dtype)
+    if layer.lora_a is None or wanted.trains or wanted.bias:
+        dy = call.kernels.stacked.cast_gradients(*inputs, wanted.trains, wanted.bias or layer.lora_a is not None)
+    else:
+        dy = call.kernels.gradient_cast.cast(*inputs, state.lora_hidden, layer.lora_b)
     if multiplier == 1:
         return dy
     straight, plain = _times(dy.straight, multiplier), None if dy.plain is None else dy.plain * multiplier
-    return Gradient(straight, dy.transposed and (dy.transposed[0], straight[1]), plain)
+    lora = dy.lora and (dy.lora[0] * multiplier, dy.lora[1] * multiplier)
+    return Gradient(straight, dy.transposed and (dy.transposed[0], straight[1]), plain, lora)
 
 
 def input_gradient(
@@ -204,14 +216,16 @@ def bias_lora_gradients(
     if layer.lora_a is None:
         return gradients, None
     low_rank, x = call.kernels.low_rank, (state.lora_input, state.lora_input_scale)
-    if dy.plain is None:  # The gradient of gate and up is written only in float8.
+    if dy.plain is not None:
+        dy = gradient_cast.with_lora_gradients(dy, state.lora_hidden, layer.lora_b)
+    if dy.lora is None:  # The gradient of gate and up is written only in float8.
         grad_hidden = low_rank.shrink(dy.straight, layer.lora_b.t())
         grad_b = low_rank.outer(state.lora_hidden, dy.straight).t()
     else:
-        plain = dy.plain.to(call.dtype)
-        grad_hidden, grad_b = plain @ layer.lora_b, plain.t() @ state.lora_hidden
+        grad_hidden, grad_b = dy.lora
     term = LoraTerm(grad_hidden, layer.lora_a, layer.lora_masks)
-    return gradients._replace(lora_a=adapters.down_gradient(low_rank, x, term), lora_b=grad_b), term
+    grad_a = None if state.lora_input is None else adapters.down_gradient(low_rank, x, term)
+    return gradients._replace(lora_a=grad_a, lora_b=grad_b), term
 
 
 def with_weight_gradients(
@@ -244,4 +258,6 @@ def project_backward(
 def _backward_gemm(call: UnitCall, a: Operand, b: Operand, dtype: torch.dtype) -> torch.Tensor:
     rows, inner = a[0].shape
     is_fast = call.spec.fast_accumulation and inner <= FAST_ACCUMULATION_LIMIT
+    if is_fast and dtype == torch.bfloat16:
+        a, b = with_fastest_scales(a, b, call.spec.arch)
     return scaled_gemm(a, b, call.backward, call.spec, rows, dtype, None, is_fast)

@@ -92,6 +92,10 @@ def empty_cast(x: torch.Tensor, dtype: torch.dtype, layouts: Layouts) -> Cast:
     return (*copies, *scales)
 
 
+def empty_by_row(like: torch.Tensor, rows: int, cols: int, dtype: torch.dtype) -> Operand:
+    return like.new_empty((rows, cols), dtype=dtype), like.new_empty((rows, 1), dtype=torch.float32)
+
+
 def zero_padded(source: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     """Return a contiguous matrix of `shape`: `source`, with zeros below it and to its right."""
     if source.shape != shape:

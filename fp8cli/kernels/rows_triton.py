@@ -8,7 +8,14 @@ import triton.language as tl
 
 from fp8cli.kernels.cast.stacked import RowCast
 from fp8cli.kernels.layouts import Operand
-from fp8cli.kernels.tiles_triton import magnitude_bits, multiplied, multiplier_and_scale, rounded_for, update_amax
+from fp8cli.kernels.tiles_triton import (
+    magnitude_bits,
+    multiplied,
+    multiplier_and_scale,
+    program_from_the_end,
+    rounded_for,
+    update_amax,
+)
 
 WARP_CHUNK = 256  # 16 bytes of bf16 for each of 32 threads
 MAX_CHUNKS = 7
@@ -53,7 +60,7 @@ def write_row(
     CHUNK: tl.constexpr,
 ) -> None:
     """Scale this program's row, write it as float8, and fold its amax into that of the whole tensor."""
-    row = tl.program_id(0).to(tl.int64)
+    row = program_from_the_end().to(tl.int64)
     if STEP == "tensor":
         bits = magnitude_bits(tl.load(amax_ptr))
     else:

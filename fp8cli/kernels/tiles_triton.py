@@ -123,6 +123,12 @@ def scaled_by_row(
 
 
 @triton.jit
+def program_from_the_end() -> tl.tensor:
+    """Return this program's index, counted backwards. The end of what the last kernel wrote is still in L2."""
+    return tl.num_programs(0) - 1 - tl.program_id(0)
+
+
+@triton.jit
 def tile_corner(
     rows: tl.tensor, cols: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STACK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -147,6 +153,15 @@ def read_tile(
     row, col = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
     corner = x_ptr + first_row.to(tl.int64) * stride + first_col
     return tl.load(corner + (row * stride + col), mask=(first_row + row < rows) & (first_col + col < cols), other=0.0)
+
+
+@triton.jit
+def read_rows(
+    x_ptr: tl.tensor, row: tl.tensor, is_used: tl.tensor, col: tl.tensor, cols: tl.tensor, strides: tl.tuple
+) -> tl.tensor:
+    """Load these rows and columns of a strided matrix, with zeros in unused rows and past `cols`."""
+    offsets = row[:, None] * strides[0] + col[None, :] * strides[1]
+    return tl.load(x_ptr + offsets, mask=is_used[:, None] & (col < cols)[None, :], other=0.0)
 
 
 @triton.jit

@@ -46,7 +46,7 @@ RELATIVE_RATES = {"rowwise": (1.0, 0.94), "blockwise": (0.82, 0.89)}
 
 # Keyed by --compile: the bytes that norms, activations and residuals move per element entering or leaving a linear.
 ELEMENTWISE_BYTES = {True: 7.0, False: 26.0}
-ADAPTER_BYTES, FUSED_ADAPTER_BYTES = 8.0, 6.5  # LoRA adds this many.
+ADAPTER_BYTES, FUSED_ADAPTER_BYTES = 8.0, 5.0  # LoRA adds this many.
 # The host's time to launch one layer's share of a step. A step takes the longer of the host's and the GPU's.
 HOST_SECONDS = {True: 310e-6, False: 660e-6}
 FLOAT8_HOST_SECONDS = {True: 490e-6, False: 710e-6}  # A float8 layer adds this.

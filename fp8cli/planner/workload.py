@@ -173,7 +173,7 @@ class Workload:
 
     def unit_costs(self, block: Block) -> list[Cost]:
         training = Training(
-            self.trains(block.layers[0]), bool(self.options.lora), block.reads_twice, self.options.recompute_mlp
+            self.trains(block.layers[0]), self.options.lora or 0, block.reads_twice, self.options.recompute_mlp
         )
         return [unit.cost(training) for unit in block.program.units]
 

@@ -10,6 +10,7 @@ from peft import LoraConfig, get_peft_model
 from torch.utils.checkpoint import checkpoint
 
 import fp8cli
+from fp8cli.float8 import scaled_mm
 from fp8cli.float8.observers import observe_float8
 from fp8cli.fusion import block as fused_block
 from fp8cli.fusion import gathering, numeric_check, projection
@@ -130,6 +131,33 @@ def test_without_rounding_every_gradient_is_the_blocks_own(monkeypatch, model_ty
     fused = results(model)
     assert ran_fused(model) == [True, True]
     assert {name: ratio for name in exact if (ratio := sqnr(fused[name], exact[name])) < 90} == {}
+
+
+@pytest.mark.parametrize(("rank", "tile"), [(32, None), (32, 48), (33, None), (33, 48)])
+def test_adapters_have_pefts_gradients_on_both_sides_of_the_ranks_that_the_gate_takes(monkeypatch, rank, tile):
+    model = get_peft_model(build(), LoraConfig(r=rank, target_modules="all-linear", init_lora_weights=False))
+    exact, calls, activate = results(model), [], adapted_gate.activate
+    fuse(model)
+    if tile:
+        tile_mlps(model, tile)
+    without_rounding(monkeypatch)
+    monkeypatch.setattr(adapted_gate, "activate", lambda *args: calls.append(1) or activate(*args))
+    fused = results(model)
+    assert {name: ratio for name in exact if (ratio := sqnr(fused[name], exact[name])) < 90} == {}
+    assert len(calls) == (rank == 32) * 2 * (3 if tile else 1)  # The backward pass never repeats it.
+
+
+def test_repeating_a_scale_for_each_row_changes_no_gradient(device, monkeypatch):
+    model = build(device=device, dtype=torch.bfloat16)
+    fuse(model)
+    if model.model.layers[0].float8_fusion.spec.arch != "sm90":
+        pytest.skip("this is for Hopper")
+    expected, shapes, gemm = results(model), set(), projection.scaled_gemm
+    monkeypatch.setattr(scaled_mm, "_ROW_SCALES_FROM", 0)
+    monkeypatch.setattr(scaled_mm, "rowwise_runs_in_cublas", lambda: True)
+    monkeypatch.setattr(projection, "scaled_gemm", lambda a, *args: shapes.add(a[1].ndim) or gemm(a, *args))
+    actual = results(model)
+    assert shapes == {2} and min(sqnr(actual[name], expected[name]) for name in expected) > 25
 
 
 @pytest.mark.parametrize("model_type", ["llama", "olmo3", "starcoder2"])

@@ -26,13 +26,12 @@ from fp8cli.kernels.fused import activation_triton, norm_triton
 from fp8cli.kernels.fused.activation import Activation
 from fp8cli.kernels.fused.normalizing import Norm, Statistics
 from fp8cli.kernels.layouts import Layouts
-from fp8cli.kernels.lora import adapted_gate_triton, low_rank_triton
+from fp8cli.kernels.lora import adapted_gate_triton, gradient_cast_triton, low_rank_triton
 from fp8cli.kernels.loss import cross_entropy_triton
 from fp8cli.kernels.loss.cross_entropy import LogitTransform
 from fp8cli.kernels.moe import grouped_triton, weighted_swiglu_triton
 from fp8cli.kernels.optim import adamw_triton, grad_norm_triton, row_gradients_triton
 from fp8cli.kernels.optim.adamw import Update
-from fp8cli.kernels.tiles_triton import Tiling
 from fp8cli.plans.recipes import make_recipe, recipes_of
 from tests.kernels.cases import FINE, all_kernels, case_name
 from tests.support import small_model, small_moe
@@ -164,11 +163,13 @@ def test_every_kernel_of_every_recipe_compiles_to_the_archs_native_float8(compil
     low_rank_triton.expand(x.detach(), hidden, low_rank_triton.outer(hidden, (packed, torch.ones(()))))
     for launch in (launch for launch in launches if launch.name in ("shrink_kernel", "outer_kernel")):
         launch.dtypes = set()  # These only read float8.
-    for name in ("FORWARD_TILING", "BACKWARD_TILING"):
-        monkeypatch.setattr(adapted_gate_triton, name, Tiling(16, 32, stack=1, warps=1))
+    for tile in (adapted_gate_triton.FORWARD, adapted_gate_triton.BACKWARD, gradient_cast_triton.TILE):
+        for name, size in (("HEIGHT", 16), ("WIDTH", 16), ("num_warps", 1)):
+            monkeypatch.setitem(tile, name, size)
     gate = (x.detach(), (hidden, weight[:8].detach()), Activation("silu", True))
-    gated, max_gain = adapted_gate_triton.activate(*gate)
+    gated, max_gain, _ = adapted_gate_triton.activate(*gate, None)
     adapted_gate_triton.activate_backward(gated, None, *gate, max_gain, torch.zeros(()), packed.dtype)
+    gradient_cast_triton.cast([x.detach()], [torch.ones(())], packed.dtype, hidden, weight[:8].detach().t())
 
     unused = FUSED_EXPERTS | (set() if ARCHS[arch].block_scaling else {"cast_strips_kernel"})
     assert {launch.name for launch in launches} == all_kernels() - unused

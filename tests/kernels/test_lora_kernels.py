@@ -1,20 +1,31 @@
 """Compares the adapters' kernels with their references."""
 
-import functools
-
 import pytest
 import torch
 
 from fp8cli.kernels.cast.tensorwise import quantized
 from fp8cli.kernels.fused.activation import Activation
-from fp8cli.kernels.lora import adapted_gate, adapted_gate_triton, low_rank, low_rank_triton
+from fp8cli.kernels.lora import (
+    adapted_gate,
+    adapted_gate_triton,
+    gradient_cast,
+    gradient_cast_triton,
+    low_rank,
+    low_rank_triton,
+)
 from fp8cli.kernels.lora.low_rank import Mask
-from tests.kernels.cases import float8, on_devices, poison_free_memory
-from tests.kernels.test_fused_kernels import assert_nearly_same, compare
+from tests.kernels.cases import assert_same_bits, float8, on_devices, poison_free_memory, repeats
+from tests.kernels.test_fused_kernels import assert_nearly_same, flatten
 from tests.kernels.test_grouped_kernels import EXPERTS, groups_of, uneven
 from tests.support import sqnr
 
 pytestmark = pytest.mark.usefixtures("interpreter_on_cpu")
+
+
+def assert_same_sums(results, references):
+    for actual, expected in zip(results, references, strict=True):
+        assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+        assert sqnr(actual, expected) > 44  # bf16 rounds at about 50 dB.
 
 
 @pytest.mark.launches("shrink_kernel", "outer_kernel", "expand_kernel")
@@ -38,9 +49,7 @@ def test_low_rank_gemms(device, tokens, cols, ranks, source):
         kernels.expand(added, hidden, factor, groups, mask)
         return kernels.shrink(x, factor, *arguments), kernels.outer(hidden, x, *arguments), added[used]
 
-    for actual, expected in zip(run(low_rank_triton), run(low_rank), strict=True):
-        assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-        assert sqnr(actual, expected) > 44  # bf16 rounds at about 50 dB.
+    assert_same_sums(run(low_rank_triton), run(low_rank))
 
 
 @pytest.mark.launches("total_kernel")
@@ -55,7 +64,7 @@ def test_sums_that_are_split_into_parts(device, tokens, cols, ranks):
 
 @pytest.mark.launches("adapted_gate_kernel", "adapted_gate_backward_kernel")
 @on_devices(
-    "tokens, cols, ranks", cuda=[(1, 16, 2), (1040, 8960, 32), (300, 1536, 192)], cpu=[(70, 80, 6), (3, 16, 70)]
+    "tokens, cols, ranks", cuda=[(1, 16, 2), (1040, 8960, 32), (300, 1552, 64)], cpu=[(260, 80, 6), (3, 528, 40)]
 )
 @pytest.mark.parametrize(("function", "has_gradient_term"), [("silu", True), ("gelu_tanh", False)])
 def test_a_gate_that_adds_the_adapters_terms(device, tokens, cols, ranks, function, has_gradient_term):
@@ -65,13 +74,49 @@ def test_a_gate_that_adds_the_adapters_terms(device, tokens, cols, ranks, functi
     wide, gradient, kind = random(tokens, 2 * cols), random(tokens, cols), Activation(function, True)
     term = (random(tokens, ranks), random(2 * cols, ranks).t() / ranks)
     gradient_term = (random(tokens, ranks // 2), random(ranks // 2, cols)) if has_gradient_term else None
-    _, max_gain = adapted_gate.activate(wide, term, kind)
+    down_a = gradient_term and gradient_term[1]
+    max_gain = adapted_gate.activate(wide, term, kind, down_a).max_gain
 
-    def run(kernels, bound):
-        arguments = (gradient, gradient_term, wide, term, kind, max_gain, bound, float8("e5m2", device))
-        return kernels.activate(wide, term, kind), kernels.activate_backward(*arguments)
+    def run(kernels):
+        poison_free_memory(device)
+        settings = (kind, max_gain, torch.zeros((), device=device), float8("e5m2", device))
+        *forward, lora_hidden = kernels.activate(wide, term, kind, down_a)
+        operand, *sums = kernels.activate_backward(gradient, gradient_term, wide, term, *settings)
+        return [*forward, *operand], flatten([lora_hidden, sums])
 
-    compare(device, run, adapted_gate_triton, adapted_gate, functools.partial(assert_nearly_same, floor=1e-6))
+    expected = run(adapted_gate)
+    for _ in repeats(device):
+        actual = run(adapted_gate_triton)
+        for pair in zip(actual[0], expected[0], strict=True):
+            assert_nearly_same(*pair, floor=1e-6)
+        assert_same_sums(actual[1], expected[1])
+
+
+@pytest.mark.launches("gradient_cast_kernel")
+@on_devices(
+    "tokens, widths, ranks",
+    cuda=[(1, [16], 1), (3001, [4096], 16), (1040, [2880, 528, 528], 48)],
+    cpu=[(520, [272, 16], 5)],
+)
+def test_a_cast_that_also_backpropagates_through_b(device, tokens, widths, ranks):
+    parts = [uneven(device, tokens, width) for width in widths]
+    amaxes = [parts[0].abs().amax().float(), *[None] * (len(parts) - 1)]
+    factors = (uneven(device, tokens, ranks), uneven(device, sum(widths), ranks))
+    expected = gradient_cast.cast(parts, amaxes, float8("e5m2", device), *factors)
+    for _ in repeats(device):
+        poison_free_memory(device)
+        actual = gradient_cast_triton.cast(parts, amaxes, float8("e5m2", device), *factors)
+        for pair in zip(actual.straight, expected.straight, strict=True):
+            assert_same_bits(*pair)
+        assert_same_sums(actual.lora, expected.lora)
+
+
+@pytest.mark.parametrize(("ranks", "dtype"), [(96, torch.bfloat16), (8, torch.float32)])
+def test_tiles_that_would_not_fit_shared_memory_take_separate_gemms(device, ranks, dtype):
+    dy, hidden, lora_b = (uneven(device, *shape, dtype=dtype) for shape in ((70, 32), (70, ranks), (32, ranks)))
+    actual = gradient_cast_triton.cast([dy], [None], float8("e5m2", device), hidden, lora_b)
+    assert_same_sums(actual.lora, (dy @ lora_b, dy.t() @ hidden))
+    assert actual.plain is None and sqnr(actual.straight[0].float() * actual.straight[1], dy) > 24
 
 
 @pytest.mark.parametrize("device", ["cpu"])

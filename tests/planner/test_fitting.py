@@ -21,7 +21,7 @@ def predicted(model, limit, **options):
 
 
 def test_a_lower_limit_is_kept_and_is_never_faster(llama):
-    steps = [predicted(llama, limit, lora=16, tokens=32768) for limit in (80, 42, 36, 24, 16, 12, 10)]
+    steps = [predicted(llama, limit, lora=16, tokens=32768) for limit in (80, 38, 32, 24, 16, 12, 10)]
     assert all(x.fit.shortfall is None and x.memory_gib <= x.fit.limit_gib for x in steps)
     assert all(more.speedup >= less.speedup and more.memory_gib >= less.memory_gib for more, less in pairwise(steps))
     assert (steps[0].fit.savings, steps[0].caches_casts, steps[0].fit.is_chosen) == (Savings(), True, False)

@@ -19,7 +19,7 @@ class Training(NamedTuple):
     """The facts about a run that change a unit's cost."""
 
     trains_weights: bool
-    has_adapters: bool
+    lora_rank: int  # 0 without adapters
     reads_twice: bool  # One scale for a whole input takes a pass to measure it.
     recomputes_mlp: bool
 

@@ -157,6 +157,6 @@ class _LinearsFunction(torch.autograd.Function):
                 call.like.new_zeros((ctx.tokens, width), dtype=call.dtype) if part is None else part
                 for part, width in zip(gradients, unit.sections, strict=True)
             ]
-            dy = cast_gradient(call, parts, saved[1], wanted[1], unit.multiplier)
+            dy = cast_gradient(call, parts, saved[1], wanted[1], saved[2], unit.multiplier)
             grad_input, grad_layer = norm_gemm_backward(call, unit.norm, saved, wanted, dy, grad_stream)
         return None, None, *grad_input, *grad_layer

@@ -20,6 +20,7 @@ from fp8cli.fusion.units.norm_gemm import (
     norm_parameters,
 )
 from fp8cli.kernels.fused.activation import Activation
+from fp8cli.kernels.lora.low_rank import MOST_RANKS
 from fp8cli.model.activations import FUNCTIONS
 
 
@@ -55,6 +56,10 @@ class Mlp(Unit):
     def gemms(self) -> Sequence[Sequence[LinearInfo]]:
         return self.first, (self.down,)
 
+    def fuses_adapters(self, first_ranks: int, down_ranks: int) -> bool:
+        """Return whether the activation's kernels can run the GEMMs of adapters with these total ranks."""
+        return self.activation.is_gated and first_ranks > 0 and max(first_ranks, down_ranks) <= MOST_RANKS
+
     def formula(self, modules: Modules, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         x = self.normed(modules, inputs[0])
         hidden = self.activation(torch.cat([modules[linear.name](x) for linear in self.first], -1))
@@ -66,13 +71,13 @@ class Mlp(Unit):
         return as_kernel(run_mlp, call, self, parameters)
 
     def cost(self, training: Training) -> Cost:
-        trains, has_adapters, reads_twice, recomputes = training
+        trains, rank, reads_twice, recomputes = training
         width, inner = self.first[0].in_features, self.down.in_features
         cost = norm_gemm_cost(bool(self.norm), self.saves_float8 and not recomputes, width, training)
         wide = inner * (1 + self.activation.is_gated)
         forward = 2 * wide * (1 + reads_twice) + inner
         backward = 4 * inner + 3 * wide + (wide + inner) * trains + (3 + trains) * self.down.out_features
-        hidden = 2 * wide + inner * has_adapters
+        hidden = 2 * wide + inner * (rank > 0 and not self.fuses_adapters(rank * len(self.first), rank))
         transient = 2 * inner + wide + (wide + inner) * trains + hidden * recomputes
         own = Cost(forward, backward, 0 if recomputes else hidden, transient, 7)
         return Cost(*(a + b for a, b in zip(cost, own, strict=True)))  # type: ignore[arg-type]

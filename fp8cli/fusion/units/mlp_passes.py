@@ -80,33 +80,42 @@ def _term(first: Projection, state: SavedState, lacks_adapters: bool) -> Term | 
     return (state.lora_hidden, first.lora_b.t()) if lacks_adapters else None
 
 
+def _fused_down_a(down: Projection, lacks_adapters: bool) -> torch.Tensor | None:
+    """Return the down projection's A, if the activation's kernels run its GEMMs. They cannot apply dropout."""
+    return down.lora_a if lacks_adapters and not down.lora_masks else None
+
+
 def _activated(
-    call: UnitCall, unit: "Mlp", wide: torch.Tensor, term: Term | None, amax: torch.Tensor
-) -> tuple[Operand, torch.Tensor]:
+    call: UnitCall, unit: "Mlp", wide: torch.Tensor, term: Term | None, down: Projection, amax: torch.Tensor
+) -> tuple[Operand, torch.Tensor, torch.Tensor | None]:
+    """Return the down GEMM's operand, `max_gain`, and the hidden values of its adapter if they come for free."""
     if term is None:
-        return call.kernels.activation.activate_cast(wide, unit.activation, call.input_cast(amax))
+        operand, max_gain = call.kernels.activation.activate_cast(wide, unit.activation, call.input_cast(amax))
+        return operand, max_gain, None
     # A GEMM needs tiles, and a row's scale needs the whole row, so these are two kernels.
-    hidden, max_gain = call.kernels.adapted_gate.activate(wide, term, unit.activation)
-    return call.kernels.stacked.cast_straight([hidden], call.input_cast(amax)), max_gain
+    hidden = call.kernels.adapted_gate.activate(wide, term, unit.activation, _fused_down_a(down, True))
+    operand = call.kernels.stacked.cast_straight([hidden.values], call.input_cast(amax))
+    return operand, hidden.max_gain, hidden.lora_hidden
 
 
 def _forward(call: UnitCall, unit: "Mlp", arguments: _Arguments) -> tuple[torch.Tensor, _State]:
     given, first, down = arguments
     trains = any(x is not None and x.requires_grad for x in (*first[:4], down.first))
-    lacks_adapters = first.lora_a is not None and unit.activation.is_gated and not trains
+    ranks = [0 if layer.lora_a is None else len(layer.lora_a) for layer in (first, down)]
+    lacks_adapters = unit.fuses_adapters(*ranks) and not trains
     wide, first_state, own = _gate_and_up(call, unit, arguments, lacks_adapters)
-    hidden_amax, down_amax = zero_amaxes(given.x, 2)
-    operand, max_gain = _activated(call, unit, wide, _term(first, first_state, lacks_adapters), hidden_amax)
-    (out,), down_state = project(call, down, operand, down_amax, multiplier=unit.multiplier)
+    (hidden_amax, down_amax), term = zero_amaxes(given.x, 2), _term(first, first_state, lacks_adapters)
+    operand, max_gain, lora_hidden = _activated(call, unit, wide, term, down, hidden_amax)
+    (out,), down_state = project(call, down, operand, down_amax, multiplier=unit.multiplier, lora_hidden=lora_hidden)
     return out, (first_state, own, _Hidden(wide, max_gain, hidden_amax, lacks_adapters), down_state)
 
 
 def _recomputed(call: UnitCall, unit: "Mlp", arguments: _Arguments, hidden: _Hidden, down_state: SavedState) -> _State:
     """Compute again the large tensors that `_RecomputedMlp` has dropped. The down GEMM need not run."""
     wide, first_state, own = _gate_and_up(call, unit, arguments, hidden.lacks_adapters)
-    if arguments.down.lora_a is not None:
+    if arguments.down.lora_a is not None and _fused_down_a(arguments.down, hidden.lacks_adapters) is None:
         term = _term(arguments.first, first_state, hidden.lacks_adapters)
-        (data, scale), _ = _activated(call, unit, wide, term, *zero_amaxes(wide, 1))
+        (data, scale), *_ = _activated(call, unit, wide, term, arguments.down, *zero_amaxes(wide, 1))
         down_state = down_state._replace(lora_input=data, lora_input_scale=scale)
     return first_state, own, hidden._replace(wide=wide), down_state
 
@@ -125,14 +134,17 @@ def _backward(
         state,
     )
     del state
-    dy = projection.cast_gradient(call, [grad_out], down, wanted.down, unit.multiplier)
+    dy = projection.cast_gradient(call, [grad_out], down, wanted.down, down_state, unit.multiplier)
     grad_down, lora_term = projection.bias_lora_gradients(call, down, wanted.down, down_state, dy)
-    later_term = lora_term[:2] if lacks_adapters and lora_term and not lora_term.masks else None
+    later_term = lora_term[:2] if lora_term and _fused_down_a(down, lacks_adapters) is not None else None
     grad_hidden = projection.input_gradient(call, down, down_state, dy, None if later_term else lora_term)
     settings = (unit.activation, max_gain, *zero_amaxes(grad_out, 1), call.backward[0].dtype)
     if term := _term(first, first_state, lacks_adapters):
-        straight = call.kernels.adapted_gate.activate_backward(grad_hidden, later_term, wide, term, *settings)
-        grad_wide, hidden_t = Gradient(straight, None, None), None
+        dy8, grad_b, grad_a = call.kernels.adapted_gate.activate_backward(
+            grad_hidden, later_term, wide, term, *settings
+        )
+        grad_wide, hidden_t = Gradient(dy8, None, None, (call.kernels.low_rank.shrink(dy8, term[1]), grad_b)), None
+        grad_down = grad_down._replace(lora_a=grad_a) if later_term else grad_down
     else:
         copies = (
             wanted.first.trains,

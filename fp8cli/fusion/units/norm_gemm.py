@@ -144,5 +144,5 @@ def norm_gemm_cost(has_norm: bool, saves_float8: bool, width: int, training: Tra
     forward = 3 + 2 * training.reads_twice
     backward = 8 * has_norm + 3 * training.trains_weights
     for_adapters = 1 + saves_float8  # They keep the float8 input at most, or else a residual stream in bf16.
-    saved = (training.trains_weights if saves_float8 else 2) + training.has_adapters * for_adapters
+    saved = (training.trains_weights if saves_float8 else 2) + bool(training.lora_rank) * for_adapters
     return Cost(forward * width, backward * width, saved * width, 4 * width, 7 + 3 * has_norm)

@@ -10,7 +10,7 @@ import torch
 
 from fp8cli.kernels.cast.tensorwise import amax_of, cast_reference, quantized
 from fp8cli.kernels.fused.normalizing import Norm, Statistics, normalized, with_affine
-from fp8cli.kernels.layouts import Layouts, Operand
+from fp8cli.kernels.layouts import Layouts, Operand, empty_by_row
 
 
 class RowCast(NamedTuple):
@@ -21,8 +21,9 @@ class RowCast(NamedTuple):
     amax: torch.Tensor  # float32 [], zero on entry; receives the whole tensor's amax
 
     def empty(self, like: torch.Tensor, rows: int, width: int) -> Operand:
-        scale = like.new_empty((rows, 1) if self.by_row else (), dtype=torch.float32)
-        return like.new_empty((rows, width), dtype=self.dtype), scale
+        if self.by_row:
+            return empty_by_row(like, rows, width, self.dtype)
+        return like.new_empty((rows, width), dtype=self.dtype), like.new_empty((), dtype=torch.float32)
 
 
 class Gradient(NamedTuple):
@@ -31,6 +32,7 @@ class Gradient(NamedTuple):
     straight: Operand | None
     transposed: Operand | None
     plain: torch.Tensor | None
+    lora: tuple[torch.Tensor, torch.Tensor] | None = None  # the gradients of the adapters' hidden values, and of B
 
 
 def cast_rows(values: torch.Tensor, row_cast: RowCast) -> Operand:

@@ -11,7 +11,15 @@ from fp8cli.kernels.cast.tensorwise_triton import partial_amaxes
 from fp8cli.kernels.fused.normalizing import Norm, Statistics
 from fp8cli.kernels.layouts import Operand, padded
 from fp8cli.kernels.rows_triton import launch_rows, read_chunk, write_row
-from fp8cli.kernels.tiles_triton import TILE, magnitude_bits, multiplied, multiplier_and_scale, read_tile, store_tile
+from fp8cli.kernels.tiles_triton import (
+    TILE,
+    magnitude_bits,
+    multiplied,
+    multiplier_and_scale,
+    program_from_the_end,
+    read_tile,
+    store_tile,
+)
 
 HEIGHT, WIDTH, WARPS = 128, 64, 4
 
@@ -38,7 +46,7 @@ def straight_kernel(
     CHUNK: tl.constexpr,
 ) -> None:
     """Cast a, b and c, stacked by rows. A program handles one row. `write_row` describes the outputs."""
-    row = tl.program_id(0).to(tl.int64)
+    row = program_from_the_end().to(tl.int64)
     if row < a_rows:
         row_ptr = a_ptr + row * WIDTH
     elif row < a_rows + b_rows:
@@ -101,6 +109,29 @@ def transposed_kernel(
 
 
 @triton.jit
+def largest_amax(amaxes_ptrs: tl.tuple, COUNTS: tl.constexpr) -> tl.tensor:
+    """Return the bits of the largest of all the parts' amaxes."""
+    bits = 0
+    for part in tl.static_range(len(amaxes_ptrs)):
+        bits = tl.maximum(bits, tl.max(magnitude_bits(tl.load(amaxes_ptrs[part] + tl.arange(0, COUNTS[part])))))
+    return bits
+
+
+@triton.jit
+def strip_of_parts(part_ptrs: tl.tuple, widths: tl.tuple, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Return this program's part, its width, the strip's first column in it, and the columns of earlier parts."""
+    start, strips_before = 0, 0
+    x_ptr, width, strip, out_col = part_ptrs[0], widths[0], 0, 0
+    for part in tl.static_range(len(part_ptrs)):
+        is_reached = tl.program_id(0) >= strips_before
+        x_ptr, width = tl.where(is_reached, part_ptrs[part], x_ptr), tl.where(is_reached, widths[part], width)
+        out_col = tl.where(is_reached, start, out_col)
+        strip = tl.where(is_reached, tl.program_id(0) - strips_before, strip)
+        start, strips_before = start + widths[part], strips_before + tl.cdiv(widths[part], WIDTH)
+    return x_ptr, width // 16 * 16, strip * WIDTH, out_col // 16 * 16  # The rounding shows the compiler the alignment.
+
+
+@triton.jit
 def gradients_kernel(
     part_ptrs: tl.tuple,  # each [rows, its columns]
     amaxes_ptrs: tl.tuple,  # for each part, float32 [its count], of which the largest is its amax
@@ -117,15 +148,8 @@ def gradients_kernel(
     TILE: tl.constexpr,
 ) -> None:
     """Cast the parts side by side. A program handles one [TILE, TILE] tile of one part."""
-    bits, start, tiles_before = 0, 0, 0
-    x_ptr, width, first_col, out_col = part_ptrs[0], widths[0], 0, 0
-    for part in tl.static_range(len(part_ptrs)):
-        bits = tl.maximum(bits, tl.max(magnitude_bits(tl.load(amaxes_ptrs[part] + tl.arange(0, COUNTS[part])))))
-        if tl.program_id(0) >= tiles_before:
-            x_ptr, width, out_col = part_ptrs[part], widths[part], start
-            first_col = (tl.program_id(0) - tiles_before) * TILE
-        start, tiles_before = start + widths[part], tiles_before + tl.cdiv(widths[part], TILE)
-    width, out_col, first_row = width // 16 * 16, out_col // 16 * 16, tl.program_id(1) * TILE  # These show alignment.
+    x_ptr, width, first_col, out_col = strip_of_parts(part_ptrs, widths, TILE)
+    bits, first_row = largest_amax(amaxes_ptrs, COUNTS), tl.program_id(1) * TILE
     x = read_tile(x_ptr, first_row, first_col, rows, width, width, TILE, TILE).to(tl.float32)
     multiplier, scale = multiplier_and_scale(bits, LIMIT)
     tl.store(scale_ptr, scale, mask=tl.program_id(0) + tl.program_id(1) == 0)
@@ -161,6 +185,10 @@ def cast_transposed(
     return data, scale
 
 
+def measured_amaxes(parts: Sequence[torch.Tensor], amaxes: Sequence[torch.Tensor | None]) -> tuple[torch.Tensor, ...]:
+    return tuple(partial_amaxes(x) if known is None else known for x, known in zip(parts, amaxes, strict=True))
+
+
 def cast_gradients(
     parts: Sequence[torch.Tensor],
     amaxes: Sequence[torch.Tensor | None],
@@ -170,7 +198,7 @@ def cast_gradients(
 ) -> Gradient:
     first, widths = parts[0], tuple(part.shape[1] for part in parts)
     rows, cols = len(first), sum(widths)
-    measured = tuple(partial_amaxes(x) if known is None else known for x, known in zip(parts, amaxes, strict=True))
+    measured = measured_amaxes(parts, amaxes)
     straight, scale = first.new_empty((rows, cols), dtype=dtype), first.new_empty((), dtype=torch.float32)
     transposed = straight.new_empty((cols, padded(rows))) if wants_transposed else None
     joined = first.new_empty((rows, cols)) if wants_plain and len(parts) > 1 else None

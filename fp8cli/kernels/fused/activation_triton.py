@@ -32,7 +32,7 @@ def activation_kernel(
     CHUNK: tl.constexpr,
 ) -> None:
     """Activate and cast. A program handles one row. `write_row` describes the first three pointers."""
-    row_ptr = x_ptr + tl.program_id(0).to(tl.int64) * ((2 if GATED else 1) * WIDTH)
+    row_ptr = x_ptr + tiles.program_from_the_end().to(tl.int64) * ((2 if GATED else 1) * WIDTH)
     amaxes = tl.full((CHUNK,), 0.0 if GATED else 1.0, tl.float32)
     chunks: tl.tuple = ()
     for start in tl.static_range(0, WIDTH, CHUNK):
@@ -43,7 +43,7 @@ def activation_kernel(
             amaxes = tl.maximum(amaxes, tl.maximum(tl.abs(gate), tl.abs(up)))  # A NaN shows in the output's scale.
             hidden *= up
         chunks += (hidden,)
-    tl.store(max_gain_ptr + tl.program_id(0), tl.max(amaxes) * STEEPEST)
+    tl.store(max_gain_ptr + tiles.program_from_the_end(), tl.max(amaxes) * STEEPEST)
     write_row(data_ptr, scale_ptr, amax_ptr, chunks, STEP, LIMIT, WIDTH, CHUNK)
 
 

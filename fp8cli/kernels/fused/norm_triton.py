@@ -9,7 +9,7 @@ from fp8cli.kernels.fused.norm import NormGradients
 from fp8cli.kernels.fused.normalizing import Norm, Statistics
 from fp8cli.kernels.layouts import Operand
 from fp8cli.kernels.rows_triton import MAX_WARPS, launch_rows, read_chunk, row_options, write_chunk, write_row
-from fp8cli.kernels.tiles_triton import magnitude_bits, update_amax
+from fp8cli.kernels.tiles_triton import magnitude_bits, program_from_the_end, update_amax
 
 # Each backward program writes a partial sum of the weight's gradient, so only enough are launched to fill a GPU.
 BACKWARD_WARPS = 132 * 16
@@ -31,7 +31,7 @@ def _normed_row(
     CHUNK: tl.constexpr,
 ) -> tl.tuple:
     """Return the norm of this program's row, as chunks with zeros past WIDTH."""
-    row = tl.program_id(0).to(tl.int64)
+    row = program_from_the_end().to(tl.int64)
     values: tl.tuple = ()
     total = tl.zeros((CHUNK,), tl.float32)
     for start in tl.static_range(0, WIDTH, CHUNK):
@@ -99,7 +99,7 @@ def norm_add_kernel(
 ) -> None:
     """Normalize, multiply and add the residual. A program handles one row."""
     chunks = _normed_row(x_ptr, inverse_rms_ptr, mean_ptr, weight_ptr, bias_ptr, eps, OFFSET, WIDTH, CHUNK)
-    offset = tl.program_id(0).to(tl.int64) * WIDTH
+    offset = program_from_the_end().to(tl.int64) * WIDTH
     for index in tl.static_range(len(chunks)):
         out = chunks[index] * multiplier
         if residual_ptr is not None:

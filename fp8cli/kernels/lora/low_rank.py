@@ -19,6 +19,7 @@ from fp8cli.kernels.layouts import Operand
 from fp8cli.kernels.moe.grouped import Groups, arranged
 
 MASK_BITS = 24
+MOST_RANKS = 64  # A kernel's program holds at most this many.
 
 
 class Mask(NamedTuple):

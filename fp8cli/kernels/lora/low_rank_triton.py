@@ -8,14 +8,14 @@ import triton.language as tl
 
 from fp8cli.kernels.hashing_triton import mix
 from fp8cli.kernels.layouts import Operand
-from fp8cli.kernels.lora.low_rank import MASK_BITS, Mask
+from fp8cli.kernels.lora.low_rank import MASK_BITS, MOST_RANKS, Mask
+from fp8cli.kernels.lora.partial_sums_triton import count_parts, rank_block, summed_parts
 from fp8cli.kernels.moe.grouped import BAND, Groups
+from fp8cli.kernels.tiles_triton import program_from_the_end, read_rows
 
 SHRINK = {"HEIGHT": 64, "WIDTH": 128, "num_warps": 4, "num_stages": 3}
 OUTER = {"HEIGHT": 64, "WIDTH": 256, "num_warps": 4, "num_stages": 3}
 EXPAND = {"HEIGHT": 64, "WIDTH": 128, "num_warps": 4}
-TOTAL_BLOCK = 512
-MOST_RANKS = 64  # A program handles at most this many.
 PROGRAMS = 396  # A sum is split into parts until there are about this many programs, which fill a GPU.
 
 BAND_ROWS, LARGEST_BLOCK, UNUSED_BITS = tl.constexpr(BAND), tl.constexpr(MOST_RANKS), tl.constexpr(32 - MASK_BITS)
@@ -38,14 +38,6 @@ def _sources(row: tl.tensor, rows: tl.tensor, tokens_ptr: tl.tensor, GATHERS: tl
     else:
         token = tl.load(tokens_ptr + row)
         return (token if GATHERS else row).to(tl.int64), token >= 0
-
-
-@triton.jit
-def _read(
-    ptr: tl.tensor, row: tl.tensor, col: tl.tensor, has_row: tl.tensor, cols: tl.tensor, strides: tl.tuple
-) -> tl.tensor:
-    offsets = row[:, None] * strides[0] + col[None, :] * strides[1]
-    return tl.load(ptr + offsets, mask=has_row[:, None] & (col < cols)[None, :], other=0.0)
 
 
 @triton.constexpr_function
@@ -99,8 +91,10 @@ def shrink_kernel(
     total = tl.zeros((HEIGHT, RANKS), tl.float32)
     for tile in range(tl.program_id(1), tl.cdiv(cols, WIDTH), tl.num_programs(1)):
         col = tile * WIDTH + tl.arange(0, WIDTH)
-        x = _masked(_read(x_ptr, source, col, has_token, cols, (cols, 1)).to(tl.float32), row, col, seed_ptr, threshold)
-        factor = _read(factor_ptr, rank, col, rank < ranks, cols, strides[1:])
+        x = _masked(
+            read_rows(x_ptr, source, has_token, col, cols, (cols, 1)).to(tl.float32), row, col, seed_ptr, threshold
+        )
+        factor = read_rows(factor_ptr, rank, rank < ranks, col, cols, strides[1:])
         total = tl.dot(x.to(factor.dtype), tl.trans(factor), total)
     total *= tl.load(scale_ptr + source * BY_ROW, mask=has_token, other=0.0)[:, None] * gain
     offsets = (tl.program_id(1) * rows + row).to(tl.int64)[:, None] * ranks + rank[None, :]
@@ -143,8 +137,8 @@ def outer_kernel(
     for first_row in range(start, end, step):
         row = first_row + tl.arange(0, HEIGHT)
         source, has_token = _sources(row, rows, tokens_ptr, GATHERS)
-        bits = _read(pairs_ptr, source, pair, has_token, pairs, (pairs, 1))
-        hidden = _read(hidden_ptr, row, rank, has_token, ranks, strides)
+        bits = read_rows(pairs_ptr, source, has_token, pair, pairs, (pairs, 1))
+        hidden = read_rows(hidden_ptr, row, has_token, rank, ranks, strides)
         if BY_ROW:
             hidden = (hidden * tl.load(scale_ptr + source, mask=has_token, other=0.0)[:, None]).to(hidden.dtype)
         x = _masked(_bytes(bits, x_ptr.dtype.element_ty, IN_PTX, True), row, 2 * pair, seed_ptr, threshold)
@@ -155,27 +149,6 @@ def outer_kernel(
     col = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
     offsets = (part * ranks + rank).to(tl.int64)[:, None] * cols + col[None, :]
     tl.store(out_ptr + offsets, total, mask=(rank < ranks)[:, None] & (col < cols)[None, :])
-
-
-@triton.jit
-def low_rank_tile(
-    term: tl.tuple,  # hidden [rows, ranks] and its strides, a factor [ranks, cols] and its strides, and `ranks`
-    row: tl.tensor,
-    col: tl.tensor,
-    rows: tl.tensor,
-    cols: tl.tensor,
-    RANKS: tl.constexpr,
-) -> tl.tensor:
-    """Return these rows and columns of hidden @ factor. Only ranks beyond MOST_RANKS take a loop."""
-    hidden_ptr, hidden_strides, factor_ptr, strides, ranks = term
-    rank = tl.arange(0, RANKS)
-    hidden = _read(hidden_ptr, row, rank, row < rows, ranks, hidden_strides)
-    total = tl.dot(hidden, _read(factor_ptr, rank, col, rank < ranks, cols, strides))
-    if RANKS == LARGEST_BLOCK:
-        for start in tl.range(RANKS, ranks, RANKS, num_stages=1):
-            hidden = _read(hidden_ptr, row, start + rank, row < rows, ranks, hidden_strides)
-            total = tl.dot(hidden, _read(factor_ptr, start + rank, col, start + rank < ranks, cols, strides), total)
-    return total
 
 
 @triton.jit
@@ -197,48 +170,30 @@ def expand_kernel(
     WIDTH: tl.constexpr,
 ) -> None:
     """Add the low-rank term to one [HEIGHT, WIDTH] tile."""
-    first_row = tl.program_id(0) // tl.cdiv(cols, WIDTH) * HEIGHT
-    row, col = first_row + tl.arange(0, HEIGHT), tl.program_id(0) % tl.cdiv(cols, WIDTH) * WIDTH + tl.arange(0, WIDTH)
+    tile = program_from_the_end()
+    first_row = tile // tl.cdiv(cols, WIDTH) * HEIGHT
+    row, col = first_row + tl.arange(0, HEIGHT), tile % tl.cdiv(cols, WIDTH) * WIDTH + tl.arange(0, WIDTH)
     pointers, inside = out_ptr + row.to(tl.int64)[:, None] * cols + col[None, :], (row < rows)[:, None] & (col < cols)
     out = tl.load(pointers, mask=inside)
     if owners_ptr is not None:
         factor_ptr += tl.load(owners_ptr + first_row // BAND_ROWS) * strides[0]
-    term = low_rank_tile((hidden_ptr, hidden_strides, factor_ptr, strides[1:], ranks), row, col, rows, cols, RANKS)
+    rank = tl.arange(0, RANKS)
+    hidden = read_rows(hidden_ptr, row, row < rows, rank, ranks, hidden_strides)
+    term = tl.dot(hidden, read_rows(factor_ptr, rank, rank < ranks, col, cols, strides[1:]))
+    if RANKS == LARGEST_BLOCK:  # Fewer ranks take no loop.
+        for start in tl.range(RANKS, ranks, RANKS, num_stages=1):
+            later = start + rank
+            hidden = read_rows(hidden_ptr, row, row < rows, later, ranks, hidden_strides)
+            term = tl.dot(hidden, read_rows(factor_ptr, later, later < ranks, col, cols, strides[1:]), term)
     tl.store(pointers, out + _masked(term * gain, row, col, seed_ptr, threshold), mask=inside)
-
-
-@triton.jit
-def total_kernel(
-    parts_ptr: tl.tensor, out_ptr: tl.tensor, parts: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr
-) -> None:
-    """Add up float32 [parts, size], in order."""
-    index, total = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.zeros((BLOCK,), tl.float32)
-    for part in tl.range(parts, loop_unroll_factor=4):
-        total += tl.load(parts_ptr + part * size + index, mask=index < size, other=0.0)
-    tl.store(out_ptr + index, total, mask=index < size)
-
-
-def _total(parts: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    out = torch.empty_like(parts[0], dtype=dtype)
-    total_kernel[(triton.cdiv(out.numel(), TOTAL_BLOCK),)](parts, out, len(parts), out.numel(), TOTAL_BLOCK)
-    return out
 
 
 def _dropout(mask: Mask | None) -> tuple[torch.Tensor | None, int, float]:
     return (None, 0, 1.0) if mask is None else (mask.seed, mask.threshold, mask.gain)
 
 
-def rank_block(ranks: int) -> int:
-    return min(max(triton.next_power_of_2(ranks), 16), MOST_RANKS)
-
-
 def _stack_strides(factor: torch.Tensor) -> tuple[int, ...]:
     return (0, *factor.stride())[-3:]
-
-
-def _parts(programs: int, tiles: int) -> int:
-    """Return into how many parts to split a sum over `tiles`, each of which takes this many programs."""
-    return max(min(PROGRAMS // programs, tiles // 4), 1)
 
 
 def _inputs(x: Operand, groups: Groups | None, mask: Mask | None, ranks: int) -> tuple[Any, ...]:
@@ -251,11 +206,11 @@ def shrink(
 ) -> torch.Tensor:
     *_, rows, cols, ranks = inputs = _inputs(x, groups, mask, factor.shape[-2])
     tiles, block = triton.cdiv(rows, SHRINK["HEIGHT"]), rank_block(ranks)
-    parts = _parts(tiles, triton.cdiv(cols, SHRINK["WIDTH"]))
+    parts = count_parts(PROGRAMS, tiles, triton.cdiv(cols, SHRINK["WIDTH"]))
     out = factor.new_empty((parts, rows, ranks), dtype=torch.float32 if parts > 1 else None)
     own = (factor, _stack_strides(factor), groups and groups.owners, out)
     shrink_kernel[tiles, parts, triton.cdiv(ranks, block)](*inputs, *own, gathers, x[1].ndim > 0, block, **SHRINK)
-    return _total(out, factor.dtype) if parts > 1 else out[0]
+    return summed_parts(out, factor.dtype) if parts > 1 else out[0]
 
 
 def outer(
@@ -263,11 +218,11 @@ def outer(
 ) -> torch.Tensor:
     *_, rows, cols, ranks = inputs = _inputs(x, groups, mask, hidden.shape[1])
     tiles, block = triton.cdiv(cols, OUTER["WIDTH"]), rank_block(ranks)
-    parts = len(groups.ends) if groups else _parts(tiles, triton.cdiv(rows, OUTER["HEIGHT"]))
+    parts = len(groups.ends) if groups else count_parts(PROGRAMS, tiles, triton.cdiv(rows, OUTER["HEIGHT"]))
     out = hidden.new_empty((parts, ranks, cols), dtype=None if groups else torch.float32)
     own = (hidden, hidden.stride(), groups and groups.ends, out, out.is_cuda and not torch.version.hip)
     outer_kernel[tiles, parts, triton.cdiv(ranks, block)](*inputs, *own, gathers, x[1].ndim > 0, block, **OUTER)
-    return out if groups else _total(out, hidden.dtype)
+    return out if groups else summed_parts(out, hidden.dtype)
 
 
 def expand(

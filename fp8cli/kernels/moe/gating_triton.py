@@ -13,7 +13,7 @@ import triton.language as tl
 
 from fp8cli.kernels import tiles_triton as tiles
 from fp8cli.kernels.fused.activation_triton import STEEPEST
-from fp8cli.kernels.layouts import Operand
+from fp8cli.kernels.layouts import Operand, empty_by_row
 from fp8cli.kernels.math_triton import activated
 from fp8cli.kernels.moe.gating import GateGradients
 from fp8cli.kernels.moe.grouped import BAND, Groups
@@ -23,15 +23,14 @@ from fp8cli.model.activations import Gate
 
 WARPS = 4  # the fewest in a program that holds rows
 BACKWARD_TILING = Tiling(32, 64, stack=16, warps=4)
-GATHER_TILING = Tiling(BAND, 64, stack=256, warps=4)  # Going down first keeps a stripe of all the tokens in L2.
+GATHER_TILING = Tiling(BAND, 64, stack=4096, warps=4)  # Going down first keeps a stripe of all the tokens in L2.
 
 
 @triton.jit
 def _read_rows(
     x_ptr: tl.tensor, row: tl.tensor, is_used: tl.tensor, col: tl.tensor, cols: tl.tensor, stride: tl.tensor
 ) -> tl.tensor:
-    pointers = x_ptr + row.to(tl.int64)[:, None] * stride + col[None, :]
-    return tl.load(pointers, mask=is_used[:, None] & (col < cols)[None, :], other=0.0)
+    return tiles.read_rows(x_ptr, row.to(tl.int64), is_used, col, cols, (stride, 1))
 
 
 @triton.jit
@@ -252,12 +251,8 @@ def _constants(gate: Gate) -> tuple[Any, ...]:
     return *gate[:-1], None if gate.limit == math.inf else gate.limit
 
 
-def _empty_rows(like: torch.Tensor, cols: int, dtype: torch.dtype) -> Operand:
-    return like.new_empty((len(like), cols), dtype=dtype), like.new_empty((len(like), 1), dtype=torch.float32)
-
-
 def cast_by_row(x: torch.Tensor, dtype: torch.dtype) -> Operand:
-    operand = _empty_rows(x, x.shape[1], dtype)
+    operand = empty_by_row(x, len(x), x.shape[1], dtype)
     _launch_rows(by_row_kernel, *x.shape, *operand, x, len(x), torch.finfo(dtype).max)
     return operand
 
@@ -274,7 +269,7 @@ def gate_cast(
     wide: torch.Tensor, weights: torch.Tensor, groups: Groups, gate: Gate, dtype: torch.dtype
 ) -> tuple[Operand, torch.Tensor]:
     rows, cols = len(wide), wide.shape[1] // 2
-    operand, max_gain = _empty_rows(wide, cols, dtype), torch.empty_like(weights)
+    operand, max_gain = empty_by_row(wide, rows, cols, dtype), torch.empty_like(weights)
     inputs = (wide, weights, groups.tokens, rows, torch.finfo(dtype).max, *_constants(gate))
     _launch_rows(gate_kernel, rows, cols, *operand, max_gain, *inputs)
     return operand, max_gain
@@ -292,7 +287,10 @@ def gate_backward(
 ) -> GateGradients:
     (rows, cols), bounds, tiling = gradient.shape, torch.empty_like(weights), BACKWARD_TILING
     _launch_rows(gate_bounds_kernel, rows, cols, bounds, gradient, max_gain, groups.tokens)
-    straight, sums = _empty_rows(wide, 2 * cols, dtype), weights.new_empty((triton.cdiv(cols, tiling.width), rows))
+    straight, sums = (
+        empty_by_row(wide, rows, 2 * cols, dtype),
+        weights.new_empty((triton.cdiv(cols, tiling.width), rows)),
+    )
     copies: list[Any] = [None, None]
     if transposed is not None:
         kinds = ((2 * cols, transposed[0], bounds.amax()), (cols, dtype, transposed[1]))

@@ -18,14 +18,15 @@ STEPS = 3
 KINDS = {
     "linear attention": "^chunk_|l2norm|conv_kernel|conv_depthwise|gate_cumsum",
     "attention": "sdpa|flash|fmha|cudnn|^attention_kernel|(query|key_value)_gradient_kernel",
-    "grouped GEMMs": "GroupProblemShape",
+    "grouped GEMMs": "GroupProblemShape|(rows|weights)_gemm_kernel",
     "float8 GEMMs": "nvjet_(sm90_)?[qr][qr]|e4m3|e5m2",
     "bf16 GEMMs": "nvjet|gemm|cutlass|splitK",
     "optimizer and norm": "adam|multi_tensor|lpnorm|squares_kernel",
     "loss": "block_sums_kernel|^gradient_kernel",
-    "activations": "swiglu|activation_|bound_kernel",
+    "the adapters' own kernels": "(shrink|outer|expand|total)_kernel",
+    "activations": "swiglu|activation_|bound_kernel|^(adapted_)?gate_",
     "norms and rotation": "^norm_|rotary",
-    "the experts' casts and sums": "grouped_|summed_kernel",
+    "the experts' casts and sums": "grouped_|summed_kernel|stack_cast|by_row_kernel|gathered_",
     "other casts": "straight_kernel|gradients_kernel|transposed_kernel|cast_|amax_kernel",
     "the rest": "",
 }

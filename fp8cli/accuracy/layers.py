@@ -7,7 +7,7 @@ their loss at the layer's output, an error e in that output costs E[(g . e)^2] /
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,8 +23,11 @@ from fp8cli.float8.experts.layer import experts_gemm
 from fp8cli.float8.operands import Operand, cast_operands
 from fp8cli.float8.scaled_mm import scaled_gemm
 from fp8cli.float8.spec import Spec, make_spec
+from fp8cli.hardware.archs import arch_named
+from fp8cli.kernels.layouts import Layouts
+from fp8cli.kernels.moe import stacks
 from fp8cli.model.experts import is_in_registry, weights_of
-from fp8cli.plans.recipes import GemmConfig, LinearGemms
+from fp8cli.plans.recipes import GemmConfig, LinearGemms, fused_expert_gemms
 
 
 @dataclass
@@ -40,9 +43,12 @@ class Underflow:
         is_weight, amaxes = role == past.WEIGHT, past.of(history, role)
         operand, _, amax = cast_operands(x, spec, spec.forward[is_weight], None, amaxes, is_weight=is_weight)
         assert operand
-        self.before += int(x.count_nonzero())
-        self.after += int((operand[0].view(torch.uint8) & 0x7F).count_nonzero())
+        self.count(x, operand[0])
         return operand, amax
+
+    def count(self, x: torch.Tensor, data: torch.Tensor) -> None:
+        self.before += int(x.count_nonzero())
+        self.after += int((data.view(torch.uint8) & 0x7F).count_nonzero())
 
     @property
     def share(self) -> float:
@@ -67,23 +73,30 @@ class ForwardError:
 class LayerErrors:
     """One layer's errors, for each forward GEMM that is tried and each format of its output gradient."""
 
-    def __init__(self, module: nn.Module, tried: Iterable[LinearGemms], arch: str, emulated: bool) -> None:
+    def __init__(self, module: nn.Module, tried: Sequence[LinearGemms], arch: str, emulated: bool) -> None:
         self.module: Any = module
         self._arch, self._emulated = arch, emulated
-        forwards, backwards = ({x for x in column if x} for column in zip(*map(_measured_gemms, tried), strict=True))
-        self.forward = {gemm: ForwardError(Underflow(), Underflow()) for gemm in forwards}
-        self.gradient = {gemm: Underflow() for gemm in backwards}
+        self._fused = fused_expert_gemms(arch_named(arch)) if is_in_registry(module) else None
+        self._forward = {self._forward_key(x): ForwardError(Underflow(), Underflow()) for x in tried if x.forward}
+        self.gradient = {gemm: Underflow() for gemm in map(_backward_gemm, tried) if gemm}
         self.is_reached = False
-        self._histories: dict[tuple[bool, GemmConfig], torch.Tensor] = {}
+        self._histories: dict[tuple[bool, LinearGemms], torch.Tensor] = {}
+
+    def _forward_key(self, gemms: LinearGemms) -> LinearGemms:
+        """Keep what the output depends on: the forward GEMM, and whether experts are fused, which scales by expert."""
+        return gemms if gemms == self._fused else LinearGemms(gemms.forward)
+
+    def forward_error(self, gemms: LinearGemms) -> ForwardError | None:
+        return self._forward[self._forward_key(gemms)] if gemms.forward else None
 
     def gradient_underflow(self, gemms: LinearGemms) -> float | None:
-        backward = _measured_gemms(gemms)[1]
+        backward = _backward_gemm(gemms)
         return self.gradient[backward].share if backward else None
 
     def add_gradient(self, dy: torch.Tensor) -> None:
         self.is_reached = True
         for gemm, underflow in self.gradient.items():
-            spec, history = self._spec(gemm, is_forward=False, device=dy.device)
+            spec, history = self._spec(LinearGemms(gemm), is_forward=False, device=dy.device)
             _, amax = underflow.cast(dy, spec, history, past.GRADIENT)
             past.remember(history, (None, None, amax))
 
@@ -95,12 +108,16 @@ class LayerErrors:
         x, *routing = inputs
         x = x.to(weights[0].dtype)
         exact = (module.forward(x, *routing) if is_experts else F.linear(x, weights[0])).float()
-        for gemm, error in self.forward.items():
-            spec, history = self._spec(gemm, is_forward=True, device=x.device)
+        for gemms, error in self._forward.items():
+            spec, history = self._spec(gemms, is_forward=True, device=x.device)
             x8, x_amax = error.input.cast(x, spec, history, past.INPUT)
-            for weight in weights:
-                w8, w_amax = error.weight.cast(weight, spec, history, past.WEIGHT)
-            past.remember(history, (x_amax, w_amax, None))
+            if gemms == self._fused:
+                for stack in weights_of(module):
+                    error.weight.count(stack, stacks.cast(stack.detach(), x8[0].dtype, Layouts(True, False))[0])
+            else:
+                for weight in weights:
+                    w8, w_amax = error.weight.cast(weight, spec, history, past.WEIGHT)
+                past.remember(history, (x_amax, w_amax, None))
             if is_experts:
                 out = experts_gemm(module, spec, x, routing[0], routing[1], adapters={})
             else:
@@ -111,15 +128,15 @@ class LayerErrors:
             error.noise += difference.square().sum().item()
             error.kl += difference.mul_(g).sum(1).square().sum().item() / 2 / tokens
 
-    def _spec(self, gemm: GemmConfig, is_forward: bool, device: torch.device) -> tuple[Spec, torch.Tensor | None]:
-        spec, key = make_spec(self._arch, self._emulated, LinearGemms(gemm)), (is_forward, gemm)
+    def _spec(self, gemms: LinearGemms, is_forward: bool, device: torch.device) -> tuple[Spec, torch.Tensor | None]:
+        spec, key = make_spec(self._arch, self._emulated, gemms), (is_forward, gemms)
         if spec.is_delayed and key not in self._histories:
             self._histories[key] = past.placed(None, device, self._emulated)
         return spec, self._histories.get(key)
 
 
 def measure_layers(
-    check_inputs: CheckInputs, tried: Mapping[str, Iterable[LinearGemms]]
+    check_inputs: CheckInputs, tried: Mapping[str, Sequence[LinearGemms]]
 ) -> tuple[Reference, dict[str, LayerErrors]]:
     """Measure the GEMMs in `tried` for each layer. The same passes record the unconverted model's reference."""
     model, target = check_inputs.model, check_inputs.job.request.target
@@ -145,8 +162,8 @@ def measure_layers(
     return reference, errors
 
 
-def _measured_gemms(gemms: LinearGemms) -> tuple[GemmConfig | None, GemmConfig | None]:
-    return gemms.forward, gemms.grad_input or gemms.grad_weight
+def _backward_gemm(gemms: LinearGemms) -> GemmConfig | None:
+    return gemms.grad_input or gemms.grad_weight
 
 
 class _Taps:

@@ -84,14 +84,14 @@ class Variations:
         for entry in self.start.float8_layers:
             if not entry.products.forward:
                 continue
-            layer, measured = self.layers[entry.name], errors[entry.name].forward
+            layer, measured = self.layers[entry.name], errors[entry.name]
             others = () if layer.stack else forwards  # The GEMMs of experts must all be alike.
             ways = [entry.products._replace(forward=x) for x in dict.fromkeys((entry.products.forward, *others, None))]
             if layer.stack:
                 ways[1:] = [unfused_expert_gemms(x, self.target.arch) for x in ways[1:]]
             if self.start.options.misfit in ("skip", "error"):
                 ways = ways[:1] + [x for x in ways[1:] if not layer.misfits(x.multiple(self.target.arch))]
-            kl = {x: _finite(measured[x.forward].kl) if x.forward else 0.0 for x in ways}
+            kl = {x: _finite(error.kl) if (error := measured.forward_error(x)) else 0.0 for x in ways}
             options[entry.name] = [Option(x, self.prices.layer_seconds(layer, x, compiled), kl[x]) for x in ways]
         return options
 

@@ -78,7 +78,7 @@ def describe_budget(plan: Plan, max_kl: float, held_out: Divergence, batches: Se
 def _describe_layer(
     layer: LayerPlan, gemms: LinearGemms, errors: LayerErrors, comparison: Comparison
 ) -> dict[str, Any]:
-    forward = errors.forward[gemms.forward] if gemms.forward else None
+    forward = errors.forward_error(gemms)
     underflow = {
         "input": forward and forward.input.share,
         "weight": forward and forward.weight.share,

@@ -74,8 +74,10 @@ def seconds_of_fused_experts(work: Workload, layer: Layer, weight_casts: float, 
     per_row += trains * (2 * width + gate_up + inner)
     if work.options.lora and work.options.lora_experts:
         per_row += EXPERT_ADAPTER_BYTES * (passes + 2) / 3 * (2 * width + gate_up + inner)
-    casts = layer.weights * (3 * passes + 3) * weight_casts
-    return seconds + (tiled * per_row + casts) / (bandwidth * FUSED_BANDWIDTH_SHARE)
+    saves_casts = _saves_casts(work, layer, work.parallel_config.is_sharded)
+    casts = layer.weights * weight_casts * (4 * passes if saves_casts else 3 * passes + 3)
+    stores = layer.weights * trains  # Half of a gradient's bytes, as writing it overlaps only in part with its GEMM.
+    return seconds + (tiled * per_row + casts + stores) / (bandwidth * FUSED_BANDWIDTH_SHARE)
 
 
 def saved_by_experts(work: Workload, layer: Layer, gemms: LinearGemms, is_sharded: bool) -> float:
@@ -87,7 +89,8 @@ def saved_by_experts(work: Workload, layer: Layer, gemms: LinearGemms, is_sharde
         return 2 * rows * (gate_up + width + (width + inner) * trains + inner * eager)
     if work.fuses_experts(gemms):
         has_adapters = bool(work.options.lora and work.options.lora_experts)
-        return 2 * work.tokens * width + (rows + layer.stack.experts * BAND) * (2 * gate_up + inner * has_adapters)
+        for_backward = layer.weights * _saves_casts(work, layer, is_sharded) + 2 * work.tokens * width
+        return for_backward + (rows + layer.stack.experts * BAND) * (2 * gate_up + inner * has_adapters)
     for_grad_weight = (width + inner) * trains * (1 if gemms.grad_weight else 2)
     kept = layer.weights * bool(gemms.grad_input and trains and not is_sharded)
     for_gate = 8 * inner * eager * layer.stack.has_own_gate
@@ -102,9 +105,17 @@ def transient_in_experts(work: Workload, layer: Layer, gemms: LinearGemms) -> fl
         return 2 * _rows(work, layer) * (width + inner + gate_up)
     if work.fuses_experts(gemms):  # The most is held while the up projection's grad_input is written.
         per_row = 2 * width + gate_up * (1 + work.trains(layer))
-        return layer.stack.experts * width * gate_up + (_rows(work, layer) + layer.stack.experts * BAND) * per_row
+        recast = (
+            layer.stack.experts * width * gate_up * (not _saves_casts(work, layer, work.parallel_config.is_sharded))
+        )
+        return recast + (_rows(work, layer) + layer.stack.experts * BAND) * per_row
     recast = layer.weights * (not work.trains(layer))
     return recast + (_rows(work, layer) + layer.stack.experts * BAND) * (2 * width + 2 * inner + 2 * gate_up)
+
+
+def _saves_casts(work: Workload, layer: Layer, is_sharded: bool) -> bool:
+    """Return whether fused experts hold their weights' casts from the forward pass to the backward."""
+    return work.trains(layer) and not is_sharded and work.micro_batches == 1
 
 
 def _padded_rows(work: Workload, layer: Layer) -> float:

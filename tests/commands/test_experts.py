@@ -64,18 +64,19 @@ def test_compiled_steps_follow_eager_ones(model_type):
     assert courses[0] == pytest.approx(courses[1], rel=0.03)
 
 
-def test_check_measures_them_as_one_layer_and_a_budget_can_spare_them(fp8, folder, tmp_path):
+@pytest.mark.parametrize("recipe", ["rowwise", "rowwise-forward"])  # The second has fused experts.
+def test_check_measures_them_as_one_layer_and_a_budget_can_spare_them(fp8, folder, tmp_path, recipe):
     data = write_jsonl(tmp_path / "one.jsonl", [SENTENCES[1]])
-    report = json.loads(fp8("check", folder, "--data", data, "--recipe", "rowwise", "--json").stdout)
+    report = json.loads(fp8("check", folder, "--data", data, "--recipe", recipe, "--json").stdout)
     layer = next(layer for layer in report["recipes"][0]["layers"] if layer["name"] == EXPERTS)
     model, seen = AutoModelForCausalLM.from_pretrained(folder), {}
     with model.get_submodule(EXPERTS).register_forward_hook(lambda _, inputs, y: seen.update(inputs=inputs, y=y)):
         model(torch.tensor([[*AutoTokenizer.from_pretrained(folder)(SENTENCES[1]).input_ids, 256]]))
-    fp8cli.convert(model)
+    fp8cli.convert(model, recipe=recipe)
     assert layer["sqnr_db"] == pytest.approx(sqnr(model.get_submodule(EXPERTS)(*seen["inputs"]), seen["y"]), abs=0.05)
     assert layer["kind"] == "experts" and layer["kl"] > 0 and 0.8 < layer["gradient_cosine"] < 1
 
     data = write_jsonl(tmp_path / "more.jsonl", SENTENCES[:6])
-    fp8("check", folder, "--data", data, "--recipe", "rowwise", "--max-kl", 0, "--save-plan", "plan.yaml")
+    fp8("check", folder, "--data", data, "--recipe", recipe, "--max-kl", 0, "--save-plan", "plan.yaml")
     spared = next(layer for layer in fp8cli.convert(model, tmp_path / "plan.yaml").layers if layer.name == EXPERTS)
     assert [bool(gemm) for gemm in spared.products] == [False, True, True]

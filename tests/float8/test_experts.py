@@ -204,6 +204,25 @@ def test_frozen_experts_have_two_gemms(monkeypatch):
     assert_close(results(converted(module), *inputs), results(module, *inputs))
 
 
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_fused_experts_hold_their_weights_casts_only_in_the_room_of_their_gradients(device, is_transposed):
+    module, inputs = converted(make_experts(device, is_transposed=is_transposed)), routed(40, device)
+
+    def run():
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+            values = results(module, *inputs)
+        return values, sum(x.numel() for x in saved if x.dtype == torch.float8_e4m3fn)
+
+    held, size = run()
+    assert size == sum(p.numel() for p in module.parameters())
+    module.accumulates_gradients = True
+    recast, size = run()
+    assert size == 0 and all(map(torch.equal, held, recast))
+    module.requires_grad_(False).accumulates_gradients = False
+    assert run()[1] == 0
+
+
 @pytest.mark.parametrize("bad", [math.inf, math.nan])
 def test_what_is_not_finite_stays_visible_and_with_its_token(device, bad):
     inputs = routed(40, device)
@@ -311,20 +330,19 @@ def test_a_real_models_gradients_are_close_to_exact(device, model_type):
 @pytest.mark.parametrize("model_type", ["mixtral", "gpt_oss"])
 def test_routing_and_the_routers_loss_are_the_unconverted_models(device, model_type):
     exact = small_moe(model_type, output_router_logits=True).to(device)
-    model, ids = converted(exact, include=["*.experts"]), torch.randint(256, (4, 48), device=device)
+    model, ids = converted(exact, include=["*.experts"]), torch.randint(256, (16, 12), device=device)
     ours, theirs = model(ids, labels=ids), exact(ids, labels=ids)
     assert torch.equal(ours.router_logits[0], theirs.router_logits[0])  # No float8 comes before the first router.
     assert ours.aux_loss.item() == pytest.approx(theirs.aux_loss.item(), rel=2e-3)
-    routers = [
-        next(p for p in x.model.layers[0].mlp.parameters() if p.shape == (4, x.config.hidden_size))
-        for x in (model, exact)
-    ]
-    assert (
-        sqnr(
-            *(torch.autograd.grad(out.aux_loss, router)[0] for out, router in zip((ours, theirs), routers, strict=True))
-        )
-        > 25
-    )
+    # One token that changes its experts would swamp the gradient's error, so keep the samples that have none.
+    choices = [x.router_logits[1].topk(exact.config.num_experts_per_tok).indices.sort().values for x in (ours, theirs)]
+    ids = ids[(choices[0] == choices[1]).view(len(ids), -1).all(1)]
+
+    def router_gradient(model):
+        router = next(p for p in model.model.layers[0].mlp.parameters() if p.shape == (4, model.config.hidden_size))
+        return torch.autograd.grad(model(ids, labels=ids).aux_loss, router)[0]
+
+    assert len(ids) >= 8 and sqnr(router_gradient(model), router_gradient(exact)) > 40
 
 
 def test_only_a_gate_that_the_kernels_have_is_recognised():

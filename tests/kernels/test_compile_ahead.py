@@ -53,7 +53,7 @@ CONVERSIONS = {
 }
 FUSED_EXPERTS = {
     *("rows_gemm_kernel", "weights_gemm_kernel", "by_row_kernel", "gathered_transposed_kernel"),
-    *("gate_kernel", "gate_bounds_kernel", "gate_backward_kernel"),
+    *("gate_kernel", "gate_bounds_kernel", "gate_backward_kernel", "stack_cast_kernel"),
 }
 IR_TYPES = {
     torch.float8_e4m3fn: "f8E4M3FN",

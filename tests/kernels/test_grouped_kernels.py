@@ -8,7 +8,7 @@ import torch
 from fp8cli.float8.experts.routing import route
 from fp8cli.hardware.target import detect_gpu
 from fp8cli.kernels.layouts import Layouts
-from fp8cli.kernels.moe import gating, gating_triton, gemm, gemm_triton, grouped, grouped_triton
+from fp8cli.kernels.moe import gating, gating_triton, gemm, gemm_triton, grouped, grouped_triton, stacks, stacks_triton
 from fp8cli.model.activations import Gate
 from tests.kernels.cases import assert_same_bits, float8, on_devices, poison_free_memory, repeats
 from tests.kernels.test_fused_kernels import assert_nearly_same, flatten
@@ -82,20 +82,53 @@ def test_casts_of_fused_experts(device, rows, cols):
             assert_same_bits(*pair)
 
 
+def awkward_stack(device, rows, cols):
+    """Return experts that are plain, have an outlier, have zeros where they are sampled, and are all zeros."""
+    stack = torch.randn(4, rows, cols, device=device).bfloat16()
+    stack[1, -1, -1], stack[2, :: stacks.SAMPLE_STRIDE], stack[3] = -1000, 0, 0
+    return stack
+
+
+@pytest.mark.launches("stack_cast_kernel")
+@on_devices("rows, cols", cuda=[(1536, 2048), (2880, 2880), (16, 16)], cpu=[(144, 80)])
+@pytest.mark.parametrize("layouts", [Layouts(True, True), Layouts(True, False), Layouts(False, True)], ids=str)
+def test_casts_of_stacks(device, rows, cols, layouts):
+    stack, e4m3 = awkward_stack(device, rows, cols), float8("e4m3", device)
+    stack = torch.cat([stack, stack[:2]])
+    stack[4, 1, 1], stack[5, 0, 0] = math.nan, math.inf
+    expected = stacks.cast(stack, e4m3, layouts)
+    assert expected.scales.isnan().tolist() == [False] * 4 + [True] * 2
+    for _ in repeats(device):
+        poison_free_memory(device)
+        actual = stacks_triton.cast(stack, e4m3, layouts)
+        for pair in zip(flatten(actual[:2]), flatten(expected[:2]), strict=True):
+            assert_same_bits(*pair)
+        torch.testing.assert_close(actual.scales, expected.scales, rtol=0, atol=0, equal_nan=True)
+    if layouts.straight:
+        assert_same_bits(stacks_triton.transposed(expected.straight), stacks.transposed(expected.straight))
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_an_estimated_amax_clips_nothing_and_keeps_the_precision_of_a_measured_one(device):
+    stack = awkward_stack(device, 256, 256)
+    data, _, scales = stacks.cast(stack, float8("e4m3", device), Layouts(True, False))
+    values = data.float() * scales[:, None, None]
+    assert values[1, -1, -1] == pytest.approx(-1000) and not values[3].any()
+    for actual, expected in zip(values[:3, :-1], stack[:3, :-1], strict=True):
+        assert sqnr(actual, expected) > 31  # e4m3 rounds at 31.5 dB.
+
+
 @pytest.mark.launches("rows_gemm_kernel")
 @on_devices("tokens, cols, inner", cuda=[(3000, 1536, 2048), (700, 2880, 2880), (1, 16, 16)], cpu=[(140, 272, 144)])
 @pytest.mark.parametrize("gathers", [True, False])
-@pytest.mark.parametrize("is_forward", [True, False])
-def test_rows_gemm(device, tokens, cols, inner, gathers, is_forward):
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_rows_gemm(device, tokens, cols, inner, gathers, has_bias):
     needs_hopper(device)
     groups = groups_of(device, tokens)
-    x, (data, scales) = (
-        by_row(device, tokens if gathers else len(groups.tokens), inner),
-        by_row(device, EXPERTS, cols, inner),
-    )
-    stack, bias = (data.view(EXPERTS, cols, inner), scales.view(EXPERTS, cols)), uneven(device, EXPERTS, cols) / 99
-    if not is_forward:  # The experts' matrices lie side by side, under one scale.
-        stack, bias = (data.view(cols, EXPERTS, inner).transpose(0, 1), scales[0, 0]), None
+    x = by_row(device, tokens if gathers else len(groups.tokens), inner)
+    weights = uneven(device, EXPERTS, cols * inner).view(EXPERTS, cols, inner)
+    stack = stacks.cast(weights, float8("e4m3", device), Layouts(True, False))[::2]
+    bias = uneven(device, EXPERTS, cols) / 99 if has_bias else None
     poison_free_memory(device)
     actual, expected = (
         kernels.rows_gemm(x, stack, groups, gathers, bias)[groups.tokens >= 0] for kernels in (gemm_triton, gemm)
@@ -112,8 +145,10 @@ def test_weights_gemm(device, tokens, rows, cols, is_fast):
     values = [(uneven(device, tokens, size), float8(role, device)) for size, role in kinds]
     a, b = (gating.gathered_transposed(x, groups, dtype, x.abs().amax()) for x, dtype in values)
     poison_free_memory(device)
-    actual = gemm_triton.weights_gemm(a, b, groups, is_fast)
-    assert sqnr(actual, gemm.weights_gemm(a, b, groups)) > 44 and not actual[-1].any()
+    actual, norm = gemm_triton.weights_gemm(a, b, groups, is_fast, wants_norm=True)
+    assert sqnr(actual, gemm.weights_gemm(a, b, groups)[0]) > 44 and not actual[-1].any()
+    assert norm.item() == pytest.approx(actual.double().norm().item(), rel=1e-3)
+    assert_same_bits(gemm_triton.weights_gemm(a, b, groups, is_fast)[0], actual)
 
 
 @pytest.mark.launches("gate_kernel", "gate_bounds_kernel", "gate_backward_kernel")

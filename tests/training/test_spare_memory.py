@@ -6,11 +6,12 @@ import torch
 import fp8cli
 from fp8cli import Fp8Error
 from fp8cli.kernels.cast import stacked
+from fp8cli.kernels.moe import stacks
 from fp8cli.training.batching.packing import set_up_packing
 from fp8cli.training.step import passes as step_module
 from fp8cli.training.step.cuda_graph import StaticBatches
 from fp8cli.training.step.loss import CausalLoss
-from tests.support import GEMMA_4, HYBRID, LLAMA_8B, MOE, meta_model, small_model, small_vision_model, sqnr
+from tests.support import GEMMA_4, HYBRID, LLAMA_8B, MOE, meta_model, small_model, small_moe, small_vision_model, sqnr
 from tests.training.stepping import batch, make_stepper, take_steps
 
 
@@ -40,6 +41,18 @@ def test_weights_are_cast_once_for_each_time_that_they_change(monkeypatch, setti
         runs.append([(result.loss, result.grad_norm) for result in results])
     assert counts == [casts[0]] * 3 + casts
     assert runs[0] == runs[1]
+
+
+@pytest.mark.parametrize(("grad_accum", "reads"), [(1, [4, 4]), (3, [24, 8])])
+def test_fused_experts_read_their_weights_once_for_both_passes_or_else_use_the_cache(monkeypatch, grad_accum, reads):
+    cast, counts = stacks.cast, []
+    monkeypatch.setattr(stacks, "cast", lambda *args: counts.append(counts.pop() + 1) or cast(*args))
+    with_spare(monkeypatch, 2**40)
+    stepper = make_stepper(small_moe(), grad_accum=grad_accum)
+    for step in range(2):
+        counts.append(0)
+        take_steps(stepper, [[batch(step)] * grad_accum])
+    assert counts == reads
 
 
 def test_slots_give_the_loss_and_gradient_of_the_batch_that_fills_them(device):

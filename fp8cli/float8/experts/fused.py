@@ -1,8 +1,8 @@
 """Both projections of gated experts as one autograd function, from tokens x [T, H] to [T, H], over P sorted rows.
 
 Tokens are cast once, not once for each of their experts, and the GEMMs gather them as they load. Of the rows, only gate
-and up are saved. Tokens and their gradients are scaled by row, in e4m3. The operands of the weights' gradients have one
-scale each, as do the weights in the backward pass: a finer one would take another pass to measure.
+and up are saved. Tokens and their gradients are scaled by row, and weights by expert, in e4m3. The operands of the
+weights' gradients have one scale each: a finer one would take another pass to measure.
 """
 
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from fp8cli.compat.torch_ops import define_op
+from fp8cli.float8 import known_norms
 from fp8cli.float8.experts.weights import StackedProjection
 from fp8cli.float8.observers import notify_observers
 from fp8cli.float8.operands import require_arch
@@ -20,11 +21,10 @@ from fp8cli.float8.scaled_mm import FAST_ACCUMULATION_LIMIT
 from fp8cli.float8.spec import Spec, is_emulated
 from fp8cli.float8.weight_cache import cached_cast
 from fp8cli.hardware.archs import arch_named
-from fp8cli.kernels.cast import stacked
 from fp8cli.kernels.dispatch import kernels_for
 from fp8cli.kernels.layouts import Layouts, Operand
 from fp8cli.kernels.lora import low_rank
-from fp8cli.kernels.moe import gating, gemm, grouped
+from fp8cli.kernels.moe import gating, gemm, grouped, stacks
 from fp8cli.kernels.moe.gating import amax_of_rows
 from fp8cli.kernels.moe.grouped import Groups
 from fp8cli.model.activations import Gate
@@ -47,112 +47,112 @@ class _Inputs(NamedTuple):
         return [*self[:2], *self.up, *self.down]
 
 
+class _SavedProjection(NamedTuple):
+    stack: Any  # float8 [E, I, O], if the weight's cast is saved
+    scales: Any  # its scales [E]
+    lora_hidden: Any  # [P, rank]
+
+
 class _Saved(NamedTuple):
     wide: torch.Tensor  # gate and up [P, 2I]
     max_gain: torch.Tensor  # [P]
     x_amax: torch.Tensor
     hidden_amax: torch.Tensor
-    up_amax: torch.Tensor
-    down_amax: torch.Tensor
-    up_lora: Any  # [P, rank]
-    down_lora: Any
     hidden: Any  # float8 [P, I], for the down projection's adapters
     hidden_scale: Any
+    up: _SavedProjection
+    down: _SavedProjection
+
+    @classmethod
+    def of(cls, values: Sequence[Any]) -> "_Saved":
+        count = len(_SavedProjection._fields)
+        own, up, down = values[: -2 * count], values[-2 * count : -count], values[-count:]
+        return cls(*own, _SavedProjection(*up), _SavedProjection(*down))  # type: ignore[call-arg]
+
+    def flat(self) -> list[Any]:
+        return [*self[:-2], *self.up, *self.down]
 
 
 class _Pass:
     """The kernels and the settings of one call."""
 
-    def __init__(self, x: torch.Tensor, groups: Groups, is_transposed: bool, arch: str, emulated: bool) -> None:
+    def __init__(
+        self, x: torch.Tensor, groups: Groups, is_transposed: bool, saves_casts: bool, arch: str, emulated: bool
+    ) -> None:
         if not emulated:
             require_arch(x, arch)
-        self.groups, self.is_transposed = groups, is_transposed
+        self.groups, self.is_transposed, self.saves_casts = groups, is_transposed, saves_casts
         self.e4m3, self.e5m2 = (getattr(torch, name) for name in arch_named(arch).dtypes or ())
-        modules: Sequence[ModuleType] = (gemm, gating, grouped, stacked, low_rank)
-        self.gemm, self.gating, self.grouped, self.stacked, self.lora = (kernels_for(m, x, emulated) for m in modules)
+        modules: Sequence[ModuleType] = (gemm, gating, grouped, stacks, low_rank)
+        self.gemm, self.gating, self.grouped, self.stacks, self.lora = (kernels_for(m, x, emulated) for m in modules)
 
-    def forward_stack(self, layer: StackedProjection) -> tuple[Operand, torch.Tensor]:
-        """Return the weight as the forward GEMM's operand [E, O, I], with a scale for each row, and its amax."""
-        weight = layer.weight
-        if layer.frozen_scale is not None:
-            scales = layer.frozen_scale.expand(weight.shape[:2]).contiguous()
-            return (weight.view(self.e4m3), scales), layer.frozen_scale * torch.finfo(self.e4m3).max
-
-        def cast() -> tuple[Operand, torch.Tensor]:
-            if self.is_transposed:
-                _, data, _, scales = self.grouped.cast(weight, self.groups, False, self.e4m3, Layouts(False, True))
-            else:
-                data, scales = self.gating.cast_by_row(weight.flatten(0, 1), self.e4m3)
-            return (data.view(len(weight), -1, data.shape[-1]), scales.view(len(weight), -1)), amax_of_rows(
-                (data, scales)
-            )
-
-        return cached_cast(weight, "experts", cast)
-
-    def backward_stack(self, layer: StackedProjection, amax: torch.Tensor) -> Operand:
-        """Return the weight as the grad_input GEMM's operand [E, I, O], with one scale."""
-        experts, matrix = len(layer.weight), layer.weight.flatten(0, 1)
+    def stack(self, layer: StackedProjection, is_backward: bool) -> Operand:
+        """Return the weight as the operand of the forward GEMM, [E, O, I], or of the grad_input GEMM, [E, I, O]."""
+        transposes = is_backward != self.is_transposed
 
         def cast() -> Operand:
-            if self.is_transposed:
-                data, scale = self.stacked.cast_gradients([matrix], [amax], self.e4m3, False, False).straight
-                return data.view(layer.weight.shape), scale
             if layer.frozen_scale is None:
-                data, scale = self.stacked.cast_transposed([matrix], self.e4m3, amax)
-            else:  # With the dtype's largest value as the amax, the cast only transposes.
-                largest = torch.full_like(amax, torch.finfo(self.e4m3).max)
-                data, scale = (
-                    self.stacked.cast_transposed([matrix.view(self.e4m3)], self.e4m3, largest)[0],
-                    layer.frozen_scale,
-                )
-            return data.unflatten(1, (experts, -1)).transpose(0, 1), scale
+                *copies, scales = self.stacks.cast(layer.weight, self.e4m3, Layouts(not transposes, transposes))
+                return copies[transposes], scales
+            data = layer.weight.view(self.e4m3)
+            return self.stacks.transposed(data) if transposes else data, layer.frozen_scale.repeat(len(data))
 
-        return cached_cast(layer.weight, "experts, transposed", cast)
+        return cached_cast(layer.weight, ("experts", transposes), cast)
 
-    def project(self, layer: StackedProjection, x8: Operand, gathers: bool) -> tuple[torch.Tensor, torch.Tensor, Any]:
-        """Return the output's rows, the weight's amax, and any adapters' hidden values."""
-        stack, amax = self.forward_stack(layer)
-        out, hidden = self.gemm.rows_gemm(x8, stack, self.groups, gathers, layer.bias), None
+    def project(self, layer: StackedProjection, x8: Operand, gathers: bool) -> tuple[torch.Tensor, _SavedProjection]:
+        """Return the output's rows, and what to save."""
+        if self.saves_casts:
+            *copies, scales = self.stacks.cast(layer.weight, self.e4m3, Layouts(True, True))
+            stack = (copies[self.is_transposed], scales)
+            saved = _SavedProjection(copies[not self.is_transposed], scales, None)
+        else:
+            stack, saved = self.stack(layer, is_backward=False), _SavedProjection(None, None, None)
+        out = self.gemm.rows_gemm(x8, stack, self.groups, gathers, layer.bias)
         if layer.lora_a is not None:
-            hidden = self.lora.shrink(x8, layer.lora_a, self.groups, gathers)
-            self.lora.expand(out, hidden, layer.lora_b, self.groups)
-        return out, amax, hidden
+            saved = saved._replace(lora_hidden=self.lora.shrink(x8, layer.lora_a, self.groups, gathers))
+            self.lora.expand(out, saved.lora_hidden, layer.lora_b, self.groups)
+        return out, saved
 
     def project_backward(
-        self, layer: StackedProjection, amax: torch.Tensor, dy8: Operand, gathers: bool, x8: Any, lora_hidden: Any
+        self, layer: StackedProjection, saved: _SavedProjection, dy8: Operand, gathers: bool, x8: Any
     ) -> tuple[torch.Tensor, StackedProjection]:
         """Return the rows of grad_input, and the adapters' gradients. Either dy8 `gathers`, or else x8 does."""
-        grad_input = self.gemm.rows_gemm(dy8, self.backward_stack(layer, amax), self.groups, gathers)
+        stack = saved[:2] if self.saves_casts else self.stack(layer, is_backward=True)
+        grad_input = self.gemm.rows_gemm(dy8, stack, self.groups, gathers)
         if layer.lora_a is None:
             return grad_input, StackedProjection(None)
         grad_hidden = self.lora.shrink(dy8, layer.lora_b, self.groups, gathers)
         self.lora.expand(grad_input, grad_hidden, layer.lora_a, self.groups)
         grad_a = self.lora.outer(grad_hidden, x8, self.groups, not gathers)
-        grad_b = self.lora.outer(lora_hidden, dy8, self.groups, gathers)
+        grad_b = self.lora.outer(saved.lora_hidden, dy8, self.groups, gathers)
         return grad_input, StackedProjection(None, lora_a=grad_a, lora_b=grad_b)
 
     def weight_gradient(self, layer: StackedProjection, dy8_t: Operand, x8_t: Operand) -> torch.Tensor:
         is_fast = len(self.groups.tokens) // len(layer.weight) <= FAST_ACCUMULATION_LIMIT
         operands = (x8_t, dy8_t) if self.is_transposed else (dy8_t, x8_t)
-        return self.gemm.weights_gemm(*operands, self.groups, is_fast).to(layer.weight.dtype)
+        out, norm = self.gemm.weights_gemm(*operands, self.groups, is_fast, known_norms.is_recording())
+        gradient = out.to(layer.weight.dtype)
+        if norm is not None:
+            known_norms.record(layer.weight, gradient, norm)
+        return gradient
 
 
 def _forward(run: _Pass, inputs: _Inputs, gate: Gate) -> tuple[torch.Tensor, _Saved]:
     x, row_weights, up, down = inputs
     notify_observers(up.weight, x)
     x8 = run.gating.cast_by_row(x, run.e4m3)
-    wide, up_amax, up_lora = run.project(up, x8, gathers=True)
+    wide, saved_up = run.project(up, x8, gathers=True)
     hidden8, max_gain = run.gating.gate_cast(wide, row_weights, run.groups, gate, run.e4m3)
-    rows, down_amax, down_lora = run.project(down, hidden8, gathers=False)
-    amaxes = (amax_of_rows(x8), amax_of_rows(hidden8), up_amax.clone(), down_amax.clone())  # Those may be cached.
-    saved = _Saved(wide, max_gain, *amaxes, up_lora, down_lora, *((None, None) if down_lora is None else hidden8))
+    rows, saved_down = run.project(down, hidden8, gathers=False)
+    for_adapters: tuple[Any, Any] = (None, None) if down.lora_a is None else hidden8
+    saved = _Saved(wide, max_gain, amax_of_rows(x8), amax_of_rows(hidden8), *for_adapters, saved_up, saved_down)
     return run.grouped.summed(rows, run.groups.slots, x.shape[1], x.dtype), saved
 
 
 def _backward(run: _Pass, inputs: _Inputs, gate: Gate, saved: _Saved, dy: torch.Tensor, wanted: _Inputs) -> _Inputs:
     (x, row_weights, up, down), groups = inputs, run.groups
     dy8, hidden8 = run.gating.cast_by_row(dy, run.e4m3), (saved.hidden, saved.hidden_scale)
-    grad_hidden, grad_down = run.project_backward(down, saved.down_amax, dy8, True, hidden8, saved.down_lora)
+    grad_hidden, grad_down = run.project_backward(down, saved.down, dy8, True, hidden8)
     transposed = (run.e5m2, saved.hidden_amax) if wanted.up.weight or wanted.down.weight else None
     grad_wide, grad_wide_t, hidden_t, grad_row_weights = run.gating.gate_backward(
         grad_hidden, saved.wide, row_weights, groups, gate, saved.max_gain, run.e4m3, transposed
@@ -164,7 +164,7 @@ def _backward(run: _Pass, inputs: _Inputs, gate: Gate, saved: _Saved, dy: torch.
         del dy8_t
     del hidden_t
     x8 = None if up.lora_a is None else run.gating.cast_by_row(x, run.e4m3)
-    rows, grad_up = run.project_backward(up, saved.up_amax, grad_wide, False, x8, saved.up_lora)
+    rows, grad_up = run.project_backward(up, saved.up, grad_wide, False, x8)
     grad_x = run.grouped.summed(rows, groups.slots, x.shape[1], x.dtype)
     del rows
     if wanted.up.weight:
@@ -184,10 +184,15 @@ def fused_experts(
     gate: Gate,
     spec: Spec,
     is_transposed: bool,
+    saves_casts: bool = False,
 ) -> torch.Tensor:
-    """Return the weighted sum of each token's experts, without the down projection's bias."""
+    """Return the weighted sum of each token's experts, without the down projection's bias.
+
+    If it `saves_casts`, one read of a weight gives both passes' operands, and the second is held until backward.
+    """
     inputs = _Inputs(x, row_weights.float(), layers[0], layers[1]._replace(bias=None))
-    settings = (gate.function, gate.is_interleaved, list(gate[2:]), is_transposed, spec.arch, is_emulated(x, spec))
+    gate_settings = (gate.function, gate.is_interleaved, list(gate[2:]))
+    settings = (*gate_settings, is_transposed, saves_casts, spec.arch, is_emulated(x, spec))
     return _FusedExperts.apply(settings, *groups, *(x if x is None else x.contiguous() for x in inputs.flat()))
 
 
@@ -209,7 +214,10 @@ class _FusedExperts(torch.autograd.Function):
 # The two passes are ops, which the compiler leaves whole. An op's lists cannot hold None, so empty tensors stand in.
 _GROUPS = len(Groups._fields)
 _INPUTS = _GROUPS + 2 + 2 * len(StackedProjection._fields)
-_SETTINGS = "str function, bool is_interleaved, float[] constants, bool is_transposed, str arch, bool emulated"
+_SETTINGS = (
+    "str function, bool is_interleaved, float[] constants, "
+    "bool is_transposed, bool saves_casts, str arch, bool emulated"
+)
 
 
 def _packed(tensors: Sequence[Any]) -> list[torch.Tensor]:
@@ -225,26 +233,32 @@ def _unpacked(tensors: Sequence[torch.Tensor], settings: Sequence[Any]) -> tuple
 def _forward_op(tensors: Sequence[torch.Tensor], *settings: Any) -> list[torch.Tensor]:
     with torch.cuda.device_of(tensors[0]), torch.autocast(tensors[0].device.type, enabled=False):
         out, saved = _forward(*_unpacked(tensors, settings)[:3])
-    return _packed([out, *saved])
+    return _packed([out, *saved.flat()])
 
 
 def _backward_op(tensors: Sequence[torch.Tensor], wanted: Sequence[bool], *settings: Any) -> list[torch.Tensor]:
     dy, (run, inputs, gate, saved) = tensors[0].contiguous(), _unpacked(tensors[1:], settings)
     with torch.cuda.device_of(dy), torch.autocast(dy.device.type, enabled=False):
-        gradients = _backward(run, inputs, gate, _Saved(*saved), dy, _Inputs.of(wanted)).flat()
+        gradients = _backward(run, inputs, gate, _Saved.of(saved), dy, _Inputs.of(wanted)).flat()
     return [x if wants else dy.new_empty(0) for x, wants in zip(gradients, wanted, strict=True)]
 
 
 def _empty_forward(tensors: Sequence[torch.Tensor], *settings: Any) -> list[torch.Tensor]:
     x, row_weights, up, down = _Inputs.of(tensors[_GROUPS:])
-    rows, inner = row_weights.shape[0], down.weight.shape[1 if settings[3] else 2]
-    lora = [None if y.lora_a.ndim == 1 else y.lora_a.new_empty((rows, y.lora_a.shape[1])) for y in (up, down)]
-    e4m3 = getattr(torch, (arch_named(settings[4]).dtypes or "")[0])
-    hidden = (
-        (None, None) if lora[1] is None else (x.new_empty((rows, inner), dtype=e4m3), row_weights.new_empty(rows, 1))
-    )
-    wide, amaxes = x.new_empty((rows, 2 * inner), dtype=torch.bfloat16), [row_weights.new_empty(()) for _ in range(4)]
-    return _packed([x.new_empty(x.shape), wide, row_weights.new_empty(rows), *amaxes, *lora, *hidden])
+    is_transposed, saves_casts, arch = settings[3:6]
+    rows, inner = row_weights.shape[0], down.weight.shape[1 if is_transposed else 2]
+    e4m3, floats = getattr(torch, (arch_named(arch).dtypes or "")[0]), row_weights.new_empty
+
+    def saved_by(layer: StackedProjection) -> _SavedProjection:
+        shape = (layer.weight if is_transposed else layer.weight.mT).shape
+        stack, scales = (x.new_empty(shape, dtype=e4m3), floats(shape[0])) if saves_casts else (None, None)
+        lora_hidden = layer.lora_a.new_empty((rows, layer.lora_a.shape[1])) if layer.lora_a.ndim > 1 else None
+        return _SavedProjection(stack, scales, lora_hidden)
+
+    hidden, scale = (x.new_empty((rows, inner), dtype=e4m3), floats(rows, 1)) if down.lora_a.ndim > 1 else (None, None)
+    wide = x.new_empty((rows, 2 * inner), dtype=torch.bfloat16)
+    saved = _Saved(wide, floats(rows), floats(()), floats(()), hidden, scale, saved_by(up), saved_by(down))
+    return _packed([x.new_empty(x.shape), *saved.flat()])
 
 
 def _empty_backward(tensors: Sequence[torch.Tensor], wanted: Sequence[bool], *_settings: Any) -> list[torch.Tensor]:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -40,7 +41,9 @@ def experts_gemm(
     # The down projection is linear, so the routing weights go before it. Their gradient then does not need its output.
     row_weights = weights.new_zeros(groups.tokens.shape).scatter(0, groups.slots.flatten(), weights.flatten())
     if _is_fused(spec) and x.numel():
-        out = fused_experts(x, row_weights, (up, down), groups, module.float8_gate, spec, module.is_transposed)
+        layout = (module.is_transposed, _saves_casts(module, (up, down)))
+        description: Any = module.float8_gate if runs_our_implementation(module) else describe_gate(module)
+        out = fused_experts(x, row_weights, (up, down), groups, description, spec, *layout)
     else:
         spec = _without_float8(spec) if _is_fused(spec) else spec
         projection = functools.partial(_project, module, groups, spec)
@@ -68,6 +71,12 @@ def experts_gemm(
 def _is_fused(spec: Spec) -> bool:
     """Return whether the plan chose the fused experts, which alone scale a gradient by tensor."""
     return spec.grad_weight is not None and spec.grad_weight[0].granularity == "tensor"
+
+
+def _saves_casts(module: Any, layers: Sequence[StackedProjection]) -> bool:
+    """Return whether to hold the weights' casts until backward, in the room that their gradients will take there."""
+    trains = torch.is_grad_enabled() and all(layer.weight.requires_grad for layer in layers)
+    return trains and not is_fsdp_managed(module) and not module.accumulates_gradients
 
 
 def _without_float8(spec: Spec) -> Spec:
@@ -134,6 +143,7 @@ class Float8Experts(Float8Layer):
 
     config: Any
     bias = None
+    accumulates_gradients = False  # A loop may set this, if its weights' gradients exist during a forward pass.
 
     @property
     def weight(self) -> Any:
@@ -146,6 +156,7 @@ class Float8Experts(Float8Layer):
 
     def leave_float8(self) -> None:
         self.config = vars(self).pop("_plain_config")
+        vars(self).pop("accumulates_gradients", None)
         if "plain_spec" not in vars(self):
             vars(self).pop("float8_gate", None)
 

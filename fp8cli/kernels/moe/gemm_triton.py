@@ -42,7 +42,7 @@ def rows_gemm_kernel(
     stack: tl.tensor,  # a descriptor of [E, N, K]
     out: tl.tensor,  # a descriptor of [P, N]
     x_scale_ptr: tl.tensor,
-    stack_scale_ptr: tl.tensor,
+    stack_scale_ptr: tl.tensor,  # float32 [E]
     bias_ptr: tl.tensor,  # [E, N], or None
     tokens_ptr: tl.tensor,  # `Groups.tokens` to gather the rows, or None
     owners_ptr: tl.tensor,
@@ -50,12 +50,10 @@ def rows_gemm_kernel(
     experts: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
-    BY_COLUMN: tl.constexpr,  # The stack has a scale for each column of the output, and not just one.
     WIDTH: tl.constexpr,
 ) -> None:
     """Write every `num_programs`-th tile of the bands that are in use."""
     bands = tl.load(ends_ptr + experts - 1) // SIDE
-    scale = 1.0 if BY_COLUMN else tl.load(stack_scale_ptr)
     for tile in tl.range(tl.program_id(0), bands * tl.cdiv(N, WIDTH), tl.num_programs(0), flatten=True):
         band, first_col = _corner(tile, bands, N, WIDTH)
         expert, source = tl.load(owners_ptr + band), _sources(band, tokens_ptr)
@@ -70,9 +68,7 @@ def rows_gemm_kernel(
             total = tl.dot(a, stack.load([expert, first_col, step * SIDE]).reshape(WIDTH, SIDE).T, total)
         col = first_col + tl.arange(0, WIDTH)
         # Finding the rows again here keeps them out of the registers that the loop carries.
-        total *= (tl.load(x_scale_ptr + _sources(band, tokens_ptr)) * scale)[:, None]
-        if BY_COLUMN:
-            total *= tl.load(stack_scale_ptr + expert * N + col, mask=col < N, other=0.0)[None, :]
+        total *= (tl.load(x_scale_ptr + _sources(band, tokens_ptr)) * tl.load(stack_scale_ptr + expert))[:, None]
         if bias_ptr is not None:
             total += tl.load(bias_ptr + expert * N + col, mask=col < N, other=0.0)[None, :]
         out.store([band * SIDE, first_col], total.to(tl.bfloat16))
@@ -83,6 +79,7 @@ def weights_gemm_kernel(
     a: tl.tensor,  # descriptors of [M, P], [N, P] and [E, M, N]
     b: tl.tensor,
     out: tl.tensor,
+    squares_ptr: tl.tensor,  # float32 [E, programs], for partial sums of the output's squares, or None
     a_scale_ptr: tl.tensor,
     b_scale_ptr: tl.tensor,
     ends_ptr: tl.tensor,
@@ -96,14 +93,19 @@ def weights_gemm_kernel(
     start = tl.load(ends_ptr + expert - 1, mask=expert > 0, other=0)
     steps = (tl.load(ends_ptr + expert) - start) // SIDE
     tl.assume(steps > 0)
-    scale = tl.load(a_scale_ptr) * tl.load(b_scale_ptr)
+    scale, squares = tl.load(a_scale_ptr) * tl.load(b_scale_ptr), tl.zeros((SIDE,), tl.float32)
     for tile in tl.range(tl.program_id(0), tl.cdiv(M, SIDE) * tl.cdiv(N, WIDTH), tl.num_programs(0), flatten=True):
         band, first_col = _corner(tile, tl.cdiv(M, SIDE), N, WIDTH)
         total = tl.zeros((SIDE, WIDTH), tl.float32)
         for step in range(steps):
             left, right = a.load([band * SIDE, start + step * SIDE]), b.load([first_col, start + step * SIDE])
             total = tl.dot(left, right.T, total, max_num_imprecise_acc=None if FAST else SIDE)
-        out.store([expert, band * SIDE, first_col], (total * scale).to(tl.bfloat16).reshape(1, SIDE, WIDTH))
+        total *= scale
+        out.store([expert, band * SIDE, first_col], total.to(tl.bfloat16).reshape(1, SIDE, WIDTH))
+        if squares_ptr is not None:
+            squares += tl.sum(total * total, 1)
+    if squares_ptr is not None:
+        tl.store(squares_ptr + expert * tl.num_programs(0) + tl.program_id(0), tl.sum(squares))
 
 
 @functools.cache
@@ -123,15 +125,19 @@ def rows_gemm(
     matrices = (x[0] if gathers else _tiled(x[0], BAND, BAND), _tiled(stack[0], WIDTH, BAND), _tiled(out, BAND, WIDTH))
     routing = (groups.tokens if gathers else None, groups.owners, groups.ends, experts)
     rows_gemm_kernel[(_multiprocessors(out.device),)](
-        *matrices, x[1], stack[1], bias, *routing, cols, inner, stack[1].ndim > 0, WIDTH, **OPTIONS
+        *matrices, x[1], stack[1], bias, *routing, cols, inner, WIDTH, **OPTIONS
     )
     return out
 
 
-def weights_gemm(a: Operand, b: Operand, groups: Groups, is_fast: bool = True) -> torch.Tensor:
+def weights_gemm(
+    a: Operand, b: Operand, groups: Groups, is_fast: bool = True, wants_norm: bool = False
+) -> tuple[torch.Tensor, torch.Tensor | None]:
     rows, cols, width = len(a[0]), len(b[0]), WIDTH if is_fast else BAND  # Exact accumulation takes more registers.
     out = a[0].new_empty((len(groups.ends), rows, cols), dtype=torch.bfloat16)
     matrices = (_tiled(a[0], BAND, BAND), _tiled(b[0], width, BAND), _tiled(out, BAND, width))
     programs = triton.cdiv(triton.cdiv(rows, BAND) * triton.cdiv(cols, width), TILES_PER_PROGRAM)
-    weights_gemm_kernel[programs, len(out)](*matrices, a[1], b[1], groups.ends, rows, cols, is_fast, width, **OPTIONS)
-    return out
+    squares = out.new_empty((len(out), programs), dtype=torch.float32) if wants_norm else None
+    arguments = (*matrices, squares, a[1], b[1], groups.ends, rows, cols, is_fast, width)
+    weights_gemm_kernel[programs, len(out)](*arguments, **OPTIONS)
+    return out, None if squares is None else squares.sum().sqrt()

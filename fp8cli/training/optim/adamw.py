@@ -12,6 +12,7 @@ import torch.distributed as dist
 from fp8cli.compat.fsdp import is_shard, local_shard, shard_offset
 from fp8cli.compat.torch_ops import foreach_div, foreach_norm
 from fp8cli.errors import Fp8Error
+from fp8cli.float8.known_norms import KnownNorms
 from fp8cli.kernels.dispatch import kernels_for, uses_triton
 from fp8cli.kernels.optim import adamw
 from fp8cli.kernels.optim.adamw import Update
@@ -55,6 +56,7 @@ class AdamW(torch.optim.Optimizer):
         self._gradient_scale: torch.Tensor | None = None
         self._on_host = _largest(self.parameters(), host_share)
         self.gradient_norms = GradientNorms([], torch.empty(0))  # as of the last `clip`
+        self.known_norms = KnownNorms()  # The backward pass may record these.
         for parameter in self.parameters():
             if parameter.dtype not in (torch.bfloat16, torch.float32):
                 raise TypeError(f"AdamW takes bfloat16 and float32 parameters, not {parameter.dtype}")
@@ -100,7 +102,8 @@ class AdamW(torch.optim.Optimizer):
                 raise Fp8Error("The first step reached no trained parameter. Train layers that this data runs through.")
             self.gradient_norms = GradientNorms([], torch.empty(0))
             return torch.zeros((), device=self.device)
-        by_parameter = _norms({p: x for p, x in gradients.items() if not self._is_offloaded(x)})
+        by_parameter = {p: norm for p in gradients if (norm := self.known_norms.of(p)) is not None}
+        by_parameter |= _norms({p: x for p, x in gradients.items() if not (p in by_parameter or self._is_offloaded(x))})
         for parameter in gradients.keys() - by_parameter.keys():
             by_parameter |= _norms({parameter: gradients[parameter].to(self.device, non_blocking=True)})
         norms = torch.stack([by_parameter[parameter] for parameter in gradients])

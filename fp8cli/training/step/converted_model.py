@@ -12,6 +12,7 @@ from fp8cli.conversion.apply import apply_plan, revert, scaling_histories
 from fp8cli.conversion.proof import prove_float8_ran, prove_optimized
 from fp8cli.distributed.parallel import SingleDevice
 from fp8cli.errors import Fp8Error
+from fp8cli.float8.experts.layer import Float8Experts
 from fp8cli.float8.observers import observe_float8
 from fp8cli.fusion.block import FusedBlock
 from fp8cli.fusion.fuse import fuse_norm
@@ -30,11 +31,12 @@ log = logging.getLogger(__name__)
 class ConvertedModel:
     """Applies the plan as late as possible, so that evaluation before the first step sees the unconverted model."""
 
-    def __init__(self, parallel: SingleDevice, plan: Plan, compiled: bool) -> None:
+    def __init__(self, parallel: SingleDevice, plan: Plan, compiled: bool, accumulates_gradients: bool) -> None:
         if plan.options.activation_checkpointing and next(blocks_of(parallel.model), None) is None:
             name = type(parallel.model).__name__
             raise Fp8Error(f"{name} has no list of blocks. Leave out --activation-checkpointing.")
         self.parallel, self.plan, self.compiled = parallel, plan, compiled
+        self._accumulates_gradients = accumulates_gradients
         self.block_variants = 1  # Blocks that the plan converts differently each need a compiled graph.
         self.is_proven = False
         self.float8_layers = self.fused_blocks = 0  # These count what this process's first step was seen to run.
@@ -45,6 +47,8 @@ class ConvertedModel:
         if self._histories is None:
             model = self.parallel.model
             apply_plan(model, self.plan)
+            for experts in (module for module in model.modules() if isinstance(module, Float8Experts)):
+                experts.accumulates_gradients = self._accumulates_gradients
             prepare_blocks(model, self.plan.prediction.fit.savings, compiled=self.compiled)
             self.parallel.begin(self.plan)
             self._histories = scaling_histories(model)

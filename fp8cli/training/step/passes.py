@@ -1,5 +1,6 @@
 """Runs the forward and backward passes of a step's micro-batches."""
 
+import contextlib
 import functools
 import logging
 import zlib
@@ -11,7 +12,6 @@ from torch import nn
 from fp8cli.attention.packed import guarding_sdpa
 from fp8cli.compat.compiler import recompile_limit_times
 from fp8cli.float8.weight_cache import WeightCastCache
-from fp8cli.model.blocks import tied_parameters
 from fp8cli.model.experts import weights_of
 from fp8cli.plans.plan import Plan
 from fp8cli.training.batching.batches import Batch
@@ -35,12 +35,7 @@ class ForwardBackward:
         self._cast_cache = WeightCastCache()
         self.cuda_graph: CudaGraphRunner | None = None
         self._embedding = loss.model.get_input_embeddings()
-        is_added = (
-            id(getattr(self._embedding, "weight", None)) in tied_parameters(loss.model) or config.micro_batches > 1
-        )
-        self._row_gradients = (
-            with_row_gradients(self._embedding) if is_added and self._parallel.config.is_single else None
-        )
+        self._row_gradients = with_row_gradients(self._embedding) if self._parallel.config.is_single else None
 
     def __call__(self, step: int, batches: Sequence[Batch], labelled: int) -> list[torch.Tensor]:
         """Accumulate the gradients, and return each micro-batch's loss, divided by the step's `labelled` tokens."""
@@ -96,7 +91,10 @@ class ForwardBackward:
         # This also drops the casts of a capture that failed, whose kernels never ran.
         self._cast_cache.forget(self._adamw.parameters())
         sdpa = guarding_sdpa(self._loss.model, self._parallel.device)
-        with recompile_limit_times(self._converted.block_variants), self._cast_cache.in_use(), sdpa:
+        # A gradient that is summed over ranks or micro-batches has another norm than any GEMM saw.
+        has_one_pass = self._parallel.config.is_single and self._config.micro_batches == 1
+        norms = self._adamw.known_norms.recording() if has_one_pass else contextlib.nullcontext()
+        with recompile_limit_times(self._converted.block_variants), self._cast_cache.in_use(), sdpa, norms:
             for index, batch in enumerate(batches):
                 if index and not self._may_capture:  # Seeding cannot be captured.
                     self.seed_dropout(step, index)

@@ -73,7 +73,7 @@ class Stepper:
         self.adamw = _make_adamw(model, config, device, plan.prediction.fit.savings.host_moments)
         self.optimizer = accelerator.prepare(self.adamw)
         compiled = is_compiled(config, target)
-        self.converted = ConvertedModel(self.parallel, plan, compiled)
+        self.converted = ConvertedModel(self.parallel, plan, compiled, config.micro_batches > 1)
         self.passes = ForwardBackward(self.converted, self.loss, self.adamw, config)
         self.results = ResultQueue(self.loss, self.ranks, device, runs_ahead=target.gpu is not None)
 

@@ -2,6 +2,8 @@
 
 python benchmarks/experts.py measure FILE    # adds a line for each shape, number of tokens and mode
 python benchmarks/experts.py compare FILE    # beside the cost model; needs no GPU
+
+There is no CUDA graph here, so a small layer may wait for the host. The cost model gives the GPU's time alone.
 """
 
 import argparse

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import statistics
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,16 +11,25 @@ import torch
 
 from fp8cli.bench.compare import make_job
 from fp8cli.planner.choose import WORTHWHILE
+from fp8cli.planner.cost import EXPERTS_HOST_SECONDS
 from fp8cli.planner.planner import make_plan, resolve_request
 from fp8cli.training.step.planning import plan_for_training
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
 
+def lines_of(file):
+    return [json.loads(text) for text in (BENCHMARKS / "results" / f"{file}.jsonl").read_text().splitlines()]
+
+
+def card_of(report):
+    return report["device"].split()[1].lower()
+
+
 @pytest.mark.slow
 def test_predictions_are_within_a_tenth_of_what_was_measured():
     calibration = runpy.run_path(str(BENCHMARKS / "calibration.py"))
-    lines = [json.loads(text) for text in (BENCHMARKS / "results" / "calibration.jsonl").read_text().splitlines()]
+    lines = lines_of("calibration")
     assert [line["shape"] for line in lines] == list(calibration["SHAPES"])
     for line in lines:
         for predicted, measured in calibration["predicted_and_measured"](line):
@@ -34,8 +44,7 @@ def test_each_family_is_predicted_within_15_percent_of_its_benchmark(monkeypatch
         monkeypatch.setattr(f"fp8cli.planner.{module}.has_fla", lambda: True)
     report = json.loads((BENCHMARKS / "results" / f"{shape}.json").read_text())
     rows = {row["name"]: row for row in report["results"]}
-    card, tokens = report["device"].split()[1].lower(), report["batch_size"] * report["seq_len"]
-    request = resolve_request({"arch": card, "tokens": tokens}, "inspect")
+    request = resolve_request({"arch": card_of(report), "tokens": report["batch_size"] * report["seq_len"]}, "inspect")
     plan = make_plan(make_job(shape, {}, {}, steps=1).build("meta", torch.bfloat16), request)
     assert plan.predicted_speedup == pytest.approx(rows["bf16-compiled"]["step_ms"] / rows["fp8"]["step_ms"], rel=0.15)
     assert plan.prediction.memory_gib == pytest.approx(rows["fp8"]["peak_memory_gib"], rel=0.15)
@@ -60,7 +69,7 @@ def test_experts_adapters_and_savings_are_predicted_within_15_percent(file, base
     rows = {row["name"]: row for row in report["results"]}
     settings = ("batch_size", "seq_len", "grad_accum", "lora", "lora_base", "activation_checkpointing", "max_memory")
     job = make_job(report["model"], {name: report[name] for name in settings}, {}, steps=1)
-    model, request = job.build("meta", torch.bfloat16), resolve_request({"arch": "h100"}, "inspect")
+    model, request = job.build("meta", torch.bfloat16), resolve_request({"arch": card_of(report)}, "inspect")
     prediction = plan_for_training(model, request, replace(job.config, compile=True)).prediction
     assert prediction.fit.shortfall is None
     assert prediction.memory_gib == pytest.approx(rows["fp8"]["peak_memory_gib"], rel=0.15)
@@ -69,10 +78,13 @@ def test_experts_adapters_and_savings_are_predicted_within_15_percent(file, base
 
 
 def test_the_gain_of_experts_is_within_a_tenth_of_what_was_measured():
-    """Where the host is the limit, only the verdict must hold."""
     experts = runpy.run_path(str(BENCHMARKS / "experts.py"))
-    lines = [json.loads(text) for text in (BENCHMARKS / "results" / "experts.jsonl").read_text().splitlines()]
-    for line in lines:
+    for line in lines_of("experts"):
         predicted, measured = experts["predicted_and_measured"](line)
         assert (predicted >= WORTHWHILE) == (measured >= WORTHWHILE), line
-        assert predicted == pytest.approx(measured, rel=0.1) or line["tokens"] < 8192, line
+        assert predicted == pytest.approx(measured, rel=0.1), line
+
+
+def test_the_hosts_time_for_a_layer_of_experts_is_within_15_percent_of_what_was_measured():
+    measured_ms = statistics.median(line["fp8_ms"] for line in lines_of("experts-host-bound"))
+    assert 1e3 * EXPERTS_HOST_SECONDS[True] == pytest.approx(measured_ms, rel=0.15)

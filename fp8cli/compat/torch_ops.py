@@ -43,6 +43,10 @@ def is_attention_op(op: Any) -> bool:
     return "attention" in op.__name__ or "varlen_attn" in op.__name__
 
 
+def was_changed_in_place(x: torch.Tensor) -> bool:
+    return x._version > 0
+
+
 def set_allocator_settings(settings: str) -> None:
     """Change settings of PYTORCH_ALLOC_CONF after the allocator has started."""
     torch._C._accelerator_setAllocatorSettings(settings)

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 import torch
 
+from fp8cli.compat.torch_ops import was_changed_in_place
+
 _active: list["KnownNorms"] = []  # Not thread-local, because autograd runs backward on other threads.
 
 
@@ -29,7 +31,7 @@ class KnownNorms:
     def of(self, weight: torch.Tensor) -> torch.Tensor | None:
         """Return the norm of `weight.grad`, if that is the very tensor that one GEMM wrote, unchanged since."""
         written = self._written.get(weight.data_ptr(), []) if self._written else []
-        if len(written) != 1 or weight.grad is None or weight.grad._version:
+        if len(written) != 1 or weight.grad is None or was_changed_in_place(weight.grad):
             return None
         ((storage, norm),) = written
         return norm if storage() is weight.grad.untyped_storage() else None

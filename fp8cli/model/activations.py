@@ -55,4 +55,9 @@ def describe_gate(experts: Any) -> Gate | None:
             return None
         choices = itertools.product(FUNCTIONS, (False, True), (0.0, 1.0), (1.0, *numbers), (math.inf, *numbers))
         gates = itertools.starmap(Gate, choices) if observed.shape == (4, 16) else ()
-        return next((gate for gate in gates if torch.allclose(gate(x), observed, atol=1e-6)), None)
+        return next((gate for gate in gates if _computes(gate, x, observed)), None)
+
+
+def _computes(gate: Gate, x: torch.Tensor, observed: torch.Tensor) -> bool:
+    """Compare relative to gate * up. In GELU's negative tail, the result is mostly rounding, which varies by kernel."""
+    return bool(((gate(x) - observed).abs() <= 1e-5 * torch.mul(*gate.halves(x)).abs()).all())

@@ -354,6 +354,19 @@ def test_only_a_gate_that_the_kernels_have_is_recognised():
     assert describe_gate(make_experts()) == Gate() and describe_gate(clamped) is None
 
 
+@pytest.mark.parametrize(
+    ("activation", "function"),
+    [
+        ("gelu_python", "gelu"),
+        ("gelu_pytorch_tanh", "gelu_tanh"),
+        ("gelu_new", "gelu_tanh"),
+        ("gelu_fast", "gelu_tanh"),
+    ],
+)
+def test_a_gelu_is_recognised_however_its_formula_rounds(activation, function):
+    assert describe_gate(small_moe(hidden_act=activation).model.layers[0].mlp.experts) == Gate(function)
+
+
 def test_conversion_is_by_layer_and_leaves_no_trace(tmp_path):
     model, ids = small_moe().eval(), torch.randint(256, (2, 9))
     before, parameters, exact = model.config._experts_implementation, list(model.parameters()), model(ids).logits

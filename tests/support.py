@@ -157,6 +157,10 @@ def write_records(path, records):
     return path
 
 
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
 def write_jsonl(path, texts):
     return write_records(path, [{"text": text} for text in texts])
 
@@ -176,7 +180,7 @@ def snapshot(folder):
 
 
 def read_run(folder):
-    metrics = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    metrics = read_jsonl(folder / "metrics.jsonl")
     return json.loads((folder / "run.json").read_text()), metrics
 
 

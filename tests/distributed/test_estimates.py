@@ -9,7 +9,7 @@ import pytest
 from transformers import LlamaConfig
 
 from fp8cli.training.config import StepConfig
-from tests.support import LLAMA_8B
+from tests.support import LLAMA_8B, read_jsonl
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 WIDER = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
@@ -74,7 +74,7 @@ def test_traffic_and_host_memory_follow_from_the_weights(inspect):
 @pytest.mark.slow
 def test_a_ranks_memory_estimate_is_a_little_above_what_was_measured():
     scaling = runpy.run_path(str(BENCHMARKS / "scaling.py"))
-    lines = [json.loads(x) for x in (BENCHMARKS / "results" / "scaling-one-rank.jsonl").read_text().splitlines()]
+    lines = read_jsonl(BENCHMARKS / "results" / "scaling-one-rank.jsonl")
     assert [(line["shape"], line["flags"]) for line in lines] == scaling["ONE_RANK"]
     for line in lines:
         plan = scaling["planned"](line["shape"], StepConfig(**line["flags"], compile=True), "h100")[1]

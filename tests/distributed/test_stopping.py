@@ -1,5 +1,4 @@
 import functools
-import json
 import shutil
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from tests.distributed.on_ranks import (
     killed_beside_a_slow_disk,
     with_a_full_disk_for_the_model,
 )
-from tests.support import course, read_run, write_jsonl
+from tests.support import course, read_jsonl, read_run, write_jsonl
 
 pytestmark = pytest.mark.slow
 
@@ -72,7 +71,7 @@ def test_a_resume_keeps_the_rows_of_a_step(fails, ranks, chat_folder, chats, tmp
 def test_a_stored_checkpoint_of_one_process_resumes_sharded(ranks, tmp_path):
     shutil.copytree(Path(__file__).parents[1] / "training" / "checkpoint-schema-1", tmp_path, dirs_exist_ok=True)
     ranks(2, "train", "--resume", "-o", "run", "--strategy", "fsdp")
-    expected = [json.loads(line) for line in (tmp_path / "unbroken.jsonl").read_text().splitlines()]
+    expected = read_jsonl(tmp_path / "unbroken.jsonl")
     record, metrics = read_run(tmp_path / "run")
     assert (record["resumed_at"], record["world_size"]) == ([3], 2)
     assert [line["tokens"] for line in metrics] == [line["tokens"] for line in expected]

@@ -14,12 +14,13 @@ from fp8cli.planner.choose import WORTHWHILE
 from fp8cli.planner.cost import EXPERTS_HOST_SECONDS
 from fp8cli.planner.planner import make_plan, resolve_request
 from fp8cli.training.step.planning import plan_for_training
+from tests.support import read_jsonl
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
 
 def lines_of(file):
-    return [json.loads(text) for text in (BENCHMARKS / "results" / f"{file}.jsonl").read_text().splitlines()]
+    return read_jsonl(BENCHMARKS / "results" / f"{file}.jsonl")
 
 
 def card_of(report):

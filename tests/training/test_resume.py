@@ -19,7 +19,7 @@ from fp8cli.training import loop
 from fp8cli.training.checkpoint import state as checkpoint
 from fp8cli.training.step.stepper import Stepper
 from tests.launching import FP8, launch
-from tests.support import TEMPLATE, course, read_run, save_folder, small_model, snapshot, write_jsonl
+from tests.support import TEMPLATE, course, read_jsonl, read_run, save_folder, small_model, snapshot, write_jsonl
 
 HERE = Path(__file__).parent
 FOUR = "checkpoints/step-000004"
@@ -239,7 +239,7 @@ def test_a_run_folder_cannot_ask_for_remote_code(fp8, train, stop_at, tmp_path):
 def test_a_stored_checkpoint_of_schema_1_resumes(fp8, tmp_path):
     shutil.copytree(HERE / "checkpoint-schema-1", tmp_path, dirs_exist_ok=True)
     fp8("train", "--resume", "-o", "run")
-    expected = [json.loads(line) for line in (tmp_path / "unbroken.jsonl").read_text().splitlines()]
+    expected = read_jsonl(tmp_path / "unbroken.jsonl")
     record, metrics = read_run(tmp_path / "run")
     assert record["resumed_at"] == [3]
     assert [line["tokens"] for line in metrics] == [line["tokens"] for line in expected]

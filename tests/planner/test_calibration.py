@@ -11,7 +11,7 @@ import torch
 
 from fp8cli.bench.compare import make_job
 from fp8cli.planner.choose import WORTHWHILE
-from fp8cli.planner.cost import EXPERTS_HOST_SECONDS
+from fp8cli.planner.cost import CALIBRATED_CARDS, EXPERTS_HOST_SECONDS
 from fp8cli.planner.planner import make_plan, resolve_request
 from fp8cli.training.step.planning import plan_for_training
 from tests.support import read_jsonl
@@ -84,6 +84,15 @@ def test_the_gain_of_experts_is_within_a_tenth_of_what_was_measured():
         predicted, measured = experts["predicted_and_measured"](line)
         assert (predicted >= WORTHWHILE) == (measured >= WORTHWHILE), line
         assert predicted == pytest.approx(measured, rel=0.1), line
+
+
+def test_experts_that_wait_for_the_host_are_converted_if_they_gain():
+    """The prediction is of the GPU's time. A slow host, such as the H200's, can turn a predicted gain into a loss."""
+    experts = runpy.run_path(str(BENCHMARKS / "experts.py"))
+    for line in lines_of("experts-host-bound"):
+        predicted, measured = experts["predicted_and_measured"](line)
+        if measured >= WORTHWHILE or line["card"] in CALIBRATED_CARDS:
+            assert (predicted >= WORTHWHILE) == (measured >= WORTHWHILE), line
 
 
 def test_the_hosts_time_for_a_layer_of_experts_is_within_15_percent_of_what_was_measured():

@@ -23,30 +23,33 @@ RECORD = 2000  # characters
 SEVENTY_B = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
 
 
-def texts(megabytes: int) -> Iterator[str]:
+def texts(megabytes: int, length: int) -> Iterator[str]:
     """Python's standard library, over and over."""
     source = "".join(
         path.read_text(errors="ignore") for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     )
-    pieces = [source[start : start + RECORD] for start in range(0, len(source), RECORD)]
-    for number, piece in enumerate(itertools.islice(itertools.cycle(pieces), megabytes * 10**6 // RECORD)):
+    pieces = [source[start : start + length] for start in range(0, len(source), length)]
+    for number, piece in enumerate(itertools.islice(itertools.cycle(pieces), megabytes * 10**6 // length)):
         yield f"{number} {piece}"
 
 
-def write_data(path: Path, megabytes: int) -> None:
+def write_data(path: Path, megabytes: int, length: int = RECORD) -> None:
     if path.suffix == ".parquet":
         import pyarrow.parquet
 
-        pyarrow.parquet.write_table(pyarrow.table({"text": list(texts(megabytes))}), path)  # one row group
+        pyarrow.parquet.write_table(pyarrow.table({"text": list(texts(megabytes, length))}), path)  # one row group
         return
     with path.open("w", encoding="utf-8", newline="") as file:
         if path.suffix == ".csv":
-            csv.writer(file).writerows([text] for text in itertools.chain(["text"], texts(megabytes)))
+            csv.writer(file).writerows([text] for text in itertools.chain(["text"], texts(megabytes, length)))
         elif path.suffix == ".txt":
-            file.writelines(texts(megabytes))
+            file.writelines(texts(megabytes, length))
         else:
-            for text in texts(megabytes):
-                turns = [{"role": "user", "content": text[:500]}, {"role": "assistant", "content": text[500:]}]
+            for text in texts(megabytes, length):
+                turns = [
+                    {"role": "user", "content": text[: length // 4]},
+                    {"role": "assistant", "content": text[length // 4 :]},
+                ]
                 file.write(json.dumps({"messages": turns} if path.stem == "chat" else {"text": text}) + "\n")
 
 
@@ -102,6 +105,7 @@ def main() -> None:
     arguments = parser.parse_args()
     work = arguments.work.resolve()
     work.mkdir(parents=True)
+    os.environ["FP8_CACHE"] = str(work / "cache")
     if arguments.what == "data":
         apart(write_small_model, work / "model")
         for name, megabytes in itertools.product(arguments.files, (100, 1000)):

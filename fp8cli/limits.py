@@ -34,6 +34,7 @@ LARGEST_WIDTH = 2**20
 # Data, in characters.
 LARGEST_RECORD = 64_000_000  # A long novel has three million.
 LONGEST_TEMPLATE = 1_000_000
+MOST_REPR_VALUES = 200_000  # Commas and opening brackets, in a cell that is parsed as Python.
 
 # Compressed data, in bytes. Text shrinks by a factor of 3 to 10, and records that share a long prompt by up to 130.
 LARGEST_EXPANSION = 200
@@ -42,6 +43,7 @@ LONGEST_BLANK_RUN = 16 * MB
 
 # Options. Each may also declare tighter bounds of its own.
 LARGEST_INTEGER = 2**63 - 1
+LARGEST_WEIGHT = 1000  # of a source of data
 MOST_MICRO_BATCH_TOKENS = 2**24
 MOST_PROCESSES_A_MACHINE = 64
 MOST_BENCH_TOKENS = 2**26  # fp8 bench makes all its batches before it times any.

@@ -12,10 +12,10 @@ import types
 from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
 from fp8cli.errors import UsageError, suggest
-from fp8cli.limits import LARGEST_INTEGER
+from fp8cli.limits import LARGEST_INTEGER, LARGEST_WEIGHT
 
 Panel = Literal[None, "Data", "LoRA", "Checkpoints", "Step", "Planning", "Memory", "Scale"]  # In --help's order.
 Resume = Literal[
@@ -29,6 +29,13 @@ Resume = Literal[
 
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", Path: "a path", str: "text"}
 _BOUND_NAMES = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
+
+
+class WeightedPath(NamedTuple):
+    """An option's item that is a path or, in YAML, a mapping of `path` and `weight`."""
+
+    path: Path
+    weight: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -82,6 +89,8 @@ class OptionSpec:
         from pydantic import ValidationError  # Imported late, to keep --help quick.
 
         name, kind = flag(self.name), self.item_type
+        if kind is WeightedPath:
+            return self._read_weighted_path(value)
         if kind is Path:
             require_path(name, value)
         bounds = {key: getattr(self, key) for key in _BOUND_NAMES if getattr(self, key) is not None}
@@ -99,6 +108,16 @@ class OptionSpec:
         if choices := get_args(kind):
             raise UsageError(f"{name} cannot be {brief(value)}. Choose from: {', '.join(choices)}.")
         raise UsageError(f"{name} must be {_TYPE_NAMES[kind]}, not {brief(value)}.")
+
+    def _read_weighted_path(self, value: Any) -> WeightedPath:
+        item = dict(value) if isinstance(value, Mapping) else {"path": value}
+        if unknown := [key for key in item if key not in WeightedPath._fields]:
+            hint = suggest(unknown[0], WeightedPath._fields)
+            raise UsageError(f"{flag(self.name)} has an item with the unknown key {brief(unknown[0])}. {hint}")
+        if "path" not in item:
+            raise UsageError(f"{flag(self.name)} has an item with no 'path'. Write it as {{path: FILE, weight: 2}}.")
+        weight = replace(self, name=f"{self.name} weight", type=float, gt=0, le=LARGEST_WEIGHT)
+        return WeightedPath(replace(self, type=Path).read(item["path"]), weight.read(item.get("weight", 1.0)))
 
 
 @functools.cache
@@ -164,9 +183,12 @@ def to_plain(settings: Any) -> dict[str, Any]:
 
 
 def plain(value: Any) -> Any:
-    """Turn tuples into lists and paths into text, for JSON."""
+    """Turn tuples into lists and paths into text, for JSON. A single path with no weight is not put in a list."""
+    if isinstance(value, WeightedPath):
+        return {"path": str(value.path), "weight": value.weight}
     if isinstance(value, tuple):
-        return [plain(item) for item in value]
+        is_one_path = len(value) == 1 and isinstance(value[0], WeightedPath) and value[0].weight == 1
+        return str(value[0].path) if is_one_path else [plain(item) for item in value]
     return str(value) if isinstance(value, Path) else value
 
 

@@ -28,6 +28,13 @@ def pytest_collection_finish():
     os.environ.pop("GLIBC_TUNABLES", None)  # from `make test`; it would hide growth in a child whose memory is measured
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_token_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FP8_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _fresh_state(request, monkeypatch):
     from accelerate.state import AcceleratorState

@@ -1,5 +1,6 @@
 """Small real models, and measures of error."""
 
+import itertools
 import json
 import math
 
@@ -168,6 +169,14 @@ def write_jsonl(path, texts):
 def chat(*turns):
     """A user's and an assistant's turns, one after the other."""
     return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
+
+
+def marked_text(sample, tokenizer):
+    """A sample's text. If the loss covers only answers, they are put in «»."""
+    marks = [False] * len(sample.tokens) if sample.labels is None else sample.labels == sample.tokens
+    runs = itertools.groupby(zip(sample.tokens.tolist(), marks, strict=True), key=lambda pair: pair[1])
+    parts = [(learnt, tokenizer.decode([token for token, _ in run])) for learnt, run in runs]
+    return "".join(f"«{text}»" if learnt else text for learnt, text in parts)
 
 
 def change_config(folder, **changes):

@@ -14,7 +14,7 @@ from fp8cli.cli import app
 from fp8cli.commands.check import CheckConfig
 from fp8cli.errors import UsageError
 from fp8cli.plans.options import PlanOptions
-from fp8cli.settings import flag, options_of
+from fp8cli.settings import WeightedPath, flag, options_of
 from fp8cli.training.config import TRAIN_OPTIONS
 
 ROOT = Path(__file__).parents[1]
@@ -73,7 +73,9 @@ def test_every_option_is_a_flag():
         ("betas", "0.9,0.95", (0.9, 0.95)),
         ("tracker", "wandb", ("wandb",)),
         ("exclude", [Path("a"), "b"], ("a", "b")),
-        ("data", "~/a", Path.home() / "a"),
+        ("chat_template", "~/a", Path.home() / "a"),
+        ("data", "~/a", (WeightedPath(Path.home() / "a"),)),
+        ("data", ["a", {"path": "b", "weight": "5e-1"}], (WeightedPath(Path("a")), WeightedPath(Path("b"), 0.5))),
     ],
 )
 def test_values_are_converted(name, value, expected):
@@ -87,6 +89,10 @@ def test_values_are_converted(name, value, expected):
         ("compile", 1, "must be true or false, not 1"),
         ("arch", 90, "must be text, not 90"),
         ("data", " ", "is empty"),
+        ("data", [{"path": "a", "weight": 0}], "weight must be above 0"),
+        ("data", [{"path": "a", "weight": 1e9}], "weight must be at most 1,000"),
+        ("data", [{"path": "a", "wieght": 2}], "has an item with the unknown key 'wieght'. Did you mean 'weight'"),
+        ("data", [{"weight": 2}], "has an item with no 'path'"),
         ("epochs", 0, "must be above 0, not 0"),
         ("lora", 5000, "must be at most 4,096, not 5000"),
         ("tracker", ["wandb", "x"], "cannot be 'x'. Choose from: tensorboard, wandb"),

@@ -63,7 +63,7 @@ def load_inputs(job: Job, tokens: int, with_held_out: bool) -> CheckInputs:
     model.to(target.device)
     loss = make_loss(model, config.task, config.seq_len)
     model.eval()
-    batcher = job.batcher(job.corpus, can_pack=loss.packing is not Packing.NONE, fixed_shape=False)
+    batcher = job.batcher(job.corpus, can_pack=loss.packing is not Packing.NONE)
     rows = len(batcher.rows)
     if with_held_out and rows < 2:
         raise Fp8Error("--max-kl tests its plan on other rows, and this data fills only one. Give more data.")

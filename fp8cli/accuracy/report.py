@@ -31,7 +31,7 @@ def describe_check(inputs: CheckInputs, reference: Reference) -> dict[str, Any]:
         "emulated": target.emulated,
         "device": target.gpu.name if target.gpu else "cpu",
         "dtype": dtype_name(inputs.model.dtype),
-        "data": {"source": job.corpus.source.name, "seq_len": job.config.seq_len, **_counts(inputs.batches)},
+        "data": {"source": job.corpus.name, "seq_len": job.config.seq_len, **_counts(inputs.batches)},
         "loss": reference.loss,
     }
 

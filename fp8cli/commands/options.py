@@ -12,7 +12,7 @@ from typer.core import TyperCommand
 from fp8cli.commands.output import tell
 from fp8cli.errors import UsageError, exit_code
 from fp8cli.plans.options import PlanOptions
-from fp8cli.settings import OptionSpec, Panel, flag, options_of, require_path, subset
+from fp8cli.settings import OptionSpec, Panel, WeightedPath, flag, options_of, require_path, subset
 from fp8cli.training.config import PLANNING_OPTIONS, TRAIN_OPTIONS
 
 Command = Callable[..., None]
@@ -53,12 +53,13 @@ def with_help(options: Mapping[str, OptionSpec], panel: Panel, **texts: str) -> 
 
 def _parameter(option: OptionSpec) -> inspect.Parameter:
     """Build the keyword parameter from which typer makes a flag. Choices pass as text, and are checked later."""
-    kind: Any = str if get_args(option.item_type) else option.item_type
+    is_path = option.item_type in (Path, WeightedPath)
+    kind: Any = Path if is_path else str if get_args(option.item_type) else option.item_type
     if get_origin(option.type) is tuple:
         kind = list[kind] if Ellipsis in get_args(option.type) else option.type
     name = flag(option.name) + (f"/{flag(f'no_{option.name}')}" if kind is bool and option.negatable else "")
     names = [name, option.alias] if option.alias else [name]
-    metavar = option.metavar or ("FILE" if option.item_type is Path else None)
+    metavar = option.metavar or ("FILE" if is_path else None)
     info = typer.Option(*names, help=_help(option), rich_help_panel=option.panel, metavar=metavar)
     annotation = Annotated[kind | None, info]
     return inspect.Parameter(option.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -72,7 +72,8 @@ def _resolve_run(values: dict[str, Any], is_unnamed: bool, ranks: "Ranks | None"
     is_main = ranks is None or ranks.is_main
     will_launch = ranks is None and settings.processes > 1 and not settings.dry_run
     if is_quick_start and is_main and not will_launch:
-        tell(f"Quick start: a short run of {settings.model} on {values.get('data', 'a small bundled sample')}.", "bold")
+        data = ", ".join(str(each.path) for each in settings.data) if "data" in values else "a small bundled sample"
+        tell(f"Quick start: a short run of {settings.model} on {data}.", "bold")
         tell("For a run of your own: fp8 train MODEL --data FILE")
     if earlier and earlier.record.get("status") == "finished":
         if is_main:
@@ -111,7 +112,7 @@ def _train(run: _Run, ranks: "Ranks | None") -> int:
     try:
         with prepared(*run, ranks) as (job, latest):
             if run.settings.dry_run:
-                view = functools.partial(show_job, job, latest.state["step"] if latest else 0)
+                view = functools.partial(show_job, job, run.earlier.record if run.earlier else {}, latest)
             else:
                 progress = training_progress if ranks.is_main else no_progress
                 view = functools.partial(show_run, train(job, run.earlier, latest, progress, ranks))

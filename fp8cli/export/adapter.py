@@ -12,7 +12,7 @@ from torch import nn
 
 from fp8cli.compat.peft_experts import expert_factors
 from fp8cli.errors import Fp8Error, first_line
-from fp8cli.hf.weights.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from fp8cli.hf.weights.files import ADAPTER_CONFIG, ADAPTER_TOKEN_ROWS, ADAPTER_WEIGHTS
 from fp8cli.hf.weights.reader import Weights
 from fp8cli.limits import read_json
 from fp8cli.model.experts import stack_of
@@ -24,7 +24,7 @@ _FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
 # With any of these, merging takes more than adding B @ A to a weight.
 _VARIANTS = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "layer_replication"),
-    *("alora_invocation_tokens", "trainable_token_indices", "arrow_config", "monteclora_config", "kasa_config"),
+    *("alora_invocation_tokens", "arrow_config", "monteclora_config", "kasa_config"),
 )
 
 
@@ -41,17 +41,21 @@ class Adapter:
         self.factors: dict[str, dict[str, str]] = defaultdict(dict)  # by the weight's name, the keys of A and B
         self.replacements: dict[str, str] = {}  # by name, the keys of tensors that were trained whole
         self.experts: dict[str, int] = {}  # by the name of a stacked weight, its number of matrices
+        self.rows: dict[str, tuple[list[int], str]] = {}  # by the weight's name, trained tokens and their rows' key
         for key in self.weights.shapes:
             name = key.removeprefix(_PREFIX)
             if match := _FACTOR.fullmatch(name):
                 self.factors[f"{match[1]}.weight"][match[2]] = key
+            elif name.endswith(f".{ADAPTER_TOKEN_ROWS}"):
+                module = name.removesuffix(f".{ADAPTER_TOKEN_ROWS}")
+                self.rows[f"{module}.weight"] = self._trained_tokens(module, key), key
             else:
                 self.replacements[name.replace(".base_layer.", ".")] = key
 
     @property
     def names(self) -> set[str]:
         """The model's names for the tensors that the adapter changes."""
-        return {*self.factors, *self.replacements}
+        return {*self.factors, *self.replacements, *self.rows}
 
     def name_stacks(self, model: nn.Module) -> None:
         """Name the factors of stacked experts for their weights. peft's keys give only the depth of their wrapper."""
@@ -70,6 +74,7 @@ class Adapter:
         self.factors = {names.get(name, name): keys for name, keys in self.factors.items()}
         self.experts = {names.get(name, name): count for name, count in self.experts.items()}
         self.replacements = {names.get(name, name): key for name, key in self.replacements.items()}
+        self.rows = {names.get(name, name): rows for name, rows in self.rows.items()}
 
     def shapes(self, transposed: set[str]) -> dict[str, tuple[int, ...]]:
         """Return the shape of each tensor that the adapter changes. Weights in `transposed` are stored [in, out]."""
@@ -95,6 +100,23 @@ class Adapter:
         left, right = (a.mT, b.mT) if transposed else (b, a)
         product = left[rows].float() @ right.float()
         return product.mul_(alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank))
+
+    def with_trained_rows(self, name: str, rows: slice, values: torch.Tensor) -> torch.Tensor:
+        """Return `values`, which are these rows of a weight, with those of the adapter's trained tokens replaced."""
+        tokens, key = self.rows[name]
+        places = torch.tensor(tokens) - (rows.start or 0)
+        is_here = (places >= 0) & (places < len(values))
+        return values.index_copy(0, places[is_here], self.weights.read(key)[is_here].to(values.dtype))
+
+    def _trained_tokens(self, module: str, key: str) -> list[int]:
+        """Return a module's `trainable_token_indices`. The setting is one list, or one for each module's name."""
+        tokens = self.settings.get("trainable_token_indices")
+        if isinstance(tokens, dict):
+            tokens = next((own for ending, own in tokens.items() if module.endswith(ending)), None)
+        is_list = isinstance(tokens, list) and all(type(token) is int and token >= 0 for token in tokens)
+        if not is_list or self.weights.shapes[key][:-1] != (len(tokens or ()),):
+            raise Fp8Error(f"The adapter in {self.folder} does not say which tokens' rows {key} has. Restore it.")
+        return list(tokens or ())
 
     def _require_plain_lora(self) -> None:
         settings = self.settings

@@ -89,6 +89,8 @@ class ExportSource:
             values = adapter.weights.read(adapter.replacements[name], rows)
         else:
             values = self.weights.read(key, rows)
+        if adapter and name in adapter.rows:
+            values = adapter.with_trained_rows(name, rows, values)
         if adapter and key in self._slices:
             change = self._slices[key].change(adapter, rows, self._transposed)
         elif adapter and name in adapter.factors:
@@ -117,6 +119,7 @@ class ExportSource:
         adapter.name_stacks(self.meta_model)
         if not adapter.names <= self._own.keys():
             adapter.rename(self._names_from_another_class(adapter.names))
+        self._fit_rows(adapter)
         keys = {name: key for key, name in self.names.items()}
         for name, shape in adapter.shapes(self._transposed).items():
             if name not in self._own or self._own[name].shape != shape:
@@ -134,6 +137,20 @@ class ExportSource:
                 raise Fp8Error(f"{name} is tied, or not one tensor in the files of {self.base}. {USE_PEFT}.")
             key = keys.get(name, name)
             self.names[key], self._loads_into[key], self.shapes[key] = name, name, shape
+
+    def _fit_rows(self, adapter: Adapter) -> None:
+        """Check that the adapter's trained tokens exist, and give their rows to every name of a tied weight."""
+        for name, (tokens, key) in list(adapter.rows.items()):
+            shape = self._own[name].shape if name in self._own else (0, 0)
+            tied = [other for other, x in self._parameters.items() if x is self._parameters.get(name)]
+            is_stored = not set(tied).isdisjoint(self.names.values())
+            if max(tokens, default=0) >= shape[0] or adapter.weights.shapes[key][1] != shape[1] or not is_stored:
+                raise Fp8Error(
+                    f"The adapter in {adapter.folder} has rows of {name} that {self.base} does not. "
+                    f"Name the model that it was trained on with --base. Or: {USE_PEFT}."
+                )
+            if any(adapter.rows.setdefault(other, (tokens, key)) != (tokens, key) for other in tied):
+                raise Fp8Error(f"{name} is tied, and the adapter in {adapter.folder} unties it. {USE_PEFT}.")
 
     def _names_from_another_class(self, names: set[str]) -> dict[str, str]:
         """Translate the names of an adapter that was made on another class of this checkpoint.

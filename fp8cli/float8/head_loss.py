@@ -33,6 +33,7 @@ from fp8cli.kernels.loss.cross_entropy import (
     tokens_per_chunk,
     tokens_per_gemm,
 )
+from fp8cli.model.token_rows import token_rows_of
 
 _MAX_LABELLED_SHARE = 0.97  # Above this share of labelled tokens, gathering them saves nothing.
 
@@ -75,12 +76,17 @@ def head_loss(
         kept = (targets == IGNORED).argsort(stable=True)[:count]
         x, targets = x.index_select(0, kept), targets[kept]
 
-    def loss_of(*tensors: Any) -> torch.Tensor:
-        return _HeadLoss.apply(*tensors, history, call, wants_grad_bias, transform)
+    trained_tokens, deltas = token_rows_of(head) or (None, None)
+
+    def loss_of(x: torch.Tensor, weight: torch.Tensor, bias: Any, deltas: Any, targets: torch.Tensor) -> torch.Tensor:
+        extra = None if deltas is None else F.linear(x, deltas.to(x.dtype))
+        return _HeadLoss.apply(
+            x, weight, bias, extra, trained_tokens, targets, history, call, wants_grad_bias, transform
+        )
 
     if tile and tile < len(x) and (call.wants_grad_input or call.wants_grad_weight):
-        return TiledLoss.apply(loss_of, tile, targets, x, head.weight, head.bias)
-    return loss_of(x, head.weight, head.bias, targets)
+        return TiledLoss.apply(loss_of, tile, targets, x, head.weight, head.bias, deltas)
+    return loss_of(x, head.weight, head.bias, deltas, targets)
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -90,6 +96,8 @@ class _HeadLoss(torch.autograd.Function):
         x: torch.Tensor,  # [T, H]
         weight: torch.Tensor,  # [V, H]
         bias: torch.Tensor | None,
+        extra: torch.Tensor | None,  # [T, K], added to the logits of the K `trained_tokens`
+        trained_tokens: torch.Tensor | None,
         targets: torch.Tensor,  # [T]
         history: torch.Tensor | None,
         call: LinearCall,
@@ -120,11 +128,16 @@ class _HeadLoss(torch.autograd.Function):
 
         chunk, losses = tokens_per_chunk(vocabulary), []
         grad_inputs: list[Any] = []
+        grad_extras = []
         for start in range(0, tokens, chunk):
             rows, end = slice(start, start + chunk), min(start + chunk, tokens)  # `rows` keeps the casts' padding.
             filled = (end - 1) % span + 1  # the rows of `straight` that are in use after this chunk
             logits, labels = logits_of(rows)[:, :vocabulary], targets[rows]
+            if extra is not None and trained_tokens is not None:
+                logits[:, trained_tokens] += extra[rows].to(logits.dtype)
             log_denominators = log_denominator(*kernels.block_sums(logits, transform))
+            if trained_tokens is not None:
+                grad_extras.append(_gradient_of_columns(logits, trained_tokens, log_denominators, labels, transform))
             losses.append(log_denominators - transform(logits.gather(1, labels.clamp(min=0)[:, None])[:, 0]))
             if straight is not None or transposed is not None:
                 kernels.write_gradient(
@@ -148,16 +161,17 @@ class _HeadLoss(torch.autograd.Function):
                 grad_inputs.append(linear_gemms.float8_backward(saved, call, filled, dy8, None)[0])
         if grad_inputs:  # The backward pass only scales this.
             straight, saved = torch.cat(grad_inputs), saved._replace(w8_t=None, w_scale=None)
-        ctx.save_for_backward(straight, transposed, *saved)
+        ctx.save_for_backward(straight, transposed, torch.cat(grad_extras) if grad_extras else None, *saved)
         ctx.call, ctx.history, ctx.tokens, ctx.wants_grad_bias = call, history, tokens, wants_grad_bias
         ctx.logit_scale = transform.scale
         return torch.cat(losses).masked_fill(targets == IGNORED, 0.0).sum()
 
     @staticmethod
     def backward(ctx: Any, grad_loss: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        straight, transposed, *tensors = ctx.saved_tensors
+        straight, transposed, grad_extra, *tensors = ctx.saved_tensors
         call, saved, grad_loss = ctx.call, SavedTensors(*tensors), grad_loss * ctx.logit_scale
         spec, vocabulary, grad_bias = call.spec, saved.weight.shape[0], None
+        others = None if grad_extra is None else grad_extra * grad_loss, *[None] * 6
         dtype = _constant_scale_dtype(spec)
         if dtype is None:
             # Multiply the smaller tensors by `grad_loss`, never the gradient of the logits, which is the largest.
@@ -171,7 +185,7 @@ class _HeadLoss(torch.autograd.Function):
                 grad_weight *= grad_loss
             if ctx.wants_grad_bias:
                 grad_bias = dy.sum(0, dtype=torch.float32) * grad_loss
-            return grad_input, grad_weight, grad_bias, None, None, None, None, None
+            return grad_input, grad_weight, grad_bias, *others
 
         remember(ctx.history, (saved.x_amax, saved.w_amax, None))
         scale = grad_loss / gradient_limit(dtype)
@@ -184,7 +198,22 @@ class _HeadLoss(torch.autograd.Function):
             assert ones is not None
             sums = scaled_gemm((transposed, scale), ones, spec.grad_weight, spec, vocabulary, torch.float32)
             grad_bias = sums[:, 0]
-        return grad_input, grad_weight, grad_bias, None, None, None, None, None
+        return grad_input, grad_weight, grad_bias, *others
+
+
+def _gradient_of_columns(
+    logits: torch.Tensor,  # [t, V]
+    columns: torch.Tensor,  # [K]
+    log_denominators: torch.Tensor,
+    labels: torch.Tensor,
+    transform: LogitTransform,
+) -> torch.Tensor:
+    """Return softmax minus one-hot [t, K] in float32. As in the kernels, it has a softcap's slope, but no scale."""
+    own = transform(logits[:, columns])
+    gradient = (own - log_denominators[:, None]).exp() - (labels[:, None] == columns).float()
+    if transform.softcap:
+        gradient *= 1.0 - (own / transform.softcap).square()
+    return gradient.masked_fill((labels == IGNORED)[:, None], 0.0)
 
 
 def _chunked_logits(

@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from fp8cli.kernels.layouts import row_tiles
 
-LossOf = Callable[[torch.Tensor, torch.Tensor, Any, torch.Tensor], torch.Tensor]  # of x, weight, bias and targets
+LossOf = Callable[..., torch.Tensor]  # of x, then the head's parameters, which may be None, and then the targets
 
 
 class TiledLoss(torch.autograd.Function):
@@ -17,13 +17,13 @@ class TiledLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loss_of: LossOf, tile: int, targets: torch.Tensor, *inputs: Any) -> torch.Tensor:
         x, wanted, losses = inputs[0], ctx.needs_input_grad[3:], []
-        totals: list[Any] = [torch.empty_like(x) if wanted[0] else None, None, None]
+        totals: list[Any] = [torch.empty_like(x) if wanted[0] else None, *[None] * len(inputs[1:])]
         for rows in row_tiles(len(x), tile):
             pairs = zip((x[rows], *inputs[1:]), wanted, strict=True)
             leaves: Any = [None if each is None else each.detach().requires_grad_(wants) for each, wants in pairs]
             with torch.enable_grad():
-                losses.append(loss_of(*leaves, targets[rows]))  # type: ignore[call-arg]
-            for index in (1, 2):
+                losses.append(loss_of(*leaves, targets[rows]))
+            for index in range(1, len(inputs)):
                 if wanted[index]:  # Autograd adds to a gradient that is there, in place.
                     leaves[index].grad = totals[index]
             losses[-1].backward()

@@ -16,7 +16,7 @@ from transformers.utils import cached_file
 from fp8cli.errors import Fp8Error, first_and_count, first_line
 from fp8cli.hf.folder.disk import LOCK_FILE
 from fp8cli.hf.folder.manifest import MANIFEST, matches
-from fp8cli.hf.folder.run_record import METRICS, RECORD, REPLACEMENT, record_in
+from fp8cli.hf.folder.run_record import METRICS, RECORD, REPLACEMENT, data_paths, record_in
 from fp8cli.hf.weights.reader import Weights
 from fp8cli.plans.plan import PLAN_FILE
 
@@ -52,7 +52,7 @@ def read_aux_files(weights: Weights, leave_out: Collection[Path] = (), model_byt
     """
     folder = Path(weights.model) if Path(weights.model).is_dir() else _fetch_snapshot(weights)
     inputs = record_in(folder).get("paths", {})  # If the folder is a run's, its data may lie there too.
-    leave_out = [*leave_out, *(Path(inputs[name]) for name in ("data", "eval_data") if name in inputs)]
+    leave_out = [*leave_out, *(Path(x) for name in ("data", "eval_data") for x in data_paths(inputs.get(name)))]
     paths = _files_in(folder, {path.resolve() for path in leave_out})
     sizes = {name: path.stat().st_size for name, path in paths.items()}
     carried, copies = _split_off_copies(sizes, weights, model_bytes or weights.nbytes)
@@ -110,13 +110,16 @@ def config_parts(config: dict[str, Any]) -> list[dict[str, Any]]:
     return [config, *towers]
 
 
-def set_chat_template(files: AuxFiles, template: str) -> None:
-    """Replace the template in every file that a tokenizer, a processor or a server may read it from."""
+def set_chat_template(files: AuxFiles, template: str | Mapping[str, str]) -> None:
+    """Replace the template, or the named ones, in every file that a tokenizer, a processor or a server may read."""
     for name in [name for name in files if name.startswith("additional_chat_templates/")]:
         del files[name]
-    files["chat_template.jinja"] = template.encode()
+    named = {"default": template} if isinstance(template, str) else dict(template)
+    default = named.pop("default", None) or next(iter(named.values()))
+    files["chat_template.jinja"] = default.encode()
+    files |= {f"additional_chat_templates/{Path(name).name}.jinja": text.encode() for name, text in named.items()}
     for name in _FILES_WITH_TEMPLATES:
-        edit_json(files, name, lambda old: old | {"chat_template": template} if old.get("chat_template") else old)
+        edit_json(files, name, lambda old: old | {"chat_template": default} if old.get("chat_template") else old)
 
 
 def _files_in(folder: Path, leave_out: Collection[Path]) -> dict[str, Path]:

@@ -12,7 +12,18 @@ from fp8cli.errors import UsageError, suggest
 from fp8cli.limits import MOST_MICRO_BATCH_TOKENS, MOST_PROCESSES_A_MACHINE
 from fp8cli.plans.options import ExecutionOptions, RequestOptions, WorkloadOptions
 from fp8cli.plans.parallel import ParallelConfig
-from fp8cli.settings import brief, flag, option, options_of, read_settings, require_path, same_option, subset, without
+from fp8cli.settings import (
+    WeightedPath,
+    brief,
+    flag,
+    option,
+    options_of,
+    read_settings,
+    require_path,
+    same_option,
+    subset,
+    without,
+)
 from fp8cli.yaml_files import read_mapping
 
 FINAL_LR_SHARE = 0.1
@@ -133,12 +144,18 @@ class TrainConfig(StepConfig):
     """The options of `fp8 train`, apart from the planning options in `RequestOptions`."""
 
     model: str = _input(MISSING, "A Hub id or a local folder.")
-    data: Path = _input(MISSING, "A file, a folder, a quoted glob, or a Hub dataset.", check=True)
-    eval_data: Path | None = _input(None, "Held-out data, evaluated before and after training.")
+    data: tuple[WeightedPath, ...] = _input(
+        MISSING, "A file, a folder, a quoted glob, or a Hub dataset. Repeatable.", check=True
+    )
+    eval_data: tuple[WeightedPath, ...] | None = _input(
+        None, "Held-out data, evaluated before and after training. Repeatable."
+    )
     task: Literal["auto", "causal", "seq2seq", "mlm", "classification"] = option("auto", "{choices}.", check=True)
-    layout: Literal["auto", "text", "prompt-completion", "alpaca", "chat", "labelled"] = _data("auto", "{choices}.")
+    layout: Literal["auto", "text", "prompt-completion", "alpaca", "chat", "labelled", "tokens"] = _data(
+        "auto", "{choices}."
+    )
     column: tuple[str, ...] = _data((), "A column's role, as in text=body. Repeatable.", metavar="ROLE=NAME")
-    chat_template: Path | None = _input(None, "A Jinja template, in place of the model's.", check=True)
+    chat_template: Path | None = _input(None, "A Jinja file, or another model whose template to use.", check=True)
     output: Path | None = option(
         None,
         "The run's folder. Default: runs/NAME-N.",
@@ -150,7 +167,7 @@ class TrainConfig(StepConfig):
     overwrite: bool = _switch("Replace the run in that folder, once this one has finished.")
     resume: bool = _switch("Continue the run in -o, or the latest one.", panel="Checkpoints", in_run_record=False)
     dry_run: bool = _switch(
-        "Show the plan, the data, a sample's loss mask and any launch command, and stop.", in_run_record=False
+        "Show the plan, the data, what is learnt of it, and any launch command, and stop.", in_run_record=False
     )
     # With 0, a run saves only when it is stopped.
     save_every: int | None = _checkpoints(None, "Steps between checkpoints. Default: every 30 minutes.", ge=0)
@@ -240,7 +257,7 @@ def merge_settings(defaults: Mapping[str, Any], flags: Mapping[str, Any]) -> tup
     values = overlay(defaults, flags)
     if "model" not in values:
         raise UsageError("No model is given. Name one after 'fp8 train', or under 'model' in the config.")
-    if "data" not in values:
+    if values.get("data") in (None, []):
         raise UsageError("No training data is given. Add --data with a file, a folder or a Hub dataset.")
     if "lora" in values:
         values.setdefault("lr", LORA_LR)

@@ -6,7 +6,7 @@ import functools
 import logging
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,30 +15,36 @@ import numpy as np
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from fp8cli.data.corpus import Corpus, read_corpus
-from fp8cli.data.examples import Classes, Sample
-from fp8cli.data.layouts import LayoutDetector, read_columns
-from fp8cli.data.readers.text_files import read_document
-from fp8cli.data.rows import Row, Rows
-from fp8cli.data.sources import DataSource
-from fp8cli.data.store import SampleStore
-from fp8cli.data.tokenizing import Encoder
+from fp8cli.attention.support import depends_on_longest_row
+from fp8cli.data.cache import TokenCache, cache_folder
+from fp8cli.data.chat.templates import template_texts
+from fp8cli.data.corpus import DATA_FORMAT, Corpus
+from fp8cli.data.examples import Sample
+from fp8cli.data.labels import Classes, label_of_array
+from fp8cli.data.layouts.forms import read_columns
+from fp8cli.data.rows import RowOrder, Rows
 from fp8cli.distributed.sharded import require_shardable
 from fp8cli.errors import Fp8Error, require_extra
 from fp8cli.hf.configs import load_config
+from fp8cli.hf.generation import stop_tokens_of
 from fp8cli.hf.loading import build_model, load_tokenizer
 from fp8cli.hf.quantization import refuse_quantized
 from fp8cli.hf.tasks import AUTO_CLASSES, name_classes, own_task
 from fp8cli.kernels.layouts import padded
 from fp8cli.planner.planner import PlanRequest
 from fp8cli.plans.plan import Plan
-from fp8cli.training.batching.batches import Batch, Batcher, make_batch, make_padded_batch
+from fp8cli.training.batching.batches import Batcher, Collator
 from fp8cli.training.batching.masking import Masker
+from fp8cli.training.chat_template import replace_chat_template
 from fp8cli.training.config import TrainConfig
+from fp8cli.training.corpora import ModelTokens, find_sources, read_corpora
 from fp8cli.training.step.planning import is_compiled, plan_for_training, sequence_length
 from fp8cli.training.task import choose_task
 
 log = logging.getLogger(__name__)
+
+# A compiled model's unpacked batches are padded to one of these fractions of the longest sample.
+_WIDTH_DIVISORS = (8, 4, 2, 1)
 
 
 @dataclass(frozen=True)
@@ -54,27 +60,48 @@ class Job:
     meta_model: PreTrainedModel
     tokenizer: PreTrainedTokenizerBase
     is_pad_token_new: bool  # A classifier needs one, and takes the end token if the tokenizer has none.
+    own_template: str  # the model's chat template, before --chat-template replaced it
+    model_stop_tokens: Sequence[int]  # those of the model's generation config
+    data_format: int
     corpus: Corpus
     held_out: Corpus | None
     classes: Sequence[str]
     finish: Callable[[Sample, Sequence[int]], Sample]  # See `Batcher.finish`.
+    cache: TokenCache
     resources: contextlib.ExitStack
 
-    def batcher(self, corpus: Corpus, can_pack: bool, fixed_shape: bool, rank: int = 0, ranks: int = 1) -> Batcher:
-        """Return the corpus's batcher. `fixed_shape` pads all batches alike, so that one compiled graph serves them."""
-        config, store = self.config, corpus.store
-        assert config.seq_len
-        rows = self.resources.enter_context(contextlib.closing(Rows(store, config.seq_len if can_pack else None)))
-        width = config.seq_len if can_pack else min(padded(store.longest), config.seq_len)
-        collate: Callable[[Sequence[Row]], Batch]
-        if config.task == "causal":
-            shape = (config.batch_size, width) if fixed_shape else None
-            collate = functools.partial(make_batch, packed=rows.is_packed, shape=shape)
-        else:
-            labels = {"mlm": width, "classification": 1}.get(config.task, store.longest_labels)
-            sizes = (config.batch_size, width, labels) if fixed_shape else None
-            collate = functools.partial(make_padded_batch, pad_token=self.tokenizer.pad_token_id or 0, shape=sizes)
-        return Batcher(rows, config.batch_size, collate, self.finish, rank, ranks)
+    @property
+    def new_stop_tokens(self) -> list[int]:
+        """The tokens that end a learnt answer, and that the model's generation config does not yet stop on."""
+        return sorted(self.corpus.report.stop_tokens - set(self.model_stop_tokens))
+
+    def token_names(self, tokens: Collection[int]) -> str:
+        return ", ".join(self.tokenizer.convert_ids_to_tokens(sorted(tokens)))
+
+    def batcher(self, corpus: Corpus, can_pack: bool) -> Batcher:
+        """Return a batcher for one process, whose batches are as large as their rows make them."""
+        config = self.config
+        rows = Rows(corpus, self.cache, config.seq_len if can_pack else None)
+        collate = Collator(config.task, rows.is_packed, config.batch_size, (), self.tokenizer.pad_token_id or 0)
+        order = RowOrder(rows, None if can_pack or self.data_format == 1 else config.rows_per_step)
+        return Batcher(
+            rows, config.batch_size, replace(collate, longest_labels=corpus.longest_labels), self.finish, order
+        )
+
+    def training_batcher(self, can_pack: bool, is_compiled: bool) -> Batcher:
+        """Return the training data's batcher. For a compiled model, its batches have one shape or a few."""
+        batcher, seq_len = self.batcher(self.corpus, can_pack), self.config.seq_len
+        assert seq_len and isinstance(batcher.collate, Collator)
+        # Padding every row to the longest sample would give all of them its rotary frequencies.
+        if not can_pack and depends_on_longest_row(self.meta_model, seq_len):
+            return batcher
+        width = seq_len if can_pack else min(padded(self.corpus.longest), seq_len)
+        widest = replace(batcher.collate, widths=[width])
+        if can_pack or self.data_format == 1 or (is_compiled and self.plan.prediction.uses_cuda_graph):
+            return replace(batcher, collate=widest) if is_compiled else batcher
+        widths = [min(padded(-(-width // divisor)), width) for divisor in _WIDTH_DIVISORS] if is_compiled else []
+        first = widest if self.request.target.gpu else None
+        return replace(batcher, collate=replace(widest, widths=widths), collate_first=first)
 
     def steps(self, batcher: Batcher) -> int:
         config = self.config
@@ -87,6 +114,7 @@ def prepare(
     started: datetime.datetime,
     resources: contextlib.ExitStack,
     token_limit: float = math.inf,
+    data_format: int = DATA_FORMAT,
 ) -> Job:
     """Build the job, with the quickest checks first. The token store's files stay open as long as `resources`."""
     read_columns(config.column)
@@ -95,42 +123,42 @@ def prepare(
     if config.lora:
         require_extra("peft", "lora", "--lora")
     trusted = config.trust_remote_code
-    held_out_source = DataSource(config.eval_data, is_held_out=True) if config.eval_data else None
-    source = DataSource(config.data, held_out_source)
+    sources = find_sources(config)
     model_config = load_config(config.model, trusted)
     refuse_quantized(config.model, model_config)
 
     meta_model = build_model(model_config, "meta", torch.bfloat16, trusted)
-    task, head_task = choose_task(meta_model, config, source), own_task(meta_model)
+    task, head_task = choose_task(meta_model, config, sources.training[0]), own_task(meta_model)
     auto_class = AUTO_CLASSES[task] if task != head_task or task == "classification" else None
     if task != head_task:
         meta_model = build_model(model_config, "meta", torch.bfloat16, trusted, auto_class)
     seq_len = sequence_length(meta_model, config)
     plan = plan_for_training(meta_model, request, config) if task == "causal" else None
-    tokenizer = _tokenizer(config)
-    own_pad_token = tokenizer.pad_token
+    tokenizer = load_tokenizer(config.model, trusted)
+    own_pad_token, own_template = tokenizer.pad_token, "".join(template_texts(tokenizer))
+    if config.chat_template:
+        replace_chat_template(tokenizer, config.chat_template, trusted)
     if task != "causal" and not config.seq_len:
         seq_len = int(min(seq_len, tokenizer.model_max_length))
     vocabulary = getattr(meta_model.get_input_embeddings(), "num_embeddings", math.inf)
-    encoder = Encoder(task, tokenizer, seq_len, started)
     finish: Callable[[Sample, Sequence[int]], Sample] = Masker(tokenizer, vocabulary) if task == "mlm" else _unchanged
+    resolved: dict[str, Any] = {"task": task, "seq_len": seq_len, "compile": is_compiled(config, request.target)}
 
-    def read(source: DataSource) -> Corpus:
-        layouts = LayoutDetector(task, config.layout, config.column, has_template=bool(tokenizer.chat_template))
-        store = resources.enter_context(contextlib.closing(SampleStore(_scratch_folder(config.output))))
-        return read_corpus(source, layouts, encoder, store, vocabulary, token_limit)
-
-    corpus = read(source)
-    if task == "classification":
-        _set_classes(encoder.classes, source.name, model_config, tokenizer, is_classifier=head_task == task)
+    labels = sorted((model_config.id2label or {}).items()) if head_task == "classification" else []
+    stop_tokens = stop_tokens_of(config.model, model_config) if task == "causal" else []
+    model = ModelTokens(tokenizer, vocabulary, stop_tokens, [str(name) for _, name in labels])
+    cache = TokenCache(resources, cache_folder() if token_limit == math.inf else None, _scratch_folder(config.output))
+    corpus, held_out, classes = read_corpora(
+        replace(config, **resolved), sources, model, started, cache, data_format, token_limit
+    )
+    if classes:
+        _set_classes(classes, model, model_config)
         meta_model = build_model(model_config, "meta", torch.bfloat16, trusted, auto_class)
-        finish = functools.partial(_with_models_class, encoder.classes)
-    held_out = read(held_out_source) if held_out_source else None
+        finish = functools.partial(_with_models_class, classes)
     # Rows that are not packed are only as wide as the data makes them.
-    plan = plan or plan_for_training(meta_model, request, config, corpus.store.longest)
+    plan = plan or plan_for_training(meta_model, request, config, corpus.longest)
     if plan.prediction.footprint.parallel_config.is_sharded:
         require_shardable(meta_model)
-    resolved: dict[str, Any] = {"task": task, "seq_len": seq_len, "compile": is_compiled(config, request.target)}
     return Job(
         config=replace(config, **resolved),
         started=started,
@@ -141,33 +169,27 @@ def prepare(
         meta_model=meta_model,
         tokenizer=tokenizer,
         is_pad_token_new=tokenizer.pad_token != own_pad_token,
+        own_template=own_template,
+        model_stop_tokens=stop_tokens,
+        data_format=data_format,
         corpus=corpus,
         held_out=held_out,
-        classes=encoder.classes.names,
+        classes=classes.names if classes else (),
         finish=finish,
+        cache=cache,
         resources=resources,
     )
 
 
-def _tokenizer(config: TrainConfig) -> PreTrainedTokenizerBase:
-    tokenizer = load_tokenizer(config.model, config.trust_remote_code)
-    if config.chat_template:
-        tokenizer.chat_template = read_document(config.chat_template)
-    return tokenizer
-
-
 def _scratch_folder(output: Path | None) -> Path | None:
-    """Return a folder for the token store on the run's own disk. The system's may be small, or held in memory."""
+    """Return a folder on the run's own disk for uncached tokens. The system's may be small, or held in memory."""
     path = (output or Path("runs")).absolute()
     nearest = next(folder for folder in (path, *path.parents) if folder.is_dir())
     return nearest if os.access(nearest, os.W_OK) else None
 
 
-def _set_classes(
-    classes: Classes, source: str, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, is_classifier: bool
-) -> None:
-    own = [str(name) for _, name in sorted((config.id2label or {}).items())] if is_classifier else []
-    classes.settle(source, own)
+def _set_classes(classes: Classes, model: ModelTokens, config: PreTrainedConfig) -> None:
+    tokenizer, own = model.tokenizer, model.classes
     if own and not classes.are_the_models:
         log.warning("The labels are not among the model's classes (%s), so they replace them.", ", ".join(own[:5]))
     if tokenizer.pad_token_id is None:
@@ -183,4 +205,4 @@ def _unchanged(sample: Sample, _seed: Sequence[int]) -> Sample:
 
 def _with_models_class(classes: Classes, sample: Sample, _seed: Sequence[int]) -> Sample:
     assert sample.labels is not None
-    return sample._replace(labels=np.array([classes.outputs[sample.labels[0]]]))
+    return sample._replace(labels=np.array([classes.outputs[label_of_array(sample.labels)]]))

@@ -10,8 +10,9 @@ from typing import Any
 
 from torch import nn
 
+from fp8cli.data.corpus import DATA_FORMAT
 from fp8cli.distributed.ranks import Ranks
-from fp8cli.errors import UsageError
+from fp8cli.errors import Fp8Error, UsageError
 from fp8cli.hf.folder.run_record import RECORD, REPLACEMENT
 from fp8cli.model.layers import find_layers
 from fp8cli.planner.saved import fit_to_model
@@ -30,6 +31,11 @@ def absolute(name: str | Path) -> str:
     """Return the absolute path of a file, folder or glob. A Hub id is returned unchanged."""
     path = Path(name).expanduser()
     return str(path.resolve()) if path.exists() or glob.has_magic(str(name)) else str(name)
+
+
+def absolute_input(value: Any) -> Any:
+    """Apply `absolute` to an input as run.json holds it: a path, or a list of paths with weights."""
+    return [item | {"path": absolute(item["path"])} for item in value] if isinstance(value, list) else absolute(value)
 
 
 def find_run(given: Mapping[str, Any], ranks: Ranks | None) -> RunFolder | None:
@@ -61,9 +67,7 @@ def resumed_settings(run: RunFolder, given: Mapping[str, Any]) -> dict[str, Any]
         raise conflict(run, *conflicts)
     saved = _saved_config(run)
     settings = without(subset(saved, TRAIN_OPTIONS), *_options_with_rule("not_inherited"))
-    # Absolute paths work from another working directory. If the whole project has moved, the paths as written do.
-    moved = {name: path for name, path in run.record.get("paths", {}).items() if absolute(saved[name]) != path}
-    settings |= {name: path for name, path in moved.items() if _exists(path)}
+    settings |= {name: _located(saved[name], path) for name, path in run.record.get("paths", {}).items()}
     settings |= subset(given, [*INPUTS, *_may_change(run)])
     batch = {"batch_size": _batch_size(run, _plain(given)), "grad_accum": None, "global_batch_size": _rows(run)}
     return settings | batch | {"epochs": None, "output": run.path}
@@ -73,6 +77,18 @@ def conflict(run: RunFolder, *differences: str) -> UsageError:
     return UsageError(
         f"Cannot resume {run.path}: {'; '.join(differences)}. Resume it as it was, or start a new run with another -o."
     )
+
+
+def data_format_of(run: RunFolder | None) -> int:
+    """Return the data format that a run began with. Those from before it was recorded have the first."""
+    if run is None:
+        return DATA_FORMAT
+    found = run.record.get("data_format", 1)
+    if found not in range(1, DATA_FORMAT + 1):
+        raise Fp8Error(
+            f"{run.path} has the data format {found!r}; this release reads up to {DATA_FORMAT}. Upgrade fp8cli."
+        )
+    return int(found)
 
 
 def require_same_data(run: RunFolder, name: str, now: Mapping[str, Any] | None) -> None:
@@ -85,7 +101,7 @@ def require_same_data(run: RunFolder, name: str, now: Mapping[str, Any] | None) 
         return f"{facts['records']:,} records of {facts['tokens']:,} tokens" if facts else "not given"
 
     change = f"was {size(was)}, and is now {size(now)}" if size(was) != size(now) else "now gives other tokens"
-    raise conflict(run, f"{flag(name)} {change} (the files, the tokenizer or the chat template changed)")
+    raise conflict(run, f"{flag(name)} {change} (the files, their weights, the tokenizer or the chat template changed)")
 
 
 def require_same_plan(run: RunFolder, model: nn.Module, plan: Plan, given: Path) -> None:
@@ -109,8 +125,12 @@ def _may_change(run: RunFolder) -> list[str]:
     return _options_with_rule("may_change", "not_inherited", *after_divergence)
 
 
-def _exists(path: str) -> bool:
-    return Path(path).exists() or any(glob.iglob(path, recursive=True))  # noqa: PTH207
+def _located(written: Any, resolved: Any) -> Any:
+    """Return an input's absolute path, which works from anywhere, or the written one if the project has moved."""
+    if isinstance(written, list):
+        return [x | {"path": _located(x["path"], y["path"])} for x, y in zip(written, resolved, strict=True)]
+    exists = Path(resolved).exists() or any(glob.iglob(resolved, recursive=True))  # noqa: PTH207
+    return resolved if exists and absolute(written) != resolved else written
 
 
 def _plain(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -147,7 +167,7 @@ def _conflicts(run: RunFolder, given: Mapping[str, Any]) -> list[str]:
         was = saved.get(name, plain(TRAIN_OPTIONS[name].default))
         if name in INPUTS:
             # Inputs are compared by content later. A finished run reads nothing, so its paths are compared.
-            was, value = run.record.get("paths", {}).get(name, was and absolute(was)), absolute(value)
+            was, value = run.record.get("paths", {}).get(name, was and absolute_input(was)), absolute_input(value)
             agrees = value == was or run.record.get("status") != "finished"
         else:
             agrees = value == was or name in (*_options_with_rule("batch"), *_may_change(run))
@@ -164,4 +184,8 @@ def _conflicts(run: RunFolder, given: Mapping[str, Any]) -> list[str]:
 
 
 def _shown(value: Any) -> str:
-    return "not given" if value in (None, []) else " ".join(map(str, value)) if isinstance(value, list) else str(value)
+    if isinstance(value, dict):
+        return "{path} (weight {weight:g})".format(**value)
+    return (
+        "not given" if value in (None, []) else " ".join(map(_shown, value)) if isinstance(value, list) else str(value)
+    )

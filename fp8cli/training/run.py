@@ -6,13 +6,13 @@ import errno
 import logging
 import shutil
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
-from fp8cli.attention.support import depends_on_longest_row
 from fp8cli.compat.sharded_loading import loading_shard
 from fp8cli.distributed.ranks import Ranks
 from fp8cli.errors import Fp8Error, UsageError
@@ -22,6 +22,7 @@ from fp8cli.hf.folder.run_record import METRICS
 from fp8cli.hf.loading import load_with_head
 from fp8cli.hf.weights.fingerprints import model_fingerprint
 from fp8cli.hf.weights.reader import Weights
+from fp8cli.model.token_rows import add_token_rows
 from fp8cli.planner.planner import resolve_request
 from fp8cli.plans.plan import PLAN_FILE
 from fp8cli.settings import flag, options_of, subset, to_plain
@@ -36,12 +37,13 @@ from fp8cli.training.finishing import save_output
 from fp8cli.training.job import Job, prepare
 from fp8cli.training.loop import Loop, Progress, sample_loss
 from fp8cli.training.lora import add_adapters
+from fp8cli.training.new_tokens import tokens_to_train
 from fp8cli.training.output.metrics_file import cut_metrics
 from fp8cli.training.output.record import describe_run
 from fp8cli.training.output.result import AdapterOutput, ModelOutput, Output
 from fp8cli.training.output.run_folder import ReadOnlyRunFolder, RunFolder, check_output, fresh_folder, logs_in
 from fp8cli.training.output.trackers import Trackers
-from fp8cli.training.resuming import absolute, conflict, require_same_data, require_same_plan
+from fp8cli.training.resuming import absolute, conflict, data_format_of, require_same_data, require_same_plan
 from fp8cli.training.step.planning import training_dtype
 from fp8cli.training.step.stepper import Stepper
 
@@ -68,14 +70,14 @@ def prepared(
         if latest:  # The checkpoint's plan applies, whatever `auto` would choose here.
             options = {"plan": latest.path / PLAN_FILE, "emulate": planning.get("emulate")}
         request = resolve_request(options, "train", config.model, is_resumed=bool(latest))
-        job = prepare(config, request, started, resources)
+        job = prepare(config, request, started, resources, data_format=data_format_of(earlier))
         if earlier:
             require_same_data(earlier, "data", job.corpus.facts())
             require_same_data(earlier, "eval_data", job.held_out.facts() if job.held_out else None)
             if latest and planning.get("plan"):
                 require_same_plan(earlier, job.meta_model, job.plan, Path(planning["plan"]))
         shared = subset(to_plain(job.config), options_of(TrainConfig, per_machine=False))
-        data = [corpus and corpus.facts()["fingerprint"] for corpus in (job.corpus, job.held_out)]
+        data = [corpus and corpus.fingerprint for corpus in (job.corpus, job.held_out)]
         plan = job.plan.layers, job.plan.prediction.footprint.parallel_config
         _require_agreement(ranks, {flag(name): value for name, value in shared.items()} | {"data": data, "plan": plan})
         yield job, latest
@@ -95,7 +97,9 @@ def train(
     _require_agreement(ranks, {"model": fingerprint})
     if earlier:
         _require_same_model(earlier, config, fingerprint, has_checkpoint=latest is not None)
-    output = _output(job, model, new, latest, ranks)
+    weights = Weights.of_model(config.model, job.model_config)
+    new_tokens = _new_tokens(job, weights, earlier, ranks)
+    output = _output(job, model, weights, new, new_tokens, latest, ranks)
     if config.output and ranks.is_main:
         require_replaceable(config.output, output.files, logs_in(config.output))
 
@@ -104,10 +108,9 @@ def train(
     can_pack = stepper.loss.packing is not Packing.NONE
     if config.task == "causal" and not can_pack:
         log.warning("%s cannot keep packed samples apart, so each sample gets a row.", type(model).__name__)
-    # Padding every row to the longest sample would give all of them its rotary frequencies.
-    fixed_shape = stepper.converted.compiled and (can_pack or not depends_on_longest_row(model, config.seq_len or 0))
-    batcher = job.batcher(job.corpus, can_pack, fixed_shape, ranks.rank, ranks.size)
-    held_out = job.batcher(job.held_out, can_pack, False, ranks.rank, ranks.size) if job.held_out else None
+    own_share: dict[str, Any] = {"rank": ranks.rank, "ranks": ranks.size}
+    batcher = replace(job.training_batcher(can_pack, stepper.converted.compiled), **own_share)
+    held_out = replace(job.batcher(job.held_out, can_pack), **own_share) if job.held_out else None
     steps, rows, position = job.steps(batcher), len(batcher.rows), Position()
     monitor = LossMonitor(steps)
     if earlier and latest:
@@ -120,7 +123,8 @@ def train(
     folder = (earlier or _new_folder(job)) if ranks.is_main else ReadOnlyRunFolder(Path(), Path(), {})
     with deferring_signals() as stop, _noting_failure(folder, ranks):
         if ranks.is_main:
-            facts = describe_run(job, stepper, steps, rows, folder.path) | {"model_fingerprint": fingerprint}
+            facts = describe_run(job, stepper, steps, rows, folder.path)
+            facts |= {"model_fingerprint": fingerprint, "trained_tokens": new_tokens}
             _write_record(folder, facts, stepper.steps_taken, is_resumed=earlier is not None)
             _announce(folder, job, stepper)
         folder.path, folder.live, folder.record = ranks.broadcast((folder.path, folder.live, folder.record))
@@ -147,11 +151,29 @@ def _claim(config: TrainConfig, path: Path, resources: contextlib.ExitStack, is_
         check_output(path, config.overwrite)
 
 
-def _output(job: Job, model: PreTrainedModel, new: list[str], latest: Checkpoint | None, ranks: Ranks) -> Output:
+def _new_tokens(job: Job, weights: Weights, earlier: RunFolder | None, ranks: Ranks) -> list[int]:
+    """Return the tokens whose rows are trained beside the adapters. A resumed run keeps those that it began with."""
+    if earlier:
+        return list(earlier.record.get("trained_tokens", ()))
+    return ranks.broadcast(tokens_to_train(job, weights) if ranks.is_main else [])
+
+
+def _output(
+    job: Job,
+    model: PreTrainedModel,
+    weights: Weights,
+    new: list[str],
+    new_tokens: list[int],
+    latest: Checkpoint | None,
+    ranks: Ranks,
+) -> Output:
     """Make the run's output, and leave trainable only what it saves. Under LoRA, the model gets its adapters here."""
-    config, weights = job.config, Weights.of_model(job.config.model, job.model_config)
+    config = job.config
     if config.lora:
-        return AdapterOutput(job, model, weights, ranks.is_main, add_adapters(model, config, config.task, new))
+        adapted = add_adapters(model, config, config.task, new)
+        if new_tokens:
+            add_token_rows(model.get_input_embeddings(), model.get_output_embeddings(), new_tokens)
+        return AdapterOutput(job, model, weights, ranks.is_main, adapted, new_tokens)
     output = ModelOutput(job, model, weights, ranks.is_main, new)
     trained_so_far = latest.state["optimizer_steps"] if latest else ()  # A resumed run trains the same parameters.
     output.writer.freeze_unsaved(but=trained_so_far)
@@ -239,9 +261,21 @@ def _announce(folder: RunFolder, job: Job, stepper: Stepper) -> None:
     what = config.task + (f", LoRA rank {config.lora}" if config.lora else "")
     log.info(
         "Training (%s) on %s in %s: %s tokens of %s in %s rows of up to %d, %d steps, into %s.",
-        *(what, record["device"], record["dtype"], f"{record['data']['tokens']:,}", ", ".join(job.corpus.layouts)),
+        *(
+            what,
+            record["device"],
+            record["dtype"],
+            f"{record['data']['tokens']:,}",
+            ", ".join(job.corpus.report.layouts),
+        ),
         *(f"{record['data']['rows']:,}", config.seq_len, record["config"]["steps"], folder.path),
     )
+    if job.new_stop_tokens:
+        log.info("The saved generation config will also stop on %s.", job.token_names(job.new_stop_tokens))
+    if tokens := record["trained_tokens"]:
+        log.info(
+            "The model has not learnt %s, so the embedding's and the head's rows train too.", job.token_names(tokens)
+        )
     if stepper.steps_taken:
         log.info("Resuming after step %d.", stepper.steps_taken)
     elif "resumed_at" in record:

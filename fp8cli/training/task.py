@@ -4,7 +4,9 @@ import contextlib
 
 from transformers import PreTrainedModel
 
-from fp8cli.data.layouts import LayoutDetector
+from fp8cli.data.examples import Document
+from fp8cli.data.layouts.detector import LayoutDetector
+from fp8cli.data.report import DataReport
 from fp8cli.data.sources import DataSource
 from fp8cli.errors import Fp8Error
 from fp8cli.hf.tasks import has_class_for, own_task
@@ -36,8 +38,11 @@ def choose_task(model: PreTrainedModel, config: TrainConfig, source: DataSource)
 
 def _has_labels(config: TrainConfig, source: DataSource) -> bool:
     """Return whether the first record has a label column. Errors are left for when the data is read."""
-    layouts = None
     with contextlib.suppress(Fp8Error):
         layouts = LayoutDetector("classification", config.layout, config.column)
-        next(source.examples(layouts), None)
-    return bool(layouts and layouts.found)
+        for records in source.contents(layouts, DataReport()):
+            if not isinstance(records, Document) and (first := next(records, None)):
+                # Beside input_ids, a list of labels is a language model's.
+                label = first.fields.get("label", first.fields.get("labels"))
+                return layouts.detect(first, DataReport()) == "labelled" or isinstance(label, str | int | float)
+    return False

@@ -1,27 +1,33 @@
+import contextlib
 import datetime
-import itertools
 import math
 
 import pytest
 
-from fp8cli.data.corpus import read_corpus
-from fp8cli.data.layouts import LayoutDetector
+from fp8cli.data.cache import TokenCache
+from fp8cli.data.layouts.detector import LayoutDetector
+from fp8cli.data.loading import CorpusLoader
 from fp8cli.data.sources import DataSource
-from fp8cli.data.store import SampleStore
-from fp8cli.data.tokenizing import Encoder
-from tests.support import TEMPLATE, byte_tokenizer
+from fp8cli.data.tokenizing.encoder import Encoder
+from tests.support import TEMPLATE, byte_tokenizer, marked_text, write_records
 
 
 @pytest.fixture
-def read(request):
+def resources():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def read(resources):
     """Return a function that reads a corpus, with the byte tokenizer unless another is given."""
 
-    def run(path, task="causal", seq_len=512, template=TEMPLATE, tokenizer=None, day=1, **flags):
+    def run(path, task="causal", seq_len=512, template=TEMPLATE, tokenizer=None, day=1, stops=(), cache=None, **flags):
         tokenizer = tokenizer or byte_tokenizer(chat_template=template)
-        encoder, store = Encoder(task, tokenizer, seq_len, datetime.datetime(2026, 3, day)), SampleStore()
-        request.addfinalizer(store.close)
+        encoder = Encoder(task, tokenizer, seq_len, datetime.datetime(2026, 3, day), math.inf, stops)
         layouts = LayoutDetector(task, has_template=bool(tokenizer.chat_template), **flags)
-        return read_corpus(DataSource(path), layouts, encoder, store, math.inf)
+        sources = path if isinstance(path, list) else [DataSource(path)]
+        return CorpusLoader(layouts, encoder, TokenCache(resources, cache)).load(sources)
 
     return run
 
@@ -31,12 +37,12 @@ def texts(read):
     """Return a function that decodes each sample of a corpus. If the loss covers only answers, they are put in «»."""
 
     def run(path, **settings):
-        store, tokenizer, found = read(path, **settings).store, settings.get("tokenizer") or byte_tokenizer(), []
-        for sample in map(store.__getitem__, range(store.count)):
-            marks = [False] * len(sample.tokens) if sample.labels is None else sample.labels == sample.tokens
-            runs = itertools.groupby(zip(sample.tokens.tolist(), marks, strict=True), key=lambda pair: pair[1])
-            parts = [(learnt, tokenizer.decode([token for token, _ in run])) for learnt, run in runs]
-            found.append("".join(f"«{text}»" if learnt else text for learnt, text in parts))
-        return found
+        corpus, tokenizer = read(path, **settings), settings.get("tokenizer") or byte_tokenizer()
+        return [marked_text(corpus[index], tokenizer) for index in range(corpus.starts[-1])]
 
     return run
+
+
+@pytest.fixture
+def rendered(texts, tmp_path):
+    return lambda *records, **settings: texts(write_records(tmp_path / "a.jsonl", records), **settings)

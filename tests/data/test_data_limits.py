@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from fp8cli import Fp8Error, limits
-from fp8cli.data.readers import arrow_tables, csv_files, json_files, text_files
+from fp8cli.data.readers import arrow_tables, csv_rows, json_files, text_files
 from tests.support import chat, write_records
 
 DEEP = "[" * 5000 + "]" * 5000
@@ -56,10 +56,11 @@ def test_records_that_share_a_long_prompt_are_no_endless_repetition(tmp_path, mo
         ("a.jsonl", f'{{"text": "a", "x": {DEEP}}}'),
         ("a.jsonl", f'{{"text": "a", "x": {DEEP[4900:-4900]}}}'),
         ("a.csv", f"messages\n{DEEP}"),
+        ("a.csv", f"messages\n{DEEP[4850:5000]}'\"'{DEEP[5000:5150]}"),
         ("a.jsonl", json.dumps({"messages": chat("q", "a"), "tools": DEEP})),
         ("a.jsonl", json.dumps({"messages": [{"role": "gpt", "tool_calls": [{"name": "f", "arguments": DEEP}]}]})),
     ],
-    ids=["row", "row-just-past", "cell", "tools", "arguments"],
+    ids=["row", "row-just-past", "cell", "repr", "tools", "arguments"],
 )
 def test_deep_json_is_refused(read, tmp_path, name, content):
     (tmp_path / name).write_text(content)
@@ -68,7 +69,7 @@ def test_deep_json_is_refused(read, tmp_path, name, content):
 
 
 def test_a_record_of_too_many_values_is_refused(read, tmp_path, monkeypatch):
-    for module in (limits, json_files, csv_files, arrow_tables):
+    for module in (limits, json_files, csv_rows, arrow_tables):
         monkeypatch.setattr(module, "MOST_VALUES", 1000)
     write_records(tmp_path / "a.jsonl", [{"text": "a", "x": [[]] * 1000}])
     (tmp_path / "a.csv").write_text("text,id\n" + "," * 1001)
@@ -77,6 +78,11 @@ def test_a_record_of_too_many_values_is_refused(read, tmp_path, monkeypatch):
     for name in ("a.jsonl", "a.csv", "a.parquet", "b.parquet"):
         with pytest.raises(Fp8Error, match=f"{name}.*holds more than the limit of"):
             read(tmp_path / name)
+
+
+def test_a_huge_python_repr_is_refused_before_it_is_parsed(rendered):
+    with pytest.raises(Fp8Error, match="not JSON and is past the limit of 200,000 commas"):
+        rendered({"messages": repr(["a"] * limits.MOST_REPR_VALUES * 2)})
 
 
 def test_brackets_and_commas_in_text_count_for_nothing(texts, tmp_path):

@@ -4,6 +4,8 @@ import io
 import json
 import sys
 
+import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -53,6 +55,14 @@ FILES = {
     "excel.csv": "sep=;\n" + table(delimiter=";"),
     "wider.csv": table([(7, b, a, "") for a, b in PAIRS], ("", "completion", "prompt", "")),
     "joined.csv": table(PAIRS[:1]) + table(PAIRS[1:]),
+    "swapped.csv": table(PAIRS[:1]) + table([(b, a) for a, b in PAIRS[1:]], ("Completion", "prompt")),
+    "joined-wider.csv": table(PAIRS[:1]) + table([(7, b, a) for a, b in PAIRS[1:]], ("n", "completion", "prompt")),
+    "title-of-two-cells.csv": "Exported,Monday\n" + table(),
+    "pandas.csv": pd.DataFrame(RECORDS).to_csv(),
+    "wrapped.json": json.dumps({"version": 2, "tags": [{"a": 1}], "data": RECORDS}),
+    "lists.json": json.dumps(pd.DataFrame(RECORDS).to_dict("list")),
+    "named-rows.json": pd.DataFrame(RECORDS, index=list("abc")).to_json(),
+    **{f"{x}.json": pd.DataFrame(RECORDS).to_json(orient=x) for x in ("columns", "index", "split", "table")},
 }
 
 
@@ -81,11 +91,38 @@ def test_gzip_is_recognised_by_content_and_not_by_name(texts, tmp_path):
             ["red, green; blue<eos>", 'a "b"<eos>', "text<eos>"],
         ),
         ("never-quoted.tsv", 'id\ttext\n1\t"Hi" he said\n2\t"open\n', ['"Hi" he said<eos>', '"open<eos>']),
+        ("stray.tsv", 'id\ttext\n1\t"open\n2\tnext\n3\t5"\n', ['"open<eos>', "next<eos>", '5"<eos>']),
+        ("swapped.csv", "id,text\n1,one\ntext,url\ntwo,x\n", ["one<eos>", "two<eos>"]),
+        ("kinds.csv", "text,kind\none,text\ntext,news\n", ["one<eos>", "text<eos>"]),
     ],
 )
 def test_text_keeps_its_characters(texts, tmp_path, name, content, expected):
     (tmp_path / name).write_bytes(content.encode())
     assert texts(tmp_path / name) == expected
+
+
+def test_one_record_among_many_with_no_answer_is_dropped_and_counted(texts, tmp_path, caplog):
+    records = [{"prompt": "a", "completion": None}, {"prompt": "a", "completion": float("nan")}, *RECORDS]
+    assert texts(write_records(tmp_path / "a.jsonl", records)) == EXPECTED
+    assert "dropped 2 of 5 records, which have no answer" in caplog.text
+
+
+def test_chats_that_pandas_wrote(texts, tmp_path):
+    messages = chat('It\'s "Q"\n', "A")
+    messages[1] |= {"weight": True, "name": None}
+    expected = texts(write_records(tmp_path / "a.jsonl", [{"messages": messages}] * 2))
+    frame = pd.DataFrame({"messages": [messages, np.array(messages)]})  # From Arrow, a cell is an array.
+    frame.to_csv(tmp_path / "a.csv")
+    frame.to_json(tmp_path / "a.json")
+    assert texts(tmp_path / "a.csv") == texts(tmp_path / "a.json") == expected
+
+
+def test_a_single_record_is_not_taken_for_a_table(rendered):
+    question, answer = chat("Q", "A")
+    expected = rendered({"messages": [question, answer]})
+    assert rendered({"prompt": question, "completion": answer}) == expected
+    assert rendered({"prompt": [question], "completion": [answer]}) == expected
+    assert rendered({"text": "T", "items": [{"text": "other"}]}) == ["T<eos>"]
 
 
 def test_parquet_with_nulls_and_structs_of_different_fields(texts, read, tmp_path):
@@ -114,7 +151,17 @@ def test_parquet_with_nulls_and_structs_of_different_fields(texts, read, tmp_pat
         ("a.jsonl", b'{"body": "a"}\n', "line 1: this record has 'body'.*--column text=body"),
         ("a.jsonl", b'{"text": "a"}\n{"txt": "b"}\n', "line 2: this record has 'txt'"),
         ("a.jsonl", b'["a"]\n', "line 1: .*is no object"),
-        ("a.jsonl", b'{"text": null}\n', "line 1: .*must be a string"),
+        ("a.jsonl", b'{"text": null}\n', "1 dropped, whose text is empty"),
+        ("a.jsonl", b'{"text": ["a"]}\n' * 2, "line 1: 'text' must be text, not a list"),
+        ("a.json", b'{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "several lists .*'train', 'test'"),
+        ("a.json", b'{"data": [{"body": "a"}]}', "row 1: this record has 'body'"),
+        ("a.csv", "text\ncaf\u00e9\n".encode("cp1252"), "line 2: .*'CSV UTF-8'.*Windows-1252.*iconv -f cp1252"),
+        ("a.csv", b"body,kind\nThe first article.,text\nAnother.,news\n", "line 1 .*or line 2 .*--column text=body"),
+        ("a.csv", b"body,kind\n\nHello,text\n", "line 1 .*or line 3 is the header"),
+        ("a.csv", b"prompt,completion\na,b\nanswer,question\nc,d\n", "line 4: this record has 'answer', 'question'"),
+        ("a.tsv", b'text\n"one\ntwo"\nthree\n', "line 2: a quote joins 2 lines"),
+        ("a.tsv", b'id\ttext\n1\t"a\nb"\n2\t"one\n3\ttwo"\n', "line 4: a quote joins 2 lines"),
+        ("a.csv", b"messages\n[__import__('os')]\n", "line 2: the messages must be JSON"),
         ("a.jsonl", b'{"text": "\\ud800"}\n', "line 1: .*valid Unicode"),
         ("a.txt", b"fine\ncaf\xe9\n", "line 2: this is not UTF-8"),
         ("a.txt", "fine".encode("utf-16-le"), "line 1: this is not UTF-8"),
@@ -167,7 +214,9 @@ def test_json_reads_alike_wherever_the_buffer_ends(tmp_path, monkeypatch, values
     path.write_text(json.dumps(records, indent=indent))
     assert [record.fields for record in json_files.read_json(path)] == records
     write_records(path, records)
-    assert list(json_files.read_json(path)) == [(f"{path}, line {at + 1}", x) for at, x in enumerate(records)]
+    assert [x[:2] for x in json_files.read_json(path)] == [
+        (f"{path}, line {at + 1}", x) for at, x in enumerate(records)
+    ]
 
 
 @pytest.mark.parametrize("unit", ["some words ", "line\n", "x"])
@@ -192,7 +241,10 @@ def test_folders_and_globs(texts, tmp_path, caplog):
     assert texts(folder) == ["one<eos>", "two<eos>", "three<eos>"]
     assert "2 of 5 files are not read as data" in caplog.text
     assert texts(tmp_path / "data*" / "**" / "*.jsonl") == ["one<eos>", "three<eos>"]
-    assert [path.name for path in DataSource(folder, held_out=DataSource(folder / "sub")).files] == ["a.jsonl", "b.txt"]
+    assert [path.name for path in DataSource(folder, held_out=[DataSource(folder / "sub")]).files] == [
+        "a.jsonl",
+        "b.txt",
+    ]
     with pytest.raises(Fp8Error, match="has no data files"):
         texts(tmp_path / "*.csv")
 

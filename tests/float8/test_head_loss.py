@@ -12,6 +12,7 @@ from fp8cli.float8.head_loss import head_loss
 from fp8cli.hardware.archs import arch_named
 from fp8cli.kernels.loss import cross_entropy
 from fp8cli.kernels.loss.cross_entropy import UNCHANGED, LogitTransform
+from fp8cli.model.token_rows import add_token_rows, token_rows_of
 from fp8cli.plans.recipes import make_recipe
 from tests.support import ScaledMmCalls, sqnr, target_for
 
@@ -133,3 +134,23 @@ def test_ignored_tokens_are_left_out_of_the_gemms():
             results.append((loss, *torch.autograd.grad(loss, (hidden, head.weight))))
         assert len(record.calls[0][0]) == (256 if labelled else 600)
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("tile", [None, 128])
+@pytest.mark.parametrize(("mode", "gradient_db"), [("bf16", 90), ("backward", 22)])
+def test_trained_token_rows_are_those_rows_of_the_weight(device, monkeypatch, mode, gradient_db, tile):
+    monkeypatch.setattr(cross_entropy, "CHUNK_ELEMENTS", 128 * 1024)
+    model, tokens, transform = Model(1001, True).to(device).requires_grad_(False), [3, 1000], LogitTransform(0.5, 4.0)
+    add_token_rows(nn.Embedding(1001, 72, device=device), model.head, tokens)
+    deltas = nn.init.normal_(token_rows_of(model.head).deltas, std=0.1)
+    x = (3 * torch.randn(297, 72, device=device)).requires_grad_()
+    targets = torch.tensor([3, 7, -100] * 99, device=device)
+    weight = model.head.weight.index_add(0, torch.tensor(tokens, device=device), deltas)
+    logits = F.linear(x, weight, model.head.bias)
+    assert sqnr(model.head(x), logits) > 90
+    exact = F.cross_entropy((logits * 0.5 / 4).tanh() * 4, targets, reduction="sum")
+    fp8cli.convert(model, head=mode)
+    loss = head_loss(model.head, x, targets, 198, transform, tile)
+    assert loss.item() == pytest.approx(exact.item(), rel=1e-5)
+    ours, expected = (torch.autograd.grad(each / 37, [x, deltas]) for each in (loss, exact))
+    assert sqnr(ours[0], expected[0]) > gradient_db and sqnr(ours[1], expected[1]) > 90

@@ -126,10 +126,10 @@ def test_every_command_that_writes_takes_the_same_lock(fails, commands, llama_fo
 
 
 def test_a_run_holds_the_lock_from_before_it_reads_its_data(fp8, commands, tmp_path, monkeypatch):
-    def prepare(*arguments, original=run.prepare):
+    def prepare(*arguments, original=run.prepare, **options):
         with pytest.raises(Fp8Error, match="still going"), locked(tmp_path / "out"):
             pass
-        return original(*arguments)
+        return original(*arguments, **options)
 
     monkeypatch.setattr(run, "prepare", prepare)
     fp8(*commands["lora"], "-o", "out")

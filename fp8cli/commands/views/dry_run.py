@@ -1,19 +1,31 @@
-"""Prints a dry run: the plan, the data, and one sample as the model will see it."""
+"""Prints a dry run: the plan, the data, and each source's first record as the model will see it."""
 
+import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 from fp8cli.commands.output import show
 from fp8cli.commands.views.plan import show_plan
 from fp8cli.data.corpus import Corpus
+from fp8cli.data.examples import Sample
+from fp8cli.data.store import SampleStore
+from fp8cli.errors import Fp8Error
+from fp8cli.hf.weights.reader import Weights
 from fp8cli.kernels.loss.cross_entropy import IGNORED
+from fp8cli.training.batching.packing import Packing
+from fp8cli.training.batching.weightless import will_pack
+from fp8cli.training.checkpoint.folder import Checkpoint
 from fp8cli.training.job import Job
+from fp8cli.training.new_tokens import tokens_to_train
 
 _LONGEST_PART = 1200  # characters
+_MOST_SAMPLES = 8  # of one record
 
 
-def show_job(job: Job, done: int) -> None:
-    """Print the plan, the data and a sample. `done` is the number of steps that a resumed run has taken."""
+def show_job(job: Job, record: Mapping[str, Any], latest: Checkpoint | None) -> None:
+    """Print the plan, the data and some samples. A run that is to be resumed has a `record`, and maybe a checkpoint."""
     config = job.config
     show_plan(config.model, job.plan)
     classes = f", {len(job.classes)} classes: {', '.join(job.classes[:10])}" if job.classes else ""
@@ -21,31 +33,75 @@ def show_job(job: Job, done: int) -> None:
     _show_corpus("Data", job.corpus)
     if job.held_out:
         _show_corpus("Held out", job.held_out)
-    # Whether a causal model keeps packed samples apart is known only once its weights are loaded.
-    batcher = job.batcher(job.corpus, can_pack=config.task == "causal", fixed_shape=False)
-    rows = f"{len(batcher.rows):,} rows of up to {config.seq_len} tokens{', if packed' * batcher.rows.is_packed}"
-    step = f"{config.rows_per_step} rows each, from {rows}"
-    show(f"Steps     {job.steps(batcher):,}, of {step}{f'; {done:,} are done' if done else ''}")
-    _show_sample(job)
+    _show_tokens(job, record)
+    _show_steps(job, record, latest)
+    for part in job.corpus.parts:
+        _show_first_record(job, part.store)
 
 
 def _show_corpus(heading: str, corpus: Corpus) -> None:
-    files = len(corpus.source.files)
     counts = "{records:,} records, {dropped:,} dropped, {truncated:,} truncated; {samples:,} samples, {tokens:,} tokens"
-    show(f"{heading:<10}{corpus.source.name}{f' ({files:,} files)' * (files > 1)}: {', '.join(corpus.layouts)}")
-    show(f"{'':<10}{counts.format(**corpus.facts())}")
+    all_tokens = corpus.facts()["tokens"]
+    for part in corpus.parts:
+        source, files = part.source, len(part.source.files)
+        show(f"{heading:<10}{source.name}{f' ({files:,} files)' * (files > 1)}: {', '.join(part.report.layouts)}")
+        share = f" at weight {source.weight:g}, {part.facts['tokens'] / all_tokens:.0%} of all"
+        show(f"{'':<10}{counts.format(**part.facts)}{share * (len(corpus.parts) > 1 or source.weight != 1)}")
 
 
-def _show_sample(job: Job) -> None:
-    sample, task = job.finish(job.corpus.store[0], (job.config.seed, 0, 0)), job.config.task
+def _show_tokens(job: Job, record: Mapping[str, Any]) -> None:
+    """Print the tokens that end answers, and those whose rows LoRA trains."""
+    if stop_tokens := job.corpus.report.stop_tokens:
+        added = f"; the saved generation config gains {job.token_names(job.new_stop_tokens)}"
+        show(f"Stops on  {job.token_names(stop_tokens)}{added * bool(job.new_stop_tokens)}")
+    if not job.config.lora or not job.corpus.report.special_tokens:
+        return
+    weights = None
+    if Path(job.config.model).is_dir():  # A dry run downloads no weights, and needs none.
+        with contextlib.suppress(Fp8Error):
+            weights = Weights.of_model(job.config.model, job.model_config)
+    if tokens := record.get("trained_tokens", ()) if record else tokens_to_train(job, weights):
+        show(f"New       {job.token_names(tokens)}: their rows of the embedding and the head train too")
+    elif not weights and not record:
+        show("New       any special token that the weights show to be untrained gets its rows trained too")
+
+
+def _show_steps(job: Job, record: Mapping[str, Any], latest: Checkpoint | None) -> None:
+    config = job.config
+    assert config.seq_len
+    if latest:
+        packs: bool | None = Packing(record["packing"]) is not Packing.NONE
+    else:
+        packs = config.task == "causal" and will_pack(job.meta_model, config.seq_len)
+    batcher = job.batcher(job.corpus, can_pack=packs is not False)
+    rows = f"{len(batcher.rows):,} rows of up to {config.seq_len} tokens"
+    if packs is None:
+        rows += f" if the model can pack samples, and else {job.steps(job.batcher(job.corpus, False)):,} steps"
+    elif packs or job.data_format > 1:
+        rows += ", packed" if packs else ", one sample each, grouped by length"
+    done = f"; {latest.state['step']:,} are done" if latest else ""
+    show(f"Steps     {job.steps(batcher):,}, of {config.rows_per_step} rows each, from {rows}{done}")
+
+
+def _show_first_record(job: Job, store: SampleStore) -> None:
+    first, *others = map(store.__getitem__, range(min(store.count, _MOST_SAMPLES)))
+    show()
+    show(f"The first sample ({first.location}). The model learns the parts marked 'loss':", "bold")
+    _show_sample(job, first)
+    # A chat may be several samples. So may a long text, whose first is enough.
+    for sample in itertools.takewhile(lambda x: x.location == first.location and x.labels is not None, others):
+        show(f"The next sample ({sample.location}):", "bold")
+        _show_sample(job, sample)
+
+
+def _show_sample(job: Job, stored: Sample) -> None:
+    sample, task = job.finish(stored, (job.config.seed, 0, 0)), job.config.task
     tokens = sample.tokens.tolist()
     labels = tokens if sample.labels is None else sample.labels.tolist()
 
     def decoded(ids: Sequence[int]) -> str:
         return str(job.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
-    show()
-    show(f"The first sample ({sample.location}). The model learns the parts marked 'loss':", "bold")
     if task != "causal":
         _show_part(decoded(tokens), has_loss=False)
         if task == "mlm":

@@ -1,31 +1,41 @@
-"""Renders a chat through the model's template, and finds the answers in the result."""
+"""Renders chats through a model's template, and finds by trial the form in which it takes their parts."""
 
 import ast
 import contextlib
-import copy
 import datetime
+import functools
+import inspect
+import itertools
 import json
-import logging
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jinja2
 from transformers import PreTrainedTokenizerBase
 
-from fp8cli.data.chat.messages import REASONING, text_of
-from fp8cli.data.examples import Chat
-from fp8cli.errors import Fp8Error, first_line
+from fp8cli.data.chat.messages import REASONING
+from fp8cli.data.chat.reasoning import ThoughtTags, inline_thought, tags_of
+from fp8cli.data.examples import Chat, Message
+from fp8cli.errors import Fp8Error
 from fp8cli.limits import DEEPEST_NESTING, LONGEST_TEMPLATE, TOO_DEEP, LimitError
 
-log = logging.getLogger(__name__)
+ANOTHER_TEMPLATE = "--chat-template FILE"
+# Texts that no chat holds, to see where a template puts a message. They are ASCII, which `tojson` leaves as it is.
+MARKER, SECOND_MARKER = "fp8climarkerone", "fp8climarkertwo"
 
-Span = tuple[int, int]  # start and end, in characters
+QUESTION: Message = {"role": "user", "content": "Why?"}
+# Mistral's templates require ids of nine characters.
+CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "tool", "arguments": {"key": MARKER}}}
+RESULT: Message = {"role": "tool", "name": "tool", "tool_call_id": CALL["id"], "content": SECOND_MARKER}
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
+_TOOL = {"name": MARKER, "description": "A tool.", "parameters": _PARAMETERS}
 
-_PLACEHOLDER = "\U000f0000"  # A private-use character, to see where a template puts a message.
 _TODAY = re.compile(r"""strftime_now\(\s*("[^"\\\n]*"|'[^'\\\n]*')\s*\)""")
 _BLOCKS = ("if", "for", "macro", "call", "filter", "with", "block", "generation")
 _OPENING, _CLOSING = {*"([{", *_BLOCKS}, {*")]}", *(f"end{name}" for name in _BLOCKS)}
-_ANOTHER_TEMPLATE = "--chat-template FILE"
+# These would steer transformers, or replace the chat, and are no variables for the template.
+_RESERVED = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "conversations", "messages"}
 
 
 class ChatTemplate:
@@ -33,116 +43,127 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, now: datetime.datetime) -> None:
         self.tokenizer, self.now = tokenizer, now
-        templates = tokenizer.chat_template
-        for source in templates.values() if isinstance(templates, dict) else [templates]:
-            if isinstance(source, str) and (excess := _excess(source)):
-                raise LimitError(f"The chat template {excess}. Give another: {_ANOTHER_TEMPLATE}.")
-        special = {token.content for token in tokenizer.added_tokens_decoder.values()} | {*tokenizer.all_special_tokens}
-        self._special_tokens = tuple(sorted(filter(str.strip, special), key=len, reverse=True))
-        self._sources: dict[bool, str] = {}  # the template's text, by whether the chat has tools
+        self.texts = template_texts(tokenizer)
+        for text in self.texts:
+            if excess := _excess(text):
+                raise LimitError(f"The chat template {excess}. Give another: {ANOTHER_TEMPLATE}.")
+        self.texts = list(map(self._dated, self.texts))
+        self.thought_tags: ThoughtTags | None = tags_of("".join(self.texts))
+        self._sources: dict[bool, str] = {}  # by whether the chat has tools
         # Multimodal templates may take content only as a list of parts, and write nothing for a string.
         self._takes_parts = False
-        self._takes_parts = not self._renders(_PLACEHOLDER) and self._renders(_as_parts(_PLACEHOLDER))
+        self._takes_parts = not self._shows({"content": MARKER}) and self._shows({"content": _as_parts(MARKER)})
 
-    def render(self, chat: Chat) -> tuple[str, list[Span]]:
-        """Return the chat's text and its answers' spans. Each includes the end-of-turn token, so the model stops."""
-        if not self.tokenizer.chat_template:
+    def render(self, chat: Chat, messages: Sequence[Message], prompting: bool = False) -> str:
+        """Render `messages` with the chat's tools and options. `prompting` adds the generation prompt."""
+        if self._takes_parts:
+            messages = [x | {"content": _as_parts(x["content"])} if x["content"] is not None else x for x in messages]
+        if bool(chat.tools) not in self._sources:
+            self._sources[bool(chat.tools)] = self._dated(self.tokenizer.get_chat_template(tools=chat.tools))
+        options: dict[str, Any] = {"chat_template": self._sources[bool(chat.tools)], "add_generation_prompt": prompting}
+        # As a batch of one, a chat may also be empty.
+        texts = self.tokenizer.apply_chat_template(
+            [list(messages)], tools=chat.tools, tokenize=False, **options, **chat.options
+        )
+        return str(texts[0])
+
+    def try_render(self, chat: Chat, messages: Sequence[Message], prompting: bool = False) -> str | None:
+        """Render `messages`, or return None if the template refuses them."""
+        try:
+            return self.render(chat, messages, prompting)
+        except Exception:
+            return None
+
+    def probe(self, messages: Sequence[Message], options: Mapping[str, Any] | None = None) -> str:
+        """Render a question and then `messages`, or return "" if the template refuses them."""
+        chat = Chat("", [], {}, options=options or {})
+        return self.try_render(chat, [QUESTION, *map(self.adapted_message, messages)]) or ""
+
+    def adapted(self, chat: Chat) -> Chat:
+        """Return the chat in the form that this template reads."""
+        if not self.texts:
             raise Fp8Error(
                 f"{chat.location} is a chat, and this model has no chat template. "
-                f"Use the model's instruct version, or add {_ANOTHER_TEMPLATE}."
+                f"Use the model's instruct version, or add {ANOTHER_TEMPLATE}."
             )
-        try:
-            text = self._apply(chat, chat.messages)
-        except Exception as error:
-            chat = chat._replace(messages=[_with_arguments_as_text(message) for message in chat.messages])
-            if not (text := self._try_apply(chat, chat.messages)):
-                raise Fp8Error(
-                    f"{chat.location}: the chat template refuses this chat ({first_line(error)}). "
-                    f"Fix the record, or add {_ANOTHER_TEMPLATE}."
-                ) from error
-        text_of(chat.location, "messages", text)
-        spans: list[Span] = []
-        for index in chat.answers:
-            spans.append(self._locate(chat, index, text, spans[-1][1] if spans else 0))
-        start, end = spans[-1]
-        if not text[end:].strip() and not text.endswith(self._special_tokens, start, end) and self.tokenizer.eos_token:
-            text = text[:end] + self.tokenizer.eos_token
-            spans[-1] = start, len(text)
-        return text, spans
+        if reserved := _RESERVED & chat.options.keys() - {"documents"}:
+            raise Fp8Error(f"{chat.location}: 'chat_template_kwargs' cannot set '{min(reserved)}'. Remove it.")
+        tools = [x.get("function", x) for x in chat.tools] if chat.tools and self._takes_bare_tools else chat.tools
+        return chat._replace(messages=[self.adapted_message(self._in_history(x)) for x in chat.messages], tools=tools)
 
-    def _renders(self, content: object) -> bool:
-        probe = Chat("", [{"role": "user", "content": content}], [])
-        return _PLACEHOLDER in self._try_apply(probe, probe.messages)
+    def adapted_message(self, message: Message) -> Message:
+        if REASONING[0] in message:
+            message = message | dict.fromkeys(REASONING, message[REASONING[0]])
+        return _with_call_style(message, *self._call_style) if "tool_calls" in message else message
 
-    def _source(self, chat: Chat) -> str:
-        if bool(chat.tools) not in self._sources:
-            source = self.tokenizer.get_chat_template(tools=chat.tools)
-            if chat.tools and "tools" not in source:
-                log.warning("%s: the chat template does not show 'tools' to the model.", chat.location)
-            self._sources[bool(chat.tools)] = _TODAY.sub(
-                lambda call: json.dumps(self.now.strftime(ast.literal_eval(call[1]))), source
-            )
-        return self._sources[bool(chat.tools)]
+    @functools.cached_property
+    def reads_reasoning(self) -> bool:
+        """Whether the template writes a message's reasoning field, at least beside a tool call."""
+        thought = {"role": "assistant", "content": "", REASONING[0]: SECOND_MARKER}
+        answers = (thought | {"content": "Yes."}, thought | {"tool_calls": [CALL]})
+        return any(SECOND_MARKER in self.probe([x], y) for x in answers for y in ({}, {"enable_thinking": True}))
 
-    def _apply(self, chat: Chat, messages: list[dict[str, Any]], prompting: bool = False) -> str:
-        if self._takes_parts:
-            messages = [{**message, "content": _as_parts(message["content"])} for message in messages]
-        options: dict[str, Any] = {"chat_template": self._source(chat), "add_generation_prompt": prompting}
-        return str(self.tokenizer.apply_chat_template(messages, tools=chat.tools, tokenize=False, **options))
+    @property
+    def knows_reasoning(self) -> bool:
+        return bool(self.thought_tags) or self.reads_reasoning
 
-    def _try_apply(self, chat: Chat, messages: list[dict[str, Any]], prompting: bool = False) -> str:
-        """Render `messages`, or return "" on any error. A template may refuse a part of a chat that it takes whole."""
-        try:
-            return self._apply(chat, messages, prompting)
-        except Exception:
-            return ""
+    @functools.cached_property
+    def puts_words_after_results(self) -> bool:
+        """Whether the words beside a tool call are written after the tool's result, inside the same turn."""
+        text = self.probe([{"role": "assistant", "content": MARKER * 2, "tool_calls": [CALL]}, RESULT])
+        return text.find(MARKER * 2) > text.find(SECOND_MARKER) >= 0
 
-    def _locate(self, chat: Chat, index: int, text: str, earliest: int) -> Span:
-        """Return the span of answer `index` with its end-of-turn token. Refuse a template that leaves it out."""
-        start, end = self._find(chat, index, text, earliest) or (0, 0)
-        answer = text[start:end]
-        lacks_calls = any(call["function"]["name"] not in answer for call in chat.messages[index].get("tool_calls", ()))
-        if lacks_calls or start < earliest or not answer.strip():
-            what = "tool calls" if lacks_calls else "an answer"
-            raise Fp8Error(f"{chat.location}: the chat template leaves {what} out. Give another: {_ANOTHER_TEMPLATE}.")
-        if answer.rstrip().endswith(self._special_tokens):
-            return start, start + len(answer.rstrip())  # The template writes what follows, not the model.
-        return start, self._past_special_token(text, end)
+    def _in_history(self, message: Message) -> Message:
+        """Move inline reasoning to its field, as a server's parser would, unless the template deals with it itself."""
+        if message["role"] != "assistant" or not (thought := inline_thought(message["content"], self.thought_tags)):
+            return message
+        tags = self.thought_tags
+        has_own_tags = tags and tags.occur_in(message["content"])
+        if (self._cuts_inline_reasoning or not self.reads_reasoning) if has_own_tags else not self.knows_reasoning:
+            return message
+        reasoning = {REASONING[0]: thought.reasoning} if thought.reasoning else {}
+        return reasoning | message | {"content": thought.words}
 
-    def _find(self, chat: Chat, index: int, text: str, earliest: int) -> Span | None:
-        """Find answer `index` in `text`, from `earliest` on, by rendering the chat up to it and then through it."""
-        prompt = self._try_apply(chat, chat.messages[:index], prompting=True)
-        answered = text if index == len(chat.messages) - 1 else self._try_apply(chat, chat.messages[: index + 1])
-        turn = answered[len(prompt) :] if prompt and answered.startswith(prompt) else ""
-        if turn and text.startswith(answered):
-            return len(prompt), len(answered)
-        # This template rewrites a turn when later ones follow, for example to drop earlier reasoning.
-        span = self._difference(chat, index, text)
-        if span is None:
-            start = text.find(turn, earliest) if turn else -1
-            return (start, start + len(turn)) if start >= 0 else None
-        start, end = span[0], self._past_special_token(text, span[1])
-        if text.startswith(prompt) and earliest < len(prompt) < start:
-            start = len(prompt)
-        if index + 1 < len(chat.messages) and chat.messages[index + 1]["role"] == "tool":
-            # Some templates write a tool's result inside its call.
-            end = min(end, (self._difference(chat, index + 1, text) or (end,))[0])
-        return start, end
+    @functools.cached_property
+    def _cuts_inline_reasoning(self) -> bool:
+        opening, closing = self.thought_tags or ("", "")
+        return MARKER not in self.probe([{"role": "assistant", "content": f"{opening}{MARKER}{closing}Yes."}, QUESTION])
 
-    def _difference(self, chat: Chat, index: int, text: str) -> Span | None:
-        """Return the span of `text` that changes when message `index` is replaced by a placeholder."""
-        kept = {name: value for name, value in chat.messages[index].items() if name not in ("tool_calls", *REASONING)}
-        changed = [*chat.messages[:index], {**kept, "content": _PLACEHOLDER}, *chat.messages[index + 1 :]]
-        other = self._try_apply(chat, changed)
-        if _PLACEHOLDER not in other:
-            return None
-        start = _common_prefix_length(text, other)
-        return start, len(text) - _common_prefix_length(text[start:][::-1], other[start:][::-1])
+    @functools.cached_property
+    def _call_style(self) -> tuple[bool, bool]:
+        """Whether a call's arguments must be JSON text, and whether its empty content must be None."""
+        call = {"role": "assistant", "content": "", "tool_calls": [CALL]}
+        for as_none, as_text in itertools.product((False, True), repeat=2):
+            text = self.try_render(Chat("", [], {}), [QUESTION, _with_call_style(call, as_text, as_none)]) or ""
+            if MARKER in text and repr({"key": MARKER}) not in text:
+                return as_text, as_none
+        return False, False
 
-    def _past_special_token(self, text: str, end: int) -> int:
-        rest = text[end:].lstrip()
-        token = next((token for token in self._special_tokens if rest.startswith(token)), None)
-        return len(text) - len(rest) + len(token) if token else end
+    @functools.cached_property
+    def _takes_bare_tools(self) -> bool:
+        """Whether the template shows a tool only without OpenAI's `function` wrapper."""
+        wrapped, bare = (
+            self.try_render(Chat("", [], {}, [tool]), [QUESTION], prompting=True) or ""
+            for tool in ({"type": "function", "function": _TOOL}, _TOOL)
+        )
+        return MARKER in bare and MARKER not in wrapped
+
+    def _shows(self, fields: Message) -> bool:
+        return bool(self.texts) and MARKER in (self.try_render(Chat("", [], {}), [QUESTION | fields]) or "")
+
+    def _dated(self, source: str) -> str:
+        return _TODAY.sub(lambda call: json.dumps(self.now.strftime(ast.literal_eval(call[1]))), source)
+
+
+def template_texts(tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    """Return the tokenizer's templates. It may have none, or one each for chats with tools and without."""
+    templates = tokenizer.chat_template
+    return [x for x in (templates.values() if isinstance(templates, dict) else [templates]) if isinstance(x, str) and x]
+
+
+def common_prefix_length(first: Sequence[str], second: Sequence[str]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 def _excess(source: str) -> str | None:
@@ -164,14 +185,10 @@ def _as_parts(text: str) -> list[dict[str, str]]:
     return [{"type": "text", "text": text}]
 
 
-def _with_arguments_as_text(message: dict[str, Any]) -> dict[str, Any]:
-    """Return a copy of `message` with its tool calls' arguments as JSON text, which a few templates require."""
-    message = copy.deepcopy(message)
-    for call in message.get("tool_calls", ()):
-        call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-    return message
+def _with_call_style(message: Message, arguments_as_text: bool, empty_as_none: bool) -> Message:
+    def with_text(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return call | {"function": call["function"] | {"arguments": arguments}}
 
-
-def _common_prefix_length(first: str, second: str) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
+    calls = list(map(with_text, message["tool_calls"])) if arguments_as_text else message["tool_calls"]
+    return message | {"tool_calls": calls, "content": message["content"] or (None if empty_as_none else "")}

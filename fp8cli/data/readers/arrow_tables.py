@@ -5,7 +5,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from fp8cli.data.layouts import LayoutDetector
+from huggingface_hub import dataset_info
+
+from fp8cli.data.layouts.detector import LayoutDetector
 from fp8cli.data.readers.records import Record, column_name, past_limit, too_compressed, too_large
 from fp8cli.errors import Fp8Error, first_line, require_extra
 from fp8cli.limits import DEEPEST_NESTING, LARGEST_RECORD, MB, MOST_VALUES, TOO_DEEP, TOO_MANY_VALUES, expands_too_far
@@ -17,8 +19,8 @@ _VALUE_BYTES = 8
 _READ_BYTES = 2**20  # Without a buffer, Arrow reads a whole row group at once, and that may be the whole file.
 
 
-def read_parquet(path: Path, layouts: LayoutDetector) -> Iterator[Record]:
-    """Yield the rows of a Parquet file. If its columns match a layout, the unused ones are not read."""
+def read_parquet(path: Path, layouts: LayoutDetector, skips_unused: bool = False) -> Iterator[Record]:
+    """Yield the rows of a Parquet file. With `skips_unused`, columns that no layout uses are not even counted."""
     require_extra("pyarrow", "datasets", f"Reading {path}")
     import pyarrow.parquet
 
@@ -26,11 +28,28 @@ def read_parquet(path: Path, layouts: LayoutDetector) -> Iterator[Record]:
         with pyarrow.parquet.ParquetFile(path, buffer_size=_READ_BYTES, pre_buffer=False) as file:
             names = file.schema_arrow.names
             used = [name for name in names if layouts.may_use(column_name(name))]
-            columns = used if layouts.recognises(names) else None
-            batches = file.iter_batches(_rows_at_once(path, file.metadata, columns or names), columns=columns)
-            yield from _records(str(path), (row for batch in batches for row in batch.to_pylist()))
+            columns = used if skips_unused else names
+            batches = file.iter_batches(_rows_at_once(path, file.metadata, columns), columns=columns)
+            yield from _records(str(path), (row for batch in batches for row in _rows(batch, used)))
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise Fp8Error(f"Cannot read {path} as Parquet: {first_line(error)}. Check that the file is whole.") from error
+
+
+def _rows(batch: Any, used: list[str]) -> Iterator[dict[str, Any]]:
+    """Yield a batch's rows. An unused list, object or blob, such as an embedding, is only told from an empty one."""
+    import pyarrow.compute
+    from pyarrow import types
+
+    def values(name: str, column: Any) -> list[Any]:
+        kind = column.type
+        is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+        if name in used or not (types.is_nested(kind) or types.is_binary(kind) or types.is_large_binary(kind)):
+            return list(column.to_pylist())
+        is_filled = pyarrow.compute.list_value_length(column) if is_list else column.is_valid()
+        return ["..." if filled else None for filled in is_filled.to_pylist()]
+
+    columns = map(values, batch.schema.names, batch.columns)
+    return (dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True))
 
 
 def _rows_at_once(path: Path, metadata: Any, columns: list[str]) -> int:
@@ -67,7 +86,7 @@ def read_hub(spec: str, held_out: bool) -> Iterator[Record]:
         split = next((split for split in wanted if split in splits), None)
         if split is None:
             raise Fp8Error(f"{name} has no split '{wanted[0]}', only {', '.join(splits)}. Name one: {name}:SPLIT.")
-        yield from _records(f"{name} ({split})", splits[split])
+        yield from _records(f"{name} ({split})", splits[split].decode(False))  # Images stay bytes.
     except Fp8Error:
         raise
     except Exception as error:
@@ -77,15 +96,24 @@ def read_hub(spec: str, held_out: bool) -> Iterator[Record]:
         ) from error
 
 
+def hub_revision(spec: str) -> str | None:
+    """Return the commit that a Hub dataset is at, or None if the Hub does not say."""
+    try:
+        return dataset_info(spec.partition(":")[0]).sha
+    except Exception:  # Reading the dataset explains what is wrong.
+        return None
+
+
 def _records(source: str, rows: Iterable[dict[str, Any]]) -> Iterator[Record]:
     for number, row in enumerate(rows, start=1):
         location = f"{source}, row {number}"
-        _check_size(location, row)
+        size = _checked_size(location, row)
         # A null is an empty cell.
-        yield Record(location, {name: "" if value is None else _without_nulls(value) for name, value in row.items()})
+        yield Record(location, {name: "" if x is None else _without_nulls(x) for name, x in row.items()}, size)
 
 
-def _check_size(location: str, row: dict[str, Any]) -> None:
+def _checked_size(location: str, row: dict[str, Any]) -> int:
+    """Return about how many characters a row has, and refuse one that is past a limit."""
     level, values, characters = list(row.values()), 0, 0
     for _ in range(DEEPEST_NESTING):
         values += len(level)
@@ -98,7 +126,7 @@ def _check_size(location: str, row: dict[str, Any]) -> None:
             value.values() if isinstance(value, dict) else value for value in level if isinstance(value, dict | list)
         ]
         if not nested:
-            return
+            return characters + values
         level = list(itertools.chain.from_iterable(nested))
     raise past_limit(location, TOO_DEEP)
 

@@ -19,6 +19,7 @@ _SPACE = re.compile("[\\s\ufeff]+")  # Concatenated files keep their byte-order 
 _NEXT_STATE = {("top", "["): "array", ("array", "]"): "top", ("after item", ","): "array", ("after item", "]"): "top"}
 _LONGEST_WORD = 16  # An error this near the buffer's end may be a word, such as `true`, that is cut short.
 _DECODER = json.JSONDecoder()
+_IF_A_TABLE = " If it is a whole table in one object, save that as JSON Lines, with one record a line."
 
 
 def read_json(path: Path) -> Iterator[Record]:
@@ -42,7 +43,7 @@ def read_json(path: Path) -> Iterator[Record]:
                 more = file.read(min(max(pending, PIECE), LARGEST_RECORD - pending))
                 buffer, at, end, has_more = buffer[at:] + more, 0, 0, bool(more)
             else:
-                raise too_large(f"{path}, line {line}")
+                raise too_large(f"{path}, line {line}", _IF_A_TABLE * (state == "top"))
             line, at = line + buffer.count("\n", at, end), end
 
 
@@ -51,7 +52,7 @@ def _parse_record(path: Path, line: int, buffer: str, at: int, has_more: bool) -
     location = f"{path}, line {line}"
     # A buffer this long could fill the memory when parsed, so its limits are checked first.
     if len(buffer) - at > MOST_VALUES and (excess := json_excess(buffer, at)):
-        raise past_limit(location, excess)
+        raise past_limit(location, excess, _IF_A_TABLE * (excess != TOO_DEEP))
     try:
         fields, end = _DECODER.raw_decode(buffer, at)
     except json.JSONDecodeError as error:
@@ -69,4 +70,4 @@ def _parse_record(path: Path, line: int, buffer: str, at: int, has_more: bool) -
         raise past_limit(location, excess)
     if not isinstance(fields, dict):
         raise Fp8Error(f'{location}: this record is no object. Write records as in {{"text": "..."}}.')
-    return Record(location, fields), end
+    return Record(location, fields, end - at), end

@@ -12,17 +12,18 @@ class Record(NamedTuple):
 
     location: str  # as in "train.jsonl, line 3"
     fields: dict[str, Any]
+    size: int = 0  # about how many characters it has
 
 
-def too_large(location: str) -> Fp8Error:
+def too_large(location: str, advice: str = "") -> Fp8Error:
     return LimitError(
         f"{location}: this record is longer than {LARGEST_RECORD:,} characters. "
-        "Split it, or look for a quote that is never closed."
+        f"Split it, or look for a quote that is never closed.{advice}"
     )
 
 
-def past_limit(location: str, excess: str) -> Fp8Error:
-    return LimitError(f"{location}: cannot be read, as this record {excess}. Fix or remove it.")
+def past_limit(location: str, excess: str, advice: str = "") -> Fp8Error:
+    return LimitError(f"{location}: cannot be read, as this record {excess}. Fix or remove it.{advice}")
 
 
 def too_compressed(location: object, remedy: str) -> Fp8Error:
@@ -36,7 +37,3 @@ def too_compressed(location: object, remedy: str) -> Fp8Error:
 def column_name(name: str) -> str:
     """Normalize a column's name, so that case, spaces and dashes make no difference."""
     return name.strip("\ufeff").strip().lower().replace(" ", "_").replace("-", "_")
-
-
-def is_blank(value: Any) -> bool:
-    return value is None or value == [] or (isinstance(value, str) and not value.strip())

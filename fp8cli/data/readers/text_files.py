@@ -41,7 +41,10 @@ class TextFile:
     def _checked(self, text: str) -> str:
         if bad := _NOT_TEXT.search(text):
             line = self._line + text.count("\n", 0, bad.start())
-            raise Fp8Error(f"{self._path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
+            raise Fp8Error(
+                f"{self._path}, line {line}: this is not UTF-8 text. Save the file as UTF-8; in Excel, as 'CSV UTF-8'. "
+                "Excel's plain CSV is mostly Windows-1252, which this converts: iconv -f cp1252 -t utf-8"
+            )
         self._line += text.count("\n")
         return text
 

@@ -30,6 +30,11 @@ def record_in(folder: Path) -> dict[str, Any]:
     return content if is_record(content) else {}
 
 
+def data_paths(value: Any) -> list[str]:
+    """Return the paths in run.json's entry for `data` or `eval_data`: one path, or a list of paths with weights."""
+    return [item["path"] for item in value] if isinstance(value, list) else [value] if value else []
+
+
 def warn_if_superseded(folder: Path) -> None:
     """Warn that a folder still holds its old model, if a run that was to overwrite it has not finished."""
     earlier = record_in(folder)

@@ -18,6 +18,7 @@ from safetensors import safe_open
 
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_TOKEN_ROWS = "token_adapter.trainable_tokens_delta"  # This ends the key of whole rows, despite its name.
 ALL_ROWS = slice(None)
 
 _DTYPES = {

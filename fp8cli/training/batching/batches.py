@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from fp8cli.data.examples import Sample
-from fp8cli.data.rows import Row, Rows, shuffled
+from fp8cli.data.rows import Row, RowOrder, Rows
 from fp8cli.kernels.loss.cross_entropy import IGNORED
 
 
@@ -94,6 +94,26 @@ def _batch(samples: Sequence[Sample], input_ids: np.ndarray, labels: np.ndarray)
     )
 
 
+@dataclass(frozen=True)
+class Collator:
+    """Collates rows for a task. With `widths`, a batch is padded to `height` rows of the first width that fits."""
+
+    task: str
+    is_packed: bool = False
+    height: int = 0
+    widths: Sequence[int] = ()
+    pad_token: int = 0
+    longest_labels: int = 0
+
+    def __call__(self, rows: Sequence[Row]) -> Batch:
+        longest = max(sum(len(sample.tokens) for sample in row) for row in rows)
+        width = next((width for width in self.widths if width >= longest), None)
+        if self.task == "causal":
+            return make_batch(rows, self.is_packed, (self.height, width) if width else None)
+        labels = {"mlm": width or 0, "classification": 1}.get(self.task, self.longest_labels)
+        return make_padded_batch(rows, self.pad_token, (self.height, width, labels) if width else None)
+
+
 class Position(NamedTuple):
     """How far a run is through its data. It counts rows, so it holds for any number of ranks and any batch size."""
 
@@ -110,8 +130,11 @@ class Batcher:
     collate: Callable[[Sequence[Row]], Batch]
     # This gives a sample its final labels, as by masking tokens. Its second argument seeds any random choice.
     finish: Callable[[Sample, Sequence[int]], Sample]
+    order: RowOrder
     rank: int = 0
     ranks: int = 1
+    # This collates a process's first step, if given. The memory that is left after that step goes to caches.
+    collate_first: Callable[[Sequence[Row]], Batch] | None = None
 
     def batches(self, order: Iterable[int], seed: int = 0, epoch: int = 0) -> Iterator[Batch]:
         """Yield this rank's batches. The ranks take turns, so each batch is one that a single process would make."""
@@ -123,7 +146,7 @@ class Batcher:
 
     def shuffled_batches(self, positions: range, seed: int, epoch: int) -> Iterator[Batch]:
         """Yield this rank's batches of the rows at these positions in the epoch's shuffled order."""
-        return self.batches((shuffled(at, len(self.rows), f"{seed} {epoch}") for at in positions), seed, epoch)
+        return self.batches((self.order(at, seed, epoch) for at in positions), seed, epoch)
 
     def steps_per_epoch(self, micro_batches: int) -> int:
         return -(-len(self.rows) // (self.batch_size * micro_batches))
@@ -134,8 +157,9 @@ class Batcher:
         Each epoch has every row once, in an order set by the seed alone. Its last step may be short.
         """
         (epoch, row), count = start, len(self.rows)
+        batcher = replace(self, collate=self.collate_first or self.collate)
         while True:
             end = min(row + self.batch_size * micro_batches, count)
-            batches = list(self.shuffled_batches(range(row, end), seed, epoch))
+            batches, batcher = list(batcher.shuffled_batches(range(row, end), seed, epoch)), self
             epoch, row = (epoch, end) if end < count else (epoch + 1, 0)
             yield batches, Position(epoch, row)

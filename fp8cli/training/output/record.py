@@ -15,7 +15,7 @@ from fp8cli.plans.options import LayerOptions
 from fp8cli.settings import options_of, subset, to_plain
 from fp8cli.training.config import TrainConfig
 from fp8cli.training.job import Job
-from fp8cli.training.resuming import INPUTS, absolute
+from fp8cli.training.resuming import INPUTS, absolute, absolute_input
 from fp8cli.training.step.stepper import Stepper
 
 
@@ -41,7 +41,7 @@ def describe_run(job: Job, stepper: Stepper, steps: int, rows: int, output: Path
         "id": secrets.token_hex(8),
         "started": job.started.isoformat(timespec="seconds"),
         "config": settings | options | resolved,
-        "paths": {name: absolute(getattr(config, name)) for name in INPUTS if getattr(config, name)},
+        "paths": {name: absolute_input(settings[name]) for name in INPUTS if getattr(config, name)},
         "plan_file": absolute(job.request.saved.source) if job.request.saved else None,
         "versions": versions(*["peft"] * bool(config.lora)),
         "device": target.gpu.name if target.gpu else "cpu",
@@ -56,6 +56,8 @@ def describe_run(job: Job, stepper: Stepper, steps: int, rows: int, output: Path
         "task": config.task,
         **classifier,
         "packing": stepper.loss.packing.value,
+        "data_format": job.data_format,
+        "stop_tokens": sorted(job.corpus.report.stop_tokens),
         "data": job.corpus.facts() | {"rows": rows},
         **({"eval_data": job.held_out.facts()} if job.held_out else {}),
         "fp8_layers": 0,

@@ -13,14 +13,23 @@ from transformers import PreTrainedModel
 from fp8cli.compat.key_mapping import Tensors
 from fp8cli.hf.aux_files import AuxFiles, edit_config, edit_json, read_aux_files, set_chat_template, write_aux_files
 from fp8cli.hf.folder.replacing import Content
+from fp8cli.hf.generation import add_stop_tokens
 from fp8cli.hf.loading import build_model
 from fp8cli.hf.tasks import keys_of_old_head, name_classes
-from fp8cli.hf.weights.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, SafetensorsFile, SafetensorsWriter, make_header
+from fp8cli.hf.weights.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    SafetensorsFile,
+    SafetensorsWriter,
+    TensorSpec,
+    make_header,
+)
 from fp8cli.hf.weights.fingerprints import BASE_CHECKSUMS, tensor_checksums
 from fp8cli.hf.weights.reader import Weights
 from fp8cli.hf.weights.writer import WeightsWriter, gather_adapters, is_sharded
 from fp8cli.plans.plan import PLAN_FILE
 from fp8cli.training.job import Job
+from fp8cli.training.new_tokens import SavedTokenRows
 
 
 class Output:
@@ -29,10 +38,12 @@ class Output:
     def __init__(self, job: Job, model: PreTrainedModel, weights: Weights, is_main: bool) -> None:
         self.job, self.model = job, model
         self._weight_files: Sequence[str] = ()
-        data = filter(None, (job.config.data, job.config.eval_data))
-        self.aux_files: AuxFiles = read_aux_files(weights, list(data)) if is_main else {}
+        data = [each.path for each in (*job.config.data, *(job.config.eval_data or ()))]
+        self.aux_files: AuxFiles = read_aux_files(weights, data) if is_main else {}
         if job.config.chat_template:
-            set_chat_template(self.aux_files, str(job.tokenizer.chat_template))
+            set_chat_template(self.aux_files, job.tokenizer.chat_template)
+        if job.new_stop_tokens:
+            add_stop_tokens(self.aux_files, job.model_config, job.new_stop_tokens)
         if job.is_pad_token_new:
             pad_token = {"pad_token": job.tokenizer.pad_token}
             edit_json(self.aux_files, "tokenizer_config.json", lambda old: old | pad_token)
@@ -95,8 +106,18 @@ class ModelOutput(Output):
 
 
 class AdapterOutput(Output):
-    def __init__(self, job: Job, model: PreTrainedModel, weights: Weights, is_main: bool, peft_model: Any) -> None:
+    def __init__(
+        self,
+        job: Job,
+        model: PreTrainedModel,
+        weights: Weights,
+        is_main: bool,
+        peft_model: Any,
+        new_tokens: Sequence[int],
+    ) -> None:
+        """`new_tokens` are those whose rows of the embedding and the head are trained too."""
         super().__init__(job, model, weights, is_main)
+        self._token_rows = SavedTokenRows(job.meta_model, weights, new_tokens)
         self._peft_model, self._weight_files = peft_model, (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
         self._base_checksums = tensor_checksums(weights, model.base_model_prefix) if is_main else {}
         # With a config.json, loaders would take the folder for a whole model. Without one, only the tokenizer's own
@@ -113,13 +134,19 @@ class AdapterOutput(Output):
         yield gather_adapters(self._peft_model)
 
     def _write_weights(self, folder: Path, trained: Iterator[Tensors]) -> None:
-        self._peft_model.save_pretrained(folder, save_embedding_layers=False, state_dict=next(trained))
+        state = next(trained)
+        self._peft_model.save_pretrained(folder, save_embedding_layers=False, state_dict=state)
         (folder / "README.md").unlink(missing_ok=True)  # peft's model card is an empty form.
+        if rows := self._token_rows.tensors(state):
+            settings = json.loads((folder / ADAPTER_CONFIG).read_text())
+            settings["trainable_token_indices"] = self._token_rows.setting
+            (folder / ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2, sort_keys=True))
         # peft takes no metadata, so its file is written again.
         saved = SafetensorsFile(folder / ADAPTER_WEIGHTS)
-        header = make_header(saved.specs, {BASE_CHECKSUMS: json.dumps(self._base_checksums)})
+        specs = {**saved.specs, **{key: TensorSpec(x.dtype, tuple(x.shape)) for key, x in rows.items()}}
+        header = make_header(specs, {BASE_CHECKSUMS: json.dumps(self._base_checksums)})
         writer = SafetensorsWriter(folder / f".{ADAPTER_WEIGHTS}", header)
-        for key in saved.specs:
-            writer.write(key, saved.read(key))
+        for key in specs:
+            writer.write(key, rows[key] if key in rows else saved.read(key))
         del saved
         writer.path.replace(folder / ADAPTER_WEIGHTS)

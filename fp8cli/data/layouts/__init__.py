@@ -1,0 +1,1 @@
+"""Recognises what a record's columns hold, and reads it as an example."""

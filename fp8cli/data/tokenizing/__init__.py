@@ -1,0 +1,1 @@
+"""Turns examples into samples of tokens."""

@@ -5,7 +5,6 @@ either whole or built again. The first process to want one builds it under a loc
 """
 
 import contextlib
-import errno
 import functools
 import hashlib
 import json
@@ -50,31 +49,24 @@ class TokenCache:
     def __init__(self, resources: contextlib.ExitStack, folder: Path | None, scratch: Path | None = None) -> None:
         """Files stay open as long as `resources`. What is not to be kept in `folder` goes to `scratch`, unnamed."""
         self._resources, self.folder, self._scratch = resources, folder, scratch
-        if folder:
-            with contextlib.suppress(OSError):
-                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if not (folder.is_dir() and os.access(folder, os.W_OK)):
-                log.warning("Cannot write to %s, so tokens are not cached. Set %s to a folder.", folder, CACHE_VARIABLE)
-                self.folder = None
 
     def entry(self, key: Any, names: Sequence[str], build: Build) -> CacheEntry:
         """Open the files `names` of the entry for `key`, which is built if need be. With no key, nothing is kept."""
+        if key is not None and self.folder:
+            try:
+                return self._kept_entry(self.folder, key, names, build)
+            except (OSError, NotImplementedError) as error:  # A home folder may be read-only, full, or without locks.
+                reason = getattr(error, "strerror", None) or "it has no file locks"
+                log.warning("Tokens are not cached in %s: %s. Set %s to a folder.", self.folder, reason, CACHE_VARIABLE)
+                self.folder = None
         try:
-            if key is None or self.folder is None:
-                unnamed = functools.partial(tempfile.TemporaryFile, dir=self._scratch)
-                files: list[Any] = [self._resources.enter_context(unnamed()) for _ in names]
-                return CacheEntry(files, _built(files, build))
-            digest = hashlib.sha256(json.dumps([key, _code_identity()]).encode()).hexdigest()
-            path = self.folder / f"tokens-{digest[:32]}"
-            with _locked(path):
-                facts = _read_manifest(path, names) or self._build(path, names, build)
-                path.touch()
-                return CacheEntry([self._resources.enter_context((path / x).open("rb")) for x in names], facts["facts"])
+            unnamed = functools.partial(tempfile.TemporaryFile, dir=self._scratch)
+            files: list[Any] = [self._resources.enter_context(unnamed()) for _ in names]
+            return CacheEntry(files, _built(files, build))
         except OSError as error:
-            folder = self.folder if key is not None and self.folder else self._scratch or tempfile.gettempdir()
             raise Fp8Error(
-                f"Cannot keep the tokens in {folder}: {error.strerror}. "
-                f"Free some space, or set {CACHE_VARIABLE} and -o to folders on a larger disk."
+                f"Cannot keep the tokens in {self._scratch or tempfile.gettempdir()}: {error.strerror}. "
+                f"Free some space, or set {CACHE_VARIABLE} or -o to a folder on a larger disk."
             ) from error
 
     def digest(self, path: Path) -> str:
@@ -91,6 +83,14 @@ class TokenCache:
         if status.st_size < _LARGE_FILE or time.time() - status.st_ctime < SETTLED_SECONDS:
             return read()
         return str(self.entry([str(path.resolve()), file_version(path)], (), read).facts)
+
+    def _kept_entry(self, folder: Path, key: Any, names: Sequence[str], build: Build) -> CacheEntry:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path = folder / f"tokens-{hashlib.sha256(json.dumps([key, _code_identity()]).encode()).hexdigest()[:32]}"
+        with _locked(path):
+            manifest = _read_manifest(path, names) or self._build(path, names, build)
+            path.touch()
+            return CacheEntry([self._resources.enter_context((path / x).open("rb")) for x in names], manifest["facts"])
 
     def _build(self, path: Path, names: Sequence[str], build: Build) -> dict[str, Any]:
         _remove_unused(path.parent)
@@ -144,10 +144,6 @@ def _locked(path: Path, wait: bool = True) -> Iterator[None]:
             raise
         log.info("Waiting for another process, which is tokenizing the same data.")
         lock.acquire()
-    except OSError as error:
-        if error.errno in (errno.ENOLCK, errno.ENOTSUP):
-            raise Fp8Error(f"{path.parent} has no file locks. Set {CACHE_VARIABLE} to a local folder.") from error
-        raise
     try:
         yield
     finally:

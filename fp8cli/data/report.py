@@ -39,7 +39,7 @@ class DataReport:
     notes: dict[Note, Count] = field(default_factory=dict)
     labels: dict[str, Count] = field(default_factory=dict)  # a classifier's
     stop_tokens: set[int] = field(default_factory=set)  # the tokens that end a learnt answer
-    special_tokens: set[int] = field(default_factory=set)  # the added tokens in chats, prompts and answers
+    special_tokens: set[int] = field(default_factory=set)  # the added tokens that a causal model's samples have
 
     def note(self, location: str, notes: Iterable[Note]) -> None:
         """Count one record under each of these notes."""

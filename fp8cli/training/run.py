@@ -272,6 +272,8 @@ def _announce(folder: RunFolder, job: Job, stepper: Stepper) -> None:
     )
     if job.new_stop_tokens:
         log.info("The saved generation config will also stop on %s.", job.token_names(job.new_stop_tokens))
+        if config.lora:
+            log.info("peft keeps the base model's instead. Pass this one to generate, or merge with fp8 export.")
     if tokens := record["trained_tokens"]:
         log.info(
             "The model has not learnt %s, so the embedding's and the head's rows train too.", job.token_names(tokens)

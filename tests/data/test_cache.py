@@ -1,6 +1,7 @@
 """A source is tokenized once, on all cores, and again only if something that decides its tokens has changed."""
 
 import errno
+import fcntl
 import gzip
 import os
 import shutil
@@ -14,7 +15,7 @@ import pytest
 
 from fp8cli import Fp8Error
 from fp8cli.data import cache, loading
-from fp8cli.data.tokenizing import pipeline, workers
+from fp8cli.data.tokenizing import pipeline, plain, workers
 from tests.support import TEMPLATE, byte_tokenizer, chat, write_jsonl, write_records
 
 
@@ -107,8 +108,16 @@ def test_only_entries_that_were_long_unused_are_removed(read, records, tmp_path)
     assert [path.exists() for path in before] in ([True, False, True], [False, True, True])
 
 
+def test_a_file_system_without_locks_is_not_used(texts, records, tmp_path, monkeypatch, caplog):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    assert texts(records, cache=tmp_path / "cache") == texts(records) and "Tokens are not cached" in caplog.text
+
+
 def test_without_a_writable_cache_the_data_is_still_read(texts, records, caplog):
-    assert texts(records, cache=records / "cache") == texts(records) and "tokens are not cached" in caplog.text
+    assert texts(records, cache=records / "cache") == texts(records) and "Tokens are not cached" in caplog.text
 
 
 def test_commands_that_start_together_tokenize_once(read, records, tokenized, tmp_path):
@@ -136,7 +145,7 @@ def test_workers_give_what_one_process_gives(read, tmp_path, monkeypatch):
     monkeypatch.setattr(workers, "count_workers", lambda: 1)
     alone = read(folder, seq_len=64)
     monkeypatch.setattr(workers, "count_workers", lambda: 3)
-    monkeypatch.setattr(pipeline, "TASK_ITEMS", 2)
+    monkeypatch.setattr(plain, "GROUP_ITEMS", 2)
     together = read(folder, seq_len=64)
     assert (together.fingerprint, together.report) == (alone.fingerprint, alone.report)
 

@@ -71,3 +71,8 @@ def test_marks_that_cannot_be_obeyed_are_named(rendered, caplog):
 def test_an_unclear_mark_is_refused(rendered, marks):
     with pytest.raises(Fp8Error, match=f"line 1, message 2: cannot tell whether '{next(iter(marks))}'"):
         rendered(turn("A", **marks))
+
+
+def test_a_learnt_part_in_an_unlearnt_turn_with_reasoning_is_refused(rendered):
+    with pytest.raises(Fp8Error, match="leaves its reasoning or tool calls unclear"):
+        rendered(turn([{"text": "yes", "weight": 1}], weight=0, thinking="R"))

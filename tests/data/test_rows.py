@@ -17,7 +17,7 @@ from fp8cli.data.report import DataReport
 from fp8cli.data.rows import RowOrder, Rows, shuffled
 from fp8cli.data.sources import DataSource
 from fp8cli.data.store import FILES, SampleBlock, SampleStore, SampleWriter
-from fp8cli.data.tokenizing import pipeline
+from fp8cli.data.tokenizing import plain
 from fp8cli.training.batching.batches import Batcher, Position, make_batch, make_padded_batch
 from tests.support import write_jsonl
 
@@ -107,7 +107,7 @@ def test_the_shuffle_mixes_and_depends_on_its_key():
 def test_memory_does_not_grow_with_the_corpus(read, resources, tmp_path, monkeypatch):
     monkeypatch.setattr(rows, "WINDOW", 64)
     monkeypatch.setattr("fp8cli.data.corpus._READ_AT_ONCE", 64)
-    monkeypatch.setattr(pipeline, "TASK_ITEMS", 64)
+    monkeypatch.setattr(plain, "GROUP_ITEMS", 64)
     peaks = []
     for count in (500, 6_000, 16_000):  # The first run fills caches, and the second the read buffers.
         path = write_jsonl(tmp_path / "a.jsonl", (f"{'word ' * (index % 9)}{index}" for index in range(count)))

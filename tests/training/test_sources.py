@@ -122,7 +122,7 @@ def test_a_model_that_cannot_pack_gets_its_true_steps_and_batches_of_like_length
 def test_a_compiled_model_that_does_not_pack_gets_a_few_widths(fp8, batches, tmp_path, device, task, monkeypatch):
     if device == "cpu":  # Only the shapes are at stake here.
         monkeypatch.setattr(torch, "compile", lambda function: function)
-    save_folder(small_model("bloom", head_dim=...), tmp_path / "model")
+    save_folder(small_model("bloom", head_dim=..., max_position_embeddings=128), tmp_path / "model")
     records = [{"text": "x" * length, "label": length % 2} for length in range(1, 127, 3)]
     write_records(tmp_path / "a.jsonl", records)
     fp8("train", "model", "--data", "a.jsonl", "--task", task, "--seq-len", 128, "--compile", "--include", "*dense")

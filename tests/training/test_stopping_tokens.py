@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
@@ -75,7 +77,9 @@ def test_under_lora_a_new_tokens_rows_train_and_peft_loads_them(fp8, train, tmp_
     fp8("export", "run", "-o", "merged")
     ids = AutoTokenizer.from_pretrained("run").apply_chat_template(MESSAGES, return_tensors="pt")["input_ids"]
     labels = ids.masked_fill(~torch.isin(torch.arange(ids.shape[1]) - ids.shape[1], torch.arange(-5, -1)), -100)
-    for loader in (AutoPeftModelForCausalLM, AutoModelForCausalLM):
+    # transformers 5.17 loads no adapter's token rows by itself.
+    is_recent = Version(transformers.__version__) >= Version("5.27")
+    for loader in (AutoPeftModelForCausalLM, *[AutoModelForCausalLM] * is_recent):
         model = loader.from_pretrained("run", attn_implementation="eager").eval()
         loss = model(ids.to(model.device), labels=labels.to(model.device)).loss.item()
         assert loss == pytest.approx(record["eval_loss"], rel=1e-3 if device == "cpu" else 0.1)

@@ -80,8 +80,18 @@ def _message(location: str, raw: Any, notes: Notes) -> _Converted:
         notes += [_NOT_AN_ANSWER] * (mark is True)
         return _Converted(message, None)
     masked = masked_spans(len(text), mark is not False, ranges)
-    has_more = mark is not False and ("tool_calls" in message or (REASONING[0] in message and not masked))
-    return _Converted(message, masked if without_spans(text, masked).strip() or has_more else None)
+    has_words, has_calls, has_reasoning = (
+        without_spans(text, masked).strip(),
+        "tool_calls" in message,
+        REASONING[0] in message,
+    )
+    if mark is False and has_words and (has_calls or has_reasoning):
+        raise Fp8Error(
+            f"{location}: this turn is marked as not learnt and a part of it as learnt, which leaves its reasoning or "
+            "tool calls unclear. Remove the turn's mark, and mark the parts that are not learnt."
+        )
+    has_more = mark is not False and (has_calls or (has_reasoning and not masked))
+    return _Converted(message, masked if has_words or has_more else None)
 
 
 def _take(fields: dict[str, Any], names: tuple[str, ...], notes: Notes) -> Any:

@@ -5,6 +5,7 @@ writes for it when it is the last message. A whole chat's rendering serves for n
 turn once another follows.
 """
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -152,16 +153,17 @@ class TurnRenderer:
         if history:
             # The two may differ far back, as where a system prompt moves. Only their ends are compared.
             marked = [*history[:-1], history[-1] | {"content": MARKER}]
-            texts = self._render(marked, prompting=True), self._render([*marked, message])
+            render = functools.partial(self._template.try_render, self.chat)
+            texts = render(marked, prompting=True) or "", render([*marked, message]) or ""
             if all(MARKER in text for text in texts):
                 prompt, finished = (text.rpartition(MARKER)[2] for text in texts)
         units = _UNIT.findall(prompt)
         shared = sum(map(len, units[: common_prefix_length(units, _UNIT.findall(finished))]))
         return prompt[shared:], finished[shared:]
 
-    def _render(self, messages: list[Message], prompting: bool = False) -> str:
+    def _render(self, messages: list[Message]) -> str:
         try:
-            return self._template.render(self.chat, messages, prompting)
+            return self._template.render(self.chat, messages)
         except Exception as error:
             raise Fp8Error(
                 f"{self.chat.location}: the chat template refuses this chat ({first_line(error)}). "

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from fp8cli.data.examples import Example
+from fp8cli.data.examples import Empty, Example
 from fp8cli.data.labels import UNLABELLED
 from fp8cli.data.layouts.cells import Cells
 from fp8cli.data.layouts.forms import FORMS, LAYOUTS_OF_TASK, Form, read_columns
@@ -98,7 +98,8 @@ class LayoutDetector:
         example = self._read(cells)
         if has_others:
             example = cells.if_marked() or example
-            used = {roles[role] for role in cells.used if role in roles}
+            read = {*cells.used, *form.optional} if isinstance(example, Empty) else cells.used
+            used = {roles[role] for role in read if role in roles}
             others = [name for name, value in record.fields.items() if name not in used and not is_blank(value)]
             cells.notes += [unused("the column", name) for name in others]
         if cells.notes:

@@ -13,7 +13,7 @@ from fp8cli.data.chat.templates import ChatTemplate
 from fp8cli.data.chat.transcripts import ChatRenderer, RenderedChat, Transcript
 from fp8cli.data.examples import Chat, Pair, Sample, Span
 from fp8cli.data.report import DataReport, Note, Notes
-from fp8cli.data.tokenizing.plain import CHARACTERS_PER_TOKEN, PlainTokenizer, to_array
+from fp8cli.data.tokenizing.plain import CHARACTERS_PER_TOKEN, PlainTokenizer, in_groups, to_array
 from fp8cli.kernels.loss.cross_entropy import IGNORED
 
 BEYOND_SEQ_LEN = "whose answer starts beyond --seq-len"
@@ -30,17 +30,22 @@ class _Tokens(NamedTuple):
 
 class AnswerEncoder:
     def __init__(
-        self, plain: PlainTokenizer, template: ChatTemplate, seq_len: int, model_stops: Collection[int]
+        self,
+        plain: PlainTokenizer,
+        template: ChatTemplate,
+        specials: SpecialTokens,
+        seq_len: int,
+        stops: Collection[int],
     ) -> None:
+        """`stops` has the tokens on which the model's generation config stops."""
         self._plain, self._seq_len, self._longest_text = plain, seq_len, seq_len * CHARACTERS_PER_TOKEN
-        specials = SpecialTokens(plain.tokenizer)
-        self._special_ids = set(specials.ids.values())
-        self._chats = ChatRenderer(template, specials, model_stops, self._fits)
+        self._chats = ChatRenderer(template, specials, stops, self._fits)
 
     def samples(self, examples: Sequence[Pair | Chat], report: DataReport) -> Iterator[Sample]:
         notes: list[Notes] = [[] for _ in examples]
         rendered = list(map(self._render, examples, notes))
-        tokenized = self._tokenize([transcript for x in rendered for transcript in x.transcripts])
+        groups = in_groups((each for x in rendered for each in x.transcripts), lambda each: len(each.text))
+        tokenized = itertools.chain.from_iterable(map(self._tokenize, groups))
         for example, own_notes, (transcripts, stop_tokens, is_cut) in zip(examples, notes, rendered, strict=True):
             samples = []
             for transcript in transcripts:
@@ -53,7 +58,6 @@ class AnswerEncoder:
                     kept, is_learnt = to_array(ids[: self._seq_len]), is_learnt[: self._seq_len]
                     if is_learnt[1:].any():
                         samples.append(Sample(example.location, kept, np.where(is_learnt, kept, IGNORED)))
-                        report.special_tokens |= self._special_ids.intersection(ids)
             if samples:
                 report.stop_tokens |= stop_tokens
                 own_notes += [CUT_ANSWER] * is_cut

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from fp8cli.data.chat.stops import SpecialTokens
 from fp8cli.data.chat.templates import ChatTemplate
 from fp8cli.data.examples import Chat, Document, Empty, Example, Labelled, Pair, Sample
 from fp8cli.data.labels import label_of_array, label_to_array
@@ -15,11 +16,9 @@ from fp8cli.data.report import TRUNCATED, DataReport
 from fp8cli.data.tokenizing.answers import BEYOND_SEQ_LEN, CUT_ANSWER, AnswerEncoder
 from fp8cli.data.tokenizing.documents import DocumentSplitter, pieces_of
 from fp8cli.data.tokenizing.identity import tokenizer_identity
-from fp8cli.data.tokenizing.plain import CHARACTERS_PER_TOKEN, PlainTokenizer, to_array
+from fp8cli.data.tokenizing.plain import CHARACTERS_PER_TOKEN, PlainTokenizer, in_groups, to_array
 from fp8cli.errors import Fp8Error
 from fp8cli.kernels.loss.cross_entropy import IGNORED
-
-_PIECES_AT_ONCE = 1024
 
 
 class Encoder:
@@ -36,7 +35,9 @@ class Encoder:
         self.task, self.tokenizer, self.seq_len = task, tokenizer, seq_len
         self.vocabulary, self.model_stops = vocabulary, model_stops
         self.template, self.plain = ChatTemplate(tokenizer, now), PlainTokenizer(tokenizer)
-        self._answers = AnswerEncoder(self.plain, self.template, seq_len, model_stops)
+        specials = SpecialTokens(tokenizer)
+        self._special_ids = to_array(sorted(specials.ids.values()))
+        self._answers = AnswerEncoder(self.plain, self.template, specials, seq_len, model_stops)
         self._longest_text = seq_len * CHARACTERS_PER_TOKEN
         if task != "causal" and seq_len <= tokenizer.num_special_tokens_to_add(pair=task == "classification"):
             raise Fp8Error(f"--seq-len {seq_len} has room for nothing but special tokens. Raise it.")
@@ -63,7 +64,10 @@ class Encoder:
         return self.checked(samples, report)
 
     def checked(self, samples: Iterable[Sample], report: DataReport) -> list[Sample]:
-        """Drop samples without tokens, and refuse an unknown token, which on a GPU would fail and name no record."""
+        """Drop samples without tokens, and count special tokens and labels.
+
+        An unknown token is refused here, since on a GPU it would raise a device-side assertion that names no record.
+        """
         kept = []
         for sample in samples:
             if len(sample.tokens) and (sample.labels is None or len(sample.labels)):
@@ -76,6 +80,9 @@ class Encoder:
                 f"{sample.location}: the tokenizer gives the token {self._largest_token([sample])}, but the model "
                 f"embeds only {self.vocabulary}. Use the tokenizer that belongs to this model."
             )
+        if kept and self.task == "causal":
+            tokens = np.concatenate([sample.tokens for sample in kept])
+            report.special_tokens.update(np.unique(tokens[np.isin(tokens, self._special_ids)]).tolist())
         for sample in kept if self.task == "classification" else ():
             assert sample.labels is not None
             report.count_label(sample.location, label_of_array(sample.labels))
@@ -86,10 +93,8 @@ class Encoder:
         return int(np.concatenate([*(x.tokens for x in samples), *labels]).max())
 
     def _documents(self, documents: Sequence[Document], report: DataReport) -> Iterator[Sample]:
-        splitter, pieces = self.splitter(), [piece for document in documents for piece in pieces_of(document, report)]
-        # One call takes about 100 bytes of memory for each character, and a record may be a whole book.
-        step = _PIECES_AT_ONCE if len(pieces) <= len(documents) + 16 else 16
-        for group in (pieces[start : start + step] for start in range(0, len(pieces), step)):
+        splitter, pieces = self.splitter(), (piece for document in documents for piece in pieces_of(document, report))
+        for group in in_groups(pieces, lambda piece: len(piece.text)):
             for piece, ids in zip(group, splitter.tokenize(group), strict=True):
                 yield from splitter.samples(piece, ids, report)
 

@@ -6,8 +6,8 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,13 +20,11 @@ from fp8cli.data.sources import DataSource
 from fp8cli.data.store import SampleBlock, SampleWriter
 from fp8cli.data.tokenizing.documents import Piece, pieces_of
 from fp8cli.data.tokenizing.encoder import Encoder
+from fp8cli.data.tokenizing.plain import in_groups
 from fp8cli.data.tokenizing.workers import map_on_all_cores
 
 log = logging.getLogger(__name__)
 
-Item = TypeVar("Item")
-
-TASK_ITEMS, TASK_CHARACTERS = 1024, 2**17
 _LOG_EVERY_SECONDS = 15
 
 
@@ -74,13 +72,13 @@ def _tasks(source: DataSource, layouts: LayoutDetector, report: DataReport) -> I
 
     for is_text, files in itertools.groupby(source.contents(layouts, report), lambda x: isinstance(x, Document)):
         if is_text:
-            yield from _grouped(pieces(files), lambda piece: len(piece.text))  # type: ignore[arg-type]
+            yield from in_groups(pieces(files), lambda piece: len(piece.text))  # type: ignore[arg-type]
             continue
         for records in files:
             assert not isinstance(records, Document)
             if first := next(records, None):
                 layout = layouts.detect(first, report)
-                groups = _grouped(itertools.chain([first], records), lambda record: record.size)
+                groups = in_groups(itertools.chain([first], records), lambda record: record.size)
                 yield from (_Records(layout, group) for group in groups)
 
 
@@ -91,15 +89,3 @@ def _work(layouts: LayoutDetector, encoder: Encoder, task: _Task) -> _Result:
     report = DataReport(records=len(task.records))
     examples = [layouts.example(record, task.layout, report) for record in task.records]
     return SampleBlock.of(encoder.samples(examples, report)), report
-
-
-def _grouped(items: Iterable[Item], characters: Callable[[Item], int]) -> Iterator[list[Item]]:
-    group, size = [], 0
-    for item in items:
-        group.append(item)
-        size += characters(item)
-        if len(group) == TASK_ITEMS or size >= TASK_CHARACTERS:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group

@@ -1,6 +1,7 @@
 """Tokenizes texts, and adds the special tokens that begin and end one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -9,6 +10,10 @@ from fp8cli.compat.tokenizers import plain_backend
 
 # Text that will be truncated is first cut to this many characters per token. No language comes near that.
 CHARACTERS_PER_TOKEN = 256
+# The size of a worker's task, and of one call of the tokenizer, which takes about 100 bytes for each character.
+GROUP_ITEMS, GROUP_CHARACTERS = 1024, 2**17
+
+Item = TypeVar("Item")
 
 
 class PlainTokenizer:
@@ -40,3 +45,15 @@ class PlainTokenizer:
 
 def to_array(ids: Sequence[int]) -> np.ndarray:
     return np.array(ids, dtype=np.int32)
+
+
+def in_groups(items: Iterable[Item], characters: Callable[[Item], int]) -> Iterator[list[Item]]:
+    group, size = [], 0
+    for item in items:
+        group.append(item)
+        size += characters(item)
+        if len(group) == GROUP_ITEMS or size >= GROUP_CHARACTERS:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group

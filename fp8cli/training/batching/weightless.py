@@ -60,8 +60,6 @@ def _cheap_forward(module: Any, seed: int) -> Any:
     if any(x.ndim > 2 and x.numel() > _LARGE for x in module.parameters(recurse=False)):  # stacked experts
         return lambda hidden, *_args, **_kwargs: hidden
     if isinstance(module, nn.Linear | Conv1D) and module.weight.numel() > _LARGE:
-        inputs, outputs = (
-            (module.nx, module.nf) if isinstance(module, Conv1D) else (module.in_features, module.out_features)
-        )
+        outputs, inputs = module.weight.T.shape if isinstance(module, Conv1D) else module.weight.shape
         return LowRankLinear(inputs, outputs, False, seed, False).forward
     return None

@@ -8,23 +8,64 @@ that are already in memory. Its ids are not stored. Each start is a fresh proces
 
 import argparse
 import contextlib
+import csv
 import datetime
 import itertools
 import json
 import multiprocessing
 import os
 import shutil
+import sysconfig
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import psutil
-from memory import texts, write_data, write_small_model
 
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BARE_MEGABYTES, BATCH = 100, 1024
+
+
+def texts(megabytes: int, length: int) -> Iterator[str]:
+    """Python's standard library, over and over."""
+    source = "".join(
+        path.read_text(errors="ignore") for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    )
+    pieces = [source[start : start + length] for start in range(0, len(source), length)]
+    for number, piece in enumerate(itertools.islice(itertools.cycle(pieces), megabytes * 10**6 // length)):
+        yield f"{number} {piece}"
+
+
+def write_data(path: Path, megabytes: int, length: int) -> None:
+    if path.suffix == ".parquet":
+        import pyarrow.parquet
+
+        pyarrow.parquet.write_table(pyarrow.table({"text": list(texts(megabytes, length))}), path)  # one row group
+        return
+    with path.open("w", encoding="utf-8", newline="") as file:
+        if path.suffix == ".csv":
+            csv.writer(file).writerows([text] for text in itertools.chain(["text"], texts(megabytes, length)))
+        elif path.suffix == ".txt":
+            file.writelines(texts(megabytes, length))
+        else:
+            for text in texts(megabytes, length):
+                turns = [
+                    {"role": "user", "content": text[: length // 4]},
+                    {"role": "assistant", "content": text[length // 4 :]},
+                ]
+                file.write(json.dumps({"messages": turns} if path.stem == "chat" else {"text": text}) + "\n")
+
+
+def write_small_model(folder: Path) -> None:
+    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
+    tokenizer.save_pretrained(folder)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **sizes)).save_pretrained(folder)
 
 
 def bare_rate(model: Path, megabytes: int, length: int) -> float:

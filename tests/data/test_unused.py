@@ -33,6 +33,7 @@ def without(role):
         ({"messages": [QUESTION, ANSWER | {"tool_calls": [CALL | {"why": "W"}]}]}, {}, "the tool call key 'why'"),
         ({"chat_template_kwargs": {"effort": "high"}}, {}, "'effort' of chat_template_kwargs in 2 of 3"),
         ({"messages": chat("Q", "A", "And?")}, {}, "in 2 of 3 records, the messages after the last answer"),
+        ({"messages": chat(None, "A")}, {}, "in 2 of 3 records, an answer is learnt after an empty prompt"),
         ({"system": "A"}, {"template": without("system")}, "in 2 of 3 records, .* a message from the system"),
         (
             {"messages": [QUESTION, ANSWER, {"role": "tool", "content": "A long and unique result."}, ANSWER]},

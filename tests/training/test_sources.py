@@ -101,6 +101,13 @@ def test_a_template_comes_from_another_models_folder(fp8, fails, llama_folder, c
     assert "No such file" in fails(*train, "other/absent")
 
 
+@pytest.mark.hub
+def test_a_template_comes_from_the_hub(fp8, chats):
+    flags = ["--chat-template", "HuggingFaceTB/SmolLM2-135M-Instruct", "--dry-run"]
+    result = fp8("train", save_folder(small_model(max_position_embeddings=256), "model"), "--data", chats, *flags)
+    assert "named SmolLM" in result.stdout and "plain text: <|im_start|>, <|im_end|>" in result.stderr
+
+
 def test_rows_of_tokens_train_and_an_unknown_token_is_refused(fp8, fails, llama_folder, batches, tmp_path):
     write_records(tmp_path / "a.jsonl", [{"input_ids": [5, 6, 7], "labels": [-100, -100, 7]}])
     fp8("train", llama_folder, "--data", "a.jsonl", *QUICK)

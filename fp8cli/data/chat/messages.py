@@ -20,6 +20,7 @@ ROLES = {
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _TEXT_KEYS = ("text", "value", "content")
+EMPTY_PROMPT = Note("warning", "an answer is learnt after an empty prompt")
 _NOT_AN_ANSWER = Note("warning", "a turn that is not the assistant's is marked as learnt, and only its turns are")
 
 
@@ -77,7 +78,7 @@ def _message(location: str, raw: Any, notes: Notes) -> _Converted:
     message |= others
 
     if message["role"] != "assistant":
-        notes += [_NOT_AN_ANSWER] * (mark is True)
+        notes += [_NOT_AN_ANSWER] * (mark is True) + [EMPTY_PROMPT] * (message["role"] == "user" and not text.strip())
         return _Converted(message, None)
     masked = masked_spans(len(text), mark is not False, ranges)
     has_words, has_calls, has_reasoning = (

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from fp8cli.data.chat.marks import RECORD_MARKS, as_number
-from fp8cli.data.chat.messages import read_chat
+from fp8cli.data.chat.messages import EMPTY_PROMPT, read_chat
 from fp8cli.data.examples import NO_TEXT, Chat, Document, Empty, Example, Labelled, Pair
 from fp8cli.data.labels import read_label, why_unlabelled
 from fp8cli.data.layouts.forms import Form
@@ -102,6 +102,7 @@ class Cells:
         if not answer.strip():
             return Empty(self.location, NO_ANSWER)
         has_prompt = bool((question + self._context()).strip())
+        self.notes += [EMPTY_PROMPT] * (not needs_prompt and not has_prompt)
         return Empty(self.location, "whose prompt is empty") if needs_prompt and not has_prompt else None
 
     def _context(self) -> str:

@@ -126,9 +126,8 @@ def test_every_kernel_of_every_recipe_compiles_to_the_archs_native_float8(compil
         assert sum(bool(launch.dtypes) for launch in launches[before:]) == 3, name
     head = make_spec(arch, False, make_recipe("tensorwise", ARCHS[arch]).head)
     call = head_loss.describe_call(x, weight, head, weight_is_transposed=False)
-    head_loss._HeadLoss.apply(
-        x, weight, None, torch.zeros(256, dtype=torch.int64), None, call, False, LogitTransform(0.5, 30.0)
-    )
+    targets = torch.zeros(256, dtype=torch.int64)
+    head_loss._HeadLoss.apply(x, weight, None, None, None, targets, None, call, False, LogitTransform(0.5, 30.0))
     adamw_step()
     adamw_step(torch.uint8, torch.zeros(16, 2))
     grad_norm_triton.norms([x])

@@ -63,8 +63,9 @@ def stop_at(fp8, monkeypatch):
 def test_a_kill_at_any_change_to_a_file_loses_nothing(fp8, train, chats, tmp_path, overwriting):
     # The command runs dozens of times, so it gets half the rows in the same steps, and few emulated layers.
     (tmp_path / "half.jsonl").write_text("".join(chats.read_text().splitlines(keepends=True)[:11]))
-    command = [*train, "--steps", 5, "--save-every", 2, "--keep-checkpoints", 1, "--overwrite"]
-    command += ["--data", "half.jsonl", "--batch-size", 1, "--include", "*down_proj"]
+    command = ["half.jsonl" if word == chats else word for word in train]
+    command += ["--steps", 5, "--save-every", 2, "--keep-checkpoints", 1, "--overwrite"]
+    command += ["--batch-size", 1, "--include", "*down_proj"]
     fp8(*train, "--steps", 1, "--save-every", 1, "-o", "old")
     no_threads = {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}  # as it forks
     launch(tmp_path, FP8[0], HERE / "kill_everywhere.py", "old" * overwriting, *command, variables=no_threads)

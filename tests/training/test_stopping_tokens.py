@@ -100,6 +100,17 @@ def test_only_the_weights_may_show_that_a_token_is_new(fp8, train, tmp_path):
     assert "New  " not in fp8(*command).stdout
 
 
+def test_an_embedding_that_is_more_than_a_lookup_gets_a_warning_and_no_rows(fp8, train, monkeypatch):
+    def with_a_norm(embedding, *arguments, original=torch.nn.Embedding.__init__, **options):
+        original(embedding, *arguments, **options)
+        embedding.norm = torch.nn.RMSNorm(embedding.embedding_dim, elementwise_affine=False)
+
+    command = [*train(), "--lora", 2, "--dry-run"]
+    monkeypatch.setattr(torch.nn.Embedding, "__init__", with_a_norm)
+    result = fp8(*command)
+    assert "has not learnt <|end|>, and peft cannot" in result.stderr and "New  " not in result.stdout
+
+
 def test_untrained_rows_are_zero_or_the_mean_or_like_each_other(tmp_path):
     rows = torch.randn(3000, 2048) + 1  # They are read in two parts.
     rows[5], rows[2900] = 1e-9, rows[7] + 0.01 * torch.randn(2048)

@@ -10,6 +10,8 @@ from fp8cli.data.examples import NO_TEXT, Document, Sample
 from fp8cli.data.report import DataReport
 from fp8cli.data.tokenizing.plain import PlainTokenizer, to_array
 
+TOO_SHORT = "which are under two tokens long"
+
 
 class Piece(NamedTuple):
     location: str
@@ -60,4 +62,4 @@ class DocumentSplitter:
             yield Sample(piece.location, own if self._is_causal else np.concatenate([self._prefix, own, self._suffix]))
         self._pending = tokens[end:]
         if piece.is_last and not self._has_sample:
-            report.drop(piece.location, "which are under two tokens long")
+            report.drop(piece.location, TOO_SHORT)

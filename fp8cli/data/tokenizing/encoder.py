@@ -1,6 +1,7 @@
 """Turns examples of any kind into samples, for one task."""
 
 import datetime
+import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from fp8cli.data.examples import Chat, Document, Empty, Example, Labelled, Pair,
 from fp8cli.data.labels import label_of_array, label_to_array
 from fp8cli.data.report import TRUNCATED, DataReport
 from fp8cli.data.tokenizing.answers import BEYOND_SEQ_LEN, CUT_ANSWER, AnswerEncoder
-from fp8cli.data.tokenizing.documents import DocumentSplitter, pieces_of
+from fp8cli.data.tokenizing.documents import TOO_SHORT, DocumentSplitter, pieces_of
 from fp8cli.data.tokenizing.identity import tokenizer_identity
 from fp8cli.data.tokenizing.plain import CHARACTERS_PER_TOKEN, PlainTokenizer, in_groups, to_array
 from fp8cli.errors import Fp8Error
@@ -42,7 +43,7 @@ class Encoder:
         if task != "causal" and seq_len <= tokenizer.num_special_tokens_to_add(pair=task == "classification"):
             raise Fp8Error(f"--seq-len {seq_len} has room for nothing but special tokens. Raise it.")
 
-    @property
+    @functools.cached_property
     def settings(self) -> list[Any]:
         """All that decides an example's tokens, for the cache's key."""
         sizes = self.seq_len, self.vocabulary, sorted(self.model_stops)
@@ -59,7 +60,10 @@ class Encoder:
         encoders[Sample] = self._tokenized
         kept = []
         for example in examples:
-            report.drop(*example) if isinstance(example, Empty) else kept.append(example)
+            if isinstance(example, Empty):
+                report.drop(*example)
+            else:
+                kept.append(example)
         samples = (x for kind, group in itertools.groupby(kept, type) for x in encoders[kind](list(group), report))
         return self.checked(samples, report)
 
@@ -109,7 +113,7 @@ class Encoder:
                 starts = range(0, len(sample.tokens) - (self.task == "causal"), size)
                 yield from (sample._replace(tokens=sample.tokens[start : start + size]) for start in starts)
                 if not starts:
-                    report.drop(sample.location, "which are under two tokens long")
+                    report.drop(sample.location, TOO_SHORT)
             elif self.task == "causal" and (sample.labels[1:size] == IGNORED).all():
                 report.drop(sample.location, BEYOND_SEQ_LEN)
             else:
@@ -153,4 +157,4 @@ class Encoder:
             else:
                 alone = {name: values[index] for name, values in arguments.items()}
                 yield dict(self.tokenizer(**alone, truncation=True, max_length=self.seq_len)), True
-                self.tokenizer("")  # A tokenizer keeps its last call's truncation, and would be saved with it.
+                self.tokenizer("")  # The backend keeps its last call's truncation, and is also called directly.

@@ -1,7 +1,7 @@
 """Finds the tokens whose rows in the embedding or the head were never trained.
 
 No gradient tells such rows apart. They stay zero, or at the mean that they were resized with, or weight decay and the
-softmax move them all to one point. Trained rows lie over half a typical norm from each other.
+softmax move them all to one point. Rows that were trained lie much further apart.
 """
 
 from collections.abc import Collection

@@ -1,7 +1,8 @@
 """Applies a plan to a model in place, by changing the classes of its modules, and reverts it."""
 
+import contextlib
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import nn
@@ -20,7 +21,7 @@ from fp8cli.hardware.target import target_here
 from fp8cli.model.experts import weights_of
 from fp8cli.model.layers import BLOCK_KINDS
 from fp8cli.planner.runnable import runs_grouped
-from fp8cli.plans.plan import Plan
+from fp8cli.plans.plan import LayerPlan, Plan
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ def apply_plan(model: nn.Module, plan: Plan, classes: Iterable[type[Float8Layer]
             is_grouped = runs_grouped(layer.products, target_here(plan.arch, plan.emulated))
             convert_layer(module, experts_class(unwrapped_class(module)), spec._replace(is_grouped=is_grouped))
         else:
+            spec = spec._replace(centers_weight=plan.centers_head and _can_center(layer, module))
             convert_layer(module, float8_class[unwrapped_class(module)], spec)
     connect_expert_adapters(model)
     if plan.fuses:
@@ -65,6 +67,27 @@ def revert(model: nn.Module) -> None:
         elif isinstance(module, FusedBlock):
             unfuse_block(module)
     connect_expert_adapters(model)
+
+
+def _can_center(layer: LayerPlan, module: nn.Module) -> bool:
+    """Return whether this is a head whose weight is cast only for grad_input, and under one scale."""
+    forward, grad_input, _ = layer.products
+    is_head = layer.kind == "head" and isinstance(module, nn.Linear)
+    return is_head and not forward and grad_input is not None and grad_input.scaling == "tensorwise"
+
+
+@contextlib.contextmanager
+def reverted(model: nn.Module) -> Iterator[None]:
+    """Revert the model for a while. Its modules then get back the very objects that compiled graphs have guarded."""
+    converted = [(x, type(x), dict(vars(x))) for x in model.modules() if isinstance(x, Float8Layer | FusedBlock)]
+    revert(model)
+    try:
+        yield
+    finally:
+        for module, cls, attributes in converted:
+            module.__class__ = cls
+            vars(module).update(attributes)
+        connect_expert_adapters(model)
 
 
 def connect_expert_adapters(model: nn.Module) -> None:

@@ -14,8 +14,8 @@ from torch import nn
 from fp8cli.float8 import linear_gemms
 from fp8cli.float8.amax_history import remember
 from fp8cli.float8.linear import Float8Linear
-from fp8cli.float8.linear_gemms import LinearCall, SavedTensors, cast_for_forward, describe_call
-from fp8cli.float8.operands import Operand, cast_operands, rows_of
+from fp8cli.float8.linear_gemms import LinearCall, SavedTensors, cast_for_forward, cast_weight, describe_call
+from fp8cli.float8.operands import Operand, cast_operands, mean_row, rows_of
 from fp8cli.float8.scaled_mm import scaled_gemm
 from fp8cli.float8.spec import Spec, is_emulated
 from fp8cli.float8.tiled_loss import TiledLoss
@@ -28,6 +28,7 @@ from fp8cli.kernels.loss.cross_entropy import (
     IGNORED,
     UNCHANGED,
     LogitTransform,
+    blocks_shape,
     gradient_limit,
     log_denominator,
     tokens_per_chunk,
@@ -128,17 +129,25 @@ class _HeadLoss(torch.autograd.Function):
 
         chunk, losses = tokens_per_chunk(vocabulary), []
         grad_inputs: list[Any] = []
-        grad_extras = []
+        grad_extras, gradient_sums = [], []
+        # The part of grad_input that centering takes out is zero, unless the logits are capped.
+        restores_center = dtype and transform.softcap and call.wants_grad_input and call.spec.centers_weight
         for start in range(0, tokens, chunk):
             rows, end = slice(start, start + chunk), min(start + chunk, tokens)  # `rows` keeps the casts' padding.
             filled = (end - 1) % span + 1  # the rows of `straight` that are in use after this chunk
             logits, labels = logits_of(rows)[:, :vocabulary], targets[rows]
             if extra is not None and trained_tokens is not None:
                 logits[:, trained_tokens] += extra[rows].to(logits.dtype)
-            log_denominators = log_denominator(*kernels.block_sums(logits, transform))
+            slope_sums = logits.new_empty(blocks_shape(logits), dtype=torch.float32) if restores_center else None
+            max_logits, sums = kernels.block_sums(logits, transform, slope_sums)
+            log_denominators = log_denominator(max_logits, sums)
+            of_labels = transform(logits.gather(1, labels.clamp(min=0)[:, None])[:, 0])
+            losses.append(log_denominators - of_labels)
+            if slope_sums is not None:
+                mean_slope = (slope_sums * (max_logits - log_denominators[:, None]).exp()).sum(1)
+                gradient_sums.append((mean_slope - transform.slope(of_labels)).masked_fill(labels == IGNORED, 0.0))
             if trained_tokens is not None:
                 grad_extras.append(_gradient_of_columns(logits, trained_tokens, log_denominators, labels, transform))
-            losses.append(log_denominators - transform(logits.gather(1, labels.clamp(min=0)[:, None])[:, 0]))
             if straight is not None or transposed is not None:
                 kernels.write_gradient(
                     logits,
@@ -153,14 +162,15 @@ class _HeadLoss(torch.autograd.Function):
                 del logits_of, x8, w8
             if dtype and straight is not None and (filled == span or end == tokens):
                 if casts_late:
-                    format = call.formats(1)[1]
-                    _, w8_t, _ = cast_operands(weight, call.spec, None, format, owner=weight, is_weight=True)
+                    _, w8_t, _ = cast_weight(weight, call, None, call.formats(1)[1], None)
                     assert w8_t
                     saved = saved._replace(w8_t=w8_t[0], w_scale=w8_t[1])
                 dy8 = straight[:filled], straight.new_full((), 1 / gradient_limit(dtype), dtype=torch.float32)
                 grad_inputs.append(linear_gemms.float8_backward(saved, call, filled, dy8, None)[0])
         if grad_inputs:  # The backward pass only scales this.
             straight, saved = torch.cat(grad_inputs), saved._replace(w8_t=None, w_scale=None)
+            if gradient_sums:
+                straight.addcmul_(torch.cat(gradient_sums)[:, None], mean_row(weight))
         ctx.save_for_backward(straight, transposed, torch.cat(grad_extras) if grad_extras else None, *saved)
         ctx.call, ctx.history, ctx.tokens, ctx.wants_grad_bias = call, history, tokens, wants_grad_bias
         ctx.logit_scale = transform.scale
@@ -212,7 +222,7 @@ def _gradient_of_columns(
     own = transform(logits[:, columns])
     gradient = (own - log_denominators[:, None]).exp() - (labels[:, None] == columns).float()
     if transform.softcap:
-        gradient *= 1.0 - (own / transform.softcap).square()
+        gradient *= transform.slope(own)
     return gradient.masked_fill((labels == IGNORED)[:, None], 0.0)
 
 

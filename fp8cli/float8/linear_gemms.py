@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fp8cli.float8.amax_history import GRADIENT, INPUT, WEIGHT, of, remember
-from fp8cli.float8.operands import Operand, cast_operands
+from fp8cli.float8.operands import Operand, cast_centered, cast_operands, mean_row
 from fp8cli.float8.scaled_mm import scaled_gemm
 from fp8cli.float8.spec import Format, Spec
 
@@ -88,13 +88,13 @@ def cast_for_forward(
     x_forward, _, _ = call.formats(0)
     w_forward, w_backward, x_backward = call.formats(1)
     x8, x8_t, x_amax = cast_operands(x, call.spec, x_forward, x_backward, of(history, INPUT))
-    w8, w8_t, w_amax = _cast_weight(weight, call, w_forward, None if call.recasts_weight else w_backward, history)
+    w8, w8_t, w_amax = cast_weight(weight, call, w_forward, None if call.recasts_weight else w_backward, history)
     plain_x = x if call.wants_grad_weight and x8_t is None else None
     (w_data, w_scale), (x_data, x_scale) = w8_t or (None, None), x8_t or (None, None)
     return x8, w8, SavedTensors(weight, plain_x, w_data, w_scale, x_data, x_scale, x_amax, w_amax)
 
 
-def _cast_weight(
+def cast_weight(
     weight: torch.Tensor,
     call: LinearCall,
     forward: Format | None,
@@ -102,6 +102,8 @@ def _cast_weight(
     history: torch.Tensor | None,
 ) -> tuple[Operand | None, Operand | None, torch.Tensor | None]:
     """Return w8 [Op, Ip], w8_t [Ip, Op] and the amax, whether the weight is [O, I] or [I, O]."""
+    if backward and call.spec.centers_weight:
+        return None, cast_centered(weight, call.spec, backward), None
     formats = (backward, forward) if call.weight_is_transposed else (forward, backward)
     past_amaxes = of(history, WEIGHT)
     straight, transposed, amax = cast_operands(weight, call.spec, *formats, past_amaxes, owner=weight, is_weight=True)
@@ -116,11 +118,13 @@ def backward(
     _, straight, transposed = call.formats(0)
     dy8, dy8_t, amax = cast_operands(dy, call.spec, straight, transposed, of(history, GRADIENT), owner=saved.weight)
     if call.recasts_weight:
-        _, w8_t, w_amax = _cast_weight(saved.weight, call, None, call.formats(1)[1], history)
+        _, w8_t, w_amax = cast_weight(saved.weight, call, None, call.formats(1)[1], history)
         if w8_t is not None:
             saved = saved._replace(w8_t=w8_t[0], w_scale=w8_t[1], w_amax=w_amax)
     remember(history, (saved.x_amax, saved.w_amax, amax))
     grad_input, grad_weight = float8_backward(saved, call, dy.shape[0], dy8, dy8_t)
+    if grad_input is not None and call.spec.centers_weight:
+        grad_input += dy.sum(1, keepdim=True, dtype=torch.float32) * mean_row(saved.weight)
     if grad_input is None and call.wants_grad_input:
         matrix = saved.weight.t() if call.weight_is_transposed else saved.weight
         grad_input = (dy @ matrix.to(dy.dtype)).to(call.input_dtype)

@@ -15,6 +15,8 @@ from fp8cli.kernels.cast.tensorwise import cast_delayed_reference, cast_referenc
 from fp8cli.kernels.dispatch import uses_triton
 from fp8cli.kernels.layouts import Layouts, Operand, empty_cast
 
+_SAMPLED_ROWS = 1024
+
 
 def require_arch(x: torch.Tensor, arch: str) -> None:
     if (gpu := gpu_at(x.device)).arch.name != arch:
@@ -36,20 +38,26 @@ def _cast(
     pad_rows: bool,
     multiple: int,
     arch: str | None,
+    center: torch.Tensor | None = None,  # [C], to subtract from each row; only under one current scale
 ) -> Sequence[torch.Tensor]:
     """Run the cast kernel or its reference. `amaxes` holds any known ones, or a history; `arch` is None if emulated."""
     notify_observers(owner, x)
     layouts = _layouts(straight, transposed, pad_rows, multiple)
     has_one_scale = layouts.granularities in (("tensor", "tensor"), ("delayed", "delayed"))
+    known = amaxes[0] if amaxes else None
     if arch:
         require_arch(x, arch)
     if arch and uses_triton(x):
         from fp8cli.kernels.cast import fine_grained_triton, tensorwise_triton
 
-        return (tensorwise_triton.cast if has_one_scale else fine_grained_triton.cast)(x, dtype, layouts, *amaxes)
+        if has_one_scale:
+            return tensorwise_triton.cast(x, dtype, layouts, known, center)
+        return fine_grained_triton.cast(x, dtype, layouts, *amaxes)
     if not has_one_scale:
         return cast_fine_reference(x, dtype, layouts, *amaxes)
-    return (cast_reference if "tensor" in layouts.granularities else cast_delayed_reference)(x, dtype, layouts, *amaxes)
+    if "delayed" in layouts.granularities:
+        return cast_delayed_reference(x, dtype, layouts, *amaxes)
+    return cast_reference(x, dtype, layouts, known, center)
 
 
 # As an op, the cast is shared by the q, k and v projections of a compiled graph, and still notifies the observers.
@@ -106,6 +114,28 @@ def cast_operands(
     amax = rest[0] if format.granularity == "delayed" else None
     scale_t = rest[0] if rest and amax is None else scale
     return None if straight is None else (data, scale), None if transposed is None else (data_t, scale_t), amax
+
+
+def mean_row(weight: torch.Tensor) -> torch.Tensor:
+    """Estimate the mean [I] of a weight's rows from a sample. Centering is valid with any vector, so this will do."""
+    return weight.detach()[:: max(len(weight) // _SAMPLED_ROWS, 1)].mean(0, dtype=torch.float32)
+
+
+def cast_centered(weight: torch.Tensor, spec: Spec, format: Format) -> Operand:
+    """Cast a head's weight [V, H] less its `mean_row`, under one scale, as the operand [Hp, Vp] of grad_input.
+
+    A pretrained head's rows share a large common part. It drops out of grad_input, because the logits' gradient sums
+    to zero, but in float8 that sum is off by several percent. In GPT-2, what is left outweighs the gradient itself.
+    """
+    if torch.compiler.is_compiling():
+        _, operand, _ = cast_operands(weight - mean_row(weight), spec, None, format, owner=weight, is_weight=True)
+        assert operand is not None
+        return operand
+    options = (format.dtype, None, "tensor", True, format.multiple, None if is_emulated(weight, spec) else spec.arch)
+    _, data, scale = cached_cast(
+        weight, ("centered", *options), lambda: _cast(weight, [], weight, *options, center=mean_row(weight))
+    )
+    return data, scale
 
 
 def has_block_scales(format: Format) -> bool:

@@ -31,6 +31,7 @@ class Spec(NamedTuple):
     grad_input: Formats | None = None
     grad_weight: Formats | None = None
     is_grouped: bool = False  # whether all experts share one grouped GEMM
+    centers_weight: bool = False  # A head's grad_input GEMM does; see `operands.cast_centered`.
 
     @property
     def is_delayed(self) -> bool:

@@ -72,6 +72,7 @@ class Prediction:
     card_gb: float = 0.0  # The memory of the card that was named or found.
     fit: MemoryFit = MemoryFit()
     cast_cache_bytes: float = 0.0
+    seconds: float = 0.0  # For each micro-batch.
 
     @property
     def uses_cuda_graph(self) -> bool:
@@ -89,6 +90,7 @@ class Plan:
     options: PlanOptions
     layers: tuple[LayerPlan, ...]
     prediction: Prediction
+    centers_head: bool = True  # This is not saved. It is off only for a resumed run that began without it.
 
     @property
     def coverage(self) -> float:

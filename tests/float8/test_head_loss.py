@@ -154,3 +154,23 @@ def test_trained_token_rows_are_those_rows_of_the_weight(device, monkeypatch, mo
     assert loss.item() == pytest.approx(exact.item(), rel=1e-5)
     ours, expected = (torch.autograd.grad(each / 37, [x, deltas]) for each in (loss, exact))
     assert sqnr(ours[0], expected[0]) > gradient_db and sqnr(ours[1], expected[1]) > 90
+
+
+@pytest.mark.parametrize("way", ["fused", "capped", "linear", "compiled"])
+def test_what_all_rows_of_a_head_share_stays_out_of_grad_input(device, way):
+    """As in GPT-2's head, some columns are nearly constant. Their exact gradient is tiny, and a norm amplifies it."""
+    model = Model(1001, bias=False).to(device, torch.bfloat16 if device == "cuda" else torch.float32)
+    model.head.weight.data[:, :4] = 0.25 + 0.002 * torch.randn(1001, 4)
+    exact, transform = copy.deepcopy(model.head).float(), LogitTransform(1.0, 1.0 if way == "capped" else None)
+    fp8cli.convert(model, head="backward")
+    x, targets = torch.randn(99, 72).to(model.head.weight), torch.randint(1001, (99,), device=device)
+    ours, theirs = x.clone().requires_grad_(), x.float().clone().requires_grad_()
+    logits = exact(theirs).tanh() if way == "capped" else exact(theirs)
+    F.cross_entropy(logits, targets, reduction="sum").backward()
+    if way in ("fused", "capped"):
+        head_loss(model.head, ours, targets, transform=transform).backward()
+    else:
+        head = torch.compile(model.head, backend="aot_eager", fullgraph=True) if way == "compiled" else model.head
+        F.cross_entropy(head(ours).float(), targets, reduction="sum").backward()
+    assert sqnr(ours.grad, theirs.grad) > 22
+    assert sqnr(ours.grad[:, :4], theirs.grad[:, :4]) > (20 if way in ("fused", "capped") else 10)

@@ -76,6 +76,16 @@ def test_cast_of_extreme_or_strided_values_and_with_too_low_an_amax(device, role
                 assert_same_bits(part, expected)
 
 
+def test_cast_less_a_center(device):
+    for shape in SHAPES if device == "cuda" else [(130, 141)]:
+        x, layouts = wide_ranging(shape, torch.bfloat16, device) + 3, Layouts(True, True, pad_rows=True)
+        arguments, center = (x, float8("e4m3", device), layouts), x.mean(0, dtype=torch.float32)
+        poison_free_memory(device)
+        actual = tensorwise_triton.cast(*arguments, center=center)
+        for part, expected in zip(actual, cast_reference(*arguments, center=center), strict=True):
+            assert_same_bits(part, expected)
+
+
 @pytest.mark.parametrize("bad", [math.inf, -math.inf, math.nan])
 def test_cast_of_a_value_that_is_not_finite(device, bad):
     x = wide_ranging((300, 200), torch.bfloat16, device)

@@ -192,10 +192,11 @@ def test_scaled_and_capped_logits(device, transform):
     labels = torch.randint(37, logits.shape[:1], device=device)
 
     def run(kernels, _amax):
-        denominators = cross_entropy.log_denominator(*kernels.block_sums(logits, transform))
+        slope_sums = logits.new_empty(cross_entropy.blocks_shape(logits), dtype=torch.float32)
+        denominators = cross_entropy.log_denominator(*kernels.block_sums(logits, transform, slope_sums))
         gradient = logits.new_empty((len(logits), -(-logits.shape[1] // 16) * 16))
         kernels.write_gradient(logits, denominators, labels, gradient, None, transform)
-        return denominators, gradient
+        return denominators, gradient, slope_sums
 
     compare(device, run, cross_entropy_triton, cross_entropy)
     logits[1, 5] = math.inf

@@ -30,9 +30,16 @@ def quantized(x: torch.Tensor, amax: torch.Tensor, dtype: torch.dtype) -> tuple[
     return multiplied(x, multiplier, dtype), multiplier.reciprocal()
 
 
-def cast_reference(x: torch.Tensor, dtype: torch.dtype, layouts: Layouts, amax: torch.Tensor | None = None) -> Cast:
-    """Cast `x` by its own amax, or by `amax` if that is given."""
-    data, scale = quantized(x, amax_of(x) if amax is None else amax, dtype)
+def cast_reference(
+    x: torch.Tensor,
+    dtype: torch.dtype,
+    layouts: Layouts,
+    amax: torch.Tensor | None = None,
+    center: torch.Tensor | None = None,
+) -> Cast:
+    """Cast x [R, C] by its own amax, or by `amax`. A float32 `center` [C] is taken from each row, and adds its amax."""
+    amax = amax_of(x) if amax is None else amax
+    data, scale = quantized(x, amax, dtype) if center is None else quantized(x - center, amax + amax_of(center), dtype)
     return (*lay_out(data, layouts), scale)
 
 

@@ -51,6 +51,7 @@ def cast_kernel(
     transposed_ptr: tl.tensor,  # float8 [padded_cols, padded_rows]
     scale_ptr: tl.tensor,  # float32 []
     current_amax_ptr: tl.tensor,  # float32 [], for the amax of x if DELAYED
+    center_ptr: tl.tensor,  # float32 [cols], to subtract from each row; or None
     rows: tl.tensor,
     cols: tl.tensor,
     straight_rows: tl.tensor,
@@ -65,6 +66,10 @@ def cast_kernel(
 ) -> None:
     """Cast x to float8 with one scale. A program writes one [TILE, TILE] tile to each requested copy."""
     x, first_row, first_col = tiles.load_tile(x_ptr, rows, cols, TILE)
+    if center_ptr is not None:
+        row, col = first_row + tl.arange(0, TILE), first_col + tl.arange(0, TILE)
+        center = tl.load(center_ptr + col, mask=col < cols, other=0.0)
+        x = tl.where((row < rows)[:, None], x.to(tl.float32) - center[None, :], 0.0)
     bits = tl.max(tiles.magnitude_bits(tl.load(amaxes_ptr + tl.arange(0, AMAXES))))
     multiplier, scale = tiles.multiplier_and_scale(bits, LIMIT)
     if DELAYED:
@@ -96,9 +101,15 @@ def partial_amaxes(
     return amaxes
 
 
-def cast(x: torch.Tensor, dtype: torch.dtype, layouts: Layouts, known: torch.Tensor | None = None) -> Cast:
+def cast(
+    x: torch.Tensor,
+    dtype: torch.dtype,
+    layouts: Layouts,
+    known: torch.Tensor | None = None,
+    center: torch.Tensor | None = None,
+) -> Cast:
     """Cast `x`. `known` is its amax or, for delayed scaling, the amax history, whose length is a power of two."""
-    x = tiles.kernel_input(x)
+    x, center = tiles.kernel_input(x), None if center is None else tiles.kernel_input(center)
     rows, cols = x.shape
     padded_rows, padded_cols = padded(rows), padded(cols)
     outputs = straight, transposed, scale, *rest = empty_cast(x, dtype, layouts)
@@ -106,7 +117,9 @@ def cast(x: torch.Tensor, dtype: torch.dtype, layouts: Layouts, known: torch.Ten
     with torch.cuda.device_of(x):
         if amaxes is None:
             amaxes = partial_amaxes(x, history, None if history is None else scale, current)
-        pointers = (x, amaxes, straight, transposed, scale, current)
+        if center is not None:
+            amaxes = amaxes + torch.linalg.vector_norm(center, torch.inf)
+        pointers = (x, amaxes, straight, transposed, scale, current, center)
         sizes = (rows, cols, padded_rows if layouts.pad_rows else rows, padded_rows, padded_cols)
         constants = (torch.finfo(dtype).max, amaxes.numel(), layouts.straight, layouts.transposed, current is not None)
         cast_kernel[(tiles.tile_count(rows, cols),)](*pointers, *sizes, *constants, TILE, num_warps=8)

@@ -33,6 +33,10 @@ class LogitTransform(NamedTuple):
         # An infinite x would be capped, and so hidden. The last term makes it NaN.
         return (x.float() * (self.scale / self.softcap)).tanh_().mul_(self.softcap).add_(x * 0.0)
 
+    def slope(self, logits: torch.Tensor) -> torch.Tensor | float:
+        """Return the softcap's derivative where it gave these logits."""
+        return 1.0 - (logits / self.softcap).square() if self.softcap else 1.0
+
 
 UNCHANGED = LogitTransform()
 
@@ -51,14 +55,23 @@ def tokens_per_gemm(tokens: int, vocabulary: int, width: int) -> int:
     return part if part + 2 * chunk + width < tokens + max(2 * chunk, width) else tokens
 
 
-def block_sums(logits: torch.Tensor, transform: LogitTransform = UNCHANGED) -> tuple[torch.Tensor, torch.Tensor]:
+def blocks_shape(logits: torch.Tensor) -> tuple[int, int]:
+    return len(logits), -(-logits.shape[1] // VOCABULARY_BLOCK)
+
+
+def block_sums(
+    logits: torch.Tensor, transform: LogitTransform = UNCHANGED, slope_sums: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the largest logit of each block of a row, and the fixed-point sum of exp(logit - largest): [T, blocks].
 
-    NaN counts as inf, and a block with either gets the sum 1, so the row's loss is not finite.
+    NaN counts as inf, and a block with either gets the sum 1, so the row's loss is not finite. A float32 `slope_sums`
+    [T, blocks] is filled with the same sums, but with each term weighted by the softcap's slope.
     """
     blocks = F.pad(transform(logits), (0, -logits.shape[1] % VOCABULARY_BLOCK), value=-math.inf)
     blocks = blocks.nan_to_num(math.inf, math.inf, -math.inf).unflatten(1, (-1, VOCABULARY_BLOCK))
     max_logits = blocks.amax(-1)
+    if slope_sums is not None:
+        slope_sums.copy_(((blocks - max_logits[..., None]).exp() * transform.slope(blocks)).nansum(-1))
     terms = blocks.sub_(max_logits[..., None]).mul_(LOG2_E).exp2_().mul_(FIXED_POINT).to(torch.int32)
     return max_logits, torch.where(max_logits.isfinite(), terms.sum(-1), 1)
 
@@ -92,7 +105,7 @@ def write_gradient(
     gradient = exponents.exp2().masked_fill_(exponents < MIN_EXPONENT, 0.0)
     gradient[torch.arange(len(labels), device=labels.device), labels.clamp(min=0)] -= 1.0
     if transform.softcap:
-        gradient *= 1.0 - (logits / transform.softcap).square()
+        gradient *= transform.slope(logits)
     gradient.mul_(gradient_limit(out.dtype)).masked_fill_((labels == IGNORED)[:, None], 0.0)
     copies = lay_out(gradient.to(out.dtype), Layouts(straight is not None, transposed is not None))
     for destination, copy in zip((straight, transposed), copies, strict=True):

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from fp8cli.kernels.layouts import padded
 from fp8cli.kernels.loss import cross_entropy
-from fp8cli.kernels.loss.cross_entropy import UNCHANGED, VOCABULARY_BLOCK, LogitTransform, gradient_limit
+from fp8cli.kernels.loss.cross_entropy import UNCHANGED, VOCABULARY_BLOCK, LogitTransform, blocks_shape, gradient_limit
 from fp8cli.kernels.math_triton import LOG2_E, quick_tanh
 from fp8cli.kernels.tiles_triton import Tiling, store_tile, tile_corner
 
@@ -32,6 +32,7 @@ def block_sums_kernel(
     logits_ptr: tl.tensor,  # [tokens, vocabulary], with rows `row_stride` apart
     max_logits_ptr: tl.tensor,  # float32 [tokens, blocks]
     sums_ptr: tl.tensor,  # int64 [tokens, blocks]
+    slope_sums_ptr: tl.tensor,  # float32 [tokens, blocks]; or None
     vocabulary: tl.tensor,
     row_stride: tl.tensor,
     readable: tl.tensor,  # from `_readable`
@@ -44,10 +45,14 @@ def block_sums_kernel(
     row = (tl.program_id(0) // blocks).to(tl.int64)
     col = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(logits_ptr + row * row_stride + col, mask=col < readable, other=0.0).to(tl.float32)
-    x = tl.where(col < vocabulary, _logits(x, SCALE, SOFTCAP)[0], -float("inf"))
+    x, slope = _logits(x, SCALE, SOFTCAP)
+    x = tl.where(col < vocabulary, x, -float("inf"))
     x = tl.where(x == x, x, float("inf"))
     max_logit = tl.max(x)
-    terms = (tl.exp2((x - max_logit) * LOG2_E) * FIXED_POINT).to(tl.int32)
+    exponentials = tl.exp2((x - max_logit) * LOG2_E)
+    terms = (exponentials * FIXED_POINT).to(tl.int32)
+    if slope_sums_ptr is not None:
+        tl.store(slope_sums_ptr + tl.program_id(0), tl.sum(tl.where(col < vocabulary, exponentials * slope, 0.0)))
     tl.store(max_logits_ptr + tl.program_id(0), max_logit)
     tl.store(sums_ptr + tl.program_id(0), tl.where(tl.abs(max_logit) < float("inf"), tl.sum(terms.to(tl.int64)), 1))
 
@@ -110,16 +115,18 @@ def _readable(logits: torch.Tensor) -> int:
     return padded(vocabulary) if end * logits.itemsize <= logits.untyped_storage().nbytes() else vocabulary
 
 
-def block_sums(logits: torch.Tensor, transform: LogitTransform = UNCHANGED) -> tuple[torch.Tensor, torch.Tensor]:
-    tokens, vocabulary = logits.shape
-    shape = (tokens, -(-vocabulary // VOCABULARY_BLOCK))
+def block_sums(
+    logits: torch.Tensor, transform: LogitTransform = UNCHANGED, slope_sums: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    shape = blocks_shape(logits)
     max_logits, sums = logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int64)
     with torch.cuda.device_of(logits):
         block_sums_kernel[(max_logits.numel(),)](
             logits,
             max_logits,
             sums,
-            vocabulary,
+            slope_sums,
+            logits.shape[1],
             logits.stride(0),
             _readable(logits),
             *transform,

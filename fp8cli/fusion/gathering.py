@@ -120,8 +120,7 @@ def _adapters(wrappers: Sequence[Any], linears: Sequence[Any], dtype: torch.dtyp
     present = [adapter for adapter in found if adapter]
     if not present:
         return {}
-    down, _, scaling, _ = present[0]
-    require(all(adapter[2] == scaling for adapter in present), "its adapters are scaled differently")
+    down, scalings = present[0][0], [adapter[2] if adapter else 1.0 for adapter in found]
     require(down.dtype == dtype or torch.is_autocast_enabled(down.device.type), "its adapters have another dtype")
     require_plain([weight for adapter in present for weight in adapter[:2]], linears[0].weight)
     ups = [
@@ -129,25 +128,25 @@ def _adapters(wrappers: Sequence[Any], linears: Sequence[Any], dtype: torch.dtyp
         for adapter, linear in zip(found, linears, strict=True)
     ]
     down = down if len(present) == 1 else torch.cat([adapter[0] for adapter in present])
-    up = ups[0] * scaling if len(ups) == 1 else _ScaledDiagonal.apply(scaling, *ups)
+    up = ups[0] * scalings[0] if len(ups) == 1 else _ScaledDiagonal.apply(scalings, *ups)
     masks = draw_masks([len(adapter[0]) for adapter in present], [adapter[3] for adapter in present], down.device)
     return {"lora_a": down.to(dtype), "lora_b": up.to(dtype), "lora_masks": masks}
 
 
 class _ScaledDiagonal(torch.autograd.Function):
-    """`torch.block_diag(*blocks) * scaling`, with half the kernel launches."""
+    """`torch.block_diag` of the blocks, each times its scaling, with half the kernel launches."""
 
     @staticmethod
-    def forward(ctx: Any, scaling: float, *blocks: torch.Tensor) -> torch.Tensor:
-        ctx.scaling, ctx.sizes = scaling, tuple(zip(*(block.shape for block in blocks), strict=True))
+    def forward(ctx: Any, scalings: Sequence[float], *blocks: torch.Tensor) -> torch.Tensor:
+        ctx.scalings, ctx.sizes = scalings, tuple(zip(*(block.shape for block in blocks), strict=True))
         out = blocks[0].new_zeros(*map(sum, ctx.sizes))
-        for block, target in zip(blocks, _diagonal(out, *ctx.sizes), strict=True):
+        for block, scaling, target in zip(blocks, scalings, _diagonal(out, *ctx.sizes), strict=True):
             torch.mul(block, scaling, out=target)
         return out
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        return None, *(part * ctx.scaling for part in _diagonal(gradient, *ctx.sizes))
+        return None, *map(torch.mul, _diagonal(gradient, *ctx.sizes), ctx.scalings)
 
 
 def _diagonal(matrix: torch.Tensor, heights: Sequence[int], widths: Sequence[int]) -> list[torch.Tensor]:

@@ -12,7 +12,7 @@ import typer
 
 from fp8cli import __version__
 from fp8cli.commands import bench, check, convert, doctor, export, inspect, plugins, run, train
-from fp8cli.commands.options import Command, PathCheckingCommand, with_flags
+from fp8cli.commands.options import CheckingCommand, Command, with_flags
 from fp8cli.commands.output import LogHandler, show, tell
 from fp8cli.errors import UsageError, exit_code, explanation
 from fp8cli.patching.shared_folder import SharedFolder
@@ -92,9 +92,9 @@ def _with_error_boundary(command: Command) -> Command:
 
 for _module in (inspect, check, convert, train, export, bench, doctor, plugins):
     _command = getattr(_module, _module.__name__.rpartition(".")[2])  # Each module has a function of its own name.
-    app.command(cls=PathCheckingCommand)(_with_error_boundary(_command))
+    app.command(cls=CheckingCommand)(_with_error_boundary(_command))
 # In `fp8 run`, flags after the first word of the user's command belong to that command, even without the --.
-app.command(cls=PathCheckingCommand, context_settings={"allow_interspersed_args": False})(_with_error_boundary(run.run))
+app.command(cls=CheckingCommand, context_settings={"allow_interspersed_args": False})(_with_error_boundary(run.run))
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Sequence
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-_OUT_OF_MEMORY = (
+OUT_OF_MEMORY = (
     "The GPU ran out of memory. Lower --batch-size (and raise --grad-accum to match), lower --seq-len, "
     "give a --max-memory below the card's, add --activation-checkpointing, or use more GPUs with --strategy fsdp."
 )
@@ -19,6 +19,10 @@ class Fp8Error(Exception):
 
 class UsageError(Fp8Error, ValueError):
     """A wrong option or value. The command line exits with 2."""
+
+
+class OutOfMemory(Fp8Error):
+    """The GPU ran out of memory, and the message says what would fit."""
 
 
 def printable(text: object) -> str:
@@ -59,11 +63,15 @@ def caused_by(error: BaseException | None, kind: type[BaseException]) -> bool:
     return error is not None
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and caused_by(error, torch.OutOfMemoryError)
+
+
 def explanation(error: BaseException) -> str:
     """Return the line or two that the command line shows for any error."""
-    torch = sys.modules.get("torch")
-    if torch and caused_by(error, torch.OutOfMemoryError):
-        return _OUT_OF_MEMORY
+    if is_out_of_memory(error) and not isinstance(error, OutOfMemory):
+        return OUT_OF_MEMORY
     if caused_by(error, UnicodeEncodeError) and sys.getfilesystemencoding() == "ascii":
         return "A path is not ASCII, and this locale allows no other. Set PYTHONUTF8=1, or use a UTF-8 locale."
     if isinstance(error, Fp8Error):

@@ -34,6 +34,7 @@ LARGEST_WIDTH = 2**20
 # Data, in characters.
 LARGEST_RECORD = 64_000_000  # A long novel has three million.
 LONGEST_TEMPLATE = 1_000_000
+MOST_SAMPLE_PROMPTS = 1_000  # Each is answered at every evaluation.
 MOST_REPR_VALUES = 200_000  # Commas and opening brackets, in a cell that is parsed as Python.
 
 # Compressed data, in bytes. Text shrinks by a factor of 3 to 10, and records that share a long prompt by up to 130.

@@ -17,7 +17,8 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 from fp8cli.errors import UsageError, suggest
 from fp8cli.limits import LARGEST_INTEGER, LARGEST_WEIGHT
 
-Panel = Literal[None, "Data", "LoRA", "Checkpoints", "Step", "Planning", "Memory", "Scale"]  # In --help's order.
+# In --help's order.
+Panel = Literal[None, "Data", "Step", "LoRA", "Evaluation", "Checkpoints", "Output", "Planning", "Memory", "Scale"]
 Resume = Literal[
     "fixed",  # It must keep the run's value.
     "may_change",
@@ -46,7 +47,7 @@ class OptionSpec:
     gt: int | None = None
     le: int | None = None
     lt: int | None = None
-    hint: str = ""  # A sentence added to the error for a value out of bounds.
+    hint: str = ""  # A sentence added to the error for a value that is out of bounds, or of another type.
     # The flag.
     panel: Panel = None
     metavar: str | None = None
@@ -107,7 +108,7 @@ class OptionSpec:
             )
         if choices := get_args(kind):
             raise UsageError(f"{name} cannot be {brief(value)}. Choose from: {', '.join(choices)}.")
-        raise UsageError(f"{name} must be {_TYPE_NAMES[kind]}, not {brief(value)}.")
+        raise UsageError(f"{name} must be {_TYPE_NAMES[kind]}, not {brief(value)}. {self.hint}".strip())
 
     def _read_weighted_path(self, value: Any) -> WeightedPath:
         item = dict(value) if isinstance(value, Mapping) else {"path": value}

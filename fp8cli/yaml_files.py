@@ -65,7 +65,7 @@ class _LimitChecker:
             raise _error_at(event, f"with any aliases written out, the file passes the limit of {limit} here")
 
 
-def _load(content: bytes, largest: int) -> Any:
+def parse_yaml(content: bytes, largest: int) -> Any:
     class Loader(yaml.SafeLoader if len(content) < _FAST_FROM else _FastLoader):  # type: ignore[misc]
         def construct_object(self, node: Any, deep: bool = False) -> Any:
             try:
@@ -89,7 +89,7 @@ def read_mapping(path: Path, largest: int = limits.LARGEST_SETTINGS) -> dict[Any
     """Read a YAML file that holds a mapping. `largest` bounds its bytes, also with its aliases expanded."""
     try:
         # Given bytes, PyYAML tells UTF-8 from UTF-16 by the byte-order mark.
-        content = _load(limits.read_bytes(path, largest), largest)
+        content = parse_yaml(limits.read_bytes(path, largest), largest)
     except limits.LimitError as error:
         raise UsageError(str(error)) from error
     except OSError as error:

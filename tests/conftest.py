@@ -2,6 +2,7 @@ import contextlib
 import gc
 import logging
 import os
+import signal
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from fp8cli.cli import app
 from fp8cli.float8 import probe
 from fp8cli.hardware import target
 from fp8cli.hardware.archs import arch_named
+from tests.local_hub import serving
 from tests.support import SENTENCES, TEMPLATE, chat, save_folder, small_model, write_jsonl, write_records
 
 GPU = target.detect_gpu()
@@ -108,6 +110,41 @@ def fails(fp8):
         return message
 
     return run
+
+
+@pytest.fixture
+def stop_at(fp8, monkeypatch):
+    """Runs a command that gets SIGTERM during a step."""
+    from fp8cli.training.step.stepper import Stepper
+
+    def run(step, *command):
+        def signalling(stepper, *arguments, original=Stepper.step):
+            if stepper.steps_taken + 1 == step:
+                os.kill(os.getpid(), signal.SIGTERM)
+            return original(stepper, *arguments)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Stepper, "step", signalling)
+            return fp8(*command, code=143)
+
+    return run
+
+
+@pytest.fixture
+def train(chat_folder, chats):
+    """Three steps an epoch, the last one short."""
+    batch = ["--seq-len", 112, "--batch-size", 2, "--grad-accum", 2]
+    return ["train", chat_folder, "--data", chats, *batch, "--lr", 3e-3, "--steps", 7]
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """A stand-in for the Hub, to which the user is logged in."""
+    with serving() as server:
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.address)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("HF_TOKEN", "write")
+        yield server
 
 
 @pytest.fixture(scope="session")

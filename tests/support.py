@@ -197,6 +197,24 @@ def course(folder):
     return [(line["step"], line["loss"], line["grad_norm"], line["lr"], line["tokens"]) for line in read_run(folder)[1]]
 
 
+def logits_of(model, ids=tuple(range(200, 232))):
+    with torch.no_grad():
+        return model.float().eval()(input_ids=torch.tensor([ids])).logits
+
+
+def answer_loss(model, tokenizer, path):
+    """The loss on the answers of a file of chats, by transformers alone."""
+    total = count = 0
+    for line in path.read_text().splitlines():
+        messages = json.loads(line)["messages"]
+        start = len(tokenizer.apply_chat_template(messages[:1], add_generation_prompt=True)["input_ids"])
+        ids = tokenizer.apply_chat_template(messages, return_tensors="pt")["input_ids"][:, :-1]  # less the line break
+        labels = ids.masked_fill(torch.arange(ids.shape[1]) < start, -100)
+        total += model(input_ids=ids, labels=labels).loss.item() * (ids.shape[1] - start)
+        count += ids.shape[1] - start
+    return total / count
+
+
 def sqnr(actual, exact):
     """In decibels."""
     actual, exact = actual.detach().double(), exact.detach().double()

@@ -34,7 +34,7 @@ def check(config: TrainConfig, planning: Mapping[str, Any], sample_tokens: int |
         raise UsageError("The bf16 recipe is the exact model, so there is nothing to check. Name another --recipe.")
     with contextlib.ExitStack() as resources:
         job, tokens = read_data(config, request, sample_tokens, resources)
-        plans = plans_to_check(job.meta_model, request)
+        plans = plans_to_check(job.model.meta_model, request)
         with contextlib.suppress(torch.OutOfMemoryError):
             return _measure(load_inputs(job, tokens, with_held_out=max_kl is not None), plans, max_kl)
     raise Fp8Error(
@@ -93,7 +93,7 @@ def _within_budget(
     log.info("Looking for the fastest plan with a KL of at most %g.", max_kl)
     inputs = reference.inputs
     request = inputs.job.request
-    variations = Variations(inputs.job.meta_model, request, start)
+    variations = Variations(inputs.job.model.meta_model, request, start)
     steps = steps_by_price(variations.options(errors, forward_gemms(request)))
     held_out = exact_predictions(inputs, inputs.held_out)
     for aim in (max_kl, 0.8 * max_kl, 0.5 * max_kl, 0.0):

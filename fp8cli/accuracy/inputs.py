@@ -57,7 +57,7 @@ def load_inputs(job: Job, tokens: int, with_held_out: bool) -> CheckInputs:
     assert config.seq_len
     torch.manual_seed(config.seed)
     dtype = training_dtype(target)
-    model, new = load_with_head(config.model, job.model_config, dtype, config.trust_remote_code, job.auto_class)
+    model, new = load_with_head(config.model, job.model.config, dtype, config.trust_remote_code, job.model.auto_class)
     if new:
         log.warning("The head is untrained (%s is random), so loss and KL say little. Go by the cosine.", new[0])
     model.to(target.device)

@@ -1,19 +1,26 @@
 """`fp8 export`: writes a checkpoint for serving, and prints how closely it reads back."""
 
+import functools
 from typing import Annotated, Any
 
 import typer
 
-from fp8cli.commands.options import TRUST, Output, Overwrite, with_flags
+from fp8cli.commands.options import TRUST, Output, Overwrite, with_flags, with_help
 from fp8cli.commands.output import show, tell
 from fp8cli.signals import exiting_on_sigterm
+from fp8cli.training.config import TRAIN_OPTIONS
 
 _LEAST_KEPT = 0.9  # If less of an adapter's change survives rounding, a noticeable part of the training is lost.
 
 
-@with_flags(TRUST)
+@with_flags(
+    TRUST,
+    with_help(
+        TRAIN_OPTIONS, None, push_to_hub="Upload the export to this repository.", public=TRAIN_OPTIONS["public"].help
+    ),
+)
 def export(
-    folder: Annotated[str, typer.Argument(help="A run, a model or a LoRA adapter.", metavar="DIR")],
+    folder: Annotated[str, typer.Argument(help="A run, a checkpoint, a model or a LoRA adapter.", metavar="DIR")],
     output: Output,
     format: Annotated[str, typer.Option(help="bf16, fp8-dynamic or fp8-block.")] = "bf16",
     base: Annotated[str | None, typer.Option(help="An adapter's model, if that has moved.", metavar="MODEL")] = None,
@@ -25,10 +32,20 @@ def export(
 ) -> None:
     """Write a checkpoint for serving, with any LoRA adapter merged, and read it back."""
     from fp8cli.export import exporting
+    from fp8cli.hf.hub import HubRepo
+    from fp8cli.training.checkpoint.unpacking import find_checkpoint
 
-    flags = {"trusted": bool(flags["trust_remote_code"]), "any_base": allow_different_base}
+    trusted, is_public = bool(flags["trust_remote_code"]), bool(flags["public"])
+    repo = None if flags["push_to_hub"] is None else HubRepo(flags["push_to_hub"], is_public)
+    options = exporting.ExportOptions(format, base, allow_different_base, overwrite, trusted)
     with exiting_on_sigterm():
-        done = exporting.export(folder, output, format, base=base, overwrite=overwrite, **flags)
+        found, unpack = find_checkpoint(folder), None
+        if found:
+            folder = str(found.run.path)
+            unpack = functools.partial(found.unpack, base=base, any_base=allow_different_base, trusted=trusted)
+        if repo:
+            repo.create()
+        done = exporting.export(folder, output, options, unpack)
     readback, (worst, worst_key) = done.readback, done.readback.worst
     if done.base:
         kept = readback.change_kept / readback.change if readback.change else 1.0
@@ -46,3 +63,5 @@ def export(
     if format == "fp8-block":
         warning = "SGLang's loader for Llama and Phi-3 drops fp8-block's scales without an error."
         tell(f"{warning} Use fp8-dynamic there.", "yellow")
+    if repo:
+        show(f"Uploaded   {repo.upload(output)}")

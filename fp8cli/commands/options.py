@@ -11,6 +11,7 @@ from typer.core import TyperCommand
 
 from fp8cli.commands.output import tell
 from fp8cli.errors import UsageError, exit_code
+from fp8cli.other_names import MOST_LISTED, describe_unknown, hint_for, option_name
 from fp8cli.plans.options import PlanOptions
 from fp8cli.settings import OptionSpec, Panel, WeightedPath, flag, options_of, require_path, subset
 from fp8cli.training.config import PLANNING_OPTIONS, TRAIN_OPTIONS
@@ -72,23 +73,40 @@ def _help(option: OptionSpec) -> str:
     return text.format(default=default, choices=" or ".join(", ".join(get_args(option.item_type)).rsplit(", ", 1)))
 
 
-class PathCheckingCommand(TyperCommand):
-    """A command that refuses an empty path in the raw arguments, before typer turns it into `Path(".")`."""
+class CheckingCommand(TyperCommand):
+    """A command that checks the raw arguments: typer names only one unknown flag, and takes an empty path for `.`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        typed, _, _ = self.make_parser(ctx).parse_args(list(args))
-        rest = super().parse_args(ctx, args)
+        try:
+            if ctx.allow_interspersed_args:  # Otherwise the flags may be those of the user's own command.
+                self._refuse_unknown_flags(ctx, args)
+            typed, _, _ = self.make_parser(ctx).parse_args(list(args))
+            rest = super().parse_args(ctx, args)
+            self._refuse_empty_paths(typed)
+        except UsageError as error:
+            tell(f"Error: {error}", "red")
+            raise typer.Exit(exit_code(error)) from error
+        return rest
+
+    def _refuse_unknown_flags(self, ctx: Any, args: list[str]) -> None:
+        parser = self.make_parser(ctx)
+        parser.ignore_unknown_options = True
+        before_end = args[: args.index("--")] if "--" in args else args
+        typed, left, _ = parser.parse_args(list(before_end))
+        arguments = [typed.get(x.name or "") for x in self.params if x.param_type_name == "argument"]
+        words = [x.partition("=")[0] for x in (*arguments, *left) if isinstance(x, str) and x.startswith("--")]
+        if words:
+            known = [option_name(name) for each in self.params for name in each.opts if name.startswith("--")]
+            hints = {word: hint_for(word, known, flag) for word in words[:MOST_LISTED]}
+            raise UsageError(describe_unknown("The command", "flag", hints))
+
+    def _refuse_empty_paths(self, typed: Mapping[str, Any]) -> None:
         for parameter in self.params:
             if parameter.metavar in PATH_METAVARS:
                 flags = [name for name in parameter.opts if name.startswith("-")]
                 words = typed.get(parameter.name or "")
                 for word in words if isinstance(words, list | tuple) else [words]:
-                    try:
-                        require_path(" / ".join(flags) or parameter.metavar, word)
-                    except UsageError as error:
-                        tell(f"Error: {error}", "red")
-                        raise typer.Exit(exit_code(error)) from error
-        return rest
+                    require_path(" / ".join(flags) or parameter.metavar, word)
 
 
 def as_argument(model: str) -> str:

@@ -1,7 +1,8 @@
 """`fp8 train`: resolves the options, then trains in this process, joins a launcher's ranks, or launches them."""
 
-import functools
+import contextlib
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
@@ -11,6 +12,7 @@ from fp8cli.commands.options import MODEL_ARGUMENT, as_argument, as_words, given
 from fp8cli.commands.output import is_debugging, show, tell
 from fp8cli.commands.rank import as_rank
 from fp8cli.distributed.rank_info import RankInfo, current_rank_info, with_launcher_settings
+from fp8cli.errors import Fp8Error, OutOfMemory, is_out_of_memory
 from fp8cli.settings import options_of, read_settings, subset, without
 from fp8cli.signals import Stopped
 from fp8cli.training import config as configuration
@@ -18,6 +20,8 @@ from fp8cli.training.config import PLANNING_OPTIONS, TRAIN_OPTIONS, TrainConfig,
 
 if TYPE_CHECKING:
     from fp8cli.distributed.ranks import Ranks
+    from fp8cli.hf.hub import HubRepo
+    from fp8cli.training.job import Job
     from fp8cli.training.output.run_folder import RunFolder
 
 
@@ -61,7 +65,7 @@ def _resolve_run(values: dict[str, Any], is_unnamed: bool, ranks: "Ranks | None"
 
     earlier, machines = None, values.get("num_machines", 1)
     if values.get("resume"):
-        from fp8cli.training.resuming import find_run, resumed_settings, world_size
+        from fp8cli.training.resuming import find_run, is_extended, resumed_settings, world_size
 
         if earlier := find_run(values, ranks):
             processes = values.get("processes", default_processes(machines, world_size(earlier)))
@@ -75,10 +79,14 @@ def _resolve_run(values: dict[str, Any], is_unnamed: bool, ranks: "Ranks | None"
         data = ", ".join(str(each.path) for each in settings.data) if "data" in values else "a small bundled sample"
         tell(f"Quick start: a short run of {settings.model} on {data}.", "bold")
         tell("For a run of your own: fp8 train MODEL --data FILE")
-    if earlier and earlier.record.get("status") == "finished":
+    if earlier and earlier.is_finished and not is_extended(earlier, settings):
         if is_main:
             started = f" It was started at {earlier.record['started']}." if "started" in earlier.record else ""
-            show(f"The run in {earlier.path} has finished already.{started}")
+            show(f"The run in {earlier.path} has finished already.{started} More --steps or --epochs extend it.")
+            is_wanted = settings.push_to_hub != earlier.record.get("uploaded_to") and not settings.dry_run
+            if is_wanted and (repo := _hub_repo(settings)):
+                repo.create()
+                _upload(repo, earlier)
         return None
     return _Run(settings, planning, earlier)
 
@@ -109,17 +117,54 @@ def _train(run: _Run, ranks: "Ranks | None") -> int:
     from fp8cli.training.run import prepared, train
 
     ranks = ranks or Ranks()
+    repo = _hub_repo(run.settings) if ranks.is_main else None
     try:
         with prepared(*run, ranks) as (job, latest):
             if run.settings.dry_run:
-                view = functools.partial(show_job, job, run.earlier.record if run.earlier else {}, latest)
-            else:
-                progress = training_progress if ranks.is_main else no_progress
-                view = functools.partial(show_run, train(job, run.earlier, latest, progress, ranks))
+                if ranks.is_main:
+                    show_job(job, run.earlier.record if run.earlier else {}, latest)
+                return 0
+            if repo:
+                repo.create()
+            with _advising_on_memory(job):
+                folder = train(job, run.earlier, latest, training_progress if ranks.is_main else no_progress, ranks)
             if ranks.is_main:
-                view()
+                show_run(folder)
+            if repo:
+                _upload(repo, folder)
     except Stopped as stopped:
         if ranks.is_main:
             tell(str(stopped), "yellow")
         return 128 + stopped.signal_number
     return 0
+
+
+@contextlib.contextmanager
+def _advising_on_memory(job: "Job") -> Iterator[None]:
+    from fp8cli.commands.views.fit import out_of_memory_advice
+
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise OutOfMemory(out_of_memory_advice(job)) from error
+
+
+def _hub_repo(settings: TrainConfig) -> "HubRepo | None":
+    from fp8cli.hf.hub import HubRepo
+
+    return None if settings.push_to_hub is None else HubRepo(settings.push_to_hub, settings.public)
+
+
+def _upload(repo: "HubRepo", folder: "RunFolder") -> None:
+    """Upload a finished run, and note that in run.json, so that `--resume` retries only an upload that failed."""
+    if folder.record["config"].get("lora") and Path(folder.record.get("base", "")).is_absolute():
+        tell(f"The adapter names its base as the local folder {folder.record['base']}.", "yellow")
+    try:
+        address = repo.upload(folder.path)
+    except Fp8Error as error:
+        retry = f"{folder.resume_command} --push-to-hub {repo.name}"
+        raise Fp8Error(f"The model is saved in {folder.path}. {error} To upload it: {retry}") from error
+    folder.note(uploaded_to=repo.given_name)
+    show(f"Uploaded to {address}")

@@ -35,6 +35,12 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module
 
 
+def trained_copy(module: Any) -> Any:
+    """Return the copy that runs in place of one of peft's `modules_to_save`, or else the module itself."""
+    copies = getattr(module, "_modules", {}).get("modules_to_save")
+    return module if copies is None else copies["default"]
+
+
 def peft_copies(model: nn.Module) -> list[tuple[nn.Parameter, nn.Parameter]]:
     """Return each parameter of peft's `modules_to_save`, paired with the copy that peft trains in its place."""
     copies = [(name, parameter) for name, parameter in model.named_parameters() if _PEFT_COPY in name]

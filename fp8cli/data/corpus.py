@@ -36,11 +36,16 @@ class TokenizedSource:
     store: SampleStore
     report: DataReport
     digests: Sequence[str] = ()  # of its files' contents
+    is_weighted: bool = True  # Records that are held out of a source count once.
+
+    @property
+    def weight(self) -> float:
+        return self.source.weight if self.is_weighted else 1.0
 
     def epoch(self) -> Iterator[SampleLengths]:
         """Yield an epoch's samples: all of them for each whole unit of the weight, and a share for its fraction."""
         count = self.store.count
-        passes, rest = divmod(max(round(self.source.weight * count), 1), count)
+        passes, rest = divmod(max(round(self.weight * count), 1), count)
         for share in [count] * passes + [rest] * bool(rest):
             for first in range(0, count, _READ_AT_ONCE):
                 lengths = self.store.lengths(first, _READ_AT_ONCE)
@@ -74,7 +79,7 @@ class Corpus:
         self.report = DataReport()
         for part in parts:
             self.report.add(part.report)
-        contents = json.dumps([(part.store.fingerprint, float(part.source.weight)) for part in parts])
+        contents = json.dumps([(part.store.fingerprint, float(part.weight)) for part in parts])
         self.fingerprint = fingerprint or hashlib.sha256(contents.encode()).hexdigest()
 
     def __getitem__(self, index: int) -> Sample:
@@ -100,7 +105,10 @@ class Corpus:
     def facts(self) -> dict[str, Any]:
         """Return the corpus's entry in run.json."""
         totals = {name: sum(part.facts[name] for part in self.parts) for name in self.parts[0].facts}
-        sources = [{"path": x.source.name, "weight": x.source.weight, **x.facts} for x in self.parts]
+        sources = [
+            {"path": x.source.name, "weight": x.weight, **x.facts} | ({} if x.source.files else {"is_on_the_hub": True})
+            for x in self.parts
+        ]
         notes = [{**note._asdict(), **count._asdict()} for note, count in self.report.notes.items()]
         details = {"fingerprint": self.fingerprint, "sources": sources, "notes": notes}
         return {"layouts": self.report.layouts, **totals, **details}

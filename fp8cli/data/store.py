@@ -4,6 +4,7 @@ They are read and not memory-mapped, since mapped pages would count as the proce
 """
 
 import hashlib
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from typing import IO, Any, NamedTuple
@@ -18,6 +19,7 @@ from fp8cli.data.examples import Sample
 FILES = ("samples", "locations", "index")
 TOKEN, NUMBER = np.dtype("<i4"), np.dtype("<i8")
 
+_READ_AT_ONCE = 2**15  # samples
 _NOTHING = np.empty(0, TOKEN)
 
 
@@ -88,6 +90,17 @@ class SampleStore:
         values = np.frombuffer(os.pread(self._samples.fileno(), end - start, start), TOKEN)
         tokens, *others = np.split(values[3:], np.cumsum(values[:2]))
         return Sample(self._relocate(location), tokens, *(array if len(array) else None for array in others))
+
+    def record_starts(self) -> np.ndarray:
+        """Return the index of each record's first sample. A record's samples follow each other, with one location."""
+        starts, previous = [], None
+        for first in range(0, self.count, _READ_AT_ONCE):
+            edges = read_numbers(self._index, 3 * first, 3 * (_READ_AT_ONCE + 1))[1::3]
+            text = os.pread(self._locations.fileno(), edges[-1] - edges[0], edges[0])
+            locations = [previous, *(text[a:b] for a, b in itertools.pairwise((edges - edges[0]).tolist()))]
+            starts.append(first + np.flatnonzero([a != b for a, b in itertools.pairwise(locations)]))
+            previous = locations[-1]
+        return np.concatenate(starts)
 
     def lengths(self, first: int, count: int) -> np.ndarray:
         """Return the numbers of tokens of `count` samples, or of as many as are left."""

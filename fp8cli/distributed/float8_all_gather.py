@@ -112,10 +112,13 @@ class Float8Gather:
                 # A backward pass that repeats the forward one must get the same values again.
                 formats = (forward, forward if module in recomputed else backward)
                 self.entries.append(_GatheredWeight(self, module.weight, own, rows, columns, formats))
+        self._stale = self.entries
+        self.install()
+
+    def install(self) -> None:
         for entry in self.entries:
             set_local_shard(entry.weight, _with_hooks(local_shard(entry.weight), entry))
-        self._stale = self.entries
-        reset_gather_buffers(model)
+        reset_gather_buffers(self._model)
 
     def measure(self) -> None:
         """Update the amaxes, once a step, with one all-reduce for all weights. Frozen weights are measured once."""

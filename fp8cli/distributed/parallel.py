@@ -6,7 +6,7 @@ Gradients are summed over the ranks, not averaged: each loss is divided by the w
 import contextlib
 import copy
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -49,6 +49,11 @@ class SingleDevice:
 
     def end(self) -> None:
         """Undo `begin`, before the conversion is undone."""
+
+    @contextlib.contextmanager
+    def in_high_precision(self) -> Iterator[None]:
+        """Gather no weight in float8 for a while."""
+        yield
 
     def run_pass(self, forward: Forward, is_first: bool, is_last: bool, is_filler: bool) -> torch.Tensor:
         loss = forward()

@@ -60,6 +60,10 @@ class Ranks:
     def wait(self) -> None:
         self.total(0)
 
+    def for_another_thread(self) -> "Ranks":
+        """Return these ranks with a group of their own, since two threads' collectives would come in any order."""
+        return Ranks(self.rank, self.size, dist.new_group(backend="gloo", timeout=PATIENCE))
+
     def _reduced(self, numbers: tuple[float, ...], operation: Any) -> list[float]:
         if self.size == 1:
             return list(numbers)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -90,6 +91,16 @@ class FsdpModel(MultiRank):
         if self._gather:
             self._gather.remove()
             self._gather = None
+
+    @contextlib.contextmanager
+    def in_high_precision(self) -> Iterator[None]:
+        if self._gather:
+            self._gather.remove()
+        try:
+            yield
+        finally:
+            if self._gather:
+                self._gather.install()
 
     def _forward_backward(self, forward: Forward, is_first: bool, is_last: bool) -> torch.Tensor:
         """Run one micro-batch and reduce-scatter its gradients. HSDP all-reduces across replicas after the last."""

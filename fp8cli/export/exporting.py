@@ -1,15 +1,16 @@
 """Implements `fp8 export`: turns a model or an adapter into a folder that serves without this package."""
 
-import json
+import contextlib
 import logging
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 
-from fp8cli.errors import Fp8Error, UsageError, first_and_count, suggest
+from fp8cli.errors import Fp8Error, UsageError, suggest
 from fp8cli.export.formats import FORMATS
 from fp8cli.export.selection import Selection, select
 from fp8cli.export.shards import Readback, ShardWriter
@@ -19,22 +20,17 @@ from fp8cli.hf.aux_files import (
     config_parts,
     edit_config,
     edit_json,
-    parse_json,
     read_aux_files,
+    with_adapters_files,
     write_aux_files,
 )
-from fp8cli.hf.folder.manifest import matches
-from fp8cli.hf.folder.replacing import replacing_model, require_empty, require_replaceable, writing_to
-from fp8cli.hf.folder.run_record import record_in
+from fp8cli.hf.folder.metrics_file import read_metrics
+from fp8cli.hf.folder.replacing import replacing_model, require_empty, require_replaceable, scratch_folder, writing_to
+from fp8cli.hf.folder.run_record import METRICS, record_in
+from fp8cli.hf.model_card import CARD, card_files, set_base_card_aside
 from fp8cli.hf.weights.fingerprints import BASE_CHECKSUMS, stored_fingerprint, tensor_checksums
 
 log = logging.getLogger(__name__)
-_TOKENIZER_CONFIG = "tokenizer_config.json"
-# These would override, or add to, the settings of an adapter's own tokenizer.
-_TOKENIZER_SETTINGS = (
-    *("tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.*", "additional_chat_templates/*"),
-)
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
@@ -46,19 +42,30 @@ class Exported(NamedTuple):
     readback: Readback
 
 
+class ExportOptions(NamedTuple):
+    format: str
+    base: str | None
+    any_base: bool  # --allow-different-base
+    overwrite: bool
+    trusted: bool  # --trust-remote-code
+
+
 def export(
-    location: str, output: Path, name: str, *, base: str | None, any_base: bool, overwrite: bool, trusted: bool
+    location: str, output: Path, options: ExportOptions, unpack: Callable[[Path], None] | None = None
 ) -> Exported:
-    """Export in the format called `name`. `any_base` is --allow-different-base, and `trusted` --trust-remote-code."""
-    if name not in FORMATS:
-        raise UsageError(f"--format cannot be '{name}'. {suggest(name, FORMATS)}")
+    """Export the model or adapter in `location`. For a checkpoint, `unpack` first writes one to a given folder."""
+    if options.format not in FORMATS:
+        raise UsageError(f"--format cannot be '{options.format}'. {suggest(options.format, FORMATS)}")
     _require_another_folder(output, location)
-    with writing_to(output):
-        require_empty(output, overwrite)
-        source = ExportSource(location, base, trusted)
+    with writing_to(output), contextlib.ExitStack() as stack:
+        require_empty(output, options.overwrite)
+        if unpack:
+            unpack(folder := stack.enter_context(scratch_folder(output)))
+            location, options = str(folder), options._replace(base=None)
+        source = ExportSource(location, options.base, options.trusted)
         _require_another_folder(output, source.base)
-        require_same_base(source, only_warn=any_base)
-        return _write(source, output, name)
+        require_same_base(source, only_warn=options.any_base)
+        return _write(source, output, options.format)
 
 
 def _write(source: ExportSource, output: Path, name: str) -> Exported:
@@ -89,7 +96,7 @@ def require_same_base(source: ExportSource, only_warn: bool) -> None:
         return
     record = record_in(source.adapter.folder)
     if BASE_CHECKSUMS in source.adapter.metadata:
-        difference = _difference(source, source.adapter.metadata[BASE_CHECKSUMS])
+        difference = source.adapter.difference(tensor_checksums(source.weights, source.meta_model.base_model_prefix))
     elif "model_fingerprint" in record:  # An adapter from a release that recorded no checksums.
         is_same = stored_fingerprint(source.meta_model, source.weights) == record["model_fingerprint"]
         difference = None if is_same else "the fingerprint in its run.json differs"
@@ -106,24 +113,15 @@ def require_same_base(source: ExportSource, only_warn: bool) -> None:
     log.warning("%s. Merging all the same.", problem)
 
 
-def _difference(source: ExportSource, metadata: str) -> str | None:
-    """Say how the base differs from an adapter's checksums. Only shared keys count: a copy may lack a tied head."""
-    try:
-        recorded = dict(json.loads(metadata))
-    except (ValueError, TypeError, RecursionError):
-        return "the adapter's record of it is damaged"
-    found = tensor_checksums(source.weights, source.meta_model.base_model_prefix)
-    shared = sorted(found.keys() & recorded.keys())
-    if changed := [key for key in shared if found[key] != recorded[key]]:
-        return f"the values of {first_and_count(changed)} differ"
-    return "most of its tensors have other names" if 2 * len(shared) < min(len(found), len(recorded)) else None
-
-
 def _aux_files(source: ExportSource, quantization: dict[str, Any]) -> AuxFiles:
     """Return the export's auxiliary files: the base model's, with an adapter's laid over them."""
     files = read_aux_files(source.weights)
     if source.adapter:
-        files = _with_adapters(files, read_aux_files(source.adapter.weights, model_bytes=source.weights.nbytes))
+        folder, own = source.adapter.folder, read_aux_files(source.adapter.weights, model_bytes=source.weights.nbytes)
+        files = with_adapters_files(files, own)
+        if (record := record_in(folder)) and CARD not in own:
+            set_base_card_aside(files)
+            files |= card_files(record, read_metrics(folder / METRICS), files, is_merged=True)
 
     def describe_weights(config: dict[str, Any]) -> dict[str, Any]:
         if source.weights.main_dtype == torch.bfloat16 and not quantization:
@@ -137,18 +135,3 @@ def _aux_files(source: ExportSource, quantization: dict[str, Any]) -> AuxFiles:
     edit_config(files, source.config_changes)
     edit_json(files, "config.json", describe_weights)
     return files
-
-
-def _with_adapters(base: AuxFiles, adapter: AuxFiles) -> AuxFiles:
-    """Lay an adapter's files over its base's, since it may have its own chat template or tokens."""
-    adapter.pop("config.json", None)
-    card = adapter.get("README.md")
-    if isinstance(card, bytes) and b"library_name: peft" in card:  # It describes an adapter, and not a merged model.
-        del adapter["README.md"]
-    if _TOKENIZER_CONFIG not in adapter:
-        return base | adapter
-    # An adapter's folder has to name its tokenizer's class, which the export's config.json makes needless again.
-    own, bases = (parse_json(files, _TOKENIZER_CONFIG) | {"tokenizer_class": None} for files in (adapter, base))
-    if own == bases:
-        del adapter[_TOKENIZER_CONFIG]
-    return {name: content for name, content in base.items() if not matches(name, _TOKENIZER_SETTINGS)} | adapter

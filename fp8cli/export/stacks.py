@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from fp8cli.compat.key_mapping import Group
-from fp8cli.export.adapter import Adapter
+from fp8cli.hf.adapter import Adapter
 
 
 class StackSlice(NamedTuple):

@@ -16,9 +16,10 @@ from transformers.utils import cached_file
 from fp8cli.errors import Fp8Error, first_and_count, first_line
 from fp8cli.hf.folder.disk import LOCK_FILE
 from fp8cli.hf.folder.manifest import MANIFEST, matches
-from fp8cli.hf.folder.run_record import METRICS, RECORD, REPLACEMENT, data_paths, record_in
+from fp8cli.hf.folder.run_record import METRICS, RECORD, REPLACEMENT, data_paths, logs_of, record_in
 from fp8cli.hf.weights.reader import Weights
 from fp8cli.plans.plan import PLAN_FILE
+from fp8cli.settings import subset, without
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,13 @@ _OTHER_VARIANTS = ("model.*", "model-*", "pytorch_model*")
 _SHARE_OF_A_COPY = 0.2
 # Servers read these beside config.json's quantization_config.
 _QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quantization_config.json")
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+# These would override, or add to, the settings of an adapter's own tokenizer.
+_TOKENIZER_SETTINGS = (
+    *("tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.*", "additional_chat_templates/*"),
+)
+_OF_THE_TEXT_MODEL = ("pad_token_id", "vocab_size", "tie_word_embeddings")
 _FILES_WITH_TEMPLATES = ("tokenizer_config.json", "processor_config.json", "chat_template.json")
 
 
@@ -53,6 +61,7 @@ def read_aux_files(weights: Weights, leave_out: Collection[Path] = (), model_byt
     folder = Path(weights.model) if Path(weights.model).is_dir() else _fetch_snapshot(weights)
     inputs = record_in(folder).get("paths", {})  # If the folder is a run's, its data may lie there too.
     leave_out = [*leave_out, *(Path(x) for name in ("data", "eval_data") for x in data_paths(inputs.get(name)))]
+    leave_out += [folder / name for name in logs_of(record_in(folder))]
     paths = _files_in(folder, {path.resolve() for path in leave_out})
     sizes = {name: path.stat().st_size for name, path in paths.items()}
     carried, copies = _split_off_copies(sizes, weights, model_bytes or weights.nbytes)
@@ -61,6 +70,21 @@ def read_aux_files(weights: Weights, leave_out: Collection[Path] = (), model_byt
     carried.sort(key=sizes.__getitem__)
     totals = zip(carried, itertools.accumulate(sizes[name] for name in carried), strict=True)
     return {name: paths[name].read_bytes() if total <= _MOST_BYTES_HELD else paths[name] for name, total in totals}
+
+
+def with_adapters_files(base: AuxFiles, adapter: AuxFiles) -> AuxFiles:
+    """Lay an adapter's files over its base's, since it may have its own chat template or tokens."""
+    adapter.pop("config.json", None)
+    card = adapter.get("README.md")
+    if isinstance(card, bytes) and b"library_name: peft" in card:  # It describes an adapter, and not a merged model.
+        del adapter["README.md"]
+    if _TOKENIZER_CONFIG not in adapter:
+        return base | adapter
+    # An adapter's folder has to name its tokenizer's class, which the export's config.json makes needless again.
+    own, bases = (parse_json(files, _TOKENIZER_CONFIG) | {"tokenizer_class": None} for files in (adapter, base))
+    if own == bases:
+        del adapter[_TOKENIZER_CONFIG]
+    return {name: content for name, content in base.items() if not matches(name, _TOKENIZER_SETTINGS)} | adapter
 
 
 def write_aux_files(folder: Path, files: AuxFiles) -> None:
@@ -97,8 +121,9 @@ def edit_config(files: AuxFiles, changes: Mapping[str, Any]) -> None:
                 del part["quantization_config"]
         if "id2label" in changes:
             config = {name: value for name, value in config.items() if name not in ("num_labels", "_num_labels")}
-            if isinstance(config.get("text_config"), dict):
-                config["text_config"]["pad_token_id"] = changes["pad_token_id"]
+        if isinstance(config.get("text_config"), dict):
+            config["text_config"] |= subset(changes, _OF_THE_TEXT_MODEL)
+            return config | without(changes, *{"vocab_size"} - config.keys())
         return config | dict(changes)
 
     edit_json(files, "config.json", edit)
@@ -108,6 +133,14 @@ def config_parts(config: dict[str, Any]) -> list[dict[str, Any]]:
     """Return the config and its sub-configs, such as those of a vision tower and a text model."""
     towers = (x for name, x in config.items() if isinstance(x, dict) and ("model_type" in x or name == "text_config"))
     return [config, *towers]
+
+
+def replace_tokenizer(files: AuxFiles, saved: Mapping[str, bytes]) -> None:
+    """Take the files of a tokenizer that was saved anew, and keep the chat template that saving drops from them."""
+    template = subset(parse_json(files, _TOKENIZER_CONFIG), ["chat_template"])
+    files.pop("added_tokens.json", None)
+    files |= saved
+    edit_json(files, _TOKENIZER_CONFIG, lambda config: config | template)
 
 
 def set_chat_template(files: AuxFiles, template: str | Mapping[str, str]) -> None:

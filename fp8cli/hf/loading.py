@@ -64,15 +64,24 @@ def load_model(model: str, config: PreTrainedConfig, dtype: Dtype, trust_remote_
 
 
 def load_with_head(
-    model: str, config: PreTrainedConfig, dtype: Dtype, trust_remote_code: bool, auto_class: str | None
+    model: str,
+    config: PreTrainedConfig,
+    dtype: Dtype,
+    trust_remote_code: bool,
+    auto_class: str | None,
+    edited: Weights | None = None,
 ) -> tuple[PreTrainedModel, list[str]]:
-    """Load a model, and name its randomly initialized parameters. Only the head of `auto_class` may have any."""
+    """Load a model, and name its randomly initialized parameters. Only the head of `auto_class` may have any.
+
+    `edited` is a view of the model's weights, to load in place of its files.
+    """
     refuse_quantized(model, config)
     factory = _model_factory(config, trust_remote_code, auto_class)
     options = {"output_loading_info": True, "ignore_mismatched_sizes": auto_class is not None}
     try:
-        if quantization_of(config):
-            loaded, report = _load_dequantized(model, config, dtype, trust_remote_code, auto_class, **options)
+        if edited or quantization_of(config):
+            weights = edited or Weights.of_model(model, config)
+            loaded, report = _load_by_tensor(weights, config, dtype, trust_remote_code, auto_class, **options)
         else:
             loaded, report = factory.from_pretrained(
                 model, config=config, dtype=dtype, trust_remote_code=trust_remote_code, **options
@@ -130,15 +139,20 @@ class _LazyTensor:
         return values.to(self.dtype) if self.key in self.weights.scales else values
 
 
-def _load_dequantized(
-    model: str, config: PreTrainedConfig, dtype: Dtype, trust_remote_code: bool, auto_class: str | None, **options: Any
+def _load_by_tensor(
+    weights: Weights,
+    config: PreTrainedConfig,
+    dtype: Dtype,
+    trust_remote_code: bool,
+    auto_class: str | None,
+    **options: Any,
 ) -> tuple[PreTrainedModel, dict[str, Any]]:
-    """Load an FP8 or MXFP4 checkpoint. transformers would keep it quantized, and misread a partial block's scale."""
+    """Load through our reader. transformers would keep FP8 or MXFP4 quantized, and misread a partial block's scale."""
     if not isinstance(dtype, torch.dtype):
         dtype = config.dtype if config.dtype in (torch.float16, torch.float32) else torch.bfloat16
-    weights = Weights.of_model(model, config)
-    format = "MXFP4" if weights.packed else "FP8"
-    log.info("%s is in %s: %d tensors are dequantized with their scales.", model, format, len(weights.scales))
+    model, format = weights.model, "MXFP4" if weights.packed else "FP8"
+    if weights.scales:
+        log.info("%s is in %s: %d tensors are dequantized with their scales.", model, format, len(weights.scales))
     plain = without_quantization(config)
     cls: Any = type(build_model(plain, "meta", dtype, trust_remote_code, auto_class))
     state = {key: _LazyTensor(weights, key, dtype) for key in weights.shapes}

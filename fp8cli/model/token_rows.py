@@ -4,7 +4,7 @@ Each of the two gets a parameter [K, H] that is added to those K rows. peft's tr
 and copy the whole matrix [V, H] in each pass, and the head could then be neither float8 nor fused with its loss.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,10 +19,15 @@ class TokenRows(NamedTuple):
     deltas: torch.Tensor  # [K, H]
 
 
-def add_token_rows(embedding: Any, head: Any, tokens: Sequence[int]) -> None:
-    """Make these tokens' rows trainable. If the two modules share their weight, they share the deltas too."""
+def add_token_rows(embedding: Any, head: Any, tokens: Sequence[int], others: Iterable[nn.Module] = ()) -> None:
+    """Make these tokens' rows trainable. Modules that share the embedding's weight share its deltas too.
+
+    A classifier has no `head`. `others` may hold further embeddings with that weight, as an encoder-decoder's.
+    """
     shared = _zeros(embedding, len(tokens))
-    for module, hook in ((embedding, _add_to_embeddings), (head, _add_to_logits)):
+    tied = [x for x in others if isinstance(x, nn.Embedding) and x.weight is embedding.weight]
+    hooks: dict[Any, Any] = dict.fromkeys([embedding, *tied], _add_to_embeddings)
+    for module, hook in (hooks | ({} if head is None else {head: _add_to_logits})).items():
         deltas = shared if module.weight is embedding.weight else _zeros(module, len(tokens))
         module.register_parameter(ROW_DELTAS, deltas)
         module.register_buffer(_TOKENS, torch.tensor(tokens, device=deltas.device), persistent=False)

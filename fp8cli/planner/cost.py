@@ -19,6 +19,7 @@ from fp8cli.hardware.target import Target, host_memory
 from fp8cli.kernels.layouts import padded
 from fp8cli.model.layers import Layer
 from fp8cli.planner import fast_path
+from fp8cli.planner.adapters import DORA_OUTPUT_BYTES, DORA_WEIGHT_BYTES, UNFUSED_LOSS_BYTES
 from fp8cli.planner.attention_cost import FORWARD_SHARE, attention_seconds
 from fp8cli.planner.expert_cost import seconds_of_experts, seconds_of_fused_experts
 from fp8cli.planner.fitting import SHARE_OF_LIMIT, Candidate, Limits, fit
@@ -140,6 +141,7 @@ class CostModel:
             packing=Feature(False, "the framework makes the batches") if self.in_framework else fast_path.packing(work),
             card_gb=round(self.memory_gb, 1),
             fit=memory_fit,
+            seconds=time.seconds(savings, caches_casts),
             cast_cache_bytes=memory.cast_cache * caches_casts,
         )
 
@@ -217,9 +219,12 @@ class CostModel:
         if layer.stack:
             return 0.0
         inputs, outputs = self.work.elements(layer)
-        each = ELEMENTWISE_BYTES[compiled] + ADAPTER_BYTES * bool(self.options.lora)
+        each = ELEMENTWISE_BYTES[compiled] + ADAPTER_BYTES * bool(self.work.rank(layer))
         # The loss reads the logits twice and writes their gradient.
         traffic = 6 * outputs if layer.kind == "head" else (inputs + outputs) * each
+        if self.work.rank(layer):
+            traffic += UNFUSED_LOSS_BYTES * outputs * (layer.kind == "head")
+            traffic += (DORA_WEIGHT_BYTES * layer.weights + DORA_OUTPUT_BYTES * outputs) * self.work.adapters.is_dora
         return (self.work.forward_passes(layer) + 2) / 3 * traffic / self.bandwidth
 
     def _block_seconds(self, block: Block, weight_casts: float) -> float:
@@ -227,6 +232,7 @@ class CostModel:
         work, tokens, rate = self.work, self.work.tokens, self.float8_peak * FUSED_EFFICIENCY
         trains, passes = work.trains(block.layers[0]), work.forward_passes(block.layers[0])
         seconds, elements = 0.0, 0
+        adapted_share = sum(bool(work.rank(layer)) for layer in block.layers) / len(block.layers)
         stops_short = self.options.recompute_mlp and block.ends_in_mlp  # Checkpointing then does not rerun the MLP.
         for unit in block.program.units:
             for index, group in enumerate(unit.gemms):
@@ -242,7 +248,7 @@ class CostModel:
         costs, repeats = work.unit_costs(block), (passes + 2) / 3
         per_token = sum(passes * cost.forward + cost.backward for cost in costs)
         per_token += UNFUSED_BYTES * block.program.unfused_elements * repeats
-        per_token += FUSED_ADAPTER_BYTES * elements * repeats * bool(self.options.lora)
+        per_token += FUSED_ADAPTER_BYTES * elements * repeats * adapted_share
         casts = block.weights * (passes * (3 + 2 * block.reads_twice) + 3) * weight_casts
         seconds += FUSED_LATENCY * sum(cost.launches for cost in costs) * repeats
         return seconds + (tokens * per_token + casts) / self.bandwidth

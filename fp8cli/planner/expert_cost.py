@@ -72,7 +72,7 @@ def seconds_of_fused_experts(work: Workload, layer: Layer, weight_casts: float, 
     # These are the sums and the gate, forward and backward, and then the operands of the weights' gradients.
     per_row: float = (passes + 1) * 2 * width + passes * (2 * gate_up + inner) + 3 * gate_up + 4 * inner
     per_row += trains * (2 * width + gate_up + inner)
-    if work.options.lora and work.options.lora_experts:
+    if work.rank(layer):
         per_row += EXPERT_ADAPTER_BYTES * (passes + 2) / 3 * (2 * width + gate_up + inner)
     saves_casts = _saves_casts(work, layer, work.parallel_config.is_sharded)
     casts = layer.weights * weight_casts * (4 * passes if saves_casts else 3 * passes + 3)
@@ -88,7 +88,7 @@ def saved_by_experts(work: Workload, layer: Layer, gemms: LinearGemms, is_sharde
     if not any(gemms):
         return 2 * rows * (gate_up + width + (width + inner) * trains + inner * eager)
     if work.fuses_experts(gemms):
-        has_adapters = bool(work.options.lora and work.options.lora_experts)
+        has_adapters = bool(work.rank(layer))
         for_backward = layer.weights * _saves_casts(work, layer, is_sharded) + 2 * work.tokens * width
         return for_backward + (rows + layer.stack.experts * BAND) * (2 * gate_up + inner * has_adapters)
     for_grad_weight = (width + inner) * trains * (1 if gemms.grad_weight else 2)

@@ -98,4 +98,6 @@ def _remedy(memory: StepMemory, limits: Limits) -> str:
         changed = StepMemory(*other, memory.parallel_config)
         if any(candidate.peak <= usable for candidate in _candidates(changed, usable, limits.host)):
             return f"It would fit with {flag}, which changes the numerics."
-    return f"Lower --batch-size or --seq-len, {'' if options.lora else 'add --lora RANK, '}or use more GPUs."
+    remedies = ["lower --batch-size or --seq-len"] * (memory.at_any_batch < usable)
+    remedies += ["add --lora RANK"] * (not options.lora) + ["use more GPUs"]
+    return f"To fit, {', or '.join(remedies)}. fp8 inspect --fit lists what fits."

@@ -6,6 +6,7 @@ from fp8cli.attention.linear import has_fla
 from fp8cli.fusion.units.mlp import Mlp
 from fp8cli.kernels.loss.cross_entropy import tokens_per_chunk, tokens_per_gemm
 from fp8cli.model.layers import Layer
+from fp8cli.planner.adapters import DORA_SAVED_BYTES, UNFUSED_LOSS_HELD_BYTES
 from fp8cli.planner.expert_cost import saved_by_experts, transient_in_experts
 from fp8cli.planner.workload import Block, Chosen, Workload, sharing_cast
 from fp8cli.plans.parallel import ParallelConfig
@@ -53,6 +54,7 @@ class StepMemory:
         on_each_gpu = 0 if parallel_config.cpu_offload else 1 / parallel_config.shards
         self.moments = MOMENT_BYTES[work.options.optimizer] * work.trained * on_each_gpu
         self._state = state_bytes(work, chosen) * on_each_gpu
+        self.at_any_batch = self._state - self.moments + 2 * work.trained * on_each_gpu  # the weights and gradients
         self._head_gradient = sum(2 * layer.weights * work.trains(layer) for layer in self._heads)
         self._in_head = functools.cache(self._in_head_with)
         self._sent = max(gathered_bytes(work, chosen, parallel_config)[:-1], default=0) if is_sharded else 0
@@ -178,6 +180,7 @@ def _layer_saves(work: Workload, layer: Layer, gemms: LinearGemms, is_sharded: b
         return saved_by_experts(work, layer, gemms, is_sharded)
     (inputs, outputs), compiled = work.elements(layer), work.options.compile
     saved = 2 * outputs + (inputs + outputs) * SAVED_BYTES[compiled]
+    saved += DORA_SAVED_BYTES * outputs * (work.adapters.is_dora and bool(work.rank(layer)))
     if gemms.grad_input and not (is_sharded or work.is_stored(layer, gemms)):
         saved += layer.weights
     if gemms.grad_weight and work.trains(layer):
@@ -187,6 +190,8 @@ def _layer_saves(work: Workload, layer: Layer, gemms: LinearGemms, is_sharded: b
 
 def _head_holds(work: Workload, layer: Layer, gemms: LinearGemms, tile: int | None) -> float:
     """Return the head's peak: the logits' gradient, plus a chunk of logits, the weight's casts or its gradient."""
+    if work.rank(layer):
+        return (2 + UNFUSED_LOSS_HELD_BYTES) * work.tokens * layer.out_features
     tokens, trains = tile or work.tokens, work.trains(layer)
     logits, earlier_tiles = tokens * layer.out_features, 2 * layer.weights * trains * bool(tile)
     chunk = 2 * min(logits, tokens_per_chunk(layer.out_features) * layer.out_features)

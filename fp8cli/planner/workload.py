@@ -11,7 +11,7 @@ from torch import nn
 from transformers import GenerationMixin
 
 from fp8cli.attention.support import attention_layers, has_dense_scores
-from fp8cli.compat.modules import tensors_of
+from fp8cli.compat.modules import name_under_peft, tensors_of
 from fp8cli.fusion.fuse import NO_FUSED_RECIPE, fusable
 from fp8cli.fusion.gathering import CannotFuseError
 from fp8cli.fusion.match import traced_blocks
@@ -21,8 +21,9 @@ from fp8cli.fusion.units.mlp import Mlp
 from fp8cli.hardware.archs import Arch
 from fp8cli.model.blocks import blocks_of, fsdp_units, tied_parameters
 from fp8cli.model.dimensions import config_value, default_sequence
-from fp8cli.model.layers import BLOCK_KINDS, Layer
+from fp8cli.model.layers import Layer
 from fp8cli.model.names import without_wrappers
+from fp8cli.planner.adapters import adapters_of, default_adapters
 from fp8cli.planner.varlen import why_no_cu_seqlens
 from fp8cli.plans.options import PlanOptions
 from fp8cli.plans.parallel import ParallelConfig
@@ -41,6 +42,7 @@ class Batching(NamedTuple):
     can_capture: bool = True  # Only `fp8 train` captures a CUDA graph.
     parallel_config: ParallelConfig = ParallelConfig()
     is_causal: bool | None = None  # None leaves it to the model's class.
+    adapted: nn.Module | None = None  # a copy of the model with its adapters, if they are not the default ones
 
 
 class GatheredUnit(NamedTuple):
@@ -90,12 +92,10 @@ class Workload:
         self.units = _units(model, layers)
         self.largest_unit = max((unit.parameters for unit in self.units[:-1]), default=0)
         self.parameters = sum(p.numel() for p in model.parameters())
-        if options.lora:
-            sizes = sum(x.in_features + x.out_features for x in layers if x.kind in BLOCK_KINDS)
-            stacks = [x.stack for x in layers if x.stack and options.lora_experts]
-            self.trained = options.lora * (sizes + sum(x.experts * sum(map(sum, x.projections)) for x in stacks))
-        else:
-            self.trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+        adapted = batching.adapted
+        self.adapters = default_adapters(layers, options) if adapted is None else adapters_of(adapted, layers)
+        self.trained = self.adapters.parameters or sum(p.numel() for p in model.parameters() if p.requires_grad)
+        self._as_trained = model if adapted is None else adapted
         self.is_tied = len(list(model.parameters())) < len(list(model.named_parameters(remove_duplicate=False)))
         self.depth = config_value(model, "num_hidden_layers") or 1
         self.blocks = sum(1 for _ in blocks_of(model))
@@ -111,8 +111,10 @@ class Workload:
         by_name = {without_wrappers(layer.name): layer for layer in layers}
         named = ((module, without_wrappers(name)) for name, module in model.named_modules())
         self._layer_of = {module: by_name[name] for module, name in named if name in by_name}
+        if adapted is not None:
+            self._layer_of = {adapted.get_submodule(name_under_peft(adapted, x.name)): x for x in layers}
         # These are computed at most once, for this workload and all of its variants.
-        self._traced = functools.cache(functools.partial(traced_blocks, model))
+        self._traced = functools.cache(functools.partial(traced_blocks, self._as_trained))
         self._why_no_cu_seqlens = functools.cache(functools.partial(why_no_cu_seqlens, model))
         self._fusions: dict[tuple[LinearGemms, ...], Matching] = {}
 
@@ -128,7 +130,11 @@ class Workload:
         return Savings(checkpointed_blocks=self.blocks * checkpointed, recomputed_mlps=self.blocks * recomputed)
 
     def trains(self, layer: Layer) -> bool:
-        return layer.trainable and not self.options.lora
+        return layer.name in self.adapters.trained_layers if self.options.lora else layer.trainable
+
+    def rank(self, layer: Layer) -> int:
+        """Return the rank of the layer's adapter, or 0."""
+        return self.adapters.ranks.get(layer.name, 0)
 
     def forward_passes(self, layer: Layer) -> int:
         return 2 if self.options.activation_checkpointing and layer.kind != "head" else 1
@@ -146,7 +152,7 @@ class Workload:
     def has_dropout(self) -> bool:
         settings = (item for module in self.model.modules() for item in vars(module).items())
         has_setting = any("dropout" in name and type(value) is float and value for name, value in settings)
-        return has_setting or any(isinstance(module, nn.Dropout) and module.p for module in self.model.modules())
+        return has_setting or any(isinstance(module, nn.Dropout) and module.p for module in self._as_trained.modules())
 
     def fusion(self, chosen: Chosen) -> Matching:
         """Return the blocks that run fused when the layers have these GEMMs."""
@@ -173,7 +179,10 @@ class Workload:
 
     def unit_costs(self, block: Block) -> list[Cost]:
         training = Training(
-            self.trains(block.layers[0]), self.options.lora or 0, block.reads_twice, self.options.recompute_mlp
+            self.trains(block.layers[0]),
+            max(map(self.rank, block.layers)),
+            block.reads_twice,
+            self.options.recompute_mlp,
         )
         return [unit.cost(training) for unit in block.program.units]
 

@@ -1,7 +1,7 @@
 """Reads a saved plan, which its user may have edited, and checks all that needs no model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from fp8cli.limits import LARGEST_PLAN
 from fp8cli.plans.options import PlanOptions
 from fp8cli.plans.plan import SCHEMA, LayerPlan, Plan
 from fp8cli.plans.recipes import RECIPES, GemmConfig, LinearGemms, recipes_of
-from fp8cli.settings import brief, options_of, read_settings
+from fp8cli.settings import brief, options_of, read_settings, without
 from fp8cli.yaml_files import read_mapping
 
 _REQUIRED = ("schema", "arch", "recipe", "options", "layers")
@@ -32,6 +32,11 @@ class SavedPlan:
     recipe: str
     options: PlanOptions
     entries: dict[str, dict[str, Any]]  # The layers' entries as written, by name.
+
+    def for_any_vocabulary(self) -> "SavedPlan":
+        """Return the plan without the head's number of outputs, so that it fits the model after tokens are added."""
+        heads = {name: without(x, "out_features") for name, x in self.entries.items() if x.get("kind") == "head"}
+        return replace(self, entries=self.entries | heads)
 
 
 def read_plan(plan: Plan | Path) -> SavedPlan:

@@ -8,8 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from fp8cli.errors import UsageError, suggest
+from fp8cli.errors import UsageError
 from fp8cli.limits import MOST_MICRO_BATCH_TOKENS, MOST_PROCESSES_A_MACHINE
+from fp8cli.other_names import MOST_LISTED, describe_unknown, hint_for, option_name
 from fp8cli.plans.options import ExecutionOptions, RequestOptions, WorkloadOptions
 from fp8cli.plans.parallel import ParallelConfig
 from fp8cli.settings import (
@@ -24,11 +25,12 @@ from fp8cli.settings import (
     subset,
     without,
 )
+from fp8cli.training.adapters.settings import lora_settings, with_lora_settings
 from fp8cli.yaml_files import read_mapping
 
 FINAL_LR_SHARE = 0.1
 LORA_LR = 2e-4
-_ALTERNATIVES = (("steps", "epochs"), ("grad_accum", "global_batch_size"))
+_ALTERNATIVES = (("steps", "epochs"), ("grad_accum", "global_batch_size"), ("eval_data", "eval_fraction"))
 
 _launcher = partial(option, panel="Scale", resume="not_inherited", launcher_only=True)
 _sharding = partial(option, panel="Scale", resume="may_change")
@@ -37,6 +39,8 @@ _batch = partial(option, panel="Step", resume="batch", ge=1)
 _data = partial(option, panel="Data", check=True)
 _input = partial(option, panel="Data", resume="input", per_machine=True)
 _checkpoints = partial(option, panel="Checkpoints", resume="may_change")
+_evaluation = partial(option, panel="Evaluation")
+_output = partial(option, panel="Output", resume="may_change")
 _switch = partial(option, False, negatable=False, resume="not_inherited")
 QUICK_START_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SAMPLE = Path(__file__).parent / "sample"
@@ -93,6 +97,14 @@ class UpdateOptions(ParallelOptions):
     lora_alpha: float | None = option(
         None, "The adapters' scale times their rank. Default: twice the rank.", gt=0, le=10**6, panel="LoRA"
     )
+    lora_targets: tuple[str, ...] = option(
+        (), "Adapt only these layers, such as q_proj. Repeatable.", metavar="GLOB", panel="LoRA"
+    )
+    lora_dropout: float = option(0.0, "Dropout on the adapters' input.", ge=0, lt=1, panel="LoRA")
+    # A resumed run takes the file's contents from run.json.
+    lora_config: Path | None = option(
+        None, "peft's LoraConfig as JSON or YAML; flags win.", panel="LoRA", resume="not_inherited", per_machine=True
+    )
 
 
 @dataclass(frozen=True)
@@ -112,8 +124,9 @@ class StepConfig(ExecutionOptions, UpdateOptions):
                 f"--batch-size {self.batch_size} times --seq-len {self.seq_len} is above the limit of "
                 f"{MOST_MICRO_BATCH_TOKENS:,} tokens a micro-batch. Lower one, and raise --grad-accum to match."
             )
-        if self.lora_alpha is not None and not self.lora:
-            raise UsageError("--lora-alpha needs --lora RANK.")
+        for name in ("lora_alpha", "lora_targets", "lora_dropout", "lora_config"):
+            if getattr(self, name) and not self.lora:
+                raise UsageError(f"{flag(name)} needs --lora RANK.")
         if self.global_batch_size and self.global_batch_size % self.batch_size:
             raise UsageError(
                 f"--global-batch-size {self.global_batch_size} must be a multiple of --batch-size {self.batch_size}."
@@ -148,7 +161,18 @@ class TrainConfig(StepConfig):
         MISSING, "A file, a folder, a quoted glob, or a Hub dataset. Repeatable.", check=True
     )
     eval_data: tuple[WeightedPath, ...] | None = _input(
-        None, "Held-out data, evaluated before and after training. Repeatable."
+        None, "Held-out data, evaluated before and after training. Repeatable.", panel="Evaluation"
+    )
+    eval_fraction: float | None = _evaluation(
+        None, "Hold out this share of the data's rows instead.", gt=0, lt=1, metavar="SHARE"
+    )
+    eval_every: int | None = _evaluation(None, "Also evaluate this often.", ge=1, metavar="STEPS", resume="may_change")
+    keep_best: bool = _evaluation(False, "Save the step with the lowest held-out loss, and not the last.")
+    patience: int | None = _evaluation(
+        None, "Stop after this many with no lower loss.", ge=1, metavar="EVALUATIONS", resume="may_change"
+    )
+    sample_prompts: Path | None = _input(
+        None, "Prompts to answer at each evaluation, into samples.jsonl.", panel="Evaluation"
     )
     task: Literal["auto", "causal", "seq2seq", "mlm", "classification"] = option("auto", "{choices}.", check=True)
     layout: Literal["auto", "text", "prompt-completion", "alpaca", "chat", "labelled", "tokens"] = _data(
@@ -156,7 +180,8 @@ class TrainConfig(StepConfig):
     )
     column: tuple[str, ...] = _data((), "A column's role, as in text=body. Repeatable.", metavar="ROLE=NAME")
     chat_template: Path | None = _input(None, "A Jinja file, or another model whose template to use.", check=True)
-    output: Path | None = option(
+    add_token: tuple[str, ...] = option((), "Add a token to the vocabulary. Repeatable.", metavar="TEXT", panel="Data")
+    output: Path | None = _output(
         None,
         "The run's folder. Default: runs/NAME-N.",
         alias="-o",
@@ -164,19 +189,30 @@ class TrainConfig(StepConfig):
         resume="not_inherited",
         per_machine=True,
     )
-    overwrite: bool = _switch("Replace the run in that folder, once this one has finished.")
-    resume: bool = _switch("Continue the run in -o, or the latest one.", panel="Checkpoints", in_run_record=False)
+    overwrite: bool = _switch("Replace the run in that folder, once this one has finished.", panel="Output")
+    push_to_hub: str | None = _output(
+        None,
+        "Upload the result to this repository on the Hub.",
+        metavar="REPO",
+        hint="It is a repository, as owner/name.",
+    )
+    public: bool = _output(False, "Let that repository be public. Default: private.")
+    resume: bool = _switch(
+        "Continue the run in -o, or the latest one. More --steps or --epochs extend it.",
+        panel="Checkpoints",
+        in_run_record=False,
+    )
     dry_run: bool = _switch(
         "Show the plan, the data, what is learnt of it, and any launch command, and stop.", in_run_record=False
     )
     # With 0, a run saves only when it is stopped.
     save_every: int | None = _checkpoints(None, "Steps between checkpoints. Default: every 30 minutes.", ge=0)
     keep_checkpoints: int = _checkpoints(2, "How many checkpoints to keep.", ge=1)
-    tracker: tuple[Literal["tensorboard", "wandb"], ...] = option(
-        (), "Also log to {choices}. Repeatable.", metavar="NAME", resume="may_change"
+    tracker: tuple[Literal["tensorboard", "wandb"], ...] = _output(
+        (), "Also log to {choices}. Repeatable.", metavar="NAME"
     )
-    steps: int | None = option(None, "Optimizer steps, in place of --epochs.", ge=1, le=10**12)
-    epochs: float | None = option(None, "Passes over the data. Default: 1.", gt=0, le=10**6)
+    steps: int | None = _step(None, "Optimizer steps, in place of --epochs.", ge=1, le=10**12)
+    epochs: float | None = _step(None, "Passes over the data. Default: 1.", gt=0, le=10**6)
     warmup: float = _step(
         0.03,
         "Share of the steps in which the learning rate rises.",
@@ -203,6 +239,19 @@ class TrainConfig(StepConfig):
                 f"--processes {self.processes} is above the limit of {MOST_PROCESSES_A_MACHINE} on each machine. "
                 "Lower it, or give --num-machines."
             )
+        self._check_evaluation()
+        if not all(token.strip() for token in self.add_token):
+            raise UsageError("--add-token is empty or blank, as when a shell variable is unset. Give the token's text.")
+
+    def _check_evaluation(self) -> None:
+        if self.eval_data and self.eval_fraction:
+            raise UsageError("Give --eval-data or --eval-fraction, not both.")
+        has_held_out = self.eval_data or self.eval_fraction
+        for name in ("keep_best", "patience"):
+            if getattr(self, name) and not (has_held_out and self.eval_every):
+                raise UsageError(f"{flag(name)} needs --eval-every STEPS, and --eval-data or --eval-fraction.")
+        if self.eval_every and not (has_held_out or self.sample_prompts):
+            raise UsageError("--eval-every needs --eval-data, --eval-fraction or --sample-prompts.")
 
     def lr_at(self, step: int, steps: int) -> float:
         """Return the learning rate at `step` (from 1): a linear rise to `lr`, then a decay to a tenth of it."""
@@ -221,16 +270,20 @@ TRAIN_OPTIONS = options_of(TrainConfig) | PLANNING_OPTIONS
 
 def read_config_file(path: Path) -> dict[str, Any]:
     """Read a --config file. Its keys are the flags' names, with dashes or underscores."""
-    values = {}
-    for key, value in read_mapping(path).items():
-        name = str(key).lstrip("-").replace("-", "_")
-        if name not in TRAIN_OPTIONS:
-            spelled = [choice.replace("_", "-") if "-" in str(key) else choice for choice in TRAIN_OPTIONS]
-            raise UsageError(f"{path} has the unknown key '{key}'. {suggest(key, spelled)}")
+    content, values = read_mapping(path), {}
+    if unknown := [str(key) for key in content if option_name(key) not in TRAIN_OPTIONS]:
+        hints = {key: hint_for(key, TRAIN_OPTIONS, partial(_spelled_like, key)) for key in unknown[:MOST_LISTED]}
+        raise UsageError(describe_unknown(str(path), "key", hints))
+    for key, value in content.items():
+        name = option_name(key)
         if name in values:
             raise UsageError(f"{path} gives '{key}' twice. Remove one.")
         values[name] = value
     return values
+
+
+def _spelled_like(key: str, name: str) -> str:
+    return name.replace("_", "-") if "-" in key else name
 
 
 def overlay(defaults: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -259,6 +312,8 @@ def merge_settings(defaults: Mapping[str, Any], flags: Mapping[str, Any]) -> tup
         raise UsageError("No model is given. Name one after 'fp8 train', or under 'model' in the config.")
     if values.get("data") in (None, []):
         raise UsageError("No training data is given. Add --data with a file, a folder or a Hub dataset.")
+    file = read_settings(TrainConfig, subset(values, ["lora_config"])).get("lora_config")
+    values = with_lora_settings(values, lora_settings(values["model"], file))
     if "lora" in values:
         values.setdefault("lr", LORA_LR)
     config = TrainConfig(**read_settings(TrainConfig, without(values, *PLANNING_OPTIONS)))

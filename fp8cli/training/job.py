@@ -6,45 +6,48 @@ import functools
 import logging
 import math
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from fp8cli.attention.support import depends_on_longest_row
 from fp8cli.data.cache import TokenCache, cache_folder
-from fp8cli.data.chat.templates import template_texts
 from fp8cli.data.corpus import DATA_FORMAT, Corpus
 from fp8cli.data.examples import Sample
 from fp8cli.data.labels import Classes, label_of_array
 from fp8cli.data.layouts.forms import read_columns
 from fp8cli.data.rows import RowOrder, Rows
 from fp8cli.distributed.sharded import require_shardable
-from fp8cli.errors import Fp8Error, require_extra
-from fp8cli.hf.configs import load_config
-from fp8cli.hf.generation import stop_tokens_of
-from fp8cli.hf.loading import build_model, load_tokenizer
-from fp8cli.hf.quantization import refuse_quantized
-from fp8cli.hf.tasks import AUTO_CLASSES, name_classes, own_task
+from fp8cli.errors import require_extra
 from fp8cli.kernels.layouts import padded
 from fp8cli.planner.planner import PlanRequest
 from fp8cli.plans.plan import Plan
+from fp8cli.training.adapters.loading import require_fitting
+from fp8cli.training.adapters.settings import lora_settings
 from fp8cli.training.batching.batches import Batcher, Collator
 from fp8cli.training.batching.masking import Masker
-from fp8cli.training.chat_template import replace_chat_template
 from fp8cli.training.config import TrainConfig
-from fp8cli.training.corpora import ModelTokens, find_sources, read_corpora
-from fp8cli.training.step.planning import is_compiled, plan_for_training, sequence_length
+from fp8cli.training.corpora import find_sources, read_corpora
+from fp8cli.training.evaluation.prompts import Prompt, read_prompts
+from fp8cli.training.model_spec import ModelSpec
+from fp8cli.training.step.planning import is_compiled, plan_for_training, sequence_length, warn_of_slow_adapters
 from fp8cli.training.task import choose_task
 
 log = logging.getLogger(__name__)
 
 # A compiled model's unpacked batches are padded to one of these fractions of the longest sample.
 _WIDTH_DIVISORS = (8, 4, 2, 1)
+
+
+class Earlier(NamedTuple):
+    """What a resumed run has settled, beyond its options."""
+
+    data_format: int = DATA_FORMAT
+    lora_settings: Mapping[str, Any] | None = None
+    base: str | None = None  # the run's own folder, if it is extended from the model there
 
 
 @dataclass(frozen=True)
@@ -55,34 +58,20 @@ class Job:
     started: datetime.datetime
     request: PlanRequest
     plan: Plan
-    model_config: PreTrainedConfig
-    auto_class: str | None  # This is set if the head may differ from the checkpoint's.
-    meta_model: PreTrainedModel
-    tokenizer: PreTrainedTokenizerBase
-    is_pad_token_new: bool  # A classifier needs one, and takes the end token if the tokenizer has none.
-    own_template: str  # the model's chat template, before --chat-template replaced it
-    model_stop_tokens: Sequence[int]  # those of the model's generation config
+    model: ModelSpec
     data_format: int
     corpus: Corpus
     held_out: Corpus | None
-    classes: Sequence[str]
+    prompts: Sequence[Prompt]
     finish: Callable[[Sample, Sequence[int]], Sample]  # See `Batcher.finish`.
     cache: TokenCache
     resources: contextlib.ExitStack
-
-    @property
-    def new_stop_tokens(self) -> list[int]:
-        """The tokens that end a learnt answer, and that the model's generation config does not yet stop on."""
-        return sorted(self.corpus.report.stop_tokens - set(self.model_stop_tokens))
-
-    def token_names(self, tokens: Collection[int]) -> str:
-        return ", ".join(self.tokenizer.convert_ids_to_tokens(sorted(tokens)))
 
     def batcher(self, corpus: Corpus, can_pack: bool) -> Batcher:
         """Return a batcher for one process, whose batches are as large as their rows make them."""
         config = self.config
         rows = Rows(corpus, self.cache, config.seq_len if can_pack else None)
-        collate = Collator(config.task, rows.is_packed, config.batch_size, (), self.tokenizer.pad_token_id or 0)
+        collate = Collator(config.task, rows.is_packed, config.batch_size, (), self.model.tokenizer.pad_token_id or 0)
         order = RowOrder(rows, None if can_pack or self.data_format == 1 else config.rows_per_step)
         return Batcher(
             rows, config.batch_size, replace(collate, longest_labels=corpus.longest_labels), self.finish, order
@@ -93,7 +82,7 @@ class Job:
         batcher, seq_len = self.batcher(self.corpus, can_pack), self.config.seq_len
         assert seq_len and isinstance(batcher.collate, Collator)
         # Padding every row to the longest sample would give all of them its rotary frequencies.
-        if not can_pack and depends_on_longest_row(self.meta_model, seq_len):
+        if not can_pack and depends_on_longest_row(self.model.meta_model, seq_len):
             return batcher
         width = seq_len if can_pack else min(padded(self.corpus.longest), seq_len)
         widest = replace(batcher.collate, widths=[width])
@@ -114,71 +103,77 @@ def prepare(
     started: datetime.datetime,
     resources: contextlib.ExitStack,
     token_limit: float = math.inf,
-    data_format: int = DATA_FORMAT,
+    earlier: Earlier | None = None,
 ) -> Job:
     """Build the job, with the quickest checks first. The token store's files stay open as long as `resources`."""
+    earlier = earlier or Earlier()
     read_columns(config.column)
     for tracker in config.tracker:
         require_extra(tracker, tracker, f"--tracker {tracker}")
     if config.lora:
         require_extra("peft", "lora", "--lora")
-    trusted = config.trust_remote_code
-    sources = find_sources(config)
-    model_config = load_config(config.model, trusted)
-    refuse_quantized(config.model, model_config)
-
-    meta_model = build_model(model_config, "meta", torch.bfloat16, trusted)
-    task, head_task = choose_task(meta_model, config, sources.training[0]), own_task(meta_model)
-    auto_class = AUTO_CLASSES[task] if task != head_task or task == "classification" else None
-    if task != head_task:
-        meta_model = build_model(model_config, "meta", torch.bfloat16, trusted, auto_class)
-    seq_len = sequence_length(meta_model, config)
-    plan = plan_for_training(meta_model, request, config) if task == "causal" else None
-    tokenizer = load_tokenizer(config.model, trusted)
-    own_pad_token, own_template = tokenizer.pad_token, "".join(template_texts(tokenizer))
-    if config.chat_template:
-        replace_chat_template(tokenizer, config.chat_template, trusted)
+    sources, settings = find_sources(config), earlier.lora_settings
+    settings = lora_settings(config.model, config.lora_config) if settings is None else settings
+    if settings.get("use_dora"):  # DoRA reads the gathered weights itself.
+        config = replace(config, float8_all_gather=False)
+    model = ModelSpec(config, lambda meta: choose_task(meta, config, sources.training[0]), settings, earlier.base)
+    task, seq_len = model.task, sequence_length(model.meta_model, config)
+    model.read_tokenizer()
+    plan = _plan(model, request, config) if task == "causal" else None
     if task != "causal" and not config.seq_len:
-        seq_len = int(min(seq_len, tokenizer.model_max_length))
-    vocabulary = getattr(meta_model.get_input_embeddings(), "num_embeddings", math.inf)
-    finish: Callable[[Sample, Sequence[int]], Sample] = Masker(tokenizer, vocabulary) if task == "mlm" else _unchanged
-    resolved: dict[str, Any] = {"task": task, "seq_len": seq_len, "compile": is_compiled(config, request.target)}
+        seq_len = int(min(seq_len, model.tokenizer.model_max_length))
+    finish: Callable[[Sample, Sequence[int]], Sample]
+    finish = Masker(model.tokenizer, model.vocabulary) if task == "mlm" else _unchanged
+    resolved = replace(config, task=task, seq_len=seq_len, compile=is_compiled(config, request.target))  # type: ignore[arg-type]
 
-    labels = sorted((model_config.id2label or {}).items()) if head_task == "classification" else []
-    stop_tokens = stop_tokens_of(config.model, model_config) if task == "causal" else []
-    model = ModelTokens(tokenizer, vocabulary, stop_tokens, [str(name) for _, name in labels])
     cache = TokenCache(resources, cache_folder() if token_limit == math.inf else None, _scratch_folder(config.output))
-    corpus, held_out, classes = read_corpora(
-        replace(config, **resolved), sources, model, started, cache, data_format, token_limit
-    )
+    corpus, held_out, classes = read_corpora(resolved, sources, model, started, cache, earlier.data_format, token_limit)
+    model.stop_tokens = corpus.report.stop_tokens
     if classes:
-        _set_classes(classes, model, model_config)
-        meta_model = build_model(model_config, "meta", torch.bfloat16, trusted, auto_class)
+        if model.own_classes and not classes.are_the_models:
+            own = ", ".join(model.own_classes[:5])
+            log.warning("The labels are not among the model's classes (%s), so they replace them.", own)
+        model.set_classes(classes.names)
         finish = functools.partial(_with_models_class, classes)
     # Rows that are not packed are only as wide as the data makes them.
-    plan = plan or plan_for_training(meta_model, request, config, corpus.longest)
+    plan = plan or _plan(model, request, config, corpus.longest)
     if plan.prediction.footprint.parallel_config.is_sharded:
-        require_shardable(meta_model)
+        require_shardable(model.meta_model)
+    prompts = _prompts(resolved, model, corpus, started)
     return Job(
-        config=replace(config, **resolved),
-        started=started,
-        request=request,
-        plan=plan,
-        model_config=model_config,
-        auto_class=auto_class,
-        meta_model=meta_model,
-        tokenizer=tokenizer,
-        is_pad_token_new=tokenizer.pad_token != own_pad_token,
-        own_template=own_template,
-        model_stop_tokens=stop_tokens,
-        data_format=data_format,
-        corpus=corpus,
-        held_out=held_out,
-        classes=classes.names if classes else (),
-        finish=finish,
-        cache=cache,
-        resources=resources,
+        resolved,
+        started,
+        request,
+        plan,
+        model,
+        earlier.data_format,
+        corpus,
+        held_out,
+        prompts,
+        finish,
+        cache,
+        resources,
     )
+
+
+def _plan(model: ModelSpec, request: PlanRequest, config: TrainConfig, width: int | None = None) -> Plan:
+    if model.adapter:
+        require_fitting(model.adapter, model.adapted, model.meta_model)
+    if request.saved and "vocab_size" in model.config_changes:
+        request = replace(request, saved=request.saved.for_any_vocabulary())
+    plan = plan_for_training(model.meta_model, request, config, width, model.adapted)
+    warn_of_slow_adapters(model.meta_model, request, config, width, model.adapted)
+    return plan
+
+
+def _prompts(config: TrainConfig, model: ModelSpec, corpus: Corpus, now: datetime.datetime) -> list[Prompt]:
+    """A prompt goes through the chat template if the data did."""
+    if not config.sample_prompts:
+        return []
+    assert config.seq_len
+    is_templated = config.layout == "chat" or any(x.startswith(("chat", "alpaca")) for x in corpus.report.layouts)
+    as_chats = is_templated and bool(model.tokenizer.chat_template)
+    return read_prompts(config.sample_prompts, model.tokenizer, config.task, as_chats, now, config.seq_len)
 
 
 def _scratch_folder(output: Path | None) -> Path | None:
@@ -186,17 +181,6 @@ def _scratch_folder(output: Path | None) -> Path | None:
     path = (output or Path("runs")).absolute()
     nearest = next(folder for folder in (path, *path.parents) if folder.is_dir())
     return nearest if os.access(nearest, os.W_OK) else None
-
-
-def _set_classes(classes: Classes, model: ModelTokens, config: PreTrainedConfig) -> None:
-    tokenizer, own = model.tokenizer, model.classes
-    if own and not classes.are_the_models:
-        log.warning("The labels are not among the model's classes (%s), so they replace them.", ", ".join(own[:5]))
-    if tokenizer.pad_token_id is None:
-        if tokenizer.eos_token is None:
-            raise Fp8Error("This tokenizer has no padding token, which a classifier needs. Add one to it.")
-        tokenizer.pad_token = tokenizer.eos_token
-    name_classes(config, classes.names, tokenizer.pad_token_id)
 
 
 def _unchanged(sample: Sample, _seed: Sequence[int]) -> Sample:

@@ -19,7 +19,10 @@ from fp8cli.planner.saved import fit_to_model
 from fp8cli.plans.plan import Plan
 from fp8cli.plans.saved import read_plan
 from fp8cli.settings import flag, options_of, plain, read_settings, subset, without
+from fp8cli.training.adapters.settings import lora_settings
 from fp8cli.training.config import TRAIN_OPTIONS, TrainConfig
+from fp8cli.training.extending import steps_wanted
+from fp8cli.training.job import Earlier
 from fp8cli.training.output.run_folder import DEFAULT_PARENT, RunFolder, complete_finish, folder_stem, read_record
 
 log = logging.getLogger(__name__)
@@ -53,7 +56,7 @@ def find_run(given: Mapping[str, Any], ranks: Ranks | None) -> RunFolder | None:
     for live in (path / REPLACEMENT, path):
         if (live / RECORD).is_file():
             run = RunFolder(path, live, read_record(live))
-            is_replaced = given.get("overwrite") and run.record.get("status") == "finished" and _conflicts(run, given)
+            is_replaced = given.get("overwrite") and run.is_finished and _conflicts(run, given)
             return None if is_replaced else run
     if not {"model", "data"} <= given.keys():
         raise UsageError(f"{path} holds no run to resume. Name a run's folder with -o.")
@@ -63,13 +66,16 @@ def find_run(given: Mapping[str, Any], ranks: Ranks | None) -> RunFolder | None:
 
 def resumed_settings(run: RunFolder, given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the run's saved settings with the changes that a resume allows. Raise an error for any other change."""
-    if conflicts := _conflicts(run, given):
-        raise conflict(run, *conflicts)
-    saved = _saved_config(run)
+    length = subset(_plain(given), ["steps", "epochs"])
+    is_longer = steps_wanted(run, length) > run.record["config"]["steps"]
+    if conflicts := _conflicts(run, given, is_extended=is_longer and run.is_finished):
+        hint = " Once it has finished, more --steps or --epochs extend it." * (is_longer and not run.is_finished)
+        raise UsageError(f"{conflict(run, *conflicts)}{hint}")
+    saved = _saved_config(run) | {"steps": steps_wanted(run, length)}
     settings = without(subset(saved, TRAIN_OPTIONS), *_options_with_rule("not_inherited"))
     settings |= {name: _located(saved[name], path) for name, path in run.record.get("paths", {}).items()}
     settings |= subset(given, [*INPUTS, *_may_change(run)])
-    batch = {"batch_size": _batch_size(run, _plain(given)), "grad_accum": None, "global_batch_size": _rows(run)}
+    batch = {"batch_size": _batch_size(run, _plain(given)), "grad_accum": None, "global_batch_size": run.rows_per_step}
     return settings | batch | {"epochs": None, "output": run.path}
 
 
@@ -79,10 +85,20 @@ def conflict(run: RunFolder, *differences: str) -> UsageError:
     )
 
 
-def data_format_of(run: RunFolder | None) -> int:
+def is_extended(run: RunFolder, config: TrainConfig) -> bool:
+    """Return whether these resumed settings take a finished run further."""
+    return run.is_finished and (config.steps or 0) > run.record["config"]["steps"]
+
+
+def earlier_choices(run: RunFolder, config: TrainConfig) -> Earlier:
+    settings = run.record.get("lora_settings", {})
+    if config.lora_config and lora_settings(config.model, config.lora_config) != settings:
+        raise conflict(run, f"--lora-config {config.lora_config} has other settings than it began with")
+    return Earlier(_data_format_of(run), settings, run.extended_base)
+
+
+def _data_format_of(run: RunFolder) -> int:
     """Return the data format that a run began with. Those from before it was recorded have the first."""
-    if run is None:
-        return DATA_FORMAT
     found = run.record.get("data_format", 1)
     if found not in range(1, DATA_FORMAT + 1):
         raise Fp8Error(
@@ -104,8 +120,18 @@ def require_same_data(run: RunFolder, name: str, now: Mapping[str, Any] | None) 
     raise conflict(run, f"{flag(name)} {change} (the files, their weights, the tokenizer or the chat template changed)")
 
 
+def with_own_numerics(run: RunFolder, plan: Plan) -> Plan:
+    """Return the plan without the head's centering, if the run began without it and is yet to finish."""
+    if run.is_finished or run.record.get("centers_head"):
+        return plan
+    if any(layer.kind == "head" and not layer.products.forward for layer in plan.float8_layers):
+        log.warning("This run began without centering its head's weight, and goes on so. A new run is more accurate.")
+    return replace(plan, centers_head=False)
+
+
 def require_same_plan(run: RunFolder, model: nn.Module, plan: Plan, given: Path) -> None:
-    for was, now in zip(plan.layers, fit_to_model(read_plan(given), find_layers(model)), strict=True):
+    layers = fit_to_model(read_plan(given).for_any_vocabulary(), find_layers(model))
+    for was, now in zip(plan.layers, layers, strict=True):
         if was.products != now.products:
             raise conflict(run, f"--plan {given} runs {now.name} differently from the run")
 
@@ -143,15 +169,13 @@ def world_size(run: RunFolder) -> int:
     return run.record.get("world_size", 1)
 
 
-def _rows(run: RunFolder) -> int:
-    """Return the run's global batch size. Old single-process runs did not record it."""
-    saved = run.record["config"]
-    return run.record.get("global_batch_size") or saved["batch_size"] * saved["grad_accum"]
-
-
 def _batch_size(run: RunFolder, given: Mapping[str, Any]) -> int:
     """Return the micro-batch size to resume with: the given one, or one that keeps the global batch size."""
-    rows, size, processes = _rows(run), run.record["config"]["batch_size"], given.get("processes", world_size(run))
+    rows, size, processes = (
+        run.rows_per_step,
+        run.record["config"]["batch_size"],
+        given.get("processes", world_size(run)),
+    )
     if given.get("grad_accum", 0) > 0:
         size = rows // max(given["grad_accum"] * processes, 1)
     elif processes != world_size(run):  # Take the largest size that leaves no rank idle, if there is one.
@@ -159,7 +183,7 @@ def _batch_size(run: RunFolder, given: Mapping[str, Any]) -> int:
     return max(given.get("batch_size", size), 1)
 
 
-def _conflicts(run: RunFolder, given: Mapping[str, Any]) -> list[str]:
+def _conflicts(run: RunFolder, given: Mapping[str, Any], is_extended: bool = False) -> list[str]:
     """Describe each given option that differs from the run's and may not."""
     saved, values = _saved_config(run), _plain(given)
     differences = []
@@ -168,14 +192,16 @@ def _conflicts(run: RunFolder, given: Mapping[str, Any]) -> list[str]:
         if name in INPUTS:
             # Inputs are compared by content later. A finished run reads nothing, so its paths are compared.
             was, value = run.record.get("paths", {}).get(name, was and absolute_input(was)), absolute_input(value)
-            agrees = value == was or run.record.get("status") != "finished"
+            agrees = value == was or not run.is_finished or is_extended
+        elif name in ("steps", "epochs"):
+            agrees = value == was or is_extended or steps_wanted(run, {name: value}) == saved["steps"]
         else:
             agrees = value == was or name in (*_options_with_rule("batch"), *_may_change(run))
             agrees = agrees or (name, value) in (("task", "auto"), ("recipe", run.record.get("recipe")))
         if not agrees:
             label = "the model" if name == "model" else flag(name)
             differences.append(f"{label} was {_shown(was)}, not {_shown(value)}")
-    rows, size, processes = _rows(run), _batch_size(run, values), values.get("processes", world_size(run))
+    rows, size, processes = run.rows_per_step, _batch_size(run, values), values.get("processes", world_size(run))
     now = size * values["grad_accum"] * processes if "grad_accum" in values else size * max(rows // size, 1)
     if (now := values.get("global_batch_size") or now) != rows:
         factors = "--batch-size times --grad-accum" + " times --processes" * (max(processes, world_size(run)) > 1)

@@ -11,40 +11,44 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 
-from fp8cli.compat.sharded_loading import loading_shard
 from fp8cli.distributed.ranks import Ranks
 from fp8cli.errors import Fp8Error, UsageError
 from fp8cli.hf.folder.disk import require_unlocked
+from fp8cli.hf.folder.manifest import keep_ownership
 from fp8cli.hf.folder.replacing import require_replaceable, writing_to
-from fp8cli.hf.folder.run_record import METRICS
-from fp8cli.hf.loading import load_with_head
 from fp8cli.hf.weights.fingerprints import model_fingerprint
-from fp8cli.hf.weights.reader import Weights
-from fp8cli.model.token_rows import add_token_rows
 from fp8cli.planner.planner import resolve_request
 from fp8cli.plans.plan import PLAN_FILE
 from fp8cli.settings import flag, options_of, subset, to_plain
 from fp8cli.signals import Stopped, deferring_signals
-from fp8cli.training.batching.batches import Position
+from fp8cli.training.batching.batches import Batcher, Position
 from fp8cli.training.batching.packing import Packing
 from fp8cli.training.checkpoint.folder import Checkpoint
+from fp8cli.training.checkpoint.saving import CheckpointSaver
 from fp8cli.training.checkpoint.state import checkpoint_bytes, restore, trained_bytes
 from fp8cli.training.config import TrainConfig
 from fp8cli.training.divergence import LossMonitor
+from fp8cli.training.evaluation.evaluator import Evaluator
+from fp8cli.training.evaluation.history import EvaluationHistory
+from fp8cli.training.extending import announce_extension, extensions_of
 from fp8cli.training.finishing import save_output
 from fp8cli.training.job import Job, prepare
-from fp8cli.training.loop import Loop, Progress, sample_loss
-from fp8cli.training.lora import add_adapters
-from fp8cli.training.new_tokens import tokens_to_train
-from fp8cli.training.output.metrics_file import cut_metrics
+from fp8cli.training.loading import load_base, make_output, new_tokens_of, starting_adapter
+from fp8cli.training.loop import Loop, Progress, Start, sample_loss
 from fp8cli.training.output.record import describe_run
-from fp8cli.training.output.result import AdapterOutput, ModelOutput, Output
+from fp8cli.training.output.result import Output
 from fp8cli.training.output.run_folder import ReadOnlyRunFolder, RunFolder, check_output, fresh_folder, logs_in
 from fp8cli.training.output.trackers import Trackers
-from fp8cli.training.resuming import absolute, conflict, data_format_of, require_same_data, require_same_plan
-from fp8cli.training.step.planning import training_dtype
+from fp8cli.training.resuming import (
+    absolute,
+    conflict,
+    earlier_choices,
+    require_same_data,
+    require_same_plan,
+    with_own_numerics,
+)
+from fp8cli.training.schedule import Schedule
 from fp8cli.training.step.stepper import Stepper
 
 log = logging.getLogger(__name__)
@@ -67,15 +71,20 @@ def prepared(
             started = datetime.datetime.fromisoformat(earlier.record.get("started", started.isoformat()))
             latest = earlier.checkpoints.latest(earlier.record.get("id"), ranks)
         options = {"plan": earlier and earlier.record.get("plan_file"), **planning}
-        if latest:  # The checkpoint's plan applies, whatever `auto` would choose here.
-            options = {"plan": latest.path / PLAN_FILE, "emulate": planning.get("emulate")}
-        request = resolve_request(options, "train", config.model, is_resumed=bool(latest))
-        job = prepare(config, request, started, resources, data_format=data_format_of(earlier))
+        planned = latest.path if latest else earlier and earlier.own_result
+        if planned:  # The run's plan applies, whatever `auto` would choose here.
+            options = {"plan": planned / PLAN_FILE, "emulate": planning.get("emulate")}
+        request = resolve_request(options, "train", config.model, is_resumed=bool(planned))
+        job = prepare(
+            config, request, started, resources, earlier=earlier_choices(earlier, config) if earlier else None
+        )
+        if earlier and latest:
+            job = replace(job, plan=with_own_numerics(earlier, job.plan))
         if earlier:
             require_same_data(earlier, "data", job.corpus.facts())
             require_same_data(earlier, "eval_data", job.held_out.facts() if job.held_out else None)
-            if latest and planning.get("plan"):
-                require_same_plan(earlier, job.meta_model, job.plan, Path(planning["plan"]))
+            if planned and planning.get("plan"):
+                require_same_plan(earlier, job.model.meta_model, job.plan, Path(planning["plan"]))
         shared = subset(to_plain(job.config), options_of(TrainConfig, per_machine=False))
         data = [corpus and corpus.fingerprint for corpus in (job.corpus, job.held_out)]
         plan = job.plan.layers, job.plan.prediction.footprint.parallel_config
@@ -87,58 +96,91 @@ def train(
     job: Job, earlier: RunFolder | None, latest: Checkpoint | None, progress: Progress, ranks: Ranks
 ) -> RunFolder:
     """Load the model, restore any checkpoint, train, and save the result. Return the run's folder."""
-    config, target = job.config, job.request.target
+    config = job.config
     _log_parallelism(job)
     torch.manual_seed(config.seed)  # This seeds a new head and the adapters.
-    model, new = _load(job, ranks)
-    if new:
-        log.info("%d tensors of the head start from random values, such as %s.", len(new), new[0])
-    fingerprint = model_fingerprint(model, new)
-    _require_agreement(ranks, {"model": fingerprint})
-    if earlier:
-        _require_same_model(earlier, config, fingerprint, has_checkpoint=latest is not None)
-    weights = Weights.of_model(config.model, job.model_config)
-    new_tokens = _new_tokens(job, weights, earlier, ranks)
-    output = _output(job, model, weights, new, new_tokens, latest, ranks)
-    if config.output and ranks.is_main:
-        require_replaceable(config.output, output.files, logs_in(config.output))
-
-    resumed_packing = Packing(earlier.record["packing"]) if earlier and latest else None
-    stepper = Stepper(model, job.plan, target, config, config.task, ranks, resumed_packing)
-    can_pack = stepper.loss.packing is not Packing.NONE
-    if config.task == "causal" and not can_pack:
-        log.warning("%s cannot keep packed samples apart, so each sample gets a row.", type(model).__name__)
-    own_share: dict[str, Any] = {"rank": ranks.rank, "ranks": ranks.size}
-    batcher = replace(job.training_batcher(can_pack, stepper.converted.compiled), **own_share)
-    held_out = replace(job.batcher(job.held_out, can_pack), **own_share) if job.held_out else None
-    steps, rows, position = job.steps(batcher), len(batcher.rows), Position()
-    monitor = LossMonitor(steps)
-    if earlier and latest:
-        if latest.state["rows"] != rows:
-            raise conflict(earlier, f"the data was packed into {latest.state['rows']:,} rows, and now into {rows:,}")
-        monitor.begin(sample_loss(stepper, batcher, config, steps))  # The model is still untrained here.
-        position = restore(latest, stepper)
-
+    result = earlier.own_result if earlier and not latest else None
+    output, facts = _load(job, earlier, latest, result, ranks)
+    resumed_packing = Packing(earlier.record["packing"]) if earlier and (latest or result) else None
+    stepper = Stepper(output.model, job.plan, job.request.target, config, config.task, ranks, resumed_packing)
     _require_agreement(ranks, {"way to pack samples": stepper.loss.packing})
+    batcher, held_out = _batchers(job, stepper)
+    schedule = Schedule(config, job.steps(batcher), extensions_of(earlier, has_checkpoint=latest is not None))
+    steps, monitor, start = schedule.steps, LossMonitor(schedule.steps), Start(Position(), EvaluationHistory())
+    if earlier and (latest or result):
+        was, rows = latest.state["rows"] if latest else earlier.record["data"]["rows"], len(batcher.rows)
+        if was != rows:
+            raise conflict(earlier, f"the data was packed into {was:,} rows, and now into {rows:,}")
+        monitor.begin(sample_loss(stepper, batcher, config, steps))  # No checkpoint is loaded yet.
+        start = _take_up(stepper, batcher, schedule, latest)
+
     folder = (earlier or _new_folder(job)) if ranks.is_main else ReadOnlyRunFolder(Path(), Path(), {})
     with deferring_signals() as stop, _noting_failure(folder, ranks):
         if ranks.is_main:
-            facts = describe_run(job, stepper, steps, rows, folder.path)
-            facts |= {"model_fingerprint": fingerprint, "trained_tokens": new_tokens}
+            facts = describe_run(job, stepper, steps, len(batcher.rows), folder.path) | facts
+            if folder.is_finished:
+                announce_extension(schedule, has_moments=bool(latest and latest.state["optimizer_steps"]))
+                keep_ownership(folder.path)
+            facts |= {"extensions": schedule.extensions} if schedule.extensions else {}
             _write_record(folder, facts, stepper.steps_taken, is_resumed=earlier is not None)
             _announce(folder, job, stepper)
         folder.path, folder.live, folder.record = ranks.broadcast((folder.path, folder.live, folder.record))
         if isinstance(folder, ReadOnlyRunFolder) and stepper.parallel.config.shards > 1:
             folder.require_shared()
-        with contextlib.closing(Trackers()) as trackers:
-            for name in dict.fromkeys(config.tracker) if ranks.is_main else ():
-                trackers.start(name, folder.live, folder.record, stepper.steps_taken)
-            loop = Loop(job, stepper, batcher, held_out, folder, trackers, stop, monitor, position)
-            loop.run(steps, progress, output)
-        save_output(folder, output, loop)
+        with CheckpointSaver(stepper, job.plan) as saver:
+            with contextlib.closing(Trackers()) as trackers:
+                for name in dict.fromkeys(config.tracker) if ranks.is_main else ():
+                    trackers.start(name, folder.live, folder.record, stepper.steps_taken)
+                evaluator = Evaluator(job, stepper, output, held_out, folder)
+                loop = Loop(job, stepper, batcher, schedule, evaluator, saver, folder, trackers, stop, monitor, start)
+                loop.run(progress)
+            save_output(folder, output, loop)
     if held_out and folder.record["eval_loss"] is None:
         raise Fp8Error(f"The model is saved in {folder.path}, but its held-out loss is not finite. Check --eval-data.")
     return folder
+
+
+def _load(
+    job: Job, earlier: RunFolder | None, latest: Checkpoint | None, result: Path | None, ranks: Ranks
+) -> tuple[Output, dict[str, Any]]:
+    """Load the model with any adapters. Return the output that holds it, and what run.json says of it."""
+    config, adapter = job.config, starting_adapter(job, result)
+    loaded = load_base(job, adapter, ranks)
+    fingerprint = model_fingerprint(loaded.model, loaded.new)
+    _require_agreement(ranks, {"model": fingerprint})
+    if earlier and earlier.extended_base:
+        fingerprint = earlier.record.get("model_fingerprint", fingerprint)
+    elif earlier:
+        _require_same_model(earlier, config, fingerprint, has_checkpoint=latest is not None)
+    new_tokens = new_tokens_of(job, loaded.stored, earlier, ranks)
+    output = make_output(job, loaded, new_tokens, adapter, latest, ranks)
+    if config.output and ranks.is_main:
+        require_replaceable(config.output, output.files, logs_in(config.output))
+    return output, {"model_fingerprint": fingerprint, "trained_tokens": new_tokens}
+
+
+def _batchers(job: Job, stepper: Stepper) -> tuple[Batcher, Batcher | None]:
+    """Return this rank's batchers for the training data and for any held-out data."""
+    can_pack = stepper.loss.packing is not Packing.NONE
+    if job.config.task == "causal" and not can_pack:
+        log.warning("%s cannot keep packed samples apart, so each sample gets a row.", type(stepper.model).__name__)
+    own_share: dict[str, Any] = {"rank": stepper.ranks.rank, "ranks": stepper.ranks.size}
+    batcher = replace(job.training_batcher(can_pack, stepper.converted.compiled), **own_share)
+    return batcher, replace(job.batcher(job.held_out, can_pack), **own_share) if job.held_out else None
+
+
+def _take_up(stepper: Stepper, batcher: Batcher, schedule: Schedule, latest: Checkpoint | None) -> Start:
+    """Bring the stepper to the checkpoint's step or, without one, to that of the result that was loaded."""
+    if latest:
+        start = Start(restore(latest, stepper), EvaluationHistory(**latest.state.get("evaluations", {})))
+        start.checkpoint_step = stepper.steps_taken
+    else:
+        extension, config = schedule.extensions[-1], stepper.config
+        stepper.steps_taken = extension["saved_step"]
+        epoch, step = divmod(stepper.steps_taken, batcher.steps_per_epoch(config.all_micro_batches))
+        start = Start(Position(epoch, step * config.rows_per_step), EvaluationHistory(**extension["evaluations"]))
+    start.history.misses *= stepper.steps_taken > schedule.extended_after  # An extension gets the whole patience.
+    return start
 
 
 def _claim(config: TrainConfig, path: Path, resources: contextlib.ExitStack, is_resumed: bool) -> None:
@@ -149,43 +191,6 @@ def _claim(config: TrainConfig, path: Path, resources: contextlib.ExitStack, is_
         resources.enter_context(writing_to(path))
     if not is_resumed:
         check_output(path, config.overwrite)
-
-
-def _new_tokens(job: Job, weights: Weights, earlier: RunFolder | None, ranks: Ranks) -> list[int]:
-    """Return the tokens whose rows are trained beside the adapters. A resumed run keeps those that it began with."""
-    if earlier:
-        return list(earlier.record.get("trained_tokens", ()))
-    return ranks.broadcast(tokens_to_train(job, weights) if ranks.is_main else [])
-
-
-def _output(
-    job: Job,
-    model: PreTrainedModel,
-    weights: Weights,
-    new: list[str],
-    new_tokens: list[int],
-    latest: Checkpoint | None,
-    ranks: Ranks,
-) -> Output:
-    """Make the run's output, and leave trainable only what it saves. Under LoRA, the model gets its adapters here."""
-    config = job.config
-    if config.lora:
-        adapted = add_adapters(model, config, config.task, new)
-        if new_tokens:
-            add_token_rows(model.get_input_embeddings(), model.get_output_embeddings(), new_tokens)
-        return AdapterOutput(job, model, weights, ranks.is_main, adapted, new_tokens)
-    output = ModelOutput(job, model, weights, ranks.is_main, new)
-    trained_so_far = latest.state["optimizer_steps"] if latest else ()  # A resumed run trains the same parameters.
-    output.writer.freeze_unsaved(but=trained_so_far)
-    return output
-
-
-def _load(job: Job, ranks: Ranks) -> tuple[PreTrainedModel, list[str]]:
-    config, target, parallel = job.config, job.request.target, job.plan.prediction.footprint.parallel_config
-    dtype, device = training_dtype(target), torch.device("cpu") if parallel.cpu_offload else target.device
-    shard = loading_shard(ranks.rank % parallel.shards, parallel.shards, dtype, device)
-    with shard if parallel.is_sharded else contextlib.nullcontext():
-        return load_with_head(config.model, job.model_config, dtype, config.trust_remote_code, job.auto_class)
 
 
 def _require_agreement(ranks: Ranks, facts: Mapping[str, Any]) -> None:
@@ -230,12 +235,14 @@ def _write_record(folder: RunFolder, facts: dict[str, Any], done: int, is_resume
     """Write run.json, keeping a resumed run's identity, and drop any metrics after step `done`."""
     if is_resumed:
         record = folder.record
-        facts["config"] |= {name: record["config"].get(name) for name in ("epochs", "global_batch_size")}
+        kept = ("global_batch_size", "lora_config", *["epochs"] * (not folder.is_finished))
+        facts["config"] |= {name: record["config"].get(name) for name in kept}
         facts |= {name: record[name] for name in ("id", "plan_file", "fp8_layers") if name in record}
         facts["resumed_at"] = [*record.get("resumed_at", ()), done]
-        record.pop("diverged_at", None)
+        for name in ("diverged_at", "uploaded_to"):
+            record.pop(name, None)
     folder.note(**facts)
-    cut_metrics(folder.live / METRICS, done)
+    folder.cut_logs(done)
 
 
 @contextlib.contextmanager
@@ -270,13 +277,14 @@ def _announce(folder: RunFolder, job: Job, stepper: Stepper) -> None:
         ),
         *(f"{record['data']['rows']:,}", config.seq_len, record["config"]["steps"], folder.path),
     )
-    if job.new_stop_tokens:
-        log.info("The saved generation config will also stop on %s.", job.token_names(job.new_stop_tokens))
+    if job.model.new_stop_tokens:
+        log.info("The saved generation config will also stop on %s.", job.model.token_names(job.model.new_stop_tokens))
         if config.lora:
             log.info("peft keeps the base model's instead. Pass this one to generate, or merge with fp8 export.")
     if tokens := record["trained_tokens"]:
         log.info(
-            "The model has not learnt %s, so the embedding's and the head's rows train too.", job.token_names(tokens)
+            "The model has not learnt %s, so the embedding's and the head's rows train too.",
+            job.model.token_names(tokens),
         )
     if stepper.steps_taken:
         log.info("Resuming after step %d.", stepper.steps_taken)

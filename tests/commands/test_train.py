@@ -101,11 +101,12 @@ def test_a_held_out_loss_that_is_no_longer_finite_fails_and_saves_no_model(fails
     model = small_model()
     letter = byte_tokenizer().convert_tokens_to_ids("Z")
 
-    def finish_and_spoil(stepper, original=Stepper.finish):
-        original(stepper)
+    def step_and_spoil(stepper, *arguments, original=Stepper.step):
+        results = original(stepper, *arguments)
         stepper.model.model.embed_tokens.register_forward_hook(lambda _, ids, x: x / (ids[0] != letter)[..., None])
+        return results
 
-    monkeypatch.setattr(Stepper, "finish", finish_and_spoil)
+    monkeypatch.setattr(Stepper, "step", step_and_spoil)
     train = ["train", save_folder(model, tmp_path / "model"), "--data", data, "--steps", 1, "-o", "run"]
     assert "held-out loss is not finite" in fails(*train, "--eval-data", write_jsonl(tmp_path / "eval.jsonl", ["Zoo"]))
     assert read_run(tmp_path / "run")[0]["eval_loss"] is None

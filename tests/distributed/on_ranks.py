@@ -16,7 +16,8 @@ from fp8cli.compat.fsdp import is_shard, local_shard
 from fp8cli.distributed import watchdog
 from fp8cli.distributed.sharded import FsdpModel
 from fp8cli.hf.weights.files import SafetensorsWriter
-from fp8cli.training import run
+from fp8cli.training import loading, run
+from fp8cli.training.evaluation import evaluator
 from fp8cli.training.output import run_folder
 from fp8cli.training.step import converted_model
 from fp8cli.training.step.stepper import Stepper
@@ -41,7 +42,11 @@ def take_facts(folder, rank=0):
 
 def in_bfloat16(_rank=None):
     """As on a GPU."""
-    run.training_dtype = lambda _: torch.bfloat16
+    loading.training_dtype = lambda _: torch.bfloat16
+
+
+def answer_briefly(_rank):
+    evaluator.MOST_NEW_TOKENS = 4
 
 
 def watch_steps(rank):
@@ -135,9 +140,15 @@ def _spoil_a_shard(stepper):
     local_shard(stepper.model.model.layers[1].mlp.up_proj.weight).data[0, 0] = torch.nan
 
 
+def _kill_once_saved(_stepper):
+    while not Path("run/checkpoints/step-000001").exists():
+        time.sleep(0.01)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 ACTIONS = {
+    "kill": _kill_once_saved,
     "terminate": lambda _: os.kill(os.getpid(), signal.SIGTERM),
-    "kill": lambda _: os.kill(os.getpid(), signal.SIGKILL),
     "run out of memory": _run_out_of_memory,
     "spoil a shard": _spoil_a_shard,
     "convert nothing": lambda _: setattr(converted_model, "apply_plan", lambda *_: None),
@@ -147,10 +158,12 @@ ACTIONS = {
 def with_a_full_disk_for_the_model(_rank):
     """The first rank fails at its first tensor, while the others are still sending theirs."""
 
-    def fill(*_):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    def fill(write, writer, *_):
+        if "checkpoints" not in writer.path.parts:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        write()
 
-    SafetensorsWriter.write = fill
+    around(SafetensorsWriter, "write", fill)
 
 
 def in_a_folder_of_its_own(rank):

@@ -10,7 +10,7 @@ import transformers
 
 from fp8cli.distributed import parallel
 from fp8cli.errors import Fp8Error
-from fp8cli.training import run
+from fp8cli.training import loading
 from fp8cli.training.optim.adamw import AdamW
 from tests.distributed import on_ranks
 from tests.distributed.comparing import assert_same_course, assert_same_weights, tensors_in
@@ -95,7 +95,7 @@ def test_ranks_that_use_different_modules_track_one_process(fp8, ranks, command,
 @pytest.mark.slow
 def test_a_router_that_casts_itself_trains_in_float32(fp8, ranks, command, tmp_path, monkeypatch):
     """Only one expert is in float8, and some rank's first step does not reach it."""
-    monkeypatch.setattr(run, "training_dtype", lambda _: torch.bfloat16)
+    monkeypatch.setattr(loading, "training_dtype", lambda _: torch.bfloat16)
     arguments = [*command("switch"), "--global-batch-size", 2, "--steps", 3, "--include", "decoder.*.expert_1"]
     fp8(*arguments, "-o", "one")
     ranks(2, *arguments, "--strategy", "fsdp", "-o", "run", prepare=on_ranks.watch_proof_in_bfloat16)

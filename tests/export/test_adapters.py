@@ -9,12 +9,7 @@ from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from tests.support import save_folder, small_model, small_vision_model, sqnr, tensors_in
-
-
-def logits(model):
-    with torch.no_grad():
-        return model.eval()(input_ids=torch.arange(3, 40)[None]).logits
+from tests.support import logits_of, save_folder, small_model, small_vision_model, sqnr, tensors_in
 
 
 @pytest.mark.slow
@@ -25,14 +20,14 @@ def test_an_adapter_for_a_model_with_towers_loads_in_pefts_auto_classes(fp8, dat
     fp8("train", base, "--data", data, "--lora", 2, "--lr", 2e-2, "--steps", 2, "--recipe", "bf16", "-o", "run")
     fp8("export", "run", "-o", "merged")
     plain, merged = (
-        logits(AutoModelForImageTextToText.from_pretrained(x, dtype=torch.float32)) for x in (base, "merged")
+        logits_of(AutoModelForImageTextToText.from_pretrained(x, dtype=torch.float32)) for x in (base, "merged")
     )
     for adapted in (
         AutoPeftModelForCausalLM.from_pretrained("run"),
         PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(base), "run"),
         AutoModelForImageTextToText.from_pretrained("run"),
     ):
-        assert sqnr(logits(adapted), merged) > 30 > 20 > sqnr(plain, merged)
+        assert sqnr(logits_of(adapted), merged) > 30 > 20 > sqnr(plain, merged)
 
 
 @pytest.mark.parametrize(
@@ -54,8 +49,8 @@ def test_an_adapter_that_peft_made_on_another_class_merges(fp8, tmp_path, model_
         )
     assert "cannot be checked" in fp8("export", "adapter", "-o", "out", "--base", base).stderr
     assert tensors_in(tmp_path / "out").keys() == tensors_in(base).keys()
-    merged, plain = (logits(AutoModelForCausalLM.from_pretrained(x, dtype=torch.float32)) for x in ("out", base))
-    assert sqnr(merged, logits(model)) > 30 > 20 > sqnr(plain, logits(model))
+    merged, plain = (logits_of(AutoModelForCausalLM.from_pretrained(x, dtype=torch.float32)) for x in ("out", base))
+    assert sqnr(merged, logits_of(model)) > 30 > 20 > sqnr(plain, logits_of(model))
     assert not (tmp_path / "out" / "README.md").exists(), "peft's card describes an adapter"
 
 

@@ -262,9 +262,9 @@ def test_the_output_is_really_read_back_and_a_bad_one_replaces_nothing(fp8, fail
 
 def test_what_cannot_be_exported(fp8, fails, tmp_path):
     base = save_folder(small_model(), tmp_path / "base")
-    save_adapter(base, tmp_path / "dora", use_dora=True)
+    save_adapter(base, tmp_path / "biased", lora_bias=True)
     save_adapter(base, tmp_path / "adapter")
-    assert "no plain LoRA (use_dora)" in fails("export", "dora", "-o", "out")
+    assert "no plain LoRA (lora_bias)" in fails("export", "biased", "-o", "out")
     assert "Did you mean 'fp8-block'" in fails("export", "base", "-o", "out", "--format", "fp8_block", code=2)
     for source in ("base", "adapter"):
         assert "would replace" in fails("export", source, "-o", "base", "--overwrite", code=2)

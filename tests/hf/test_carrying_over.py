@@ -23,6 +23,7 @@ from tests.support import (
     write_records,
 )
 
+CARD = {"README.md", "loss.svg"}
 OWN = {"run.json", "metrics.jsonl", "fp8-plan.yaml", ".fp8-files.json"}
 COMPANIONS = {
     "preprocessor_config.json": b'{"image_processor_type":  "NeedsTorchvision"}',
@@ -50,6 +51,9 @@ def with_extras(folder):
 
 
 def carried(files):
+    """A run has a card of its own, and keeps the source's under another name."""
+    if "loss.svg" in files:
+        files = {name.replace(".base", ""): x for name, x in files.items() if name not in CARD}
     return {name: x for name, x in files.items() if name not in (*OWN, *OTHER_COPIES, *LEFT_BEHIND)}
 
 
@@ -71,6 +75,8 @@ def test_a_learning_rate_of_zero_gives_the_same_files(fp8, data, tmp_path, devic
     assert "Leaving out consolidated.safetensors and 3 more" in said
     shutil.move(source / "run", tmp_path)
     fp8("convert", source, "-o", "converted", "--recipe", "bf16")
+    (tmp_path / "run" / "loss.svg").unlink()
+    (tmp_path / "run" / "README.base.md").replace(tmp_path / "run" / "README.md")
     for result in ("run", "converted"):
         assert {k: x for k, x in snapshot(tmp_path / result).items() if k not in OWN} == carried(snapshot(source))
 
@@ -97,7 +103,7 @@ def test_trained_tensors_change_in_the_sources_shards_and_dtype_and_small_update
     flags = ["--data", data, "--steps", 1, "--lr", 2e-5, "--recipe", "bf16", "--batch-size", 1]
     fp8("train", "model", *flags, "-o", "run")
     source, run = tmp_path / "model", tmp_path / "run"
-    assert snapshot(run).keys() - OWN == snapshot(source).keys() and layout(run) == layout(source)
+    assert snapshot(run).keys() - OWN - CARD == snapshot(source).keys() and layout(run) == layout(source)
     changed = changed_keys(source, run)
     assert not [key for key in changed if "visual" in key]
     # AdamW's first step moves each weight by the rate, which is under half a bf16 step for most of these.

@@ -40,7 +40,9 @@ def error_of(result):
 
 
 def listen(**arguments):
+    """A shell's background job ignores SIGINT, and `fp8 run` would then not pass it on."""
     command = [*FP8, "run", "--", *python(LISTEN)]
+    arguments.setdefault("preexec_fn", lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, **arguments)
 
 

@@ -33,7 +33,8 @@ def test_a_stopped_run_resumes_to_the_same_losses(fp8, tmp_path, stopped, unbrok
     assert [line[-2:] for line in found] == [line[-2:] for line in expected]
     assert [line[1] for line in found] == pytest.approx([line[1] for line in expected], rel=2e-3)
     top_level = {name for name in files if "/" not in name}
-    assert snapshot(tmp_path / stopped).keys() == top_level | {".fp8-files.json", "generation_config.json"}
+    new = {".fp8-files.json", "generation_config.json", "README.md", "loss.svg"}
+    assert snapshot(tmp_path / stopped).keys() == top_level | new
 
 
 def test_an_adapter_exports_as_it_did_and_knows_its_base(fp8, fails, tmp_path):
@@ -55,4 +56,4 @@ def test_overwriting_removes_only_names_that_the_release_wrote(fp8, tmp_path, fo
     fp8("train", "model", *flags, "-o", folder, "--overwrite")
     fp8("train", "model", *flags, "-o", "fresh")
     files = snapshot(tmp_path / folder)
-    assert files.items() >= MINE.items() and files.keys() - MINE.keys() == snapshot(tmp_path / "fresh").keys()
+    assert files.items() >= MINE.items() and files.keys() == snapshot(tmp_path / "fresh").keys() | MINE.keys()

@@ -14,7 +14,17 @@ from fp8cli.training.config import StepConfig
 from fp8cli.training.lora import add_adapters
 from fp8cli.training.step.planning import plan_for_training
 from fp8cli.training.step.stepper import Stepper
-from tests.support import ScaledMmCalls, chat, float8_names, read_run, save_folder, small_model, snapshot, write_records
+from tests.support import (
+    ScaledMmCalls,
+    answer_loss,
+    chat,
+    float8_names,
+    read_run,
+    save_folder,
+    small_model,
+    snapshot,
+    write_records,
+)
 from tests.training.test_step import ROWS, take_steps
 
 PROJECTIONS = ["down_proj", "gate_proj", "k_proj", "o_proj", "q_proj", "up_proj", "v_proj"]
@@ -25,18 +35,6 @@ def lora_stepper(model, **settings):
     plan = plan_for_training(model, request, config)
     add_adapters(model, config)
     return Stepper(model, plan, request.target, config)
-
-
-def answer_loss(model, tokenizer, path):
-    total = count = 0
-    for line in path.read_text().splitlines():
-        messages = json.loads(line)["messages"]
-        start = len(tokenizer.apply_chat_template(messages[:1], add_generation_prompt=True)["input_ids"])
-        ids = tokenizer.apply_chat_template(messages, return_tensors="pt")["input_ids"][:, :-1]  # less the line break
-        labels = ids.masked_fill(torch.arange(ids.shape[1]) < start, -100)
-        total += model(input_ids=ids, labels=labels).loss.item() * (ids.shape[1] - start)
-        count += ids.shape[1] - start
-    return total / count
 
 
 @pytest.mark.slow

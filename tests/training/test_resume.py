@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 from fp8cli.hf.folder.disk import locked
 from fp8cli.training import loop
-from fp8cli.training.checkpoint import state as checkpoint
+from fp8cli.training.checkpoint import saving as checkpoint
 from fp8cli.training.step.stepper import Stepper
 from tests.launching import FP8, launch
 from tests.support import TEMPLATE, course, read_jsonl, read_run, save_folder, small_model, snapshot, write_jsonl
@@ -32,30 +32,6 @@ def weights(folder):
 
 def checkpoints(folder):
     return sorted(path.name for path in (folder / "checkpoints").iterdir())
-
-
-@pytest.fixture
-def train(chat_folder, chats):
-    """Three steps an epoch, the last one short."""
-    batch = ["--seq-len", 112, "--batch-size", 2, "--grad-accum", 2]
-    return ["train", chat_folder, "--data", chats, *batch, "--lr", 3e-3, "--steps", 7]
-
-
-@pytest.fixture
-def stop_at(fp8, monkeypatch):
-    """Runs a command that gets SIGTERM during a step."""
-
-    def run(step, *command):
-        def signalling(stepper, *arguments, original=Stepper.step):
-            if stepper.steps_taken + 1 == step:
-                os.kill(os.getpid(), signal.SIGTERM)
-            return original(stepper, *arguments)
-
-        with monkeypatch.context() as patch:
-            patch.setattr(Stepper, "step", signalling)
-            return fp8(*command, code=143)
-
-    return run
 
 
 @pytest.mark.slow
@@ -239,7 +215,7 @@ def test_a_run_folder_cannot_ask_for_remote_code(fp8, train, stop_at, tmp_path):
 
 def test_a_stored_checkpoint_of_schema_1_resumes(fp8, tmp_path):
     shutil.copytree(HERE / "checkpoint-schema-1", tmp_path, dirs_exist_ok=True)
-    fp8("train", "--resume", "-o", "run")
+    assert "began without centering" in fp8("train", "--resume", "-o", "run").stderr
     expected = read_jsonl(tmp_path / "unbroken.jsonl")
     record, metrics = read_run(tmp_path / "run")
     assert record["resumed_at"] == [3]

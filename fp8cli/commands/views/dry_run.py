@@ -28,8 +28,8 @@ def show_job(job: Job, record: Mapping[str, Any], latest: Checkpoint | None) -> 
     """Print the plan, the data and some samples. A run that is to be resumed has a `record`, and maybe a checkpoint."""
     config = job.config
     show_plan(config.model, job.plan)
-    classes = f", {len(job.classes)} classes: {', '.join(job.classes[:10])}" if job.classes else ""
-    show(f"Task      {config.task}{classes}{', ...' if job.classes[10:] else ''}")
+    classes = f", {len(job.model.classes)} classes: {', '.join(job.model.classes[:10])}" if job.model.classes else ""
+    show(f"Task      {config.task}{classes}{', ...' if job.model.classes[10:] else ''}")
     _show_corpus("Data", job.corpus)
     if job.held_out:
         _show_corpus("Held out", job.held_out)
@@ -45,23 +45,25 @@ def _show_corpus(heading: str, corpus: Corpus) -> None:
     for part in corpus.parts:
         source, files = part.source, len(part.source.files)
         show(f"{heading:<10}{source.name}{f' ({files:,} files)' * (files > 1)}: {', '.join(part.report.layouts)}")
-        share = f" at weight {source.weight:g}, {part.facts['tokens'] / all_tokens:.0%} of all"
-        show(f"{'':<10}{counts.format(**part.facts)}{share * (len(corpus.parts) > 1 or source.weight != 1)}")
+        share = f" at weight {part.weight:g}, {part.facts['tokens'] / all_tokens:.0%} of all"
+        show(f"{'':<10}{counts.format(**part.facts)}{share * (len(corpus.parts) > 1 or part.weight != 1)}")
 
 
 def _show_tokens(job: Job, record: Mapping[str, Any]) -> None:
     """Print the tokens that end answers, and those whose rows LoRA trains."""
+    if added := job.model.added_tokens:
+        show(f"Added     {job.model.token_names(added)}; the model embeds {job.model.vocabulary:,} tokens")
     if stop_tokens := job.corpus.report.stop_tokens:
-        added = f"; the saved generation config gains {job.token_names(job.new_stop_tokens)}"
-        show(f"Stops on  {job.token_names(stop_tokens)}{added * bool(job.new_stop_tokens)}")
-    if not job.config.lora or not job.corpus.report.special_tokens:
+        gain = f"; the saved generation config gains {job.model.token_names(job.model.new_stop_tokens)}"
+        show(f"Stops on  {job.model.token_names(stop_tokens)}{gain * bool(job.model.new_stop_tokens)}")
+    if not job.config.lora or not (job.corpus.report.special_tokens or job.model.added_tokens):
         return
     weights = None
-    if Path(job.config.model).is_dir():  # A dry run downloads no weights, and needs none.
+    if Path(job.model.base).is_dir():  # A dry run downloads no weights, and needs none.
         with contextlib.suppress(Fp8Error):
-            weights = Weights.of_model(job.config.model, job.model_config)
+            weights = job.model.edited(Weights.of_model(job.model.base, job.model.config))
     if tokens := record.get("trained_tokens", ()) if record else tokens_to_train(job, weights):
-        show(f"New       {job.token_names(tokens)}: their rows of the embedding and the head train too")
+        show(f"New       {job.model.token_names(tokens)}: their rows of the embedding and the head train too")
     elif not weights and not record:
         show("New       any special token that the weights show to be untrained gets its rows trained too")
 
@@ -72,7 +74,7 @@ def _show_steps(job: Job, record: Mapping[str, Any], latest: Checkpoint | None) 
     if latest:
         packs: bool | None = Packing(record["packing"]) is not Packing.NONE
     else:
-        packs = config.task == "causal" and will_pack(job.meta_model, config.seq_len)
+        packs = config.task == "causal" and will_pack(job.model.meta_model, config.seq_len)
     batcher = job.batcher(job.corpus, can_pack=packs is not False)
     rows = f"{len(batcher.rows):,} rows of up to {config.seq_len} tokens"
     if packs is None:
@@ -80,7 +82,8 @@ def _show_steps(job: Job, record: Mapping[str, Any], latest: Checkpoint | None) 
     elif packs or job.data_format > 1:
         rows += ", packed" if packs else ", one sample each, grouped by length"
     done = f"; {latest.state['step']:,} are done" if latest else ""
-    show(f"Steps     {job.steps(batcher):,}, of {config.rows_per_step} rows each, from {rows}{done}")
+    each = "one row" if config.rows_per_step == 1 else f"{config.rows_per_step} rows"
+    show(f"Steps     {job.steps(batcher):,}, of {each} each, from {rows}{done}")
 
 
 def _show_first_record(job: Job, store: SampleStore) -> None:
@@ -100,14 +103,14 @@ def _show_sample(job: Job, stored: Sample) -> None:
     labels = tokens if sample.labels is None else sample.labels.tolist()
 
     def decoded(ids: Sequence[int]) -> str:
-        return str(job.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+        return str(job.model.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
     if task != "causal":
         _show_part(decoded(tokens), has_loss=False)
         if task == "mlm":
             _show_part(", ".join(decoded([label]) for label in labels if label != IGNORED), has_loss=True)
         else:
-            _show_part(decoded(labels) if task == "seq2seq" else job.classes[labels[0]], has_loss=True)
+            _show_part(decoded(labels) if task == "seq2seq" else job.model.classes[labels[0]], has_loss=True)
         return
     marks = [sample.labels is None or (index > 0 and label != IGNORED) for index, label in enumerate(labels)]
     for has_loss, run in itertools.groupby(zip(tokens, marks, strict=True), key=lambda pair: pair[1]):

@@ -105,17 +105,20 @@ def _show_parallelism(footprint: Footprint, card: str, with_fewest: bool, has_sa
     if footprint.traffic_gib:
         show(f"Traffic   {footprint.traffic_gib:.1f} GiB sent by each GPU in a step (calculated)")
     if footprint.fewest_gpus is None and not has_savings:
-        show(
-            f"Fewest    No number of {card} GPUs is enough. Shrink the micro-batch, or add --activation-checkpointing."
-        )
+        show(f"Fewest    No number of {card} GPUs is enough without recomputing or offloading")
     elif (count := footprint.fewest_gpus) and (with_fewest or count > 1 or not footprint.parallel_config.is_single):
         workload = "this workload" + ", without those savings" * has_savings
         show(f"Fewest    {count} {card} GPU{'s' * (count > 1)} for {workload}")
+        if count > 1 and not has_savings:
+            show("          That is without recomputing or offloading, with which fewer may do.")
 
 
-def show_next(model: str, flags: Mapping[str, Any]) -> None:
-    words = ["fp8", "train", as_argument(model), "--data", "DATA.jsonl"]
-    show(f"Next      {shlex.join(words + as_words(flags))}")
+def train_command(model: str, flags: Mapping[str, Any]) -> str:
+    return shlex.join(["fp8", "train", as_argument(model), "--data", "DATA.jsonl", *as_words(flags)])
+
+
+def fit_command(model: str, flags: Mapping[str, Any]) -> str:
+    return shlex.join(["fp8", "inspect", as_argument(model), "--fit", *as_words(flags)])
 
 
 def _folded_rows(layers: Sequence[LayerPlan]) -> list[tuple[object, ...]]:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from rich.progress import BarColumn, Progress, TextColumn
 
 from fp8cli.commands.output import show, stderr, stdout, tell
+from fp8cli.hf.folder.run_record import SAMPLES
 from fp8cli.training.output.run_folder import RunFolder
 
 _COLUMNS, _ROWS = 60, 8
@@ -64,10 +65,16 @@ def show_run(folder: RunFolder) -> None:
         if f"eval_{name}" in record:
             before, after = (record.get(f"{prefix}_{name}") for prefix in ("initial_eval", "eval"))
             show(f"Held-out {name}: {float('nan') if before is None else before:{style}} before, {after:{style}} after")
+    saved, best = record.get("saved_step"), record.get("best_step")
+    if record["config"].get("eval_every") and best:
+        verdict = "its weights are the ones saved" if saved == best else "--keep-best would have saved its weights"
+        show(f"Best step: {best:,}, with a held-out loss of {record['best_eval_loss']:.4f}; {verdict}")
+    if record["config"].get("sample_prompts"):
+        show(f"Answers to the prompts: {folder.path / SAMPLES}")
     if record["data"]["dropped"] or record["data"]["truncated"]:
         show("Records: {dropped:,} dropped and {truncated:,} truncated, of {records:,}".format(**record["data"]))
     if kept := folder.checkpoints.steps():
-        show(f"Checkpoints: {len(kept)} in {folder.checkpoints.path}, which the finished run does not need")
+        show(f"Checkpoints: {len(kept)} in {folder.checkpoints.path}, to export or to extend the run from")
     show(f"To serve it: {shlex.join(['fp8', 'export', str(folder.path), '-o', 'DIR', '--format', 'fp8-dynamic'])}")
     float8 = f"{record['fp8_layers']} layers in float8 ({record['arch']}{', emulated' if record['emulated'] else ''})"
     result = "adapter" if record["config"]["lora"] else "model"

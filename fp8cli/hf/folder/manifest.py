@@ -96,6 +96,12 @@ def written_files(folder: Path) -> dict[str, str | None]:
     }
 
 
+def keep_ownership(folder: Path) -> None:
+    """Give a finished run without a manifest one, since its files would no longer be recognized once it runs again."""
+    if read_manifest(folder) is None:
+        Manifest(written_files(folder)).save(folder)
+
+
 def _written_without_manifest(folder: Path) -> list[str]:
     """Recognize the output of a release that kept no manifest, by the files that its command always wrote."""
     is_finished_run = record_in(folder).get("status") == "finished"

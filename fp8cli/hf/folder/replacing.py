@@ -17,7 +17,7 @@ from fp8cli.errors import Fp8Error, first_and_count
 from fp8cli.hf.folder import manifest as manifests
 from fp8cli.hf.folder.disk import LOCK_FILE, draft_of, locked, remove_if_empty, sync, sync_entry, write_failure
 from fp8cli.hf.folder.manifest import MANIFEST, Manifest, is_model_file, is_under_link, matches, written_files
-from fp8cli.hf.folder.run_record import METRICS, RECORD
+from fp8cli.hf.folder.run_record import METRICS, RECORD, SAMPLES
 
 log = logging.getLogger(__name__)
 
@@ -26,9 +26,9 @@ Content = bytes | Path | None
 
 _STAGING_PREFIX = ".saving-"
 _STAGING = re.compile(rf"{re.escape(_STAGING_PREFIX)}[a-z0-9_]{{8}}")
-_SCRATCH_FILES = (LOCK_FILE, *(draft_of(Path(name)).name for name in (RECORD, METRICS, MANIFEST)))
+_SCRATCH_FILES = (LOCK_FILE, *(draft_of(Path(name)).name for name in (RECORD, METRICS, SAMPLES, MANIFEST)))
 # No loader reads these, so the user's own may stand in for the model's.
-_DOCUMENTS = ("*.md", "*.pdf", "*.png", "*.jpg", "readme*", "licen[cs]e*", "notice*", ".gitattributes")
+_DOCUMENTS = ("*.md", "*.pdf", "*.png", "*.jpg", "*.svg", "readme*", "licen[cs]e*", "notice*", ".gitattributes")
 # A folder loads as a model only with one of these, so they are the first to go and the last to arrive.
 _CONFIGS = ("config.json", "adapter_config.json")
 
@@ -84,20 +84,30 @@ def require_replaceable(folder: Path, new: Mapping[str, Content], also_ours: Col
 @contextlib.contextmanager
 def replacing_model(folder: Path, also_ours: Collection[str] = ()) -> Iterator[Path]:
     """Yield an empty folder to write the model in, and then move it into `folder`, which must be locked."""
-    staging = None
+    with scratch_folder(folder) as staging:
+        try:
+            yield staging
+            _commit(staging, folder, also_ours)
+        finally:
+            _complete_move(folder)
+
+
+@contextlib.contextmanager
+def scratch_folder(folder: Path) -> Iterator[Path]:
+    """Yield a hidden subfolder of a locked folder. If the process is killed, the next command removes it."""
+    scratch = None
     try:
-        staging = Path(tempfile.mkdtemp(prefix=_STAGING_PREFIX, dir=folder))
-        yield staging
-        _commit(staging, folder, also_ours)
+        scratch = Path(tempfile.mkdtemp(prefix=_STAGING_PREFIX, dir=folder))
+        yield scratch
     except Exception as error:
         if cause := write_failure(error):
             remedy = "Free some space there, or choose another -o, and run the command again"
             raise WriteError(f"Cannot write the model to {folder}: {cause}", remedy) from error
         raise
     finally:
-        _complete_move(folder)
-        if staging:
-            shutil.rmtree(staging, ignore_errors=True)
+        manifest = manifests.read_manifest(folder)
+        if scratch and not (manifest and manifest.staging == scratch.name):  # A committed model may still be in it.
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _commit(staging: Path, folder: Path, also_ours: Collection[str]) -> None:

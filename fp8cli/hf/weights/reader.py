@@ -1,11 +1,12 @@
 """Reads a checkpoint's tensors one at a time, or some rows of one. FP8 and MXFP4 tensors come back dequantized."""
 
+import copy
 import math
 import pickle
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,7 @@ class Weights:
         self.shapes = {key: file.specs[key].shape for key, file in self._file_of.items()}
         self.scales: dict[str, str] = {}  # the key of each quantized tensor's scale
         self.packed: dict[str, str] = {}  # the key of each MXFP4 tensor's blocks
+        self._edits: dict[str, Callable[[slice], torch.Tensor]] = {}
         if is_mxfp4(quantization):
             self._find_mxfp4()
         for key, dtype in self.dtypes.items():
@@ -88,8 +90,19 @@ class Weights:
         """Return the dtype that a tensor is stored in, or `main_dtype` for one that is quantized or absent."""
         return self.main_dtype if key in self.scales or key not in self.dtypes else self.dtypes[key]
 
+    def with_tensor(self, key: str, shape: tuple[int, ...], read: Callable[[slice], torch.Tensor]) -> "Weights":
+        """Return a view of the checkpoint in which `read` gives this key's rows. The files stay as they are."""
+        view = copy.copy(self)
+        view.shapes, view._edits = self.shapes | {key: shape}, self._edits | {key: read}
+        return view
+
+    def with_tensor_of(self, key: str, other: "Weights", other_key: str) -> "Weights":
+        return self.with_tensor(key, other.shapes[other_key], partial(other.read, other_key))
+
     def read(self, key: str, rows: slice = ALL_ROWS) -> torch.Tensor:
         """Read a tensor, or a range of its first dimension. FP8 is dequantized to float32, and MXFP4 to bf16."""
+        if key in self._edits:
+            return self._edits[key](rows)
         if key in self.packed:
             return mxfp4.decode(*(self._file_of[x].read(x, rows) for x in (self.packed[key], self.scales[key])))
         data = self._file_of[key].read(key, rows)

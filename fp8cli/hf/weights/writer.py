@@ -4,9 +4,10 @@ The files keep their names, and the tensors their keys, layouts and dtypes. A te
 for byte, whether the model loads it or not. FP8 tensors are dequantized, and a pickle becomes safetensors.
 """
 
+import contextlib
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -94,27 +95,47 @@ class WeightsWriter:
 
     @torch.no_grad()
     def round_model(self) -> None:
-        """Round the model's parameters to the dtypes that they will be saved in.
+        """Round the model's parameters to the dtypes that they will be saved in."""
+        for name, parameter, dtype in self._to_round():
+            values = local_shard(parameter)
+            values.copy_(_rounded(name, values, dtype, shard_offset(parameter)))
 
-        From float32 to bf16 the rounding is stochastic, as rounding to nearest would undo small updates.
-        """
+    @contextlib.contextmanager
+    def rounding_model(self) -> Iterator[None]:
+        """Round the parameters for a while. Their exact values wait on the host."""
+        exact = {x: local_shard(x).detach().to("cpu", copy=True) for _, x, _ in self._to_round()}
+        self.round_model()
+        try:
+            yield
+        finally:
+            for parameter, values in exact.items():
+                local_shard(parameter).detach().copy_(values)
+
+    def _to_round(self) -> Iterator[tuple[str, torch.Tensor, torch.dtype]]:
         parameters = dict(self.model.named_parameters(remove_duplicate=False))
         for group, names in self._loaded:
             dtype = self._specs[group.keys[0]].dtype
             for name in [name for name in names if name in parameters and parameters[name].dtype != dtype]:
-                values = local_shard(parameters[name])
-                if (values.dtype, dtype) == (torch.float32, torch.bfloat16):
-                    seed = torch.Generator().manual_seed(zlib.crc32(name.encode()) + shard_offset(parameters[name]))
-                    noise = torch.randint(2**16, values.shape, generator=seed, dtype=torch.int32)
-                    values.copy_(round_stochastically(values, noise.to(values.device)))
-                elif dtype.is_floating_point and dtype.itemsize <= values.itemsize:
-                    values.copy_(values.to(dtype))
+                if dtype.is_floating_point and dtype.itemsize <= parameters[name].itemsize:
+                    yield name, parameters[name], dtype
 
     def gathered(self) -> Iterator[Tensors]:
         """Yield the model's whole tensors, a group at a time. If it is sharded, all ranks must exhaust the iterator."""
         own = self.model.state_dict(keep_vars=True)
         for _, names in self._loaded:
             yield {name: gather(own[name]) for name in names}
+
+    def read_from(self, read: Callable[[str], torch.Tensor | None]) -> Iterator[Tensors]:
+        """Do as `gathered` for a meta model, with the values that `read` gives by name, or None for a frozen tensor."""
+        own, rounding = self.model.state_dict(keep_vars=True), dict[torch.Tensor, tuple[str, torch.dtype]]()
+        for name, parameter, dtype in self._to_round():
+            rounding.setdefault(parameter, (name, dtype))
+        for _, names in self._loaded:
+            tensors = {name: values for name in names if (values := read(name)) is not None}
+            for name in [name for name in tensors if own[name] in rounding]:
+                first_name, dtype = rounding[own[name]]
+                tensors[name] = _rounded(first_name, tensors[name], dtype, 0)
+            yield tensors
 
     def write(self, folder: Path, trained: Iterator[Tensors] | None = None) -> None:
         """Write the files. `trained` comes from `gathered`; without it, the source's own values are written."""
@@ -124,7 +145,7 @@ class WeightsWriter:
             for key in writer.specs:
                 writers[key].append(writer)
         for (group, _), tensors in zip(self._loaded, trained, strict=True) if trained else ():
-            for key, tensor in self._changed(group, tensors).items():
+            for key, tensor in self._changed(group, tensors).items() if tensors else ():
                 for writer in writers.pop(key):
                     writer.write(key, tensor)
         for key, (dtype, shape) in self._specs.items():
@@ -174,6 +195,16 @@ class WeightsWriter:
         names = [name if name.endswith(".safetensors.index.json") else INDEX for name in self.source.indexes]
         index = weight_files.make_index(file_of, sum(spec.nbytes for spec in self._specs.values()))
         return headers, {} if SINGLE_FILE in headers else dict.fromkeys(names, index)
+
+
+def _rounded(name: str, values: torch.Tensor, dtype: torch.dtype, offset: int) -> torch.Tensor:
+    """From float32 to bf16 the rounding is stochastic, as rounding to nearest would undo small updates."""
+    if (values.dtype, dtype) != (torch.float32, torch.bfloat16):
+        return values.to(dtype)
+    seed = torch.Generator().manual_seed(zlib.crc32(name.encode()) + offset)
+    return round_stochastically(
+        values, torch.randint(2**16, values.shape, generator=seed, dtype=torch.int32).to(values.device)
+    )
 
 
 def _without_keys(model: PreTrainedModel, own: Tensors, filled: Sequence[str], new: Collection[str]) -> list[str]:

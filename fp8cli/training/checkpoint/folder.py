@@ -27,7 +27,7 @@ _NAME = re.compile(r"step-([0-9]{6,})")
 _WRITING, _REMOVING = ".writing", ".removing"
 _OWN_FILES = ("shard-[0-9]*-model-[0-9]*-of-[0-9]*.safetensors", STATE, PLAN_FILE)
 _KEYS = {"step", "position", "rows", "optimizer_steps", "files"}
-_THREADS = 8
+THREADS = 8
 
 
 class Checkpoint(NamedTuple):
@@ -35,7 +35,7 @@ class Checkpoint(NamedTuple):
     state: dict[str, Any]
 
 
-class _Damaged(Exception):
+class Damaged(Exception):
     """The message says what is wrong with the checkpoint."""
 
 
@@ -46,22 +46,29 @@ class CheckpointFolder:
 
     def steps(self) -> dict[int, Path]:
         """Return our checkpoints by step, oldest first. Other programs use such folder names too, and are left out."""
-        names = (_NAME.fullmatch(path.name) for path in self.path.glob("step-*") if _is_ours(path))
-        return dict(sorted((int(name[1]), self.path / name[0]) for name in names if name))
+        named = ((step_named(path), path) for path in self.path.glob("step-*") if _is_ours(path))
+        return dict(sorted((step, path) for step, path in named if step is not None))
 
     def latest(self, run_id: str | None, ranks: Ranks) -> Checkpoint | None:
         """Return the newest checkpoint that matches its checksums. Each rank checks a share of its files."""
         steps = self.steps()
-        for step, path in reversed(steps.items()):
-            try:
-                state, damage = _checked_state(path, step, run_id, ranks), None
-            except _Damaged as error:
-                state, damage = {}, str(error)
-            if not (damage := next(filter(None, ranks.each(damage)), None)):
-                return Checkpoint(path, state)
-            log.warning("%s is damaged, and is passed over: %s.", path, damage)
+        for step in reversed(steps):
+            if checkpoint := self.checked(step, run_id, ranks):
+                return checkpoint
         if steps:
             raise Fp8Error(f"No checkpoint in {self.path} is whole. Restore one, or start again with --overwrite.")
+        return None
+
+    def checked(self, step: int, run_id: str | None, ranks: Ranks) -> Checkpoint | None:
+        """Return this step's checkpoint if it matches its checksums, and else warn."""
+        path = self.steps().get(step, self.path / f"step-{step:06}")
+        try:
+            state, damage = checked_state(path, step, run_id, ranks), None
+        except Damaged as error:
+            state, damage = {}, str(error)
+        if not (damage := next(filter(None, ranks.each(damage)), None)):
+            return Checkpoint(path, state)
+        log.warning("%s is damaged, and is passed over: %s.", path, damage)
         return None
 
     @contextlib.contextmanager
@@ -83,13 +90,15 @@ class CheckpointFolder:
         finally:
             self._clear_leftovers()
 
-    def prune(self, keep: int, good_until: int) -> None:
-        """Remove all but the newest `keep` checkpoints and the newest one up to step `good_until`."""
+    def prune(self, keep: int, good_until: int, keeps_best: bool = False) -> None:
+        """Remove all but the newest `keep` checkpoints, the newest one up to step `good_until`, and maybe the best."""
         steps = self.steps()
-        last_good = max((step for step in steps if step <= good_until), default=None)
-        for step in list(steps)[:-keep]:
-            if step != last_good:
-                self._remove(steps[step])
+        kept = {*list(steps)[-keep:], max((step for step in steps if step <= good_until), default=None)}
+        for step in [x for x in steps if x in kept and keeps_best]:  # A run may resume from any of them.
+            with contextlib.suppress(OSError, ValueError, AttributeError, LimitError):
+                kept.add(best_step_of(read_json(steps[step] / STATE)))
+        for step in sorted(steps.keys() - kept):
+            self._remove(steps[step])
 
     def remove_from(self, first_step: int) -> None:
         for step, path in self.steps().items():
@@ -124,10 +133,20 @@ class CheckpointFolder:
         remove_if_empty(self.path)
 
 
+def best_step_of(state: dict[str, Any]) -> int:
+    """Return the step with the lowest held-out loss up to a checkpoint, or 0."""
+    return int(state.get("evaluations", {}).get("best_step", 0))
+
+
+def step_named(path: Path) -> int | None:
+    name = _NAME.fullmatch(path.name)
+    return int(name[1]) if name else None
+
+
 def checksums_of(paths: Iterable[Path]) -> dict[str, str]:
     """Return the SHA-256 of each file, by name."""
     paths = list(paths)
-    with ThreadPoolExecutor(_THREADS) as pool:
+    with ThreadPoolExecutor(THREADS) as pool:
         return {path.name: checksum for path, checksum in zip(paths, pool.map(sha256_of, paths), strict=True)}
 
 
@@ -165,27 +184,27 @@ def _move(checkpoint: Path, target: Path) -> None:
     remove_if_empty(checkpoint)
 
 
-def _checked_state(path: Path, step: int, run_id: str | None, ranks: Ranks) -> dict[str, Any]:
+def checked_state(path: Path, step: int, run_id: str | None, ranks: Ranks) -> dict[str, Any]:
     """Read checkpoint.json, and check this rank's share of the files against it."""
     try:
         state = read_json(path / STATE)
         require_schema(path, state["schema"], SCHEMA)
         has_checksums = "checksum" in state or "checksums" in state  # The first releases wrote none.
         if not state.keys() >= _KEYS or (has_checksums and state["checksum"] != _own_checksum(state)):
-            raise _Damaged(f"{STATE} is not as it was written")
+            raise Damaged(f"{STATE} is not as it was written")
         if state["step"] != step:
-            raise _Damaged(f"its {STATE} is of step {state['step']}")
+            raise Damaged(f"its {STATE} is of step {state['step']}")
         if state.get("run", run_id) != run_id:
-            raise _Damaged("it belongs to another run")
+            raise Damaged("it belongs to another run")
         for name, size in state["files"].items():
             if not (path / name).is_file() or (path / name).stat().st_size != size:
-                raise _Damaged(f"{name} is missing, or of another size than it was written")
+                raise Damaged(f"{name} is missing, or of another size than it was written")
         if extra := {file.name for file in path.glob("shard-*.safetensors")} - state["files"].keys():
-            raise _Damaged(f"{min(extra)} was not written with it")
+            raise Damaged(f"{min(extra)} was not written with it")
         share = sorted(state.get("checksums", ()))[ranks.rank :: ranks.size]
         for name, checksum in checksums_of(path / name for name in share).items():
             if checksum != state["checksums"][name]:
-                raise _Damaged(f"{name} does not match its checksum")
+                raise Damaged(f"{name} does not match its checksum")
     except (OSError, ValueError, KeyError, TypeError, AttributeError, LimitError) as error:
-        raise _Damaged(f"{STATE}, or a file that it lists, cannot be read") from error
+        raise Damaged(f"{STATE}, or a file that it lists, cannot be read") from error
     return state

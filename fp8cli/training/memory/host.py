@@ -1,13 +1,30 @@
 """Pinned host memory of an exact size, and tensors that wait there while the GPU goes on computing."""
 
+import contextlib
 import math
 import mmap
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
+import psutil
 import torch
 
 from fp8cli.errors import Fp8Error
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def free_host_bytes(ranks: int) -> float:
+    """Return the memory that each of this machine's `ranks` can still take, within any cgroup's limit."""
+    limit, membership = math.inf, Path("/proc/self/cgroup")
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        group = Path(line.partition(":/")[2])
+        for folder in (group, *group.parents):
+            for file in (_CGROUPS / folder / "memory.max", _CGROUPS / "memory" / folder / "memory.limit_in_bytes"):
+                with contextlib.suppress(OSError, ValueError):  # With no limit, the file is missing or says "max".
+                    limit = min(limit, int(file.read_text()))
+    return float(min(psutil.virtual_memory().available / ranks, limit / ranks - psutil.Process().memory_info().rss))
 
 
 class _PinnedPages(mmap.mmap):

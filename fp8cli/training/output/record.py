@@ -35,7 +35,11 @@ def describe_run(job: Job, stepper: Stepper, steps: int, rows: int, output: Path
     resolved = {"steps": steps, "grad_accum": config.micro_batches, "lora_alpha": config.alpha, "output": str(output)}
     resolved |= {"epochs": config.epochs or (None if config.steps else 1.0)}
     resolved |= {"emulate": target.emulated and target.gpu is not None}
-    classifier = {"classes": list(job.classes), "pad_token_id": job.tokenizer.pad_token_id} if job.classes else {}
+    classifier = (
+        {"classes": list(job.model.classes), "pad_token_id": job.model.tokenizer.pad_token_id}
+        if job.model.classes
+        else {}
+    )
     return {
         "status": "running",
         "id": secrets.token_hex(8),
@@ -49,12 +53,14 @@ def describe_run(job: Job, stepper: Stepper, steps: int, rows: int, output: Path
         "arch": plan.arch,
         "emulated": plan.emulated,
         "recipe": plan.recipe if plan.float8_layers else "bf16",
+        "centers_head": plan.centers_head,
         "world_size": stepper.parallel.accelerator.num_processes,
         "strategy": stepper.parallel.config.strategy,
         "shards": stepper.parallel.config.shards,
         "global_batch_size": config.rows_per_step,
         "task": config.task,
         **classifier,
+        **({"base": absolute(job.model.base), "lora_settings": job.model.lora_settings} if config.lora else {}),
         "packing": stepper.loss.packing.value,
         "data_format": job.data_format,
         "stop_tokens": sorted(job.corpus.report.stop_tokens),

@@ -9,18 +9,20 @@ import shlex
 import shutil
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from fp8cli.errors import Fp8Error, require_schema
+from fp8cli.hf.aux_files import write_aux_files
 from fp8cli.hf.folder.disk import remove_if_empty, sync, write_atomically
 from fp8cli.hf.folder.manifest import read_manifest
+from fp8cli.hf.folder.metrics_file import append_lines, cut_metrics, cut_samples, read_metrics, write_lines
 from fp8cli.hf.folder.replacing import contents_of, replacing_model, require_replaceable, writing_to
-from fp8cli.hf.folder.run_record import METRICS, RECORD, REPLACEMENT, is_record, record_in
+from fp8cli.hf.folder.run_record import METRICS, RECORD, REPLACEMENT, SAMPLES, is_record, logs_of, record_in
+from fp8cli.hf.model_card import card_files
 from fp8cli.limits import read_json
 from fp8cli.training.checkpoint.folder import FOLDER, CheckpointFolder
-from fp8cli.training.output.metrics_file import append_metrics, read_metrics
 from fp8cli.training.output.result import Output
 from fp8cli.training.output.trackers import TRACKERS, move_logs, remove_curves
 
@@ -49,8 +51,8 @@ def check_output(path: Path, overwrite: bool) -> None:
 
 
 def logs_in(folder: Path) -> tuple[str, ...]:
-    """Return the names of run.json and the metrics, if the folder holds our run. They exist before any manifest."""
-    return (RECORD, METRICS) if record_in(folder) else ()
+    """Return the names of run.json and the other logs, if the folder holds our run. They exist before any manifest."""
+    return logs_of(record_in(folder))
 
 
 def read_record(folder: Path) -> dict[str, Any]:
@@ -95,7 +97,10 @@ def fresh_folder(model: str) -> Path:
 
 
 def _holds_only_logs(folder: Path) -> bool:
-    return contents_of(folder) <= {RECORD, METRICS, *TRACKERS, FOLDER} and not CheckpointFolder(folder).steps()
+    return (
+        contents_of(folder) <= {RECORD, METRICS, *logs_in(folder), *TRACKERS, FOLDER}
+        and not CheckpointFolder(folder).steps()
+    )
 
 
 def _remove_logs(folder: Path) -> None:
@@ -120,12 +125,33 @@ class RunFolder:
             _remove_logs(live)
         elif (path / RECORD).exists():
             log.info("Starting again in %s, whose last run left no model.", path)
+            _remove_logs(path)
         live.mkdir(parents=True, exist_ok=True)
         return cls(path, live, {"schema": SCHEMA})
 
     @property
     def checkpoints(self) -> CheckpointFolder:
         return CheckpointFolder(self.live)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.record.get("status") == "finished"
+
+    @property
+    def rows_per_step(self) -> int:
+        """The global batch size. Old single-process runs did not record it."""
+        config = self.record["config"]
+        return int(self.record.get("global_batch_size") or config["batch_size"] * config["grad_accum"])
+
+    @property
+    def own_result(self) -> Path | None:
+        """The folder itself, if it holds what the run saved when it last finished. An extension goes on from that."""
+        return self.path if self.is_finished or "extensions" in self.record else None
+
+    @property
+    def extended_base(self) -> str | None:
+        """The run's own result, if that is a whole model and so takes the place of MODEL."""
+        return str(self.own_result) if self.own_result and not self.record["config"].get("lora") else None
 
     @property
     def resume_command(self) -> str:
@@ -143,13 +169,31 @@ class RunFolder:
             if self.record.get("status") == "running":
                 self.note(status=status)
 
-    def log_step(self, metrics: dict[str, float]) -> None:
-        append_metrics(self.live / METRICS, metrics)
+    def log_step(self, metrics: dict[str, Any]) -> None:
+        append_lines(self.live / METRICS, [metrics])
 
-    def sync_metrics(self) -> None:
-        sync(self.live / METRICS)
+    def amend_step(self, step: int, measures: Mapping[str, Any]) -> None:
+        lines = [{**line, **measures} if line["step"] == step else line for line in self.metrics()]
+        write_lines(self.live / METRICS, lines)
 
-    def metrics(self) -> Iterator[dict[str, float]]:
+    def log_samples(self, samples: Sequence[Mapping[str, Any]]) -> None:
+        if samples:
+            append_lines(self.live / SAMPLES, samples)
+
+    def cut_logs(self, steps: int) -> None:
+        """Drop what was logged after this step. A run that starts again also evaluates the untrained model again."""
+        cut_metrics(self.live / METRICS, steps)
+        self.cut_samples(steps or -1)
+
+    def cut_samples(self, steps: int) -> None:
+        if SAMPLES in logs_of(self.record):
+            cut_samples(self.live / SAMPLES, steps)
+
+    def sync_logs(self) -> None:
+        for name in logs_of(self.record)[1:]:
+            sync(self.live / name)
+
+    def metrics(self) -> Iterator[dict[str, Any]]:
         return read_metrics(self.live / METRICS)
 
     def finish(self, output: Output) -> None:
@@ -157,7 +201,9 @@ class RunFolder:
         replaced, finished = record_in(self.path), self.record | {"status": "finished"}
         with output.writing() as write, replacing_model(self.path, logs_in(self.path)) as staging:
             write(staging)
-            shutil.copy(self.live / METRICS, staging)
+            write_aux_files(staging, card_files(finished, self.metrics(), output.aux_files))
+            for name in logs_of(finished)[1:]:
+                shutil.copy(self.live / name, staging)
             write_atomically(staging / RECORD, json.dumps(finished, indent=2) + "\n")
         self.record = finished
         if self.live != self.path:
@@ -184,10 +230,19 @@ class ReadOnlyRunFolder(RunFolder):
     def note(self, **facts: Any) -> None:
         self.record |= facts
 
-    def log_step(self, metrics: dict[str, float]) -> None:
+    def log_step(self, metrics: dict[str, Any]) -> None:
         pass
 
-    def sync_metrics(self) -> None:
+    def amend_step(self, step: int, measures: Mapping[str, Any]) -> None:
+        pass
+
+    def log_samples(self, samples: Sequence[Mapping[str, Any]]) -> None:
+        pass
+
+    def cut_samples(self, steps: int) -> None:
+        pass
+
+    def sync_logs(self) -> None:
         pass
 
     def finish(self, output: Output) -> None:

@@ -69,10 +69,10 @@ class Trackers:
             remedy = "Run wandb login, or set WANDB_MODE=offline" if name == "wandb" else "Check the disk"
             raise Fp8Error(f"--tracker {name} cannot start ({first_line(error)}). {remedy}.") from error
 
-    def log(self, values: Mapping[str, float], step: int) -> None:
+    def log(self, values: Mapping[str, float | None], step: int) -> None:
         for tracker in list(self._running):
             try:
-                tracker.log(dict(values), step=step)
+                tracker.log({name: x for name, x in values.items() if x is not None}, step=step)
             except Exception as error:
                 log.warning("Going on without %s, which failed: %s.", tracker.name, first_line(error))
                 self._running.remove(tracker)

@@ -11,10 +11,12 @@ import torch.nn.functional as F
 from torch import nn
 from transformers import PreTrainedModel
 
+from fp8cli.compat.modules import trained_copy
 from fp8cli.errors import Fp8Error
 from fp8cli.float8.head_loss import can_fuse, head_loss
 from fp8cli.kernels.loss.cross_entropy import IGNORED, UNCHANGED, LogitTransform
 from fp8cli.model.layers import head_of
+from fp8cli.model.token_rows import token_rows_of
 from fp8cli.training.batching.batches import Batch
 from fp8cli.training.batching.packing import (
     Packing,
@@ -57,7 +59,7 @@ class Loss:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model, self.packing = model, Packing.NONE
-        self.head: Any = head_of(model)
+        self.head: Any = trained_copy(head_of(model))
         self.why_not_fused: str | None = None
         self.tile: int | None = None  # A fused loss takes its gradients for this many tokens at a time.
         model.train()  # Some models add auxiliary losses only in training mode.
@@ -156,8 +158,11 @@ class CausalLoss(Loss):
             planted.append(logits.to(hidden.device))
             return planted[-1].clone()
 
-        planting = forward_replaced(self.head, plant if can_fuse(self.head) else None)
-        with explaining_causal_failure(self.model), planting:
+        with explaining_causal_failure(self.model), contextlib.ExitStack() as planting:
+            if can_fuse(self.head):
+                planting.enter_context(forward_replaced(self.head, plant))
+                if token_rows_of(self.head):  # The fused loss adds those rows' logits itself.
+                    planting.enter_context(self.head.register_forward_hook(lambda *_: planted[-1].clone()))
             output = self.model(**inputs, labels=batch.labels)
         if output.loss is None:
             raise Fp8Error(f"{type(self.model).__name__} gives no loss. Train it in your own loop with fp8cli.convert.")

@@ -4,14 +4,15 @@ import contextlib
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from accelerate import Accelerator
 from accelerate.utils import patch_environment
 from transformers import PreTrainedModel
 
-from fp8cli.conversion.apply import store_base, take_over_experts
+from fp8cli.compat.hf_models import attention_implementation
+from fp8cli.conversion.apply import reverted, store_base, take_over_experts
 from fp8cli.distributed.parallel import DdpModel, SingleDevice
 from fp8cli.distributed.ranks import Ranks
 from fp8cli.distributed.sharded import FsdpModel
@@ -19,7 +20,7 @@ from fp8cli.errors import Fp8Error
 from fp8cli.hardware.target import Target
 from fp8cli.plans.plan import Plan
 from fp8cli.training.batching.batches import Batch
-from fp8cli.training.batching.packing import Packing
+from fp8cli.training.batching.packing import Packing, keep_attention_softcap
 from fp8cli.training.config import StepConfig
 from fp8cli.training.lora import plan_under_adapters
 from fp8cli.training.memory.limit import hold_to_limit
@@ -64,6 +65,8 @@ class Stepper:
         self.parallel = strategy(model, accelerator, self.ranks, parallel)
         self.parallel.place()
         hold_to_limit(plan, device)
+        keep_attention_softcap(model)
+        self.own_attention = attention_implementation(model.config)  # Packing may replace it.
         with tiling_unconverted(model, plan):
             self.loss = make_loss(model, task, sequence_length(model, config), device, resumed_packing)
         self.loss.tile = plan.prediction.fit.savings.loss_tile
@@ -111,21 +114,32 @@ class Stepper:
         """Return the mean loss, and a classifier's accuracy, without compiling. With `training`, dropout stays on."""
         totals: dict[str, float] = defaultdict(float)
         labelled = 0
+        with self.inferring(training), tiling_unconverted(self.model, self.converted.plan):
+            for batch in batches:
+                for name, value in self.loss.measures(batch.to(self.parallel.device)).items():
+                    totals[name] += 0.0 if batch.is_filler else value.item()
+                labelled += 0 if batch.is_filler else batch.labelled
+        count, *sums = self.ranks.total(labelled, *totals.values())
+        return {name: total / count for name, total in zip(totals, sums, strict=True)}
+
+    @contextlib.contextmanager
+    def inferring(self, training: bool = False) -> Iterator[None]:
+        """Run the model eagerly and without gradients, in the memory that the CUDA graph held."""
         self.model.train(training)
         self.passes.seed_dropout(self.steps_taken, 0)
         self.passes.release_graph()
-        tiling = tiling_unconverted(self.model, self.converted.plan)
         try:
-            with torch.no_grad(), torch.compiler.set_stance("force_eager"), tiling:
-                for batch in batches:
-                    for name, value in self.loss.measures(batch.to(self.parallel.device)).items():
-                        totals[name] += 0.0 if batch.is_filler else value.item()
-                    labelled += 0 if batch.is_filler else batch.labelled
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+                yield
         finally:
             self.parallel.reshard()
-        self.model.train()
-        count, *sums = self.ranks.total(labelled, *totals.values())
-        return {name: total / count for name, total in zip(totals, sums, strict=True)}
+            self.model.train()
+
+    @contextlib.contextmanager
+    def unconverted(self) -> Iterator[None]:
+        """Run the model as it would load, with no float8 and nothing fused, until the block ends."""
+        with self.parallel.in_high_precision(), reverted(self.model):
+            yield
 
     def finish(self) -> None:
         """Free the weight-cast cache and the CUDA graph, and undo the conversion."""

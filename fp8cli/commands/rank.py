@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from fp8cli.commands.output import is_debugging, stderr, tell
+from fp8cli.compat.shutdown import wait_for_gloo_at_exit
 from fp8cli.distributed.rank_info import RankInfo
 from fp8cli.distributed.watchdog import Failure, follow_launcher
 from fp8cli.errors import exit_code, explanation
@@ -26,6 +27,7 @@ def as_rank(rank_info: RankInfo) -> Iterator["Ranks"]:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     from fp8cli.distributed.ranks import joined
 
+    wait_for_gloo_at_exit()
     with joined(rank_info, _failure, _print_error) as ranks:
         yield ranks
 

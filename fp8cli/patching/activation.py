@@ -11,6 +11,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+from fp8cli.compat.shutdown import wait_for_gloo_at_exit
 from fp8cli.errors import Fp8Error, printable
 from fp8cli.patching.discovery import InstalledPlugin, chosen_plugins, installed_plugins
 from fp8cli.patching.hooks import Hooks
@@ -151,6 +152,8 @@ def start_worker() -> bool:
     except Fp8Error:
         return False
     _log_to_stderr(settings.debug)
+    if "RANK" in os.environ:
+        wait_for_gloo_at_exit()
     _activate(folder, installed_plugins(settings.plugins), settings.options)
     return True
 

@@ -235,3 +235,18 @@ def test_a_deleted_run_folder_keeps_the_exit_code_and_claims_nothing(tmp_path):
     delete = 'rm -r "$FP8CLI_RUN"; exit $0'
     fp8_run(tmp_path, "--", "sh", "-c", delete, 5, code=5)
     assert "Nothing is known" in error_of(fp8_run(tmp_path, "--", "sh", "-c", delete, 0, code=1))
+
+
+@pytest.mark.slow
+def test_a_rank_exits_cleanly_while_gloo_still_frees_a_tensor(tmp_path, site):
+    # Only gloo's thread holds the tensor when the script ends, and it takes a moment to free it.
+    code = f"""{TRAIN}
+import os, threading, time, weakref, torch.distributed as dist
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+tensor, is_freeing = torch.ones(2**22), threading.Event()
+watch = weakref.ref(tensor, lambda _: (is_freeing.set(), time.sleep(0.01), os.write(1, b"freed")))
+dist.all_reduce(tensor, async_op=True)
+del tensor
+is_freeing.wait()
+"""
+    assert fp8_run(tmp_path, "--", *python(code), path=site, variables={"RANK": "0"}).stdout == "freed"

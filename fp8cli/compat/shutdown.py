@@ -1,4 +1,7 @@
-"""Keeps a rank that has finished its work from aborting as Python exits. Imports no torch."""
+"""Keeps a rank that has finished its work from aborting as Python exits. Imports no torch.
+
+Covers torch 2.13, where the abort was reproduced. The wait does no harm in other releases.
+"""
 
 import atexit
 import time

@@ -46,10 +46,12 @@ def inspect(
     from fp8cli.hf.loading import build_model
     from fp8cli.planner.planner import make_plan, resolve_request
     from fp8cli.planner.workload import Batching
+    from fp8cli.training.lora import adapted_copy
     from fp8cli.training.step.planning import sequence_length, warn_of_slow_adapters
 
     flags = given(flags)
-    if "tokens" in flags and (fit or flags.keys() & {"seq_len", "batch_size"}):
+    is_in_rows = fit or bool(flags.keys() & {"seq_len", "batch_size"})
+    if "tokens" in flags and is_in_rows:
         raise UsageError("--tokens stands for --seq-len times --batch-size. Give those two instead.")
     settings = lora_settings(None, flags.get("lora_config"))
     values = with_lora_settings(flags, settings)
@@ -60,11 +62,11 @@ def inspect(
     meta_model = build_model(load_config(model, step.trust_remote_code), "meta", torch.bfloat16, step.trust_remote_code)
 
     batching, workload = Batching(None, step.micro_batches, parallel_config=step.parallel_config), dict[str, Any]()
-    if fit or flags.keys() & {"seq_len", "batch_size"}:
+    if is_in_rows:
         step = replace(step, seq_len=sequence_length(meta_model, step))
         batching, workload = batching._replace(seq_len=step.seq_len), {"tokens": step.batch_size * (step.seq_len or 0)}
     task, obstacle = _task_of(model, meta_model)
-    adapted = _adapted(meta_model, step, task, settings)
+    adapted = adapted_copy(meta_model, step, task, settings)
     with_adapters = adapted.get_base_model() if adapted and "lora" in values else None
     plan = make_plan(meta_model, request, batching=batching._replace(adapted=with_adapters), **workload)
     warn_of_slow_adapters(meta_model, request, step, None, adapted)
@@ -92,12 +94,6 @@ def _task_of(model: str, meta_model: "PreTrainedModel") -> tuple[str, Fp8Error |
         return default_task(meta_model), None
     except Fp8Error as obstacle:
         return "causal", obstacle
-
-
-def _adapted(meta_model: "PreTrainedModel", step: StepConfig, task: str, settings: dict[str, Any]) -> Any:
-    from fp8cli.training.lora import adapted_copy
-
-    return adapted_copy(meta_model, step, task, settings)
 
 
 def _next_command(model: str, meta_model: "PreTrainedModel", plan: "Plan", flags: dict[str, Any]) -> str:

@@ -20,7 +20,7 @@ from fp8cli.hf.weights.fingerprints import BASE_CHECKSUMS
 from fp8cli.hf.weights.reader import Weights
 from fp8cli.limits import read_json
 from fp8cli.model.experts import stack_of
-from fp8cli.model.layers import head_of
+from fp8cli.model.layers import embedding_and_head
 
 USE_PEFT = "Merge it with peft's merge_and_unload, save the result, and export that"
 
@@ -101,7 +101,7 @@ class Adapter:
     def vocabulary_size(self, model: PreTrainedModel, trust_remote_code: bool) -> int:
         """Return the number of tokens that the base had when the adapter was trained. peft does not record it."""
         embedding: Any = model.get_input_embeddings()
-        ends = [x for x in (embedding, head_of(model)) if isinstance(x, nn.Embedding | nn.Linear)]
+        ends = [x for x in embedding_and_head(model) if isinstance(x, nn.Embedding | nn.Linear)]
         names = [f"{name}.weight" for name, module in model.named_modules() if module in ends]
         own = len(embedding.weight)
         sizes = [self.weights.shapes[self.replacements[name]][0] for name in names if name in self.replacements]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -60,6 +61,11 @@ def head_of(model: nn.Module) -> nn.Module | None:
     except (AttributeError, NotImplementedError):
         return None
     return head if isinstance(head, nn.Module) else None
+
+
+def embedding_and_head(model: Any) -> list[Any]:
+    """Return the token embedding and, unless the model is a classifier, the head."""
+    return [module for module in (model.get_input_embeddings(), head_of(model)) if module is not None]
 
 
 def find_layers(model: nn.Module, hints: Hints | None = None) -> list[Layer]:

@@ -1,7 +1,7 @@
 """Chooses the tokens whose rows a LoRA run trains beside its adapters, and saves those rows for peft."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from fp8cli.errors import UsageError
 from fp8cli.hf.weights.files import ADAPTER_TOKEN_ROWS
 from fp8cli.hf.weights.reader import Weights
 from fp8cli.hf.weights.untrained import read_rows, untrained_tokens
-from fp8cli.model.layers import head_of
+from fp8cli.model.layers import embedding_and_head, head_of
 from fp8cli.model.token_rows import ROW_DELTAS
 from fp8cli.training.adapters.loading import frozen_keys
 from fp8cli.training.job import Job
@@ -68,14 +68,16 @@ def _new_in_data(job: Job, weights: Weights | None) -> set[int]:
 
 
 def _are_trained_whole(spec: ModelSpec) -> bool:
-    return spec.adapted is not None and all(trained_copy(x) is not x for x in _ends(spec.adapted.get_base_model()))
+    return spec.adapted is not None and all(
+        trained_copy(x) is not x for x in embedding_and_head(spec.adapted.get_base_model())
+    )
 
 
 def _obstacle(spec: ModelSpec, weights: Weights | None) -> str | None:
     """Return why single rows cannot be trained, as a clause."""
     if not _is_plain_lookup(spec.meta_model) or (weights and not _matrices(spec.meta_model, weights)):
         return "peft cannot train single rows of this embedding or head"
-    if spec.adapted and any(list(module.children()) for module in _ends(spec.adapted.get_base_model())):
+    if spec.adapted and any(list(module.children()) for module in embedding_and_head(spec.adapted.get_base_model())):
         return "the embedding or the head has an adapter already"
     if spec.adapter and not spec.adapter.rows and frozen_keys(spec.adapter, spec.adapted):
         return "the adapter holds a frozen embedding of its own"
@@ -100,11 +102,6 @@ class SavedTokenRows:
         return rows
 
 
-def _ends(model: PreTrainedModel) -> Collection[Any]:
-    """Return the embedding and, unless the model is a classifier, the head."""
-    return [module for module in (model.get_input_embeddings(), head_of(model)) if module is not None]
-
-
 def _is_plain_lookup(model: PreTrainedModel) -> bool:
     """Return whether the embedding only looks rows up and maybe scales them, as peft's trainable tokens assume."""
     embedding = model.get_input_embeddings()
@@ -123,7 +120,7 @@ def _matrices(model: PreTrainedModel, weights: Weights) -> list[_Matrix]:
     parameters = dict(model.named_parameters(remove_duplicate=False))
     matrices: dict[torch.Tensor, _Matrix] = {}
     names = {module: name for name, module in model.named_modules()}
-    for module in _ends(model):
+    for module in embedding_and_head(model):
         key = next((keys[name] for name, x in parameters.items() if x is module.weight and name in keys), None)
         if key is None:
             return []

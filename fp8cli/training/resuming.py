@@ -66,12 +66,12 @@ def find_run(given: Mapping[str, Any], ranks: Ranks | None) -> RunFolder | None:
 
 def resumed_settings(run: RunFolder, given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the run's saved settings with the changes that a resume allows. Raise an error for any other change."""
-    length = subset(_plain(given), ["steps", "epochs"])
-    is_longer = steps_wanted(run, length) > run.record["config"]["steps"]
+    steps = steps_wanted(run, subset(_plain(given), ["steps", "epochs"]))
+    is_longer = steps > run.record["config"]["steps"]
     if conflicts := _conflicts(run, given, is_extended=is_longer and run.is_finished):
         hint = " Once it has finished, more --steps or --epochs extend it." * (is_longer and not run.is_finished)
         raise UsageError(f"{conflict(run, *conflicts)}{hint}")
-    saved = _saved_config(run) | {"steps": steps_wanted(run, length)}
+    saved = _saved_config(run) | {"steps": steps}
     settings = without(subset(saved, TRAIN_OPTIONS), *_options_with_rule("not_inherited"))
     settings |= {name: _located(saved[name], path) for name, path in run.record.get("paths", {}).items()}
     settings |= subset(given, [*INPUTS, *_may_change(run)])

@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from fp8cli.errors import Fp8Error, UsageError
-from fp8cli.model.layers import block_linears, expert_weight_names, head_of
+from fp8cli.model.layers import block_linears, embedding_and_head, expert_weight_names
 from fp8cli.training.config import StepConfig
 
 
@@ -21,7 +21,7 @@ def target_settings(model: PreTrainedModel, config: StepConfig) -> dict[str, Any
         raise Fp8Error(f"{type(model).__name__} has no block linears that can take an adapter. Leave out --lora.")
     patterns = [part for given in config.lora_targets for part in re.split(r"[\s,]+", given.strip())]
     if patterns:
-        ends = (model.get_input_embeddings(), head_of(model))
+        ends = embedding_and_head(model)
         outside = [name for name, module in model.named_modules() if module in ends]
         chosen = {name for pattern in patterns for name in _matching(pattern, modules + stacks, outside)}
         modules, stacks = ([name for name in names if name in chosen] for names in (modules + outside, stacks))

@@ -8,6 +8,7 @@ import threading
 import time
 from pathlib import Path
 
+import huggingface_hub.constants
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
@@ -47,6 +48,11 @@ def in_bfloat16(_rank=None):
 
 def answer_briefly(_rank):
     evaluator.MOST_NEW_TOKENS = 4
+
+
+def logged_in_at(address, _rank):
+    huggingface_hub.constants.ENDPOINT, huggingface_hub.constants.HF_HUB_OFFLINE = address, False
+    os.environ["HF_TOKEN"] = "write"
 
 
 def watch_steps(rank):

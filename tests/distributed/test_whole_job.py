@@ -1,11 +1,13 @@
 """Evaluation, new tokens, LoRA settings, extension and export, on several ranks."""
 
+import functools
+
 import pytest
 import torch
 
 from tests.distributed.comparing import assert_same_course, assert_same_weights
-from tests.distributed.on_ranks import answer_briefly
-from tests.support import read_jsonl, read_run, tensors_in
+from tests.distributed.on_ranks import answer_briefly, logged_in_at
+from tests.support import chat, read_jsonl, read_run, tensors_in, write_records
 
 
 @pytest.mark.slow
@@ -41,3 +43,19 @@ def test_evaluating_leaves_the_float8_all_gather_as_it_was(ranks, train, chats, 
     ranks(2, *command, "--eval-every", 1, "-o", "run")
     assert read_run(tmp_path / "run")[0]["fp8_gathered_layers"] == 2
     assert_same_course(tmp_path / "run", tmp_path / "plain", 0)
+
+
+@pytest.mark.slow
+def test_two_ranks_stop_early_and_upload_the_best_step_once(fp8, ranks, train, hub, tmp_path):
+    # This chat's loss rises once the model learns the training data's one answer.
+    other = write_records(tmp_path / "other.jsonl", [{"messages": chat("Day 1", "drain. tie It")}])
+    command = [*train, "--steps", 40, "--lr", 1e-2, "--recipe", "bf16", "--eval-data", other, "--eval-every", 2]
+    command += ["--keep-best", "--patience", 1]
+    fp8(*command, "-o", "one")
+    sharded = ["--strategy", "fsdp", "--push-to-hub", "cat", "-o", "two"]
+    ranks(2, *command, *sharded, prepare=functools.partial(logged_in_at, hub.address))
+    one, two = (read_run(tmp_path / name)[0] for name in ("one", "two"))
+    assert two["saved_step"] == one["best_step"] == two["last_step"] - 2 < 38
+    assert_same_weights(tmp_path / "two", tmp_path / "one")
+    repo = hub.repos["me/cat"]
+    assert repo.commits == 1 and repo.files["model.safetensors"] == (tmp_path / "two/model.safetensors").read_bytes()

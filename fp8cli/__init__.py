@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from fp8cli.errors import Fp8Error
 
 if TYPE_CHECKING:
-    from fp8cli.api import Float8Layer, Plan, convert, load, plan, revert
+    from fp8cli.api import Float8Layer, Plan, convert, load, plan, revert, token_scores
     from fp8cli.patching.activation import Patches, patch
     from fp8cli.patching.plugin import Plugin, PluginContext
 
@@ -23,6 +23,7 @@ __all__ = [
     "patch",
     "plan",
     "revert",
+    "token_scores",
 ]
 
 # The modules of the public names that need no torch. The other names are in `api`.

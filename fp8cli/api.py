@@ -12,12 +12,13 @@ from transformers import PreTrainedModel
 from fp8cli.conversion.apply import apply_plan, revert
 from fp8cli.errors import Fp8Error, UsageError
 from fp8cli.float8.linear import Float8Layer
+from fp8cli.float8.log_probs import token_scores
 from fp8cli.hf.configs import load_config
 from fp8cli.hf.loading import load_model
 from fp8cli.planner.planner import PlanRequest, Purpose, make_plan, resolve_request
 from fp8cli.plans.plan import PLAN_FILE, Plan
 
-__all__ = ["Float8Layer", "Plan", "convert", "load", "plan", "revert"]
+__all__ = ["Float8Layer", "Plan", "convert", "load", "plan", "revert", "token_scores"]
 
 
 def plan(model: nn.Module, **options: Any) -> Plan:

@@ -25,6 +25,16 @@ def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
+@torch.compiler.assume_constant_result
+def allows_graph_breaks() -> bool:
+    """Return whether the code that is being traced may leave its graph, which `fullgraph=True` and export forbid."""
+    from torch._dynamo.symbolic_convert import tls
+    from torch._dynamo.utils import _get_error_on_graph_break
+
+    tracer = getattr(tls, "current_tx", None)
+    return tracer is not None and not (tracer.one_graph or tracer.export or _get_error_on_graph_break())
+
+
 def is_compiled(model: nn.Module) -> bool:
     """Return whether `torch.compile` or `Module.compile` was applied to any part of the model."""
     return any(isinstance(x, torch._dynamo.OptimizedModule) or x._compiled_call_impl for x in model.modules())

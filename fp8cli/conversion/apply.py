@@ -12,7 +12,7 @@ from fp8cli.compat.modules import unwrapped
 from fp8cli.compat.peft_experts import is_param_wrapper, pass_factors
 from fp8cli.float8.experts.layer import Float8Experts, experts_class, runs_our_implementation, take_over
 from fp8cli.float8.experts.weights import store_in_float8
-from fp8cli.float8.frozen_linear import Float8StoredLinear, StoredLinear, store_together
+from fp8cli.float8.frozen_linear import Float8StoredLinear, StoredWeight, store_together
 from fp8cli.float8.linear import Float8Conv1D, Float8Layer, Float8Linear
 from fp8cli.float8.spec import Spec, make_spec
 from fp8cli.fusion.block import FusedBlock, unfuse_block
@@ -25,6 +25,8 @@ from fp8cli.plans.plan import LayerPlan, Plan
 
 log = logging.getLogger(__name__)
 
+RESTORE = "restore_base"  # A layer whose stored weight can be put back has the function for that under this name.
+
 
 def apply_plan(model: nn.Module, plan: Plan, classes: Iterable[type[Float8Layer]] = ()) -> None:
     """Convert and fuse `model` in place, by a plan made for it. `classes` are extra float8 layers from a plugin."""
@@ -33,7 +35,7 @@ def apply_plan(model: nn.Module, plan: Plan, classes: Iterable[type[Float8Layer]
     float8_class: dict[type, type[Float8Layer]] = {cls.plain_class: cls for cls in known}
     for layer in plan.float8_layers:
         module = model.get_submodule(layer.name)
-        spec = make_spec(plan.arch, plan.emulated, layer.products)
+        spec = make_spec(plan.arch, plan.emulated, layer.products)._replace(decodes_in_bf16=plan.decodes_in_bf16)
         if layer.kind == "experts":
             is_grouped = runs_grouped(layer.products, target_here(plan.arch, plan.emulated))
             convert_layer(module, experts_class(unwrapped_class(module)), spec._replace(is_grouped=is_grouped))
@@ -58,6 +60,8 @@ def convert_layer(module: nn.Module, cls: type[Float8Layer], spec: Spec) -> None
 def revert(model: nn.Module) -> None:
     """Restore the original class of every float8 layer and fused block, in place."""
     for module in model.modules():
+        if restore := vars(module).get(RESTORE):
+            restore()
         if isinstance(module, Float8Experts):
             module.leave_float8()
         if isinstance(module, Float8Layer):
@@ -133,10 +137,9 @@ def store_base(model: nn.Module, plan: Plan, device: torch.device) -> None:
             store_together(group, dtypes[group[0]], device)
             for layer in group:
                 del pending[layer]
-    after = sum(layer.weight.nbytes for layer in dtypes if isinstance(layer, StoredLinear))
-    for experts in (
-        model.get_submodule(x.name) for x in plan.float8_layers if x.kind == "experts" and x.products.forward
-    ):
+    after = sum(layer.weight.nbytes for layer in dtypes if isinstance(layer, StoredWeight))
+    stacks = (model.get_submodule(x.name) for x in plan.float8_layers if x.kind == "experts" and x.products.forward)
+    for experts in (x for x in stacks if not weights_of(x)[0].requires_grad):
         before += sum(weight.nbytes for weight in weights_of(experts))
         store_in_float8(experts, plan.arch, device)
         take_over(experts, _plain_spec(plan))

@@ -3,12 +3,14 @@
 The Parameter holds the bytes as int8, which `.to(dtype)` leaves alone and models do not mistake for their dtype.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from fp8cli.errors import Fp8Error
 from fp8cli.float8.linear import Float8Layer
@@ -23,14 +25,16 @@ from fp8cli.kernels.dispatch import kernels_for
 from fp8cli.kernels.layouts import Operand, padded, zero_padded
 
 
-class StoredLinear(nn.Linear):
-    """A linear with a frozen float8 weight. Until converted, it dequantizes and multiplies in high precision."""
+class StoredWeight:
+    """A mixin for a layer whose frozen weight [O, I] is in float8."""
 
+    weight: Any
+    bias: Any
     weight_scale: torch.Tensor
     stored_dtype: torch.dtype
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return self._gemm(input, None)
+    def float8_product(self, x: torch.Tensor) -> torch.Tensor:
+        return self._gemm(x, vars(self)["float8"])
 
     def _gemm(self, x: torch.Tensor, spec: Spec | None) -> torch.Tensor:
         if not x.is_floating_point():
@@ -41,6 +45,13 @@ class StoredLinear(nn.Linear):
         return (out if self.bias is None else out + self.bias).view(*x.shape[:-1], out.shape[1])
 
 
+class StoredLinear(StoredWeight, nn.Linear):
+    """Until it is converted, this linear dequantizes its weight and multiplies in high precision."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return self._gemm(input, None)
+
+
 class Float8StoredLinear(Float8Layer, StoredLinear):
     plain_class = StoredLinear
 
@@ -48,15 +59,22 @@ class Float8StoredLinear(Float8Layer, StoredLinear):
         return self._gemm(input, self.float8)
 
 
+@functools.cache
+def _stored_class(cls: type) -> type:
+    """Return the class for a layer once its weight is stored. A converted layer keeps its own `forward`."""
+    return type(cls.__name__, (StoredWeight, cls), {}) if issubclass(cls, Float8Layer) else StoredLinear
+
+
 def store_together(layers: Sequence[nn.Module], dtype: torch.dtype, device: torch.device) -> None:
     """Replace the weights, irreversibly, with views of one stacked float8 matrix on `device`, under one scale."""
     matrices = [layer.get_parameter("weight").detach().to(device) for layer in layers]
-    matrices = [x if isinstance(layer, nn.Linear) else x.t() for layer, x in zip(layers, matrices, strict=True)]
+    matrices = [x.t() if isinstance(layer, Conv1D) else x for layer, x in zip(layers, matrices, strict=True)]
     amax = torch.stack([amax_of(matrix) for matrix in matrices]).amax()
     parts, scales = zip(*(quantized(matrix, amax, dtype) for matrix in matrices), strict=True)
     stack = torch.cat([part.contiguous().view(torch.int8) for part in parts])
     for layer, part in zip(layers, stack.split_with_sizes([len(part) for part in parts]), strict=True):
-        layer.__class__ = StoredLinear
+        cls: type = type(layer)
+        layer.__class__ = _stored_class(cls)
         layer.weight = nn.Parameter(part, requires_grad=False)
         layer.register_buffer("weight_scale", scales[0], persistent=False)
         vars(layer).update(stored_dtype=dtype, out_features=part.shape[0], in_features=part.shape[1])

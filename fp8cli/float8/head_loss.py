@@ -5,7 +5,7 @@ written directly in the layouts of the backward GEMMs. It needs no amax, as soft
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -41,6 +41,19 @@ _MAX_LABELLED_SHARE = 0.97  # Above this share of labelled tokens, gathering the
 _NO_FLOAT8 = Spec("", emulated=False)
 
 
+# This gets each chunk's output of the head [t, V], largest logits [t, blocks] and log-denominators [t].
+Measure = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]
+
+
+class _HeadSettings(NamedTuple):
+    call: LinearCall
+    history: torch.Tensor | None
+    wants_grad_bias: bool
+    transform: LogitTransform
+    is_per_token: bool = False  # The losses are returned one by one, and not as their sum.
+    measure: Measure | None = None
+
+
 def can_fuse(head: nn.Module | None) -> bool:
     """Return whether `head_loss` can replace this head, which must be a linear with a known forward."""
     return type(head) is Float8Linear or (type(head) is nn.Linear and "forward" not in vars(head))
@@ -67,12 +80,7 @@ def head_loss(
     Given `labelled`, the number of targets that are not ignored, it skips most of the others without a GPU sync. With
     `tile`, the gradient of the logits exists for only that many tokens at a time.
     """
-    spec, history = _NO_FLOAT8, None
-    if isinstance(head, Float8Linear):
-        spec, history = head.float8, head._float8_history_for(hidden)
-    call = describe_call(hidden, head.weight, spec, weight_is_transposed=False)
-    wants_grad_bias = head.bias is not None and head.bias.requires_grad and torch.is_grad_enabled()
-    x, targets = hidden.flatten(0, -2), targets.flatten()
+    x, targets, settings = hidden.flatten(0, -2), targets.flatten(), _settings(head, hidden, transform)
     if labelled and (count := padded(labelled, CHUNK_MULTIPLE)) <= _MAX_LABELLED_SHARE * len(targets):
         kept = (targets == IGNORED).argsort(stable=True)[:count]
         x, targets = x.index_select(0, kept), targets[kept]
@@ -81,13 +89,28 @@ def head_loss(
 
     def loss_of(x: torch.Tensor, weight: torch.Tensor, bias: Any, deltas: Any, targets: torch.Tensor) -> torch.Tensor:
         extra = None if deltas is None else F.linear(x, deltas.to(x.dtype))
-        return _HeadLoss.apply(
-            x, weight, bias, extra, trained_tokens, targets, history, call, wants_grad_bias, transform
-        )
+        return _HeadLoss.apply(x, weight, bias, extra, trained_tokens, targets, settings)
 
-    if tile and tile < len(x) and (call.wants_grad_input or call.wants_grad_weight):
+    if tile and tile < len(x) and (settings.call.wants_grad_input or settings.call.wants_grad_weight):
         return TiledLoss.apply(loss_of, tile, targets, x, head.weight, head.bias, deltas)
     return loss_of(x, head.weight, head.bias, deltas, targets)
+
+
+def token_losses(
+    head: nn.Linear, x: torch.Tensor, targets: torch.Tensor, transform: LogitTransform, measure: Measure | None
+) -> torch.Tensor:
+    """Return the cross-entropy [T] of each token of x [T, H], which the caller may weight in any way."""
+    settings = _settings(head, x, transform)._replace(is_per_token=True, measure=measure)
+    return _HeadLoss.apply(x, head.weight, head.bias, None, None, targets, settings)
+
+
+def _settings(head: nn.Linear, x: torch.Tensor, transform: LogitTransform) -> _HeadSettings:
+    spec, history = _NO_FLOAT8, None
+    if isinstance(head, Float8Linear):
+        spec, history = head.float8, head._float8_history_for(x)
+    wants_grad_bias = head.bias is not None and head.bias.requires_grad and torch.is_grad_enabled()
+    call = describe_call(x, head.weight, spec, weight_is_transposed=False)
+    return _HeadSettings(call, history, wants_grad_bias, transform)
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -100,11 +123,9 @@ class _HeadLoss(torch.autograd.Function):
         extra: torch.Tensor | None,  # [T, K], added to the logits of the K `trained_tokens`
         trained_tokens: torch.Tensor | None,
         targets: torch.Tensor,  # [T]
-        history: torch.Tensor | None,
-        call: LinearCall,
-        wants_grad_bias: bool,
-        transform: LogitTransform,
+        settings: _HeadSettings,
     ) -> torch.Tensor:
+        call, history, wants_grad_bias, transform, is_per_token, measure = settings
         tokens, vocabulary = x.shape[0], weight.shape[0]
         dtype = _constant_scale_dtype(call.spec)
         # A float8 gradient of the logits becomes grad_input [T, H] at once, for this many tokens at a time.
@@ -112,7 +133,11 @@ class _HeadLoss(torch.autograd.Function):
         # If only one last GEMM reads the weight in float8, cast it after the logits have been freed.
         casts_late = bool(dtype) and call.wants_grad_input and call.spec.forward is None and span == tokens
         forward_call = call._replace(wants_grad_input=False) if casts_late else call
+        # A token's own weight in the loss arrives in the backward pass, and joins its row of x before that is cast.
+        keeps_x = bool(dtype) and is_per_token and call.wants_grad_weight
+        forward_call = forward_call._replace(wants_grad_weight=False) if keeps_x else forward_call
         x8, w8, saved = cast_for_forward(x, weight, forward_call, history)
+        saved = saved._replace(x=x) if keeps_x else saved
         logits_of = _chunked_logits(x, weight, bias, x8, w8, call)
         kernels = kernels_for(cross_entropy, x, is_emulated(x, call.spec))
 
@@ -143,6 +168,8 @@ class _HeadLoss(torch.autograd.Function):
             log_denominators = log_denominator(max_logits, sums)
             of_labels = transform(logits.gather(1, labels.clamp(min=0)[:, None])[:, 0])
             losses.append(log_denominators - of_labels)
+            if measure:
+                measure(logits, max_logits, log_denominators)
             if slope_sums is not None:
                 mean_slope = (slope_sums * (max_logits - log_denominators[:, None]).exp()).sum(1)
                 gradient_sums.append((mean_slope - transform.slope(of_labels)).masked_fill(labels == IGNORED, 0.0))
@@ -174,15 +201,20 @@ class _HeadLoss(torch.autograd.Function):
         ctx.save_for_backward(straight, transposed, torch.cat(grad_extras) if grad_extras else None, *saved)
         ctx.call, ctx.history, ctx.tokens, ctx.wants_grad_bias = call, history, tokens, wants_grad_bias
         ctx.logit_scale = transform.scale
-        return torch.cat(losses).masked_fill(targets == IGNORED, 0.0).sum()
+        each = torch.cat(losses).masked_fill(targets == IGNORED, 0.0)
+        return each if is_per_token else each.sum()
 
     @staticmethod
     def backward(ctx: Any, grad_loss: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         straight, transposed, grad_extra, *tensors = ctx.saved_tensors
         call, saved, grad_loss = ctx.call, SavedTensors(*tensors), grad_loss * ctx.logit_scale
         spec, vocabulary, grad_bias = call.spec, saved.weight.shape[0], None
-        others = None if grad_extra is None else grad_extra * grad_loss, *[None] * 6
+        others = None if grad_extra is None else grad_extra * grad_loss, *[None] * 3
         dtype = _constant_scale_dtype(spec)
+        by_token = None
+        if grad_loss.ndim:
+            by_token, grad_loss = grad_loss[:, None], grad_loss.new_ones(())
+            straight = None if straight is None else torch.mul(straight, by_token, out=torch.empty_like(straight))
         if dtype is None:
             # Multiply the smaller tensors by `grad_loss`, never the gradient of the logits, which is the largest.
             dy = straight[:, :vocabulary]
@@ -201,10 +233,15 @@ class _HeadLoss(torch.autograd.Function):
         scale = grad_loss / gradient_limit(dtype)
         dy8_t = (transposed, scale) if call.wants_grad_weight else None
         grad_input = straight * grad_loss if call.wants_grad_input else None
+        if by_token is not None and call.wants_grad_weight:
+            _, x8_t, _ = cast_operands(saved.x * by_token, spec, None, spec.grad_weight[1], owner=saved.weight)
+            assert x8_t
+            saved = saved._replace(x8_t=x8_t[0], x_scale=x8_t[1])
         _, grad_weight = linear_gemms.float8_backward(saved, call, ctx.tokens, None, dy8_t)
         if ctx.wants_grad_bias:
             # Sum over tokens by a GEMM with ones, because torch cannot sum float8.
-            _, ones, _ = cast_operands(saved.weight.new_ones(ctx.tokens, 1), spec, None, spec.grad_weight[1])
+            factors = saved.weight.new_ones(ctx.tokens, 1) if by_token is None else by_token
+            _, ones, _ = cast_operands(factors, spec, None, spec.grad_weight[1])
             assert ones is not None
             sums = scaled_gemm((transposed, scale), ones, spec.grad_weight, spec, vocabulary, torch.float32)
             grad_bias = sums[:, 0]

@@ -8,6 +8,7 @@ tokens, I in_features and O out_features. `linear_gemms` explains the casts and 
     grad_weight   dW [O, I] = dY.T [O, T] @ X   [T, I]
 """
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -21,7 +22,7 @@ from fp8cli.errors import Fp8Error
 from fp8cli.float8.amax_history import placed
 from fp8cli.float8.linear_gemms import LinearCall, backward, cast_for_forward, describe_call, without_padding
 from fp8cli.float8.scaled_mm import scaled_gemm
-from fp8cli.float8.spec import Spec
+from fp8cli.float8.spec import Spec, is_decoding
 
 
 class _Float8LinearFunction(torch.autograd.Function):
@@ -34,7 +35,13 @@ class _Float8LinearFunction(torch.autograd.Function):
         history: torch.Tensor | None,  # past amaxes, for delayed scaling
         call: LinearCall,
     ) -> torch.Tensor:
-        x8, w8, saved = cast_for_forward(x, weight, call, history)
+        # Without a float8 forward GEMM, the casts wait for the backward pass. Checkpointing would repeat them here.
+        ctx.casts_late = call.spec.forward is None
+        saved: Sequence[torch.Tensor]
+        if ctx.casts_late:
+            x8, w8, saved = None, None, (x if call.wants_grad_weight else x.new_empty(0), weight)
+        else:
+            x8, w8, saved = cast_for_forward(x, weight, call, history)
         ctx.save_for_backward(*saved)
         ctx.call, ctx.history = call, history
         ctx.bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
@@ -47,7 +54,10 @@ class _Float8LinearFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        grad_input, grad_weight = backward(ctx.saved_tensors, ctx.call, dy, ctx.history)
+        saved = ctx.saved_tensors
+        if ctx.casts_late:
+            *_, saved = cast_for_forward(saved[0], saved[1], ctx.call, ctx.history)
+        grad_input, grad_weight = backward(saved, ctx.call, dy, ctx.history)
         grad_bias = None if ctx.bias_dtype is None else dy.sum(0, dtype=ctx.bias_dtype)
         return grad_input, grad_weight, grad_bias, None, None
 
@@ -64,12 +74,20 @@ def float8_linear(
     """Compute `F.linear` from x [..., I] to [..., O], with the GEMMs that `spec` names in float8."""
     if hasattr(weight, "placements"):
         raise Fp8Error("This float8 layer was split by tensor parallelism, which it cannot run under. --exclude it.")
-    if x.numel() == 0:
+    if x.numel() == 0 or (spec.decodes_in_bf16 and is_decoding(x)):
         return F.linear(x, weight.t() if weight_is_transposed else weight, bias)
     call = describe_call(x, weight, spec, weight_is_transposed, is_sharded)
     # Reshape outside the autograd function: a view made inside one cannot be modified in place afterwards.
     out = _Float8LinearFunction.apply(x.reshape(-1, x.shape[-1]), weight, bias, history, call)
     return out.view(*x.shape[:-1], out.shape[1])
+
+
+_LORA_CLASSES: set[type] = set()
+
+
+def has_own_lora(module: nn.Module | None) -> bool:
+    """Return whether a layer, converted or not, is of a plugin's class that has a LoRA adapter built in."""
+    return type(module) in _LORA_CLASSES
 
 
 class Float8Layer(MovableModule):
@@ -89,6 +107,18 @@ class Float8Layer(MovableModule):
         """Compute `F.linear(x, self.weight, self.bias)`, with the GEMMs that the plan chose in float8."""
         history, is_sharded = self._float8_history_for(x), is_fsdp_managed(self)
         return float8_linear(x, self.weight, self.bias, self.float8, history, self._float8_is_transposed, is_sharded)
+
+    def float8_lora(self) -> tuple[torch.Tensor, torch.Tensor, float, float] | None:
+        """Return A [rank, I], B [O, rank], the scaling and the dropout's probability, or None if the adapter is off.
+
+        A layer that computes `float8_product(x) + scaling * dropout(x) @ A.T @ B.T` overrides this, and can be fused.
+        """
+        return None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.float8_lora is not Float8Layer.float8_lora:
+            _LORA_CLASSES.update((cls, cls.plain_class))
 
     def _float8_history_for(self, x: torch.Tensor) -> torch.Tensor | None:
         history = self._float8_history

@@ -7,6 +7,13 @@ import torch
 
 # An observer gets a layer's weight, and the tensor being cast for it: that weight, the input or the output gradient.
 observers: list[Callable[[torch.Tensor, torch.Tensor], None]] = []
+# These get each call of a fused block, with the reason if it ran unfused or partly so.
+block_observers: list[Callable[[torch.nn.Module, str | None], None]] = []
+
+
+def notify_of_block(block: torch.nn.Module, why_unfused: str | None) -> None:
+    for observer in block_observers:
+        observer(block, why_unfused)
 
 
 def notify_observers(weight: torch.Tensor | None, cast: torch.Tensor) -> None:

@@ -32,6 +32,7 @@ class Spec(NamedTuple):
     grad_weight: Formats | None = None
     is_grouped: bool = False  # whether all experts share one grouped GEMM
     centers_weight: bool = False  # A head's grad_input GEMM does; see `operands.cast_centered`.
+    decodes_in_bf16: bool = False  # Generation skips float8, as casting a weight takes longer than its GEMM there.
 
     @property
     def is_delayed(self) -> bool:
@@ -49,6 +50,11 @@ def make_spec(arch_name: str, emulated: bool, gemms: LinearGemms) -> Spec:
         _formats(arch, gemms.grad_input, second_is_weight=True),
         _formats(arch, gemms.grad_weight, second_is_weight=False),
     )
+
+
+def is_decoding(x: torch.Tensor) -> bool:
+    """Return whether x is the input [B, 1, H] of one step of generation."""
+    return not torch.is_grad_enabled() and x.ndim == 3 and x.shape[1] == 1
 
 
 def is_emulated(x: torch.Tensor, spec: Spec) -> bool:

@@ -8,10 +8,11 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import nn
 
+from fp8cli.compat.compiler import allows_graph_breaks
 from fp8cli.compat.fsdp import set_unwrapped_class, unwrapped_class
-from fp8cli.float8.observers import notify_observers
+from fp8cli.float8.observers import notify_observers, notify_of_block
 from fp8cli.float8.operands import require_arch
-from fp8cli.float8.spec import Spec, is_emulated
+from fp8cli.float8.spec import Spec, is_decoding, is_emulated
 from fp8cli.fusion.gathering import CannotFuseError, require, require_fusable
 from fp8cli.fusion.program import Program, run_program
 from fp8cli.fusion.projection import UnitCall, kernels
@@ -42,17 +43,34 @@ class FusedBlock(nn.Module):
     def forward(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(self, FusedBlock):  # The block was reverted, but a wrapper still holds this method.
             return type(self).forward(self, hidden_states, *args, **kwargs)
-        # Under torch.compile, run the unfused layers and let the compiler fuse them.
-        bound = None if torch.compiler.is_compiling() else self._bind_units(hidden_states)
-        if bound is None:
-            return super().forward(hidden_states, *args, **kwargs)
-        vars(self)["ran_fused"] = True
-        forward = functools.partial(super().forward, hidden_states, *args, **kwargs)
-        warn = functools.partial(_say_once, type(self).__name__, "runs partly unfused")
-        with torch.cuda.device_of(hidden_states):
-            return run_program(self.float8_fusion.program, bound[0], bound[1], forward, hidden_states, warn)
+        result = self._run_fused(hidden_states, args, kwargs) if self._may_fuse(hidden_states) else None
+        return super().forward(hidden_states, *args, **kwargs) if result is None else result
 
+    def _may_fuse(self, x: torch.Tensor) -> bool:
+        spec = Spec(*self.float8_fusion.spec)  # A pickle may lack the last fields.
+        if spec.forward is None:  # The units fuse only the backward pass, and cannot round as compiled code does.
+            return torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        if torch.compiler.is_compiling() and not allows_graph_breaks():
+            return False
+        return not (spec.decodes_in_bf16 and is_decoding(x))
+
+    # The units are faster than the compiler's kernels, so a compiled script runs the whole block outside its graphs.
     @torch.compiler.disable
+    def _run_fused(self, x: torch.Tensor, args: Any, kwargs: Any) -> Any:
+        """Return the block's result, or None if this call must run unfused."""
+        if (bound := self._bind_units(x)) is None:
+            return None
+        vars(self)["ran_fused"] = True
+        notify_of_block(self, None)
+        forward = functools.partial(super().forward, x, *args, **kwargs)
+        warn = functools.partial(self._warn, "runs partly unfused")
+        with torch.cuda.device_of(x):
+            return run_program(self.float8_fusion.program, bound[0], bound[1], forward, x, warn)
+
+    def _warn(self, what: str, reason: str) -> None:
+        notify_of_block(self, reason)
+        _say_once(type(self).__name__, what, reason)
+
     def _bind_units(self, x: torch.Tensor) -> tuple[Sequence[Kernel], Modules] | None:
         """Return each unit's kernel for a call on x [B, S, H], and the modules, or None if it must run unfused."""
         if not x.numel() or x.is_meta:
@@ -65,9 +83,9 @@ class FusedBlock(nn.Module):
             call = unit_call(spec, x, recomputes_mlp, mlp_tile)
             bound = [unit.bind(call, modules) for unit in program.units]
         except CannotFuseError as reason:
-            _say_once(type(self).__name__, "runs its float8 layers one by one", str(reason))
+            self._warn("runs its float8 layers one by one", str(reason))
             return None
-        for weight in call.observed:
+        for weight in () if call.is_exact else call.observed:  # An exact unit reports them in its backward pass.
             notify_observers(weight, x)
         return bound, modules
 

@@ -18,7 +18,7 @@ from fp8cli.compat.linear_attention import delta_rule_namespace
 from fp8cli.compat.modules import unwrapped
 from fp8cli.errors import first_line
 from fp8cli.float8.frozen_linear import StoredLinear
-from fp8cli.float8.linear import Float8Layer
+from fp8cli.float8.linear import Float8Layer, has_own_lora
 from fp8cli.float8.probe import isolated_torch_state
 from fp8cli.fusion.gathering import CannotFuseError
 from fp8cli.fusion.intercepting import Announced, tensors_among
@@ -96,6 +96,11 @@ def set_gain(modules: Iterable[nn.Module], gain: float) -> None:
             module.gain = gain
 
 
+def _repeating(shape: torch.Size) -> torch.Tensor:
+    """Return a large tensor that takes no memory. A short last dimension varies, as it may tell cos from sin."""
+    return _random(*(shape[-1:] if shape and shape[-1] <= _RANK else ()), seed=0).expand(shape)
+
+
 def _embed(width: int, ids: torch.Tensor, *_arguments: Any, **_named: Any) -> torch.Tensor:
     return _random(*ids.shape[:2], width, seed=1).clone()
 
@@ -150,7 +155,9 @@ def clone_for_tracing(model: nn.Module, attention: str = _DUMMY_ATTENTION) -> di
         # A router may be a small linear with a forward of its own, which then runs on random weights.
         is_ours = isinstance(linear, Float8Layer | StoredLinear)
         is_plain = is_ours or (linear and type(linear).forward is nn.Linear.forward)
-        if linear and (is_plain or linear.in_features * linear.out_features > _LARGEST_TENSOR):
+        if has_own_lora(linear):
+            clone = LowRankLinear(linear.weight.shape[1], len(linear.weight), linear.bias is not None, seed, False)
+        elif linear and (is_plain or linear.in_features * linear.out_features > _LARGEST_TENSOR):
             clone = LowRankLinear(linear.in_features, linear.out_features, linear.bias is not None, seed, False)
         elif isinstance(base := original._modules.get("base_layer", original), Conv1D):
             clone = LowRankLinear(base.nx, base.nf, True, seed, True)
@@ -176,9 +183,7 @@ def clone_for_tracing(model: nn.Module, attention: str = _DUMMY_ATTENTION) -> di
         for kind in ("_parameters", "_buffers"):
             for index, (name, tensor) in enumerate(getattr(original, kind).items()):
                 is_unread = tensor is not None and ("forward" in attributes or tensor.numel() > _LARGEST_TENSOR)
-                attributes[kind][name] = (
-                    _random(seed=0).expand(tensor.shape) if is_unread else clone_tensor(tensor, seed + index)
-                )
+                attributes[kind][name] = _repeating(tensor.shape) if is_unread else clone_tensor(tensor, seed + index)
         for index, (name, child) in enumerate(original._modules.items()):
             # All members of a list get the same seed, so that blocks share their random tensors.
             own_seed = seed if isinstance(original, nn.ModuleList) else (seed * 31 + index + 1) * 2 % 2**31

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from fp8cli.float8.frozen_linear import Float8StoredLinear
-from fp8cli.float8.linear import Float8Layer, Float8Linear
+from fp8cli.float8.linear import Float8Layer
+from fp8cli.float8.observers import notify_of_block
 from fp8cli.float8.probe import probe_device
 from fp8cli.float8.spec import Spec, make_spec
 from fp8cli.fusion.block import FusedBlock, fuse_block, unit_call
@@ -18,7 +18,7 @@ from fp8cli.fusion.gathering import CannotFuseError, require, require_fusable_li
 from fp8cli.fusion.match import TracedBlock, traced_blocks
 from fp8cli.fusion.numeric_check import numeric_mismatch
 from fp8cli.fusion.program import Program
-from fp8cli.fusion.structure import base_linear, describe_norm
+from fp8cli.fusion.structure import base_linear, describe_norm, is_known_linear
 from fp8cli.fusion.units.base import Unit
 from fp8cli.fusion.units.residual import LoneNorm
 from fp8cli.hardware import target
@@ -42,7 +42,7 @@ def fusable(traced: TracedBlock, planned: Mapping[nn.Module, LinearGemms], allow
     own = {name: planned[linear] for name, linear in traced.linears.items() if planned.get(linear) in allowed}
     require(own or not traced.linears, NO_FUSED_RECIPE)
     gemms = Counter(own.values()).most_common(1)[0][0] if own else LinearGemms()
-    program = traced.program([name for name in own if own[name] == gemms])
+    program = traced.program([name for name in own if own[name] == gemms], bool(own) and not gemms.forward)
     for linear in program.linears:
         require_fusable_linear(traced.block.get_submodule(linear.name))
     return Fusable(traced.block, program, gemms)
@@ -50,21 +50,20 @@ def fusable(traced: TracedBlock, planned: Mapping[nn.Module, LinearGemms], allow
 
 def fusable_blocks(model: nn.Module, plan: Plan) -> Iterator[Fusable]:
     planned = {model.get_submodule(layer.name): layer.products for layer in plan.float8_layers}
-    # A plugin's own layers may compute more than a linear does.
-    known = (Float8Linear, Float8StoredLinear)
-    planned = {x: gemms for x, gemms in planned.items() if type(x) in known or not isinstance(x, Float8Layer)}
+    planned = {x: gemms for x, gemms in planned.items() if is_known_linear(x) or not isinstance(x, Float8Layer)}
     for traced in traced_blocks(model):
         with contextlib.suppress(CannotFuseError):
-            yield fusable(traced, planned, fused_gemms(arch_named(plan.arch)))
+            yield fusable(traced, planned, fused_gemms(arch_named(plan.arch), plan.options.forward))
 
 
 def fuse_blocks(model: nn.Module, plan: Plan) -> None:
     """Fuse the eligible blocks, after a numeric check if there is a GPU. Their layers must be converted first."""
     gpu, mismatches = None if plan.emulated else target.detect_gpu(), {}
     for block, program, gemms in fusable_blocks(model, plan):
-        spec = make_spec(plan.arch, plan.emulated, gemms)
+        spec = make_spec(plan.arch, plan.emulated, gemms)._replace(decodes_in_bf16=plan.decodes_in_bf16)
         if gpu and (mismatch := numeric_mismatch(program, spec, probe_device(gpu))):
             mismatches[mismatch] = type(block).__name__
+            notify_of_block(block, mismatch)
         else:
             fuse_block(block, spec, program, plan.options.recompute_mlp)
     for mismatch, name in mismatches.items():

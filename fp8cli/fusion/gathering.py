@@ -8,11 +8,10 @@ import torch
 from torch import nn
 from torch.nn.modules import module as all_modules
 
-from fp8cli.float8.frozen_linear import Float8StoredLinear
-from fp8cli.float8.linear import Float8Linear
+from fp8cli.float8.frozen_linear import StoredWeight
 from fp8cli.fusion.adapters import draw_masks
 from fp8cli.fusion.projection import Projection, UnitCall
-from fp8cli.fusion.structure import LinearInfo, Modules, NormInfo, base_linear
+from fp8cli.fusion.structure import LinearInfo, Modules, NormInfo, base_linear, is_known_linear
 from fp8cli.kernels.fused.normalizing import Norm
 
 
@@ -44,6 +43,8 @@ def require_fusable(block: nn.Module, names: Sequence[str]) -> dict[str, Any]:
             raise CannotFuseError(f"its {kind} has a hook")
         if "forward" in attributes:
             raise CannotFuseError(f"the forward of its {kind} has been replaced")
+        if attributes.get("_compiled_call_impl"):
+            raise CannotFuseError(f"its {kind} is compiled on its own")
         if attributes.get("gradient_checkpointing") or "_checkpoint_wrapped_module" in attributes["_modules"]:
             raise CannotFuseError(f"its {kind} is checkpointed on its own")
         if not is_in_unit:
@@ -78,9 +79,8 @@ def require_plain(tensors: Sequence[torch.Tensor | None], x: torch.Tensor) -> No
 
 def gather_norm(call: UnitCall, modules: Modules, info: NormInfo) -> Norm:
     norm = info.of(modules)
-    shapes = [None if tensor is None else tensor.shape for tensor in norm[:2]]
-    expected = [(info.width,) if name in info.parameters else None for name in ("weight", "bias")]
-    require(shapes == expected, "a norm's weight is not a parameter")
+    shapes = [tensor.shape for tensor in norm[:2] if tensor is not None]
+    require(shapes == [(info.width,)] * len(info.parameters), "a norm's weight is not a parameter")
     require_plain(norm[:2], call.like)
     is_mixed = call.dtype != call.like.dtype
     require(norm.weight is None or norm.weight.dtype == call.dtype or is_mixed, "its norms have another dtype")
@@ -91,8 +91,8 @@ def gather(call: UnitCall, modules: Modules, infos: Sequence[LinearInfo]) -> Pro
     """Collect linears that share an input, and their adapters, into a Projection."""
     spec, x, dtype, wrappers = call.spec, call.like, call.dtype, [modules[info.name] for info in infos]
     linears: list[Any] = [base_linear(wrapper) for wrapper in wrappers]
-    classes = {type(linear) for linear in linears}
-    is_alike = classes in ({Float8Linear}, {Float8StoredLinear}) and all(linear.float8 == spec for linear in linears)
+    are_stored = {isinstance(linear, StoredWeight) for linear in linears}
+    is_alike = len(are_stored) == 1 and all(is_known_linear(linear) and linear.float8 == spec for linear in linears)
     require(is_alike, "its layers do not all run in the same float8")
     weights, biases = ([linear._parameters.get(name) for linear in linears] for name in ("weight", "bias"))
     require(all(weight is not None for weight in weights), "a weight is not a parameter")
@@ -101,8 +101,8 @@ def gather(call: UnitCall, modules: Modules, infos: Sequence[LinearInfo]) -> Pro
     require(sizes == [(x.out_features, x.in_features, x.has_bias) for x in infos], "its modules have been replaced")
     call.observed.extend(weights)
     bias = biases[0] if len(biases) == 1 or biases[0] is None else torch.cat(biases)
-    adapters = _adapters(wrappers, linears, dtype)
-    if classes == {Float8Linear}:
+    adapters = _adapters(wrappers, linears, dtype, call.is_exact)
+    if are_stored == {False}:
         is_autocast = torch.is_autocast_enabled(x.device.type)
         dtypes_match = all(w.dtype == weights[0].dtype and (is_autocast or w.dtype == dtype) for w in weights)
         require(dtypes_match, "dtypes differ")
@@ -114,17 +114,20 @@ def gather(call: UnitCall, modules: Modules, infos: Sequence[LinearInfo]) -> Pro
     return Projection(stack, bias=bias, frozen_scale=scale, **adapters)
 
 
-def _adapters(wrappers: Sequence[Any], linears: Sequence[Any], dtype: torch.dtype) -> dict[str, Any]:
+def _adapters(wrappers: Sequence[Any], linears: Sequence[Any], dtype: torch.dtype, is_exact: bool) -> dict[str, Any]:
     """Merge the LoRA adapters into A [all ranks, I] and a scaled, block-diagonal B [all O, all ranks], if any."""
-    found = [None if outer is linear else _adapter(outer) for outer, linear in zip(wrappers, linears, strict=True)]
+    found = [x.float8_lora() if outer is x else _adapter(outer) for outer, x in zip(wrappers, linears, strict=True)]
     present = [adapter for adapter in found if adapter]
     if not present:
         return {}
+    require(
+        not (is_exact and any(adapter[3] for adapter in present)), "its adapters have dropout, and it must be exact"
+    )
     down, scalings = present[0][0], [adapter[2] if adapter else 1.0 for adapter in found]
     require(down.dtype == dtype or torch.is_autocast_enabled(down.device.type), "its adapters have another dtype")
     require_plain([weight for adapter in present for weight in adapter[:2]], linears[0].weight)
     ups = [
-        adapter[1] if adapter else down.new_empty(linear.out_features, 0)
+        adapter[1] if adapter else down.new_empty(len(linear.weight), 0)
         for adapter, linear in zip(found, linears, strict=True)
     ]
     down = down if len(present) == 1 else torch.cat([adapter[0] for adapter in present])

@@ -38,8 +38,8 @@ class Match(NamedTuple):
 class Graph:
     """A block's traces in all SETTINGS, and the matches so far. Units may use only the `eligible` linears."""
 
-    def __init__(self, traces: Sequence[Trace], modules: Modules, eligible: Collection[str]) -> None:
-        self.traces, self.modules, self.ops = traces, modules, traces[0].ops
+    def __init__(self, traces: Sequence[Trace], modules: Modules, eligible: Collection[str], is_exact: bool) -> None:
+        self.traces, self.modules, self.ops, self.is_exact = traces, modules, traces[0].ops, is_exact
         self.matches: list[Match] = []
         self.producer = {number: op for op in self.ops for number in op.outputs}
         self.users: dict[int, list[Op]] = defaultdict(list)
@@ -119,6 +119,8 @@ class Graph:
         """Add a match if the unit's formula gives these outputs, and nothing else needs the tensors in between."""
         ops = self._ops_between(inputs, outputs)
         if ops is None or {op.function for op in ops if not callable(op.function)} != set(unit.parts):
+            return False
+        if self.is_exact and not unit.can_be_exact(ops):
             return False
         made = [number for op in ops for number in op.outputs]
         inside = set(made) - set(outputs)

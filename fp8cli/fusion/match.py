@@ -27,6 +27,7 @@ from fp8cli.hardware.archs import MULTIPLE
 _CACHED_KINDS = 32
 # A block is left to the compiler if its own ops would write more than this share of what its layers move.
 _MOST_UNFUSED = 0.3
+_NOT_FOR_TEXT = "it is not part of a model for text"
 
 
 @dataclass
@@ -35,7 +36,7 @@ class _Kind:
 
     clone: nn.Module
     traces: list[Trace]
-    programs: dict[frozenset[str], Program | str] = field(default_factory=dict)
+    programs: dict[tuple[frozenset[str], bool], Program | str] = field(default_factory=dict)
 
 
 _kinds: OrderedDict[Any, _Kind | str] = OrderedDict()
@@ -55,18 +56,18 @@ class TracedBlock:
         found = {x.name: self.block.get_submodule(x.name) for x in fitting if 0 < x.in_features <= MAX_WIDTH}
         return {name: linear for name, module in found.items() if (linear := base_linear(module))}
 
-    def program(self, names: Collection[str]) -> Program:
+    def program(self, names: Collection[str], is_exact: bool = False) -> Program:
         """Return the block's program with these of its `linears` in float8, or raise CannotFuseError."""
         if isinstance(self.kind, str):
             raise CannotFuseError(self.kind)
-        eligible, programs = frozenset(names), self.kind.programs
-        if eligible not in programs:
+        key, programs = (frozenset(names), is_exact), self.kind.programs
+        if key not in programs:
             try:
                 with on_cpu():
-                    programs[eligible] = _match(self.kind, eligible)
+                    programs[key] = _match(self.kind, *key)
             except CannotFuseError as reason:
-                programs[eligible] = str(reason)
-        if isinstance(program := programs[eligible], str):
+                programs[key] = str(reason)
+        if isinstance(program := programs[key], str):
             raise CannotFuseError(program)
         require("forward" not in vars(self.block), "its forward has been replaced")
         require_fusable(self.block, program.names)
@@ -74,10 +75,10 @@ class TracedBlock:
 
 
 def traced_blocks(model: nn.Module) -> list[TracedBlock]:
-    """Trace each block within the transformers model that holds it, whose own code then makes the block's arguments."""
+    """Trace each block within the model that holds it, whose own code then makes the block's arguments."""
     blocks, owners = list(inner_blocks(model)), {}
-    for module in model.modules():
-        if isinstance(module, PreTrainedModel):  # An inner model comes later, and replaces the outer one.
+    for is_owner in (_embeds_tokens, lambda module: isinstance(module, PreTrainedModel)):
+        for module in filter(is_owner, model.modules()):  # An inner model comes later, and replaces the outer one.
             owners.update(dict.fromkeys(inner_blocks(module), module))
     by_owner = defaultdict(list)
     for block in blocks:
@@ -91,9 +92,15 @@ def traced_blocks(model: nn.Module) -> list[TracedBlock]:
     return [TracedBlock(block, kinds[block]) for block in blocks]
 
 
-def _trace(owner: PreTrainedModel | None, blocks: list[nn.Module]) -> dict[nn.Module, _Kind | str]:
-    if owner is None or "input_ids" not in inspect.signature(owner.forward).parameters:
-        raise CannotFuseError("it is not part of a transformers model for text")
+def _embeds_tokens(module: nn.Module) -> bool:
+    """Return whether a module has an embedding beside its list of blocks, as a decoder of any library does."""
+    children = list(module.children())
+    has_parts = all(any(isinstance(child, kind) for child in children) for kind in (nn.Embedding, nn.ModuleList))
+    return has_parts and not isinstance(module, nn.ModuleDict)
+
+
+def _require_traceable(owner: PreTrainedModel) -> None:
+    require("input_ids" in inspect.signature(owner.forward).parameters, _NOT_FOR_TEXT)
     require(not owner.config.is_encoder_decoder, "it is part of an encoder-decoder model")
     # The compiler gains most on eager attention, unless `fp8 train` will replace it.
     is_eager = owner.config._attn_implementation not in ALL_ATTENTION_FUNCTIONS
@@ -101,6 +108,13 @@ def _trace(owner: PreTrainedModel | None, blocks: list[nn.Module]) -> dict[nn.Mo
     precise = float32_patterns(owner, in_any_dtype=True)
     embeddings = (name for name, child in owner.named_children() if isinstance(child, nn.Embedding))
     require(not any(name in precise for name in embeddings), "it keeps its residual stream in float32")
+
+
+def _trace(owner: nn.Module | None, blocks: list[nn.Module]) -> dict[nn.Module, _Kind | str]:
+    if owner is None:
+        raise CannotFuseError(_NOT_FOR_TEXT)
+    if isinstance(owner, PreTrainedModel):
+        _require_traceable(owner)
     with on_cpu():
         clones = clone_for_tracing(owner)
         first = trace_blocks(clones[owner], [clones[block] for block in blocks], SETTINGS[0])
@@ -118,16 +132,16 @@ def _trace(owner: PreTrainedModel | None, blocks: list[nn.Module]) -> dict[nn.Mo
     return {x: kinds[keys[x]] if x in keys else "the model does not call it once on [B, S, H]" for x in blocks}
 
 
-def _match(kind: _Kind, eligible: frozenset[str]) -> Program:
+def _match(kind: _Kind, eligible: frozenset[str], is_exact: bool) -> Program:
     modules = dict(kind.clone.named_modules())
-    graph = Graph(kind.traces, modules, eligible)
+    graph = Graph(kind.traces, modules, eligible, is_exact)
     for unit in UNITS:
         unit.find(graph)
     program = make_program(graph)
     require(program.linears, f"it has no float8 linear whose sizes are multiples of {MULTIPLE}")
     linears = [op.function for op in graph.ops if isinstance(op.function, LinearInfo)]
     elements = sum(linear.in_features + linear.out_features for linear in linears) + program.opaque_elements
-    require(program.unfused_elements <= _MOST_UNFUSED * elements, "the units would cover too little of it")
+    require(is_exact or program.unfused_elements <= _MOST_UNFUSED * elements, "the units would cover too little of it")
     _require_same_results(kind, program, modules)
     return program
 

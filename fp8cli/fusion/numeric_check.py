@@ -49,7 +49,11 @@ def _check(unit: Unit, shapes: tuple[tuple[Shape, bool], ...], spec: Spec, devic
 
     def module_for(part: LinearInfo | NormInfo) -> nn.Module:
         if isinstance(part, NormInfo):
-            return nn.ParameterDict({name: nn.Parameter(1 + random(part.width) / 4) for name in part.parameters})
+            norm = nn.Module()
+            for name in part.parameters:
+                norm.register_parameter(name, nn.Parameter(1 + random(part.width) / 4))
+            norm.forward = functools.partial(unit.normed, {part.name: norm})
+            return norm
         linear = nn.Linear(part.in_features, part.out_features, part.has_bias, device="meta")
         for name, empty in list(linear.named_parameters()):
             setattr(linear, name, nn.Parameter(random(*empty.shape).mul_(part.in_features**-0.5)))

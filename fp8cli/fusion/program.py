@@ -135,10 +135,12 @@ class _Interceptor(TorchFunctionMode):
         self.inputs: dict[tuple[int, int], torch.Tensor] = {}  # by match and number
         self.results: dict[int, dict[int, torch.Tensor] | None] = {}  # by match and number; None if the unit declined
         self.counts: Counter[Any] = Counter()
+        self.has_open_match = False  # Whether the last op of a match gave a placeholder.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in METADATA:
+        # Code that compiles itself, as flex attention does, must not trace the rest of this method.
+        if (torch.compiler.is_compiling() and not self.has_open_match) or func in METADATA:
             return func(*args, **kwargs)
         flat = flat_arguments(args, kwargs)
         tensors = tensors_among(flat)
@@ -180,7 +182,7 @@ class _Interceptor(TorchFunctionMode):
         results = self.results.get(index, {})
         if results is None:
             return None
-        outputs = []
+        outputs, self.has_open_match = [], not any(number in results for number in op.outputs)
         for position, number in enumerate(op.outputs):
             if number in results:
                 outputs.append(results[number])

@@ -60,9 +60,17 @@ class UnitCall(NamedTuple):
     streams: dict[int, torch.Tensor]
 
     @property
+    def is_exact(self) -> bool:
+        """Whether the model's own modules run the forward pass; see `units.exact`."""
+        return self.spec.forward is None
+
+    @property
     def forward(self) -> Formats:
-        assert self.spec.forward
-        return self.spec.forward
+        """The forward GEMM's formats. If there is none, casts only find amaxes, which by row takes one pass."""
+        if self.spec.forward:
+            return self.spec.forward
+        by_row = self.backward[1]._replace(granularity="row")
+        return by_row, by_row
 
     @property
     def backward(self) -> Formats:
@@ -123,7 +131,7 @@ def project(
 
     `amax` is a zero, for the weights' cast. The output's `multiplier` joins the weights' scale, and so costs no pass.
     Without `lora_b`, adding the adapters' term is left to the caller. `x` is x8 before its cast, for the adapters,
-    and `lora_hidden` is x @ A.T if that is known.
+    and `lora_hidden` is x @ A.T if that is known. An exact call runs no GEMM, and returns only the state.
     """
     granularity, dtype, _ = call.forward[1]
 
@@ -141,6 +149,8 @@ def project(
     if layer.lora_a is not None and lora_hidden is None:
         source = adapters.choose_input(x, x8, layer.lora_a, layer.lora_masks)
         state = SavedState(amax, *source, adapters.down(low_rank, source, layer.lora_a, layer.lora_masks))
+    if call.is_exact:
+        return [], state
     for start, end in itertools.pairwise(itertools.accumulate(widths or [len(w8[0])], initial=0)):
         rows = slice(start, end)
         part, bias = rows_of(w8, call.forward[1], rows), None if layer.bias is None else layer.bias[rows]

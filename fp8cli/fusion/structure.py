@@ -2,13 +2,15 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from fp8cli.compat.fsdp import unwrapped_class
+from fp8cli.float8.frozen_linear import Float8StoredLinear
+from fp8cli.float8.linear import Float8Layer, Float8Linear, has_own_lora
 from fp8cli.kernels.fused.normalizing import Norm, apply_norm
 from fp8cli.model.blocks import blocks_of
 
@@ -31,12 +33,17 @@ class NormInfo(NamedTuple):
     eps: float
     offset: float
     is_centered: bool
-    parameters: tuple[str, ...]  # weight, bias, both or neither
+    parameters: tuple[str, ...]  # the names of its weight and its bias, if it has them
 
     def of(self, modules: Modules) -> Norm:
         """Return the norm with the parameters that its module holds now."""
         own = modules[self.name]._parameters
-        return Norm(own.get("weight"), own.get("bias"), self.eps, self.offset, self.is_centered)
+        return Norm(own.get(_weight_name(self.parameters)), own.get("bias"), self.eps, self.offset, self.is_centered)
+
+
+def _weight_name(parameters: Iterable[str]) -> str:
+    """Return the name of a norm's weight, which some libraries call `scale`."""
+    return next((name for name in parameters if name != "bias"), "weight")
 
 
 class CallConvention(NamedTuple):
@@ -50,10 +57,17 @@ class CallConvention(NamedTuple):
 Manner = CallConvention  # The oldest pickles name it this way.
 
 
-def base_linear(module: nn.Module) -> nn.Linear | None:
-    """Return the linear that a module is, or that it wraps as peft's layers do."""
+def base_linear(module: nn.Module) -> Any:
+    """Return the linear that a module is, or that it wraps as peft's layers do, or else None."""
     base = module._modules.get("base_layer", module)
-    return base if isinstance(base, nn.Linear) else None
+    return base if isinstance(base, nn.Linear) or has_own_lora(base) else None
+
+
+def is_known_linear(layer: Any) -> bool:
+    """Return whether a unit can stand in for a converted layer. A plugin's may compute more than a linear does."""
+    return isinstance(layer, Float8Linear | Float8StoredLinear) or (
+        isinstance(layer, Float8Layer) and has_own_lora(layer)
+    )
 
 
 def inner_blocks(model: nn.Module) -> Iterator[nn.Module]:
@@ -72,7 +86,7 @@ def agree(actual: torch.Tensor, expected: torch.Tensor) -> bool:
 def describe_norm(name: str, module: nn.Module, width: int) -> NormInfo | None:
     """Return the kind of norm that a module computes over `width` features, or None if it is no norm that we know."""
     parameters = {key: value.shape for key, value in module._parameters.items() if value is not None}
-    is_bare = not (module._modules or module._buffers) and parameters.keys() <= {"weight", "bias"}
+    is_bare = not (module._modules or module._buffers) and len(parameters.keys() - {"bias"}) <= 1
     if not is_bare or set(parameters.values()) - {(width,)} or not 1 < width <= MAX_WIDTH:
         return None
     cls: Any = unwrapped_class(module)
@@ -96,7 +110,7 @@ def _norm_kind(
     module = object.__new__(cls)
     nn.Module.__init__(module)
     vars(module).update(settings, training=True)
-    for name in ("weight", "bias"):
+    for name in (_weight_name(parameters), "bias"):
         module.register_parameter(name, nn.Parameter(1 + random(width) / 4) if name in parameters else None)
     weight, bias = module._parameters.values()
     tiny, dy = (random(1, 2, width) + 1) * 1e-4, random(1, 2, width)

@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
 
 from fp8cli.compat.linear_attention import CONVOLUTION, DELTA_RULE, delta_rule_namespaces
 from fp8cli.fusion.cloning import LowRankLinear, dummy_convolution, dummy_delta_rule, random_like, set_gain
@@ -177,7 +178,21 @@ def dummy_linear_attention(module: nn.Module) -> Iterator[None]:
             namespace.update(functions)
 
 
-def trace_blocks(model: nn.Module, blocks: Collection[nn.Module], setting: Setting) -> dict[nn.Module, Trace | None]:
+class _TraceComplete(Exception):
+    pass
+
+
+def _run_blocks(model: nn.Module, ids: torch.Tensor, blocks: Sequence[nn.Module]) -> None:
+    """Run another library's model as far as its last block. Its head may be a closure over the real embedding."""
+
+    def stop(*_: Any) -> None:
+        raise _TraceComplete
+
+    with blocks[-1].register_forward_hook(stop), contextlib.suppress(_TraceComplete):
+        model(ids)
+
+
+def trace_blocks(model: nn.Module, blocks: Sequence[nn.Module], setting: Setting) -> dict[nn.Module, Trace | None]:
     """Run a clone from `clone_for_tracing` on some tokens, and return the traces of these blocks of it."""
     tracer, replaced = _Tracer(), {}
     for block in blocks:
@@ -192,7 +207,10 @@ def trace_blocks(model: nn.Module, blocks: Collection[nn.Module], setting: Setti
         for module, forward in replaced.items():
             vars(module)["forward"] = forward
         with dummy_linear_attention(model), tracer:
-            model(input_ids=ids, use_cache=False)
+            if isinstance(model, PreTrainedModel):
+                model(input_ids=ids, use_cache=False)
+            else:
+                _run_blocks(model, ids, blocks)
     finally:
         for module, earlier in own.items():
             vars(module).pop("forward")

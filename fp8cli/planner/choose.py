@@ -19,6 +19,7 @@ from fp8cli.plans.recipes import FUSED_RECIPES, LinearGemms, Recipe, fused_exper
 
 # A predicted gain smaller than this is within the cost model's error, and not worth any loss of accuracy.
 WORTHWHILE = 1.02
+EXPERTS_ARE_INEXACT = "the forward pass must be exact, and converted experts round differently even in bf16"
 
 
 def layer_plan(layer: Layer, gemms: LinearGemms, reason: str, multiple: int) -> LayerPlan:
@@ -132,6 +133,8 @@ def _why_skip(layer: Layer, gemms: LinearGemms, options: PlanOptions, arch: Arch
         return "matched by --exclude"
     if layer.kind == "head" and options.head == "bf16":
         return "--head bf16"
+    if layer.kind == "experts" and options.forward == "bf16":
+        return EXPERTS_ARE_INEXACT
     if layer.stack and (cause := failure(gemms, cost.target, of_experts=True)):
         return f"float8 experts fail on this GPU: {cause}"
     multiple = gemms.multiple(arch)

@@ -8,7 +8,6 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 
 from torch import nn
 
@@ -69,6 +68,15 @@ CONTEXT_GIB = 1.5  # A card's memory that torch's allocator cannot have.
 HOST_SHARE = 0.8  # Offloading may pin this much of the host's memory.
 
 
+def _why_no_exact_fusion(options: PlanOptions, in_framework: bool, chooses_savings: bool) -> str | None:
+    """Return why the blocks stay unfused under --forward bf16, where a unit fuses only its backward pass."""
+    if options.forward != "bf16":
+        return None
+    if in_framework and options.compile:
+        return "an exact forward pass must round as the script's compiled code does"
+    return "--forward bf16 cannot recompute or tile an MLP" if chooses_savings or options.recompute_mlp else None
+
+
 class CostModel:
     def __init__(
         self,
@@ -84,9 +92,8 @@ class CostModel:
         self.in_framework, self.arch, self.card = in_framework, target.arch, target.card
         self.target, self.chooses_savings = target, chooses_savings
         self._optimizer = "torch" if in_framework else options.optimizer
-        if in_framework and options.compile:  # The framework's compiler then sees unfused layers.
-            options = replace(options, fuse=False)
-        self.work = work = Workload(model, layers, target.arch, options, batching or Batching())
+        why_no_fusion = _why_no_exact_fusion(options, in_framework, chooses_savings)
+        self.work = work = Workload(model, layers, target.arch, options, batching or Batching(), why_no_fusion)
         self.options, card = options, target.card
         # A card that the table does not know borrows a relative's figures, and may have much less memory.
         own = target.gpu and target.gpu.arch == target.arch and target.gpu.memory_gib
@@ -240,6 +247,10 @@ class CostModel:
                 weights, again = inputs * outputs, self.options.recompute_mlp and isinstance(unit, Mlp) and index == 0
                 forwards = 1 if stops_short and isinstance(unit, Mlp) else passes
                 traffics = [weights + tokens * (inputs + 2 * outputs)] * (forwards + again)
+                if not block.gemms.forward:  # The model's own bf16 GEMMs and elementwise kernels run.
+                    own = sum(self._gemm_seconds(2 * tokens * weights, self.bf16_rate, 2 * x) for x in traffics)
+                    elementwise = forwards * tokens * (inputs + outputs) * ELEMENTWISE_BYTES[False] / 3
+                    seconds, traffics = seconds + own + elementwise / self.bandwidth, []
                 traffics += [weights + tokens * (2 * inputs + outputs)]
                 traffics += [2 * weights + tokens * (inputs + outputs)] * trains
                 seconds += sum(self._gemm_seconds(2 * tokens * weights, rate, traffic) for traffic in traffics)

@@ -87,7 +87,7 @@ def _remedy(memory: StepMemory, limits: Limits) -> str:
     work, usable = memory.work, SHARE_OF_LIMIT * limits.gpu
     options = work.options
     others = {"--optimizer adamw-8bit": (work.with_options(optimizer="adamw-8bit"), memory.chosen)}
-    if options.lora and work.fused_gemms and not memory.parallel_config.is_sharded:
+    if options.lora and work.fused_gemms and options.forward != "bf16" and not memory.parallel_config.is_sharded:
         # A float8 base converts every layer that it can, whatever the speed.
         unconverted = (
             x.name for x in work.layers if x.kind != "head" and not (x.obstacle or any(memory.chosen[x.name]))

@@ -67,9 +67,12 @@ def resolve_request(
     elif saved and not isinstance(source, Plan):
         log.info("Using the plan in %s.", saved.source)
     if saved:
-        return PlanRequest(options, target, purpose, make_recipe(saved.recipe, target.arch), saved)
+        saved = saved.with_bf16_forward() if options.forward == "bf16" != saved.options.forward else saved
+        recipe = make_recipe(saved.recipe, target.arch)
+        return PlanRequest(options, target, purpose, recipe.with_forward(options.forward), saved)
     may_use_bf16 = purpose in ("inspect", "convert", "train") and options.layers == "auto"
-    return PlanRequest(options, target, purpose, resolve_recipe(options.recipe, target, may_use_bf16), None)
+    recipe = resolve_recipe(options.recipe, target, may_use_bf16)
+    return PlanRequest(options, target, purpose, recipe.with_forward(options.forward), None)
 
 
 def make_plan(
@@ -102,7 +105,7 @@ def make_plan(
         prediction=cost.predict([layer.products for layer in chosen]),
     )
     if request.purpose != "check":
-        _require_memory_options(plan)
+        _require_memory_options(plan, request.purpose)
     if request.purpose in ("convert", "train"):
         _announce(plan, target)
     if request.purpose == "train":
@@ -126,7 +129,7 @@ def why_no_float8(plan: Plan) -> str:
     return f"No layer is left to run in float8 ({'; '.join(reasons[:3])})"
 
 
-def _require_memory_options(plan: Plan) -> None:
+def _require_memory_options(plan: Plan, purpose: Purpose) -> None:
     """Refuse a memory option that would have no effect. Otherwise the run would just run out of memory later."""
     options = plan.options
     if options.recompute_mlp and Mlp.label not in plan.prediction.fused_units:
@@ -136,8 +139,10 @@ def _require_memory_options(plan: Plan) -> None:
             "Use --activation-checkpointing."
         )
     if options.lora_base == "fp8":
-        if not options.lora:
+        if not options.lora and purpose != "run":  # Under `fp8 run`, the script has added the adapters.
             raise UsageError("--lora-base fp8 is for a frozen base. Add --lora RANK.")
+        if options.forward == "bf16":
+            raise UsageError("--lora-base fp8 rounds the base, so the forward pass cannot be exact. Leave it out.")
         stored = [x.products for x in plan.float8_layers if x.kind in BLOCK_KINDS and x.products.forward]
         casts = {(x.scaling, x.dtypes[1]) for gemms in stored for x in gemms[:2] if x}
         if len({dtype for _, dtype in casts}) != 1 or {scaling for scaling, _ in casts} - {"tensorwise", "rowwise"}:
@@ -174,6 +179,8 @@ def _why_plan_afresh(saved: SavedPlan, named: Mapping[str, Any], target: Target,
     for name, value in named.items():
         if name == "arch":
             agrees = target.arch.name == saved.arch
+        elif name == "forward":  # Any plan can run its forward GEMMs in bf16.
+            agrees = value == "bf16" or saved.options.forward != "bf16"
         else:
             agrees = value == getattr(saved.options, name) or (name, value) == ("recipe", saved.recipe)
         if not agrees and name not in options_of(PlanOptions, keeps_plan=True):

@@ -7,7 +7,7 @@ from fp8cli.errors import UsageError, suggest
 from fp8cli.hardware.archs import arch_named
 from fp8cli.hardware.scalings import expert_scalings
 from fp8cli.model.layers import Layer
-from fp8cli.planner.choose import converted, gemms_for, layer_plan, skipped
+from fp8cli.planner.choose import EXPERTS_ARE_INEXACT, converted, gemms_for, layer_plan, skipped
 from fp8cli.plans.plan import LayerPlan
 from fp8cli.plans.recipes import fused_expert_gemms, make_gemm, make_recipe, unfused_expert_gemms
 from fp8cli.plans.saved import SavedPlan, read_gemms
@@ -43,10 +43,13 @@ def _fit_entry(entry: dict[str, Any], layer: Layer, saved: SavedPlan) -> LayerPl
     arch, action = arch_named(saved.arch), entry["action"]
     if action not in _ACTIONS:
         raise UsageError(f"has the action {brief(action)}. {suggest(action, _ACTIONS)}")
-    gemms, recipe = read_gemms(entry.get("products") or {}, arch), make_recipe(saved.recipe, arch)
+    gemms = read_gemms(entry.get("products") or {}, arch)
+    recipe = make_recipe(saved.recipe, arch).with_forward(saved.options.forward)
     if action == "skip":
         edited = any(gemms) or "reason" not in entry
         return skipped(layer, "skipped in the saved plan" if edited else str(entry["reason"]), arch, recipe)
+    if layer.kind == "experts" and saved.options.forward == "bf16":
+        return skipped(layer, EXPERTS_ARE_INEXACT, arch, recipe)
     if layer.obstacle:
         raise UsageError(f"cannot be converted ({layer.obstacle}). Set its action to skip.")
     if saved.recipe == "bf16" or arch.dtypes is None:

@@ -82,7 +82,13 @@ class Matching(NamedTuple):
 
 class Workload:
     def __init__(
-        self, model: nn.Module, layers: Sequence[Layer], arch: Arch, options: PlanOptions, batching: Batching
+        self,
+        model: nn.Module,
+        layers: Sequence[Layer],
+        arch: Arch,
+        options: PlanOptions,
+        batching: Batching,
+        why_no_fusion: str | None = None,
     ) -> None:
         self.model, self.layers, self.options, self.tokens = model, layers, options, options.tokens
         self.seq_len = min(self.tokens, batching.seq_len or default_sequence(model))
@@ -103,9 +109,9 @@ class Workload:
         self.width = config_value(model, "hidden_size") or 0
         self.attention = attention_layers(model)
         self.dense_scores = self.tokens * self.seq_len * sum(x.heads for x in self.attention) * has_dense_scores(model)
-        self.fused_gemms = fused_gemms(arch)
+        self.fused_gemms = fused_gemms(arch, options.forward)
         self._fused_expert_gemms = fused_expert_gemms(arch)
-        self._why_no_fusion = "--no-fuse" if options.fuse is False else None
+        self._why_no_fusion = "--no-fuse" if options.fuse is False else why_no_fusion
         if not self.fused_gemms:
             self._why_no_fusion = f"{arch.name} has no fused kernels"
         by_name = {without_wrappers(layer.name): layer for layer in layers}

@@ -26,6 +26,9 @@ class LayerOptions:
     head: Literal["auto", "bf16", "backward", "fp8"] = _planning(
         "auto", "The head's precision: auto, bf16, backward (exact loss, float8 gradients) or fp8."
     )
+    forward: Literal["auto", "bf16", "fp8"] = _planning(
+        "auto", "The forward matmuls' precision: auto, bf16 (exact outputs, float8 gradients) or fp8."
+    )
     include: tuple[str, ...] = _planning((), "Convert only layers that match. Repeatable.", metavar="GLOB")
     exclude: tuple[str, ...] = _planning((), "Leave layers that match in bf16. Repeatable.", metavar="GLOB")
 

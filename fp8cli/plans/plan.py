@@ -91,6 +91,7 @@ class Plan:
     layers: tuple[LayerPlan, ...]
     prediction: Prediction
     centers_head: bool = True  # This is not saved. It is off only for a resumed run that began without it.
+    decodes_in_bf16: bool = False  # This is not saved either. Plugins turn it on; see `Spec`.
 
     @property
     def coverage(self) -> float:
@@ -110,7 +111,7 @@ class Plan:
 
     @property
     def dtypes(self) -> dict[str, str]:
-        gemms = make_recipe(self.recipe, arch_named(self.arch)).layer
+        gemms = make_recipe(self.recipe, arch_named(self.arch)).with_forward(self.options.forward).layer
         forward, gradient = (gemm.dtypes[0] if gemm else "bfloat16" for gemm in gemms[:2])
         return {"forward": forward, "gradient": gradient}
 

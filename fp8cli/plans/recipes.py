@@ -56,6 +56,11 @@ class Recipe(NamedTuple):
             return self.experts if kind == "experts" else self.layer
         return self.head if head_option == "fp8" else self.head._replace(forward=None)
 
+    def with_forward(self, forward_option: str) -> "Recipe":
+        """Return the recipe as --forward leaves it."""
+        kinds = (self.layer, self.head, self.experts)
+        return Recipe(self.name, *(x._replace(forward=None) for x in kinds)) if forward_option == "bf16" else self
+
 
 BF16 = Recipe("bf16", LinearGemms(), LinearGemms(), LinearGemms())
 
@@ -77,11 +82,12 @@ def make_gemm(arch: Arch, scaling: str, is_backward: bool = False) -> GemmConfig
     return GemmConfig(scaling, (e5m2 if is_backward and scaling in ("tensorwise", "delayed") else e4m3, e4m3))
 
 
-def fused_gemms(arch: Arch) -> set[LinearGemms]:
+def fused_gemms(arch: Arch, forward_option: str = "auto") -> set[LinearGemms]:
     """Return the GEMM configs that can be fused. The linears of a block's units share one. Intel's cards have none."""
     if arch.name == "xpu":
         return set()
-    return {make_recipe(name, arch).layer for name in FUSED_RECIPES if name in recipes_of(arch)}
+    recipes = (make_recipe(name, arch) for name in FUSED_RECIPES if name in recipes_of(arch))
+    return {recipe.with_forward(forward_option).layer for recipe in recipes}
 
 
 def fused_expert_gemms(arch: Arch) -> LinearGemms | None:

@@ -38,6 +38,16 @@ class SavedPlan:
         heads = {name: without(x, "out_features") for name, x in self.entries.items() if x.get("kind") == "head"}
         return replace(self, entries=self.entries | heads)
 
+    def with_bf16_forward(self) -> "SavedPlan":
+        """Return the plan without its float8 forward GEMMs. A layer that has no others is skipped."""
+        entries = dict(self.entries)
+        for name, entry in self.entries.items():
+            if isinstance(gemms := entry.get("products"), dict) and entry["action"] != "skip" and any(gemms.values()):
+                backward = without(gemms, "forward")
+                skip = {} if any(backward.values()) else {"action": "skip", "reason": "--forward bf16"}
+                entries[name] = entry | {"products": backward} | skip
+        return replace(self, options=replace(self.options, forward="bf16"), entries=entries)
+
 
 def read_plan(plan: Plan | Path) -> SavedPlan:
     """Read a plan from its file or from a Plan. Raise a UsageError that names the source if it is malformed."""

@@ -27,7 +27,7 @@ from fp8cli.kernels.fused.activation import Activation
 from fp8cli.kernels.fused.normalizing import Norm, Statistics
 from fp8cli.kernels.layouts import Layouts
 from fp8cli.kernels.lora import adapted_gate_triton, gradient_cast_triton, low_rank_triton
-from fp8cli.kernels.loss import cross_entropy_triton
+from fp8cli.kernels.loss import cross_entropy_triton, moments_triton
 from fp8cli.kernels.loss.cross_entropy import LogitTransform
 from fp8cli.kernels.moe import grouped_triton, weighted_swiglu_triton
 from fp8cli.kernels.optim import adamw_triton, grad_norm_triton, row_gradients_triton
@@ -127,7 +127,9 @@ def test_every_kernel_of_every_recipe_compiles_to_the_archs_native_float8(compil
     head = make_spec(arch, False, make_recipe("tensorwise", ARCHS[arch]).head)
     call = head_loss.describe_call(x, weight, head, weight_is_transposed=False)
     targets = torch.zeros(256, dtype=torch.int64)
-    head_loss._HeadLoss.apply(x, weight, None, None, None, targets, None, call, False, LogitTransform(0.5, 30.0))
+    settings = head_loss._HeadSettings(call, None, False, LogitTransform(0.5, 30.0))
+    head_loss._HeadLoss.apply(x, weight, None, None, None, targets, settings)
+    moments_triton.row_sums(x.detach(), torch.zeros(256), settings.transform)
     adamw_step()
     adamw_step(torch.uint8, torch.zeros(16, 2))
     grad_norm_triton.norms([x])

@@ -12,7 +12,7 @@ from fp8cli.kernels.fused import activation, activation_triton, norm, norm_trito
 from fp8cli.kernels.fused.activation import Activation
 from fp8cli.kernels.fused.normalizing import Norm
 from fp8cli.kernels.fused.rotary import Rotation
-from fp8cli.kernels.loss import cross_entropy, cross_entropy_triton
+from fp8cli.kernels.loss import cross_entropy, cross_entropy_triton, moments, moments_triton
 from fp8cli.kernels.loss.cross_entropy import LogitTransform
 from fp8cli.kernels.moe import weighted_swiglu, weighted_swiglu_triton
 from tests.kernels.cases import assert_same_bits, float8, on_devices, poison_free_memory, repeats
@@ -202,6 +202,17 @@ def test_scaled_and_capped_logits(device, transform):
     logits[1, 5] = math.inf
     for kernels in (cross_entropy_triton, cross_entropy):
         assert run(kernels, None)[0].isfinite().tolist() == [row != 1 for row in range(len(logits))]
+
+
+@pytest.mark.launches("row_sums_kernel")
+@pytest.mark.parametrize("transform", [LogitTransform(), LogitTransform(0.7, 3.0)])
+@on_devices("shape", cuda=[(1, 1), (300, 5003), (64, 128256)], cpu=[(3, 37), (2, 4100)])
+def test_row_sums(device, shape, transform):
+    logits = random(device, shape[0], shape[1] + 24)[:, : shape[1]]
+    denominators = transform(logits).logsumexp(1)
+    actual, expected = (x.row_sums(logits, denominators, transform) for x in (moments_triton, moments))
+    torch.testing.assert_close(actual[:, :2], expected[:, :2], rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(actual[:, 2] / shape[1], expected[:, 2] / shape[1], rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.launches("weighted_swiglu_kernel", "weighted_swiglu_backward_kernel")

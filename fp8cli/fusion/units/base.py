@@ -10,6 +10,7 @@ import torch
 from fp8cli.fusion.graph import Graph
 from fp8cli.fusion.projection import UnitCall
 from fp8cli.fusion.structure import LinearInfo, Modules, NormInfo
+from fp8cli.fusion.tracing import Op
 from fp8cli.kernels.fused.normalizing import apply_norm
 
 Kernel = Callable[..., Sequence[torch.Tensor]]  # from a unit's inputs to its outputs
@@ -66,6 +67,10 @@ class Unit(abc.ABC):
 
     @abc.abstractmethod
     def cost(self, training: Training) -> Cost: ...
+
+    def can_be_exact(self, ops: Sequence[Op]) -> bool:
+        """Return whether the unit can give the very bits that these ops of the model do, as --forward bf16 needs."""
+        return False
 
     def for_readers(self, is_read_by_model: tuple[bool, ...]) -> Self:
         """Return the unit adapted to which of its outputs the model's own code reads, and not only other units."""

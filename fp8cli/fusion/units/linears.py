@@ -16,9 +16,11 @@ from fp8cli.fusion.projection import Projection, SavedState, UnitCall, cast_grad
 from fp8cli.fusion.structure import LinearInfo, Modules
 from fp8cli.fusion.tracing import Op
 from fp8cli.fusion.units.base import Cost, Kernel, Training, Unit
+from fp8cli.fusion.units.exact import ExactOutputs, can_repeat, notify_of_gemms, own_projections
 from fp8cli.fusion.units.norm_gemm import (
     Input,
     SavedInput,
+    SaveFirst,
     as_kernel,
     claim_with_any_norm,
     norm_gemm,
@@ -97,7 +99,11 @@ class Linears(Unit):
 
     def bind(self, call: UnitCall, modules: Modules) -> Kernel:
         parameters = (*norm_parameters(call, modules, self.norm), *gather(call, modules, self.linears))
-        return as_kernel(_LinearsFunction.apply, call, self, parameters)
+        function = functools.partial(_run_exactly, modules) if call.is_exact else _LinearsFunction.apply
+        return as_kernel(function, call, self, parameters)
+
+    def can_be_exact(self, ops: Sequence[Op]) -> bool:
+        return can_repeat(ops)
 
     def cost(self, training: Training) -> Cost:
         cost = norm_gemm_cost(bool(self.norm), self.saves_float8, self.linears[0].in_features, training)
@@ -153,10 +159,41 @@ class _LinearsFunction(torch.autograd.Function):
         saved: Any = take(restored(ctx), Input, Projection, SavedState, SavedInput)
         wanted: Any = take(iter(ctx.needs_input_grad[2:]), Input, Projection)
         with torch.cuda.device_of(call.like), torch.autocast(call.like.device.type, enabled=False):
-            parts = [
-                call.like.new_zeros((ctx.tokens, width), dtype=call.dtype) if part is None else part
-                for part, width in zip(gradients, unit.sections, strict=True)
-            ]
-            dy = cast_gradient(call, parts, saved[1], wanted[1], saved[2], unit.multiplier)
-            grad_input, grad_layer = norm_gemm_backward(call, unit.norm, saved, wanted, dy, grad_stream)
-        return None, None, *grad_input, *grad_layer
+            return None, None, *_backward(call, unit, saved, wanted, grad_stream, gradients, ctx.tokens)
+
+
+def _backward(
+    call: UnitCall, unit: Linears, saved: Any, wanted: Any, grad_stream: Any, gradients: Sequence[Any], tokens: int
+) -> list[Any]:
+    parts = [
+        call.like.new_zeros((tokens, width), dtype=call.dtype) if part is None else part
+        for part, width in zip(gradients, unit.sections, strict=True)
+    ]
+    dy = cast_gradient(call, parts, saved[1], wanted[1], saved[2], unit.multiplier)
+    grad_input, grad_layer = norm_gemm_backward(call, unit.norm, saved, wanted, dy, grad_stream)
+    return [*grad_input, *grad_layer]
+
+
+def _run_exactly(modules: Modules, call: UnitCall, unit: Linears, *values: Any) -> Any:
+    """Return what `_LinearsFunction` does, from the model's own modules. `exact` explains why."""
+
+    def outputs() -> list[torch.Tensor]:
+        sections, widths = list[torch.Tensor](), list(unit.sections)
+        for out in own_projections(unit, modules, values[0]):
+            count = list(itertools.accumulate(widths)).index(out.shape[1]) + 1
+            out = out if unit.multiplier == 1 else out * unit.multiplier
+            sections += out.split_with_sizes(widths[:count], -1) if count > 1 else [out]
+            del widths[:count]
+        return sections
+
+    return ExactOutputs.apply(call, unit, outputs, _exact_backward, SaveFirst.apply(*values), *values)
+
+
+def _exact_backward(
+    call: UnitCall, unit: Linears, saved: Iterator[Any], needs: Sequence[bool], grad_stream: Any, gradients: Any
+) -> list[Any]:
+    """Measure what a fused forward pass would have recorded, and then run the usual backward pass."""
+    (given, layer), wanted = take(saved, Input, Projection), take(iter(needs), Input, Projection)
+    _, state, own = norm_gemm(call, unit.norm, given, layer, zero_amaxes(given.x, 2))
+    notify_of_gemms(layer, wanted[1], any(wanted[0]), given.x)
+    return _backward(call, unit, (given, layer, state, own), wanted, grad_stream, gradients, len(given.x))

@@ -1,5 +1,6 @@
 """An MLP with any norm before it: gated or plain, SiLU or GELU, with gate and up as two linears or as one."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +13,8 @@ from fp8cli.fusion.projection import UnitCall
 from fp8cli.fusion.structure import LinearInfo, Modules
 from fp8cli.fusion.tracing import Op
 from fp8cli.fusion.units.base import Cost, Kernel, Training, Unit
-from fp8cli.fusion.units.mlp_passes import run_mlp
+from fp8cli.fusion.units.exact import can_repeat
+from fp8cli.fusion.units.mlp_passes import run_exact_mlp, run_mlp
 from fp8cli.fusion.units.norm_gemm import (
     as_kernel,
     claim_with_any_norm,
@@ -68,7 +70,12 @@ class Mlp(Unit):
     def bind(self, call: UnitCall, modules: Modules) -> Kernel:
         layers = (*gather(call, modules, self.first), *gather(call, modules, [self.down]))
         parameters = (*norm_parameters(call, modules, self.norm), *layers)
-        return as_kernel(run_mlp, call, self, parameters)
+        return as_kernel(
+            functools.partial(run_exact_mlp, modules) if call.is_exact else run_mlp, call, self, parameters
+        )
+
+    def can_be_exact(self, ops: Sequence[Op]) -> bool:
+        return can_repeat(ops)
 
     def cost(self, training: Training) -> Cost:
         trains, rank, reads_twice, recomputes = training

@@ -4,6 +4,7 @@ The activation's kernel writes float8 directly, and its backward kernel recomput
 either saves gate and up [T, 2I], or recomputes them, and can then take its tokens one tile at a time.
 """
 
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -13,9 +14,12 @@ from fp8cli.float8.weight_cache import WeightCastCache
 from fp8cli.fusion import projection
 from fp8cli.fusion.adapters import from_row
 from fp8cli.fusion.projection import Projection, SavedState, UnitCall, project, zero_amaxes
+from fp8cli.fusion.structure import Modules
+from fp8cli.fusion.units.exact import ExactOutputs, notify_of_gemms, own_linear, own_projections
 from fp8cli.fusion.units.norm_gemm import (
     Input,
     SavedInput,
+    SaveFirst,
     norm_gemm,
     norm_gemm_backward,
     restored,
@@ -26,6 +30,7 @@ from fp8cli.fusion.units.norm_gemm import (
 from fp8cli.kernels.cast.stacked import Gradient
 from fp8cli.kernels.layouts import Operand, row_tiles
 from fp8cli.kernels.lora.adapted_gate import Term
+from fp8cli.model.activations import FUNCTIONS
 
 if TYPE_CHECKING:
     from fp8cli.fusion.units.mlp import Mlp
@@ -64,8 +69,36 @@ _State = tuple[SavedState, SavedInput, _Hidden, SavedState]
 def run_mlp(call: UnitCall, unit: "Mlp", *values: Any) -> Any:
     """Return x itself, if there is a norm (see `UnitCall.streams`), and the MLP's output."""
     if call.recomputes_mlp:
-        return _RecomputedMlp.apply(call, unit, _SaveFirst.apply(*values), *values)
+        return _RecomputedMlp.apply(call, unit, SaveFirst.apply(*values), *values)
     return _SavedMlp.apply(call, unit, *values)
+
+
+def run_exact_mlp(modules: Modules, call: UnitCall, unit: "Mlp", *values: Any) -> Any:
+    """Return what `run_mlp` does, from the model's own modules. `exact` explains why."""
+    parts = own_projections(unit, modules, values[0])
+
+    def outputs() -> list[torch.Tensor]:
+        gate, *up = parts[0].chunk(2, -1) if unit.activation.is_gated and len(parts) == 1 else parts
+        hidden = FUNCTIONS[unit.activation.function](gate)
+        out = own_linear(modules[unit.down.name], (hidden * up[0] if up else hidden)[None])
+        return [out if unit.multiplier == 1 else out * unit.multiplier]
+
+    return ExactOutputs.apply(call, unit, outputs, _exact_backward, SaveFirst.apply(*values, *parts), *values)
+
+
+def _exact_backward(
+    call: UnitCall, unit: "Mlp", saved: Iterator[Any], needs: Sequence[bool], grad_stream: Any, gradients: Any
+) -> list[Any]:
+    """Measure what a fused forward pass would have recorded, and then run the usual backward pass."""
+    (given, first, down), wanted = (arguments := _Arguments.of(saved)), _Arguments.of(needs)
+    wide, (*first_amaxes, hidden_amax, down_amax) = torch.cat(list(saved), 1), zero_amaxes(given.x, 4)
+    _, first_state, own = norm_gemm(call, unit.norm, given, first, first_amaxes)
+    operand, max_gain, _ = _activated(call, unit, wide, None, down, hidden_amax)
+    state = (first_state, own, _Hidden(wide, max_gain, hidden_amax, False), project(call, down, operand, down_amax)[1])
+    del operand
+    notify_of_gemms(first, wanted.first, any(wanted.given), given.x)
+    notify_of_gemms(down, wanted.down, True, given.x)
+    return _backward(call, unit, arguments, wanted, state, grad_stream, *gradients).flat()
 
 
 def _gate_and_up(
@@ -182,22 +215,6 @@ class _SavedMlp(torch.autograd.Function):
         state: Any = take(saved, SavedState, SavedInput, _Hidden, SavedState)
         with torch.cuda.device_of(grad_out), torch.autocast(grad_out.device.type, enabled=False):
             return None, None, *_backward(ctx.call, ctx.unit, arguments, wanted, state, grad_stream, grad_out).flat()
-
-
-class _SaveFirst(torch.autograd.Function):
-    """Saves the MLP's arguments before it runs, and returns an empty tensor whose `grad_fn` holds them.
-
-    A checkpointed block is recomputed only as far as its last saved tensor, and so can stop short of the MLP.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, *values: Any) -> torch.Tensor:
-        save(ctx, *values)
-        return values[0].new_empty(0)
-
-    @staticmethod
-    def backward(ctx: Any, _gradient: torch.Tensor) -> Any:
-        return (None,) * len(ctx.needs_input_grad)
 
 
 class _RecomputedMlp(torch.autograd.Function):

@@ -62,6 +62,22 @@ def restored(ctx: Any) -> Iterator[Any]:
     return (other if x is None else x for x, other in zip(ctx.saved_tensors, ctx.other_values, strict=True))
 
 
+class SaveFirst(torch.autograd.Function):
+    """Saves a unit's arguments before it runs, and returns an empty tensor whose `grad_fn` holds them.
+
+    A checkpointed block is recomputed only as far as its last saved tensor, and so can stop short of its last GEMMs.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *values: Any) -> torch.Tensor:
+        save(ctx, *values)
+        return values[0].new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _gradient: torch.Tensor) -> Any:
+        return (None,) * len(ctx.needs_input_grad)
+
+
 def norm_parameters(call: UnitCall, modules: Modules, info: NormInfo | None) -> Sequence[Any]:
     return (None, None) if info is None else gather_norm(call, modules, info)[:2]
 

@@ -12,7 +12,9 @@ from fp8cli.fusion.gathering import require
 from fp8cli.fusion.graph import Graph
 from fp8cli.fusion.projection import UnitCall, note_amax, zero_amaxes
 from fp8cli.fusion.structure import Modules, NormInfo
+from fp8cli.fusion.tracing import Op
 from fp8cli.fusion.units.base import Cost, Kernel, Training, Unit
+from fp8cli.fusion.units.exact import can_repeat
 from fp8cli.fusion.units.norm_gemm import Input, as_rows, norm_parameters
 from fp8cli.kernels.fused.normalizing import Statistics
 
@@ -62,6 +64,9 @@ class Residual(Unit):
             return [torch.ops.aten._unsafe_view(out, stream.shape)]
 
         return kernel
+
+    def can_be_exact(self, ops: Sequence[Op]) -> bool:
+        return self.norm is None and self.multiplier == 1 and can_repeat(ops)
 
     def cost(self, training: Training) -> Cost:
         if self.norm:

@@ -48,6 +48,11 @@ class Rotary(Unit):
                     (x, replace(unit, has_half_tables=True)) for x, unit in cls._candidates(graph, halves[0], *layout)
                 )
                 any(graph.claim(unit, [x, *halves[1:]], op.outputs) for x, unit in units)
+            elif pairs := _rotated_pairs(graph, op):
+                for output in _reshaped(graph, op.outputs[0])[::-1]:
+                    layout = _layout(graph, output)
+                    starts = cls._candidates(graph, pairs[0], *layout) if layout else ()
+                    any(graph.claim(replace(u, has_half_tables=True), [x, *pairs[1:]], [output]) for x, u in starts)
 
     @classmethod
     def _candidates(cls, graph: Graph, rotated: int, heads: int, heads_first: bool) -> Iterator[tuple[int, "Rotary"]]:
@@ -72,7 +77,8 @@ class Rotary(Unit):
         """Return x as [T, heads, D], and the tables as [T, R] or [S, R]."""
         x = x.transpose(1, 2) if self.takes_heads_first else x
         if self.has_half_tables:
-            cos, sin = (torch.cat([table, table], -1) for table in (cos, sin))
+            join = torch.stack if self.is_interleaved else torch.cat
+            cos, sin = (join([table, table], -1).view(*table.shape[:-1], -1) for table in (cos, sin))
         rows = [(count, x.shape[1]) for count in (1, x.shape[0])]
         shapes = [(b, 1, s) if self.gives_heads_first else (b, s, 1) for b, s in rows]
         fits = cos.shape == sin.shape and cos.shape[:-1] in shapes and cos.shape[-1] % 2 == 0
@@ -87,13 +93,13 @@ class Rotary(Unit):
 
     def formula(self, modules: Modules, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         return self._unflattened(
-            rotary.rotate(*self._flattened(*inputs), self.norm and self.norm.of(modules)), inputs[0]
+            rotary.rotate(*self._flattened(*inputs[:3]), self.norm and self.norm.of(modules)), inputs[0]
         )
 
     def bind(self, call: UnitCall, modules: Modules) -> Kernel:
         norm = self.norm and gather_norm(call, modules, self.norm)
 
-        def kernel(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> Sequence[torch.Tensor]:
+        def kernel(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, *_same_tables: Any) -> Sequence[torch.Tensor]:
             is_plain = all(
                 type(tensor) is torch.Tensor and tensor.device == call.like.device for tensor in (x, cos, sin)
             )
@@ -112,6 +118,7 @@ class Rotary(Unit):
         )
 
 
+_MOVES = (torch.Tensor.transpose, torch.Tensor.permute, torch.Tensor.unsqueeze)
 _UNUSUAL = "its rotary embedding's input is unusual"
 
 
@@ -132,6 +139,22 @@ def _rotated_halves(graph: Graph, op: Op) -> tuple[int, int, int] | None:
     if len(terms) != 2 or not (terms[0] and terms[1]) or not (split := graph.producer.get(terms[0][0])):
         return None
     return (split.inputs[0], terms[0][1], terms[1][1]) if split.inputs else None
+
+
+def _rotated_pairs(graph: Graph, op: Op) -> list[int] | None:
+    """Return x and the tables, cos and sin first, if the op stacks a * cos - b * sin with b * cos + a * sin."""
+    sums = [graph.producer.get(number) for number in op.inputs if op.function is torch.stack and graph.is_free(op)]
+    terms = [term for each in sums if each for number in each.inputs if (term := _times_table(graph, number))]
+    # A model may slice its tables anew for each term, which makes four tensors of them.
+    return [terms[0][0], *dict.fromkeys(table for _, table in terms)] if len(terms) == 4 else None
+
+
+def _reshaped(graph: Graph, number: int) -> list[int]:
+    """Return the views of a tensor that follow it one after another, such as a flattening and a cast."""
+    users = graph.users[number]
+    if len(users) != 1 or len(users[0].outputs) != 1 or not graph.is_view(users[0]) or users[0].function in _MOVES:
+        return []
+    return [*users[0].outputs, *_reshaped(graph, users[0].outputs[0])]
 
 
 def _layout(graph: Graph, number: int) -> tuple[int, bool] | None:

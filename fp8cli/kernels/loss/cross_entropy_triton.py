@@ -18,7 +18,7 @@ SOFTCAP_TILE = Tiling(32, 64, stack=32, warps=4)  # A softcap takes more registe
 
 
 @triton.jit
-def _logits(x: tl.tensor, SCALE: tl.constexpr, SOFTCAP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def transformed(x: tl.tensor, SCALE: tl.constexpr, SOFTCAP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Return the logits for the head's float32 output, and the softcap's slope."""
     if SOFTCAP is None:
         return x if SCALE == 1.0 else x * SCALE, 1.0
@@ -35,7 +35,7 @@ def block_sums_kernel(
     slope_sums_ptr: tl.tensor,  # float32 [tokens, blocks]; or None
     vocabulary: tl.tensor,
     row_stride: tl.tensor,
-    readable: tl.tensor,  # from `_readable`
+    readable: tl.tensor,  # from `readable_columns`
     SCALE: tl.constexpr,
     SOFTCAP: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -45,7 +45,7 @@ def block_sums_kernel(
     row = (tl.program_id(0) // blocks).to(tl.int64)
     col = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(logits_ptr + row * row_stride + col, mask=col < readable, other=0.0).to(tl.float32)
-    x, slope = _logits(x, SCALE, SOFTCAP)
+    x, slope = transformed(x, SCALE, SOFTCAP)
     x = tl.where(col < vocabulary, x, -float("inf"))
     x = tl.where(x == x, x, float("inf"))
     max_logit = tl.max(x)
@@ -67,7 +67,7 @@ def gradient_kernel(
     tokens: tl.tensor,
     vocabulary: tl.tensor,
     row_stride: tl.tensor,
-    readable: tl.tensor,  # from `_readable`
+    readable: tl.tensor,  # from `readable_columns`
     padded_tokens: tl.tensor,
     padded_vocabulary: tl.tensor,
     transposed_stride: tl.tensor,
@@ -92,7 +92,7 @@ def gradient_kernel(
     has_label = label != IGNORED
     log_denominator = tl.load(log_denominators_ptr + token[:, None], mask=has_label, other=float("inf"))
     x = tl.load(corner + (row * row_stride + col), mask=has_label & (vocab_id < readable), other=0.0)
-    x, slope = _logits(x.to(tl.float32), SCALE, SOFTCAP)
+    x, slope = transformed(x.to(tl.float32), SCALE, SOFTCAP)
 
     exponent = (x - log_denominator) * LOG2_E
     probability = tl.exp2(exponent)
@@ -108,7 +108,7 @@ def gradient_kernel(
         store_tile(transposed_ptr, data, first_id, first_token, padded_vocabulary, padded_tokens, transposed_stride)
 
 
-def _readable(logits: torch.Tensor) -> int:
+def readable_columns(logits: torch.Tensor) -> int:
     """Return how many columns a kernel may load. With the padding included, loads are 16 bytes wide for any size."""
     tokens, vocabulary = logits.shape
     end = int(logits.storage_offset()) + (tokens - 1) * logits.stride(0) + padded(vocabulary)
@@ -128,7 +128,7 @@ def block_sums(
             slope_sums,
             logits.shape[1],
             logits.stride(0),
-            _readable(logits),
+            readable_columns(logits),
             *transform,
             VOCABULARY_BLOCK,
             num_warps=4 if transform.softcap else 1,
@@ -155,7 +155,7 @@ def write_gradient(
         tokens,
         vocabulary,
         logits.stride(0),
-        _readable(logits),
+        readable_columns(logits),
         padded(tokens),
         padded(vocabulary),
         transposed_stride,

@@ -8,12 +8,14 @@ import typer
 from fp8cli.commands.options import PLANNING_AND_WORKLOAD, given, with_flags
 from fp8cli.commands.output import is_debugging, tell
 from fp8cli.errors import Fp8Error, UsageError
+from fp8cli.settings import subset
+from fp8cli.training.config import TRAIN_OPTIONS
 
 Words = Annotated[list[str] | None, typer.Argument(help="The command, after --.", metavar="-- COMMAND...")]
 Plugins = Annotated[list[str] | None, typer.Option(help="Use only this plugin. Repeatable.", metavar="NAME")]
 
 
-@with_flags(PLANNING_AND_WORKLOAD)
+@with_flags(PLANNING_AND_WORKLOAD, subset(TRAIN_OPTIONS, ["lora_base"]))
 def run(command: Words = None, plugin: Plugins = None, **flags: Any) -> None:
     """Run someone else's training command with float8 turned on, and report what ran."""
     from fp8cli.patching.activation import checked_options, open_run

@@ -2,14 +2,14 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import nn
 
 from fp8cli.compat.torch_ops import define_op
-from fp8cli.float8.observers import observers
+from fp8cli.float8.observers import block_observers, observers
 from fp8cli.model.experts import weights_of
 from fp8cli.patching.shared_folder import SharedFolder
 
@@ -35,19 +35,26 @@ class GemmRecorder:
         self._looked_up: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()  # weights, by id
         self._seen: set[tuple[int, str]] = set()  # This is keyed by process id, as a forked worker inherits it.
         self._most_tokens = 0
+        # Each block's model, its index, and the outcomes of its calls that have been recorded.
+        self._blocks: WeakKeyDictionary[nn.Module, tuple[int, int, set[str | None]]] = WeakKeyDictionary()
 
     def __enter__(self) -> "GemmRecorder":
         observers.append(self._saw_cast)
+        block_observers.append(self._saw_block)
         _recorders.append(self)
         return self
 
     def __exit__(self, *_: object) -> None:
         observers.remove(self._saw_cast)
+        block_observers.remove(self._saw_block)
         _recorders.remove(self)
 
     def expect(self, model: int, layers: Mapping[str, nn.Module]) -> None:
         self._awaited.update({module: (model, name) for name, module in layers.items()})
         self._looked_up.clear()
+
+    def expect_blocks(self, model: int, blocks: Iterable[nn.Module]) -> None:
+        self._blocks.update({block: (model, index, set()) for index, block in enumerate(blocks)})
 
     def pass_through(self, scale: torch.Tensor) -> torch.Tensor:
         return torch.ops.fp8cli.record_gemm(scale)
@@ -57,6 +64,13 @@ class GemmRecorder:
             self._seen.add((os.getpid(), by))
             self._folder.record("products", by=by, device=device.type)
             log.info("Float8 matmuls are running.")
+
+    def _saw_block(self, block: nn.Module, why_unfused: str | None) -> None:
+        if block in self._blocks:
+            model, index, recorded = self._blocks[block]
+            if why_unfused not in recorded:
+                recorded.add(why_unfused)
+                self._folder.record("block", model=model, index=index, why_unfused=why_unfused)
 
     def _saw_cast(self, weight: torch.Tensor, cast: torch.Tensor) -> None:
         if id(weight) not in self._looked_up:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Concatenate, TypeVar
 
@@ -65,14 +66,27 @@ class PluginContext:
         head: nn.Module | None = None,
         leave: Mapping[nn.Module, str] | None = None,
         classes: Iterable[type[Float8Layer]] = (),
+        will_shard: bool = False,
         **defaults: Any,
     ) -> Plan | None:
         """Convert the model in place, and return the plan. Return None if it stays as is, as when already in float8.
 
         `leave` maps modules that must not be converted to the reason. `classes` are float8 versions of the
-        framework's own layers. `defaults` are planning options that apply unless the user set them.
+        framework's own layers. `will_shard` says that the framework is about to shard the weights. `defaults` are
+        planning options that apply unless the user set them.
         """
-        return self._converter().convert(self._plugin, model, head, leave or {}, tuple(classes), defaults)
+        return self._converter().convert(self._plugin, model, head, leave or {}, tuple(classes), will_shard, defaults)
+
+    def keep_forward_exact(self, model: nn.Module, reason: str) -> None:
+        """State that the model's outputs must stay those of bf16, before or after any plugin converts it.
+
+        Only its gradients then use float8. `reason` is a clause, such as "DPO subtracts log-probabilities".
+        """
+        self._converter().keep_forward_exact(self._plugin, model, reason)
+
+    def paused(self, model: nn.Module) -> AbstractContextManager[None]:
+        """Return a context in which a model that a plugin converted runs its original code, as generation should."""
+        return self._converter().paused(model)
 
     def select(
         self, model: nn.Module, recipe: str, *, leave: Mapping[nn.Module, str] | None = None, **defaults: Any

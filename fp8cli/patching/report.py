@@ -78,22 +78,39 @@ def _describe(plan: Event, process: _Process) -> tuple[str, tuple[str, ...]]:
         planned = [name for name, action, _ in plan["layers"] if action != "skip"]
         idle = [name for name in planned if name not in seen]
         proof = f"float8 matmuls ran in {len(planned) - len(idle)} of {len(planned)} layers"
-        rows += [(name, ("never ran", "it was not called, or its weight was used directly")) for name in idle]
+        cause = "no gradient went through it" if plan.get("is_exact") else "it was not called"
+        rows += [(name, ("never ran", f"{cause}, or its weight was used directly")) for name in idle]
     else:
         proof = "float8 matmuls ran" if devices else "no float8 matmul ran"
     where = f"on {plan['arch']}" + ", emulated" * plan["emulated"]
     if "cpu" in devices and not plan["emulated"]:
         where = "on the CPU"
+    recipe = plan["recipe"] + " with a bf16 forward" * plan.get("is_exact", False)
     summary = (
-        f"{plan['name']} ({plan['plugin']}; {plan['recipe']} {where}): "
+        f"{plan['name']} ({plan['plugin']}; {recipe} {where}): "
         f"{counts['convert']} converted, {counts['pad']} padded, {counts['skip']} skipped; {proof}"
     )
-    folded = sorted(fold_repeats(rows), key=lambda row: row[1][0])
+    folded = sorted(fold_repeats(rows), key=lambda row: row[1][0]) + _block_rows(plan, process)
     width = max((len(name) for name, _ in folded), default=0)
     return summary, tuple(f"  {what:9}  {name:{width}}  {reason}" for name, (what, reason) in folded)
 
 
+def _block_rows(plan: Event, process: _Process) -> list[tuple[str, tuple[str, str]]]:
+    """Count the blocks that always ran fused, and those that the plan or a call left unfused, by reason."""
+    calls = [event for event in process.all("block") if event["model"] == plan["model"]]
+    fell_back = {event["index"]: event["why_unfused"] for event in calls if event["why_unfused"]}
+    fused = {event["index"] for event in calls} - fell_back.keys()
+    unfused = Counter(plan.get("unfused", {})) + Counter(fell_back.values())
+    unfused["never called for training, or compiled as a whole graph"] = plan.get("fused", 0) - len(
+        fused | {*fell_back}
+    )
+    rows = [(len(fused), "fused", "in every call"), *((count, "unfused", why) for why, count in unfused.items())]
+    return [(f"{count} block{'s' * (count > 1)}", (what, why)) for count, what, why in rows if count > 0]
+
+
 def _cautions(ran: Sequence[_Process]) -> Iterator[str]:
+    if not all(_facts(ran, "planned", "emulated")):
+        yield "Only fp8 train has the CUDA graph, the weight-cast cache and the faster AdamW, which need its own loop."
     planned = max(filter(None, _facts(ran, "planned", "tokens")), default=0)
     largest = max(_facts(ran, "tokens", "count"), default=0)
     if 0 < largest <= planned // 2:

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 from fp8cli import Plugin, PluginContext
 from fp8cli_plugins.torchao import is_plain_tensorwise, refused_layers
 from fp8cli_plugins.trained import Undecided, is_frozen, largest_first
+from fp8cli_plugins.trainers import why_forward_must_be_exact
 
 if TYPE_CHECKING:
     from torch import nn
 
 plugin = Plugin()
 _undecided = Undecided()
-
-# Their losses multiply by the head's weight, and never call the head.
-_BYPASS_THE_HEAD = ("trl", "liger_kernel")
+_heads: WeakSet[nn.Module] = WeakSet()
 
 
 @plugin.wraps("accelerate.accelerator", "Accelerator.prepare")
@@ -72,20 +71,36 @@ def prepare_transformer_engine(context: PluginContext, _original: Callable[..., 
     return args
 
 
+@plugin.wraps("transformers.generation.utils", "GenerationMixin.generate", optional=True)
+@plugin.wraps("transformers.generation.continuous_batching", "ContinuousMixin.generate_batch", optional=True)
+def generate(context: PluginContext, original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    with context.paused(model):
+        return original(model, *args, **kwargs)
+
+
+@plugin.wraps("trl.kernels.chunked_logprob", "ChunkedLogProbFunction.apply", optional=True)
+def score_tokens(context: PluginContext, original: Callable[..., Any], function: Any, *args: Any) -> Any:
+    from fp8cli_plugins.trl_head import log_probs
+
+    return log_probs(context, _heads, original, function, *args)
+
+
 def _wants_another_recipe(accelerator: Any) -> bool:
     handler = accelerator.ao_recipe_handler
     return handler is not None and not is_plain_tensorwise(handler.config)
 
 
 def _convert(context: PluginContext, accelerator: Any, model: nn.Module) -> None:
+    if reason := why_forward_must_be_exact():
+        context.keep_forward_exact(model, reason)
     if _wants_another_recipe(accelerator):
         return
     module_filter = getattr(accelerator.ao_recipe_handler, "module_filter_func", None)
     leave = refused_layers(model, module_filter) if module_filter else {}
-    bypasser = next((name for name in _BYPASS_THE_HEAD if name in sys.modules), None)
     find_head = getattr(model, "get_output_embeddings", None)
-    if bypasser and find_head and (head := find_head()) is not None:
-        leave[head] = f"{bypasser} reads its .weight in place of calling it"
+    if find_head and (head := find_head()) is not None:
+        _heads.add(head)
+    will_shard = accelerator.distributed_type in ("FSDP", "DEEPSPEED", "MEGATRON_LM")
     will_compile = accelerator.state.dynamo_plugin.backend != "NO"
     recipe = "tensorwise" if accelerator.ao_recipe_handler else None
-    context.convert(model, leave=leave, recipe=recipe, compile=will_compile or None)
+    context.convert(model, leave=leave, will_shard=will_shard, recipe=recipe, compile=will_compile or None)

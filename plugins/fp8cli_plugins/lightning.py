@@ -21,7 +21,7 @@ def configure_model(context: PluginContext, original: Callable[..., Any], traine
     original(trainer)
     if trainer.state.fn == "fit":
         module = trainer.lightning_module
-        _convert(context, module, compile=bool(module._compiler_ctx) or None)
+        _convert(context, trainer.strategy, module, compile=bool(module._compiler_ctx) or None)
 
 
 @plugin.wraps("lightning_fabric.fabric", "Fabric.setup_module")
@@ -34,16 +34,19 @@ def set_up(
     # The user's own function may split the layers or convert them; any other strategy may flatten their weights.
     comes_last = hasattr(fabric.strategy, "_parallelize_fn")
     if not comes_last:
-        _convert(context, module)
+        _convert(context, fabric.strategy, module)
     result = original(fabric, module, *args, **kwargs)
     if comes_last:
-        _convert(context, module)
+        _convert(context, fabric.strategy, module)
     return result
 
 
-def _convert(context: PluginContext, module: nn.Module, **defaults: Any) -> None:
+def _convert(context: PluginContext, strategy: Any, module: nn.Module, **defaults: Any) -> None:
     if not is_frozen(module):
         # A LightningModule holds whole models, such as a teacher or a fixed encoder.
         children = module.children() if hasattr(module, "training_step") else ()
         frozen = [child for child in children if is_frozen(child) and any(True for _ in child.children())]
-        context.convert(module, leave=dict.fromkeys(frozen, "part of a frozen model"), **defaults)
+        will_shard = any(cls.__name__ in ("FSDPStrategy", "DeepSpeedStrategy") for cls in type(strategy).__mro__)
+        context.convert(
+            module, leave=dict.fromkeys(frozen, "part of a frozen model"), will_shard=will_shard, **defaults
+        )

@@ -15,3 +15,8 @@ class Float8LoRALinear(Float8Layer, LoRALinear):
         if layer.disabled:
             return base
         return base + layer.alpha / layer.rank * layer.lora_b(layer.lora_a(layer.dropout(x)))
+
+    def float8_lora(self) -> tuple[torch.Tensor, torch.Tensor, float, float] | None:
+        layer: LoRALinear = self
+        dropout = getattr(layer.dropout, "p", 0.0) * layer.dropout.training
+        return None if layer.disabled else (layer.lora_a.weight, layer.lora_b.weight, layer.alpha / layer.rank, dropout)

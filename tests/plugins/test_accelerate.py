@@ -69,8 +69,8 @@ def test_a_trainer_runs_experts_in_float8(patch, device):
 def test_trl_sft_trainer(tmp_path, llama_folder, method):
     report = fp8_run(tmp_path, "--", sys.executable, SCRIPTS / "sft.py", llama_folder, method).stderr
     assert_trained_in_float8(read_evidence(tmp_path), weight_gradients=method == "full")
-    assert f"8 converted, 6 padded, {1 if method == 'full' else 29} skipped; float8 matmuls ran in 14 of 14" in report
-    assert re.search(r"skipped +\S*lm_head +trl reads its .weight", report)
+    assert f"8 converted, 7 padded, {0 if method == 'full' else 28} skipped; float8 matmuls ran in 15 of 15" in report
+    assert re.search(r"unfused +2 blocks +\w", report)
     (saved,) = (tmp_path / "final").glob("*.safetensors")
     assert {weight.dtype for weight in load_file(saved).values()} == {torch.float32}
 

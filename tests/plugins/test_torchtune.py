@@ -1,5 +1,6 @@
 """The real recipes, in torchtune's own environment."""
 
+import json
 import os
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
-from tests.launching import SCRIPTS, environment_python, fp8_run
+from tests.launching import SCRIPTS, environment_python, fp8_run, launch
 from tests.support import save_folder, small_model
 
 pytestmark = pytest.mark.slow
@@ -125,6 +126,18 @@ def test_the_lora_layer_computes_what_torchtunes_does(tmp_path):
     y, grad_x, grad_a, grad_b, disabled_y, disabled_grad_x = map(float, result.stdout.split())
     assert all(0 < error < 0.08 for error in (y, grad_x, disabled_y, disabled_grad_x))
     assert max(grad_a, grad_b) < 1e-5, "the adapters stay exact"
+
+
+def test_fused_blocks_head_and_stored_base_compute_what_torchtunes_modules_do(tmp_path, device):
+    result = launch(tmp_path, environment_python("torchtune"), SCRIPTS / "tune" / "fused_model.py", device)
+    cases = json.loads(result.stdout.splitlines()[-1])
+    assert list(cases) == ["full", "tied", "lora", "stored", "distilled", "dpo"]
+    for name, case in cases.items():
+        assert case["fused"] == 2 and case["worst_gradient_error"] < 0.25, name
+        assert case["units"] == ["MLP", "linears", "residual add", *["rotary embedding"] * (name != "dpo")], name
+        assert case["head_calls"] == (8 if name in ("tied", "distilled") else 1 if name == "dpo" else 0), name
+        assert case["loss_error"] == 0 if name == "dpo" else 0 < case["loss_error"] < 0.02, name
+        assert case["stored"] == 14 * (name == "stored") and case["keeps_state"], name
 
 
 def test_full_fine_tuning_on_two_processes(tune, tmp_path, checkpoint):

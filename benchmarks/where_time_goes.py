@@ -22,7 +22,7 @@ KINDS = {
     "float8 GEMMs": "nvjet_(sm90_)?[qr][qr]|e4m3|e5m2",
     "bf16 GEMMs": "nvjet|gemm|cutlass|splitK",
     "optimizer and norm": "adam|multi_tensor|lpnorm|squares_kernel",
-    "loss": "block_sums_kernel|^gradient_kernel",
+    "loss": "(block|row)_sums_kernel|^_(forward|backward)_kernel|^gradient_kernel",
     "the adapters' own kernels": "(shrink|outer|expand|total)_kernel",
     "activations": "swiglu|activation_|bound_kernel|^(adapted_)?gate_",
     "norms and rotation": "^norm_|rotary",

@@ -28,6 +28,7 @@ _IF_UNSET |= {"indexer_compress_ratio": 4, "clip_qkv": 8.0}
 _IF_PRESENT = {"is_decoder": True, "axial_pos_embds": False, "hash_seed": 0, "num_buckets": 2}
 _WIDTH = r"hidden_size|d_model|n_embd|emb_dim|embed_dim|hidden_dim|embedding_dim|word_embed_proj_dim|lru_width"
 _WIDTH += r"|attention_hidden_size|adapter_in(_dim|put_size)"
+_WIDTH += r"|mamba_d_ssm"  # It must stay the product of the Mamba heads and their size.
 _HEADS = r"(\w+_)?(num|n)_(\w+_)?heads?|\w+_attention_heads"
 
 

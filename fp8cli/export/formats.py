@@ -21,6 +21,7 @@ class Float8Format(NamedTuple):
     describe: Callable[[list[str]], dict[str, Any]]  # This maps the ignore list to a quantization_config.
     replaces_experts: bool = False  # transformers loads experts as a class of its own, with a plain SwiGLU gate.
     claims_scale_keys: bool = False  # transformers renames every key that ends in .scale.
+    freezes_buffer_dtypes: bool = False  # Once transformers has loaded it, no buffer can be given another dtype.
     takes_patterns: bool = False  # Loaders read an entry of the ignore list that starts with re: as a regex.
 
 
@@ -72,7 +73,9 @@ def _describe_block(ignored: list[str]) -> dict[str, Any]:
 
 FORMATS: dict[str, Float8Format | None] = {
     "bf16": None,
-    "fp8-dynamic": Float8Format("_scale", 1, _by_row, _describe_dynamic, takes_patterns=True),
+    "fp8-dynamic": Float8Format(
+        "_scale", 1, _by_row, _describe_dynamic, freezes_buffer_dtypes=True, takes_patterns=True
+    ),
     "fp8-block": Float8Format(
         "_scale_inv", BLOCK, _by_block, _describe_block, replaces_experts=True, claims_scale_keys=True
     ),

@@ -10,6 +10,7 @@ from fp8cli.compat.hf_models import classes_replaced_for, float32_patterns
 from fp8cli.errors import Fp8Error
 from fp8cli.export.formats import Float8Format
 from fp8cli.export.ignore_list import IgnoreList
+from fp8cli.export.recast_buffers import recast_buffer
 from fp8cli.export.servers import fused_part_sizes, is_never_quantized, sglang_drops_attention_scales
 from fp8cli.export.source import ExportSource
 from fp8cli.model.activations import Gate
@@ -29,6 +30,11 @@ def select(source: ExportSource, name: str, format: Float8Format) -> Selection:
     """Choose the weights that the format called `name` stores in float8, and say why others stay in bf16."""
     if format.claims_scale_keys and (taken := [key for key in source.shapes if key.endswith(".scale")]):
         raise Fp8Error(f"transformers would take {taken[0]} for one of {name}'s own scales. Use fp8-dynamic.")
+    if format.freezes_buffer_dtypes and (buffer := recast_buffer(source.meta_model)):
+        raise Fp8Error(
+            f"{type(source.meta_model).__name__} would load from {name}, but not run: it changes the dtype of its "
+            f"buffer {buffer}, which compressed-tensors does not allow. Use --format fp8-block or bf16."
+        )
     float8, remarks = _keys_of_linears(source, name, format)
     layers, reached = find_layers(source.meta_model), reached_by_text(source.meta_model)
     stacks = {x.name: _keys_of_experts(source, x, format, reached) for x in layers if x.kind == "experts"}

@@ -70,7 +70,15 @@ def _usage_of(module: nn.Module, methods: Iterable[str] = ()) -> Usage:
 @functools.cache
 def _usage_of_class(cls: type, methods: tuple[str, ...]) -> Usage:
     """Scan these methods of a class, and every other method that they can reach."""
-    usage, pending, seen = Usage(), list(methods), set()
+    usage = Usage()
+    for function in reachable_methods(cls, methods):
+        _scan(function, usage)
+    return usage
+
+
+def reachable_methods(cls: type, methods: Iterable[str]) -> Iterator[Any]:
+    """Yield the functions of these methods of a class, and of every other method that they name."""
+    pending, seen = list(methods), set()
     while pending:
         name = pending.pop()
         if name in seen:
@@ -84,10 +92,9 @@ def _usage_of_class(cls: type, methods: tuple[str, ...]) -> Usage:
             function = inspect.unwrap(function)
             names = function.__code__.co_names
             pending.extend(names)
-            _scan(function, usage)
+            yield function
             if "super" not in names:
                 break
-    return usage
 
 
 def _scan(function: Any, usage: Usage) -> None:

@@ -57,6 +57,17 @@ MOE = {
         "v_head_dim": 16,
     },
 }
+# For `small_model`: four experts that are outside transformers' registry.
+OWN_EXPERTS = {
+    "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 96, "pad_token_id": 0},
+    "dbrx": {
+        "d_model": 64,
+        "hidden_size": ...,
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 96, "moe_num_experts": 4, "moe_top_k": 2},
+    },
+    "jetmoe": {"num_local_experts": 4, "kv_channels": 16, "head_dim": ..., "num_attention_heads": ...},
+}
 # For `small_model`: one layer of each kind.
 GEMMA_4 = {
     "layer_types": ["sliding_attention", "full_attention"],
@@ -200,6 +211,15 @@ def course(folder):
 def logits_of(model, ids=tuple(range(200, 232))):
     with torch.no_grad():
         return model.float().eval()(input_ids=torch.tensor([ids])).logits
+
+
+def logits_and_gradients(model):
+    """By name. The loss is a fixed random mix of the logits."""
+    generator = torch.Generator().manual_seed(0)
+    model.zero_grad()
+    logits = model(input_ids=torch.randint(1, 256, (2, 23), generator=generator).to(model.device)).logits
+    logits.backward(torch.randn(logits.shape, generator=generator).to(logits))
+    return {"logits": logits} | {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
 
 
 def answer_loss(model, tokenizer, path):

@@ -10,6 +10,7 @@ from torch import nn
 from fp8cli.compat.fsdp import set_unwrapped_class, unwrapped_class
 from fp8cli.compat.modules import unwrapped
 from fp8cli.compat.peft_experts import is_param_wrapper, pass_factors
+from fp8cli.float8.derived import linear_class
 from fp8cli.float8.experts.layer import Float8Experts, experts_class, runs_our_implementation, take_over
 from fp8cli.float8.experts.weights import store_in_float8
 from fp8cli.float8.frozen_linear import Float8StoredLinear, StoredWeight, store_together
@@ -41,7 +42,8 @@ def apply_plan(model: nn.Module, plan: Plan, classes: Iterable[type[Float8Layer]
             convert_layer(module, experts_class(unwrapped_class(module)), spec._replace(is_grouped=is_grouped))
         else:
             spec = spec._replace(centers_weight=plan.centers_head and _can_center(layer, module))
-            convert_layer(module, float8_class[unwrapped_class(module)], spec)
+            cls = unwrapped_class(module)
+            convert_layer(module, float8_class.get(cls) or linear_class(cls), spec)
     connect_expert_adapters(model)
     if plan.fuses:
         fuse_blocks(model, plan)

@@ -23,6 +23,7 @@ from fp8cli.float8.probe import isolated_torch_state
 from fp8cli.fusion.gathering import CannotFuseError
 from fp8cli.fusion.intercepting import Announced, tensors_among
 from fp8cli.fusion.structure import base_linear
+from fp8cli.model.linear_subclasses import computes_linear
 
 log = logging.getLogger(__name__)
 
@@ -155,6 +156,7 @@ def clone_for_tracing(model: nn.Module, attention: str = _DUMMY_ATTENTION) -> di
         # A router may be a small linear with a forward of its own, which then runs on random weights.
         is_ours = isinstance(linear, Float8Layer | StoredLinear)
         is_plain = is_ours or (linear and type(linear).forward is nn.Linear.forward)
+        is_plain = is_plain or (linear and computes_linear(unwrapped_class(linear)))
         if has_own_lora(linear):
             clone = LowRankLinear(linear.weight.shape[1], len(linear.weight), linear.bias is not None, seed, False)
         elif linear and (is_plain or linear.in_features * linear.out_features > _LARGEST_TENSOR):

@@ -13,6 +13,7 @@ from fp8cli.compat.modules import children_of
 from fp8cli.compat.peft_experts import is_param_wrapper
 from fp8cli.hardware.archs import dtype_name
 from fp8cli.model.experts import weights_of
+from fp8cli.model.linear_subclasses import computes_linear
 from fp8cli.model.sites import EXPERT_COUNT, ModuleSite
 from fp8cli.model.usage import reader_of_weight
 
@@ -39,7 +40,7 @@ def obstacle_of_linear(
     # A converted layer counts as the class that it came from.
     cls = unwrapped_class(module)
     cls = vars(cls).get("plain_class", cls)
-    if cls not in (nn.Linear, Conv1D, *known):
+    if cls not in (Conv1D, *known) and not computes_linear(cls):
         return f"{cls.__name__} {UNKNOWN_CLASS}"
     return _replaced_forward(module)
 

@@ -170,14 +170,15 @@ def rounded_weights(model: Any) -> Iterator[None]:
 
 def check_call(layer: Layer, module: Any, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
     """Against the layer's own code, on the same input. That holds even where the model amplifies every error."""
-    x, *routing = (tensor.detach() for tensor in inputs)
+    # A model's own experts may be passed views of their weights, which the gradients must flow through.
+    x, *routing = inputs[0].detach(), *(inputs[1:] if layer.own else (tensor.detach() for tensor in inputs[1:]))
     dy = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output)
     trained = [weight for weight in weights_of(module) if weight.requires_grad]
 
     @torch.enable_grad()
     def results(forward: Any) -> list[torch.Tensor]:
         y = forward(module, x.requires_grad_(), *routing)
-        return [y.float(), *(part.float() for part in torch.autograd.grad(y, [x, *trained], dy))]
+        return [y.float(), *(part.float() for part in torch.autograd.grad(y, [x, *trained], dy, retain_graph=True))]
 
     pairs = zip(results(type(module).forward), results(inspect.unwrap(module.plain_class.forward)), strict=True)
     for index, (actual, exact) in enumerate(pairs if x.numel() else ()):

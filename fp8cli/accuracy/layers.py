@@ -20,6 +20,7 @@ from fp8cli.accuracy.compare import Reference
 from fp8cli.accuracy.inputs import CheckInputs
 from fp8cli.float8 import amax_history as past
 from fp8cli.float8.experts.layer import experts_gemm
+from fp8cli.float8.linear import float8_linear
 from fp8cli.float8.operands import Operand, cast_operands
 from fp8cli.float8.scaled_mm import scaled_gemm
 from fp8cli.float8.spec import Spec, make_spec
@@ -27,6 +28,7 @@ from fp8cli.hardware.archs import arch_named
 from fp8cli.kernels.layouts import Layouts
 from fp8cli.kernels.moe import stacks
 from fp8cli.model.experts import is_in_registry, weights_of
+from fp8cli.model.weight_matmuls import WeightMatmuls
 from fp8cli.plans.recipes import GemmConfig, LinearGemms, fused_expert_gemms
 
 
@@ -63,6 +65,21 @@ class ForwardError:
     noise: float = 0.0
     kl: float = 0.0
 
+    def add(self, out: torch.Tensor, exact: torch.Tensor, g: torch.Tensor, tokens: int) -> None:
+        """Add a batch's float8 output, beside the exact one and its gradient. All three are [rows, features]."""
+        difference = out.float() - exact
+        self.signal += exact.square().sum().item()
+        self.noise += difference.square().sum().item()
+        self.kl += difference.mul_(g).sum(1).square().sum().item() / 2 / tokens
+
+    def linear(self, spec: Spec, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """Compute `F.linear` in float8, and count what the casts of its operands flush to zero."""
+        x, weight = x.to(weight.dtype), weight.detach().contiguous()
+        if x.numel():
+            self.input.cast(x.reshape(-1, x.shape[-1]), spec, None, past.INPUT)
+            self.weight.cast(weight, spec, None, past.WEIGHT)
+        return float8_linear(x, weight, bias, spec)
+
     @property
     def sqnr_db(self) -> float:
         if not self.noise:
@@ -75,6 +92,7 @@ class LayerErrors:
 
     def __init__(self, module: nn.Module, tried: Sequence[LinearGemms], arch: str, emulated: bool) -> None:
         self.module: Any = module
+        self.is_own_experts = not (isinstance(module, nn.Linear | Conv1D) or is_in_registry(module))
         self._arch, self._emulated = arch, emulated
         self._fused = fused_expert_gemms(arch_named(arch)) if is_in_registry(module) else None
         self._forward = {self._forward_key(x): ForwardError(Underflow(), Underflow()) for x in tried if x.forward}
@@ -102,6 +120,8 @@ class LayerErrors:
 
     def add_forward(self, inputs: Sequence[torch.Tensor], g: torch.Tensor, tokens: int) -> None:
         """Add a batch's forward errors. `g` is the output gradient for the sampled labels, `tokens` in all batches."""
+        if self.is_own_experts:
+            return self._add_forward_of_own_experts(inputs, g, tokens)
         module, is_experts = self.module, is_in_registry(self.module)
         is_transposed = module.is_transposed if is_experts else isinstance(module, Conv1D)
         weights = [(x.mT if is_transposed else x).detach().flatten(0, -2).contiguous() for x in weights_of(module)]
@@ -123,10 +143,16 @@ class LayerErrors:
             else:
                 assert spec.forward
                 out = scaled_gemm(x8, w8, spec.forward, spec, len(x), x.dtype, None, spec.fast_accumulation)
-            difference = out[:, : exact.shape[1]].float() - exact
-            error.signal += exact.square().sum().item()
-            error.noise += difference.square().sum().item()
-            error.kl += difference.mul_(g).sum(1).square().sum().item() / 2 / tokens
+            error.add(out[:, : exact.shape[1]], exact, g, tokens)
+
+    def _add_forward_of_own_experts(self, inputs: Sequence[Any], g: torch.Tensor, tokens: int) -> None:
+        """Run the model's own code as it is, and again with each of its matmuls in float8."""
+        exact = self.module.forward(*inputs).float().reshape(g.shape)
+        for gemms, error in self._forward.items():
+            spec, _ = self._spec(gemms, is_forward=True, device=g.device)
+            with WeightMatmuls(weights_of(self.module), functools.partial(error.linear, spec)):
+                out = self.module.forward(*inputs)
+            error.add(out.reshape(g.shape), exact, g, tokens)
 
     def _spec(self, gemms: LinearGemms, is_forward: bool, device: torch.device) -> tuple[Spec, torch.Tensor | None]:
         spec, key = make_spec(self._arch, self._emulated, gemms), (is_forward, gemms)
@@ -178,13 +204,22 @@ class _Taps:
         def tap(_module: nn.Module, args: Any, kwargs: Any, y: torch.Tensor) -> torch.Tensor:
             if not y.numel():
                 return y
-            inputs = [x.detach().reshape(-1, x.shape[-1]) for x in (*args, *kwargs.values())]
-            return _Tap.apply(y, self.anchor, functools.partial(self._pass_on, layer), *inputs)
+            given = (*args, *kwargs.values())
+            # A model's own experts take their arguments in any shape, and some that are not tensors.
+            others = {index: x for index, x in enumerate(given) if not isinstance(x, torch.Tensor)}
+            inputs = [x.detach() for x in given if isinstance(x, torch.Tensor)]
+            inputs = inputs if layer.is_own_experts else [x.reshape(-1, x.shape[-1]) for x in inputs]
+            return _Tap.apply(y, self.anchor, functools.partial(self._pass_on, layer, others), *inputs)
 
         return layer.module.register_forward_hook(tap, with_kwargs=True)
 
-    def _pass_on(self, layer: LayerErrors, inputs: Sequence[torch.Tensor], gradient: torch.Tensor) -> None:
-        self.on_gradient(layer, inputs, gradient.reshape(len(inputs[0]), -1))
+    def _pass_on(
+        self, layer: LayerErrors, others: Mapping[int, Any], tensors: Sequence[torch.Tensor], gradient: torch.Tensor
+    ) -> None:
+        inputs = list(tensors)
+        for index, value in others.items():
+            inputs.insert(index, value)
+        self.on_gradient(layer, inputs, gradient.reshape(-1, gradient.shape[-1]))
 
 
 class _Tap(torch.autograd.Function):

@@ -85,7 +85,7 @@ class Variations:
             if not entry.products.forward:
                 continue
             layer, measured = self.layers[entry.name], errors[entry.name]
-            others = () if layer.stack else forwards  # The GEMMs of experts must all be alike.
+            others = () if layer.kind == "experts" else forwards  # The GEMMs of experts must all be alike.
             ways = [entry.products._replace(forward=x) for x in dict.fromkeys((entry.products.forward, *others, None))]
             if layer.stack:
                 ways[1:] = [unfused_expert_gemms(x, self.target.arch) for x in ways[1:]]

@@ -17,6 +17,15 @@ def tensors_of(module: nn.Module) -> dict[str, Any]:
     return {**module._buffers, **module._parameters}
 
 
+def bare_copy(module: nn.Module, cls: type) -> nn.Module:
+    """Return a `cls` in training mode with the module's settings, and none of its tensors, children or hooks."""
+    clone: nn.Module = object.__new__(cls)
+    nn.Module.__init__(clone)
+    left_out = {*vars(clone), "forward", "_compiled_call_impl"}
+    vars(clone).update({name: value for name, value in vars(module).items() if name not in left_out})
+    return clone
+
+
 def name_under_peft(model: nn.Module, name: str) -> str:
     """Return where the module that was called `name` is now, inside peft's wrappers."""
     parts: list[str] = []

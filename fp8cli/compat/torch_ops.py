@@ -66,6 +66,11 @@ def default_torch_state(device: torch.device) -> Iterator[None]:
         yield
 
 
+def is_modified(tensor: torch.Tensor) -> bool:
+    """Return whether an in-place op has written to the tensor, or to another view of it."""
+    return tensor._version > 0
+
+
 @contextlib.contextmanager
 def without_onednn() -> Iterator[None]:
     """Turn oneDNN off. On a CPU with AMX, torch hands it scaled-mm, and it refuses the fnuz dtypes."""

@@ -10,8 +10,9 @@ from torch import nn
 from fp8cli.compat.fsdp import set_unwrapped_class, unwrapped_class
 from fp8cli.compat.modules import unwrapped
 from fp8cli.compat.peft_experts import is_param_wrapper, pass_factors
-from fp8cli.float8.derived import linear_class
+from fp8cli.float8.derived import derived_class, linear_class
 from fp8cli.float8.experts.layer import Float8Experts, experts_class, runs_our_implementation, take_over
+from fp8cli.float8.experts.looped import Float8LoopedExperts
 from fp8cli.float8.experts.weights import store_in_float8
 from fp8cli.float8.frozen_linear import Float8StoredLinear, StoredWeight, store_together
 from fp8cli.float8.linear import Float8Conv1D, Float8Layer, Float8Linear
@@ -19,7 +20,7 @@ from fp8cli.float8.spec import Spec, make_spec
 from fp8cli.fusion.block import FusedBlock, unfuse_block
 from fp8cli.fusion.fuse import fusable_blocks, fuse_blocks, gemm_groups
 from fp8cli.hardware.target import target_here
-from fp8cli.model.experts import weights_of
+from fp8cli.model.experts import is_in_registry, weights_of
 from fp8cli.model.layers import BLOCK_KINDS
 from fp8cli.planner.runnable import runs_grouped
 from fp8cli.plans.plan import LayerPlan, Plan
@@ -37,7 +38,9 @@ def apply_plan(model: nn.Module, plan: Plan, classes: Iterable[type[Float8Layer]
     for layer in plan.float8_layers:
         module = model.get_submodule(layer.name)
         spec = make_spec(plan.arch, plan.emulated, layer.products)._replace(decodes_in_bf16=plan.decodes_in_bf16)
-        if layer.kind == "experts":
+        if layer.kind == "experts" and not is_in_registry(module):
+            convert_layer(module, derived_class(Float8LoopedExperts, unwrapped_class(module)), spec)
+        elif layer.kind == "experts":
             is_grouped = runs_grouped(layer.products, target_here(plan.arch, plan.emulated))
             convert_layer(module, experts_class(unwrapped_class(module)), spec._replace(is_grouped=is_grouped))
         else:
@@ -140,8 +143,10 @@ def store_base(model: nn.Module, plan: Plan, device: torch.device) -> None:
             for layer in group:
                 del pending[layer]
     after = sum(layer.weight.nbytes for layer in dtypes if isinstance(layer, StoredWeight))
-    stacks = (model.get_submodule(x.name) for x in plan.float8_layers if x.kind == "experts" and x.products.forward)
-    for experts in (x for x in stacks if not weights_of(x)[0].requires_grad):
+    stacks = [model.get_submodule(x.name) for x in plan.float8_layers if x.kind == "experts" and x.products.forward]
+    if not all(map(is_in_registry, stacks)):
+        log.warning("The experts' weights stay in bf16, as the model's own code reads them.")
+    for experts in (x for x in stacks if is_in_registry(x) and not weights_of(x)[0].requires_grad):
         before += sum(weight.nbytes for weight in weights_of(experts))
         store_in_float8(experts, plan.arch, device)
         take_over(experts, _plain_spec(plan))

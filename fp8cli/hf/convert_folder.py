@@ -24,6 +24,7 @@ from fp8cli.hf.weights.finite import require_finite
 from fp8cli.hf.weights.reader import Weights
 from fp8cli.hf.weights.writer import WeightsWriter
 from fp8cli.model.experts import weights_of
+from fp8cli.model.layers import Layer, find_layers
 from fp8cli.planner.planner import make_plan, resolve_request
 from fp8cli.plans.plan import PLAN_FILE, Plan
 
@@ -90,11 +91,10 @@ def check_plan(model: PreTrainedModel, plan: Plan, device: torch.device) -> int:
         with observe_float8() as seen:
             if inputs is not None:
                 _dummy_loss(model(**inputs)).backward()
-            for layer in plan.float8_layers if inputs is None else ():
-                module = model.get_submodule(layer.name)
-                x = torch.randn(CHECK_TOKENS, layer.in_features).to(weights_of(module)[0])
-                routing = (torch.zeros_like(x[:, :1], dtype=torch.int64), torch.ones_like(x[:, :1]))
-                _dummy_loss([module(x.requires_grad_(), *(routing if layer.kind == "experts" else ()))]).backward()
+            else:
+                planned = {layer.name for layer in plan.float8_layers}
+                for layer in (x for x in find_layers(model) if x.name in planned):
+                    _dummy_loss([_run_alone(model, layer)]).backward()
         for name, parameter in model.named_parameters():
             if parameter.grad is not None and not parameter.grad.isfinite().all():
                 raise Fp8Error(f"The check gave {name} a gradient that is not finite. Look for NaN in the weights.")
@@ -102,6 +102,19 @@ def check_plan(model: PreTrainedModel, plan: Plan, device: torch.device) -> int:
     finally:
         model.zero_grad(set_to_none=True)
         revert(model)
+
+
+def _run_alone(model: PreTrainedModel, layer: Layer) -> torch.Tensor:
+    """Return one layer's output for random tokens. A model's own experts run inside their block."""
+    module = model.get_submodule(layer.name)
+    like = weights_of(module)[0]
+    if layer.own:
+        block = model.get_submodule(layer.name.rsplit(".", layer.own.levels_up)[0])
+        out = block(torch.randn(1, CHECK_TOKENS, layer.own.width).to(like).requires_grad_())
+        return out[0] if isinstance(out, tuple) else out
+    x = torch.randn(CHECK_TOKENS, layer.in_features).to(like)
+    routing = (torch.zeros_like(x[:, :1], dtype=torch.int64), torch.ones_like(x[:, :1]))
+    return module(x.requires_grad_(), *(routing if layer.kind == "experts" else ()))
 
 
 def _check_device(model: PreTrainedModel, target: Target) -> torch.device:

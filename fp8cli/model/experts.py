@@ -23,9 +23,16 @@ def projection_names(module: Any) -> tuple[str, str]:
 
 
 def weights_of(module: Any) -> list[Any]:
-    """Return a layer's weights: one for a linear, or two for experts. The first identifies the layer."""
-    names = projection_names(module) if is_in_registry(module) else ("weight",)
-    return [getattr(module, name, None) for name in names]
+    """Return a layer's weights: one for a linear, or the stacks of experts. The first identifies the layer."""
+    if is_in_registry(module):
+        return [getattr(module, name, None) for name in projection_names(module)]
+    weight = getattr(module, "weight", None)
+    return [weight] if weight is not None else own_stacks(module) or [None]
+
+
+def own_stacks(module: nn.Module) -> list[nn.Parameter]:
+    """Return the parameters that may hold experts which are outside the registry."""
+    return [x for name, x in module.named_parameters(recurse=False) if x.ndim >= 2 and "bias" not in name]
 
 
 def is_in_registry(module: nn.Module) -> bool:

@@ -12,9 +12,10 @@ from transformers.pytorch_utils import Conv1D
 
 from fp8cli.compat.modules import tensors_of
 from fp8cli.hardware.archs import MULTIPLE
-from fp8cli.model.experts import ExpertStack, projection_names, stack_of, weights_of
+from fp8cli.model.experts import ExpertStack, own_stacks, projection_names, stack_of, weights_of
 from fp8cli.model.names import without_wrappers
 from fp8cli.model.obstacles import UNKNOWN_CLASS, obstacle_of_experts, obstacle_of_linear
+from fp8cli.model.own_experts import OwnExperts, describe_own_experts
 from fp8cli.model.sites import EXPERT_COUNT, EXPERTS_PER_TOKEN, ModuleSite, sites_of
 from fp8cli.model.usage import children_sharing_input
 
@@ -34,6 +35,7 @@ class Layer:
     token_share: float = 1.0  # the share of the tokens that each weight sees: under 1 for experts
     sharing_input: int = 1  # how many layers read its input
     stack: ExpertStack | None = None  # set for experts that transformers' registry runs
+    own: OwnExperts | None = None  # set for other stacked experts, if their matmuls can be replaced
 
     @property
     def has_fusable_experts(self) -> bool:
@@ -43,6 +45,9 @@ class Layer:
         sizes = {"in_features": self.in_features, "out_features": self.out_features}
         if self.stack:  # With a gate, the inner size is half of the first projection's output.
             sizes["inner size"] = self.stack.projections[1][0]
+        elif self.own:
+            others = {size for shape in self.own.projections for size in shape} - set(sizes.values())
+            sizes |= {"inner size" if len(others) == 1 else f"size {i}": x for i, x in enumerate(sorted(others), 3)}
         return {name: size for name, size in sizes.items() if size % multiple}
 
 
@@ -71,7 +76,7 @@ def embedding_and_head(model: Any) -> list[Any]:
 def find_layers(model: nn.Module, hints: Hints | None = None) -> list[Layer]:
     """Return the model's layers. With hints, they get the names that they had before a framework wrapped them."""
     known = hints or Hints(head_of(model))
-    found = (_experts_at(site, known) or _own_experts_at(site) or _linear_at(site, known) for site in sites_of(model))
+    found = (_experts_at(x, known) or _own_experts_at(x, known) or _linear_at(x, known) for x in sites_of(model))
     return [replace(layer, name=without_wrappers(layer.name)) if hints else layer for layer in found if layer]
 
 
@@ -97,19 +102,23 @@ def _experts_at(site: ModuleSite, hints: Hints) -> Layer | None:
     )
 
 
-def _own_experts_at(site: ModuleSite) -> Layer | None:
+def _own_experts_at(site: ModuleSite, hints: Hints) -> Layer | None:
     """Find experts that a model stacks its own way: [experts, out, in], transposed, or flattened to 2D."""
     module, label = site.module, f"{site.name} {type(site.module).__name__}".lower()
     if "expert" not in label or re.search("router|gating|norm$", label) or isinstance(module, nn.Linear | nn.Embedding):
         return None
-    stacks = [p for name, p in module.named_parameters(recurse=False) if p.ndim >= 2 and "bias" not in name]
-    count = site.setting(EXPERT_COUNT)
+    stacks, count = own_stacks(module), site.setting(EXPERT_COUNT)
     if not stacks or not count or stacks[0].shape[0] % count:
         return None
     first = stacks[0]
     out_features, in_features = first.shape[-2] // (count if first.ndim == 2 else 1), first.shape[-1]
-    if getattr(module, "is_transposed", False):
+    # The proof and the casts reach the stacks through `weights_of`, which must therefore list them all.
+    own = describe_own_experts(site, count) if len(weights_of(module)) == len(stacks) else None
+    if own:
+        in_features, out_features = own.projections[0]
+    elif getattr(module, "is_transposed", False):
         in_features, out_features = out_features, in_features
+    unknown = f"{type(module).__name__} does not use transformers' registry of experts, and its matmuls are not known"
     return Layer(
         site.name,
         "experts",
@@ -117,8 +126,9 @@ def _own_experts_at(site: ModuleSite) -> Layer | None:
         out_features,
         weights=sum(stack.numel() for stack in stacks),
         trainable=first.requires_grad,
-        obstacle=f"{type(module).__name__} does not use transformers' registry of expert implementations",
-        token_share=_expert_share(site),
+        obstacle=_reason_to_leave(site, hints) or obstacle_of_experts(site) or (None if own else unknown),
+        token_share=own.token_share if own else _expert_share(site),
+        own=own,
     )
 
 

@@ -12,7 +12,7 @@ from fp8cli.compat.hf_experts import is_expert_parallel
 from fp8cli.compat.modules import children_of
 from fp8cli.compat.peft_experts import is_param_wrapper
 from fp8cli.hardware.archs import dtype_name
-from fp8cli.model.experts import weights_of
+from fp8cli.model.experts import is_in_registry, weights_of
 from fp8cli.model.linear_subclasses import computes_linear
 from fp8cli.model.sites import EXPERT_COUNT, ModuleSite
 from fp8cli.model.usage import reader_of_weight
@@ -46,14 +46,15 @@ def obstacle_of_linear(
 
 
 def obstacle_of_experts(site: ModuleSite) -> str | None:
-    module = site.module
-    is_wrapped = site.name.endswith(".base_layer") and not is_param_wrapper(site.ancestors[-1])
+    module, in_registry = site.module, is_in_registry(site.module)
+    # Only our implementation in the registry can run peft's adapters beside the weights.
+    is_wrapped = site.name.endswith(".base_layer") and not (in_registry and is_param_wrapper(site.ancestors[-1]))
     if is_wrapped or "parametrizations" in children_of(module):
         return "an adapter is added into its weights, where float8 would round it away"
     if is_expert_parallel(module):
         return "its experts are split over GPUs"
     flags = (key for key, value in vars(module).items() if key.startswith(("has_", "is_")) and value is True)
-    if unknown := next((key for key in flags if key not in _KNOWN_EXPERT_FLAGS), None):
+    if in_registry and (unknown := next((key for key in flags if key not in _KNOWN_EXPERT_FLAGS), None)):
         return f"it has a setting that this release does not know ({unknown})"
     obstacles = (_weight_obstacle(site, weight) for weight in weights_of(module))
     return next(filter(None, obstacles), None) or _replaced_forward(module)

@@ -17,7 +17,6 @@ from fp8cli.errors import Fp8Error, UsageError
 from fp8cli.float8.linear import Float8Layer
 from fp8cli.fusion.structure import inner_blocks
 from fp8cli.hardware.target import target_here
-from fp8cli.model.experts import is_in_registry
 from fp8cli.model.layers import Hints, find_layers, head_of
 from fp8cli.patching.gemm_recorder import GemmRecorder
 from fp8cli.patching.shared_folder import SharedFolder
@@ -108,7 +107,8 @@ class Converter:
         model = _unwrapped(model)
         # The library replaces the layer, so any class that multiplies as nn.Linear does will do.
         linear = {unwrapped_class(module) for module in model.modules() if type(module).forward is nn.Linear.forward}
-        experts = dict.fromkeys(filter(is_in_registry, model.modules()), "the script's library converts only linears")
+        stacks = (model.get_submodule(layer.name) for layer in find_layers(model) if layer.kind == "experts")
+        experts = dict.fromkeys(stacks, "the script's library converts only linears")
         plan = self._plan(model, Hints(_head(model), {**experts, **leave}, linear), defaults, {})
         if plan is None:
             return set()

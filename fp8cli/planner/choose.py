@@ -51,10 +51,12 @@ def converted(layer: Layer, gemms: LinearGemms, arch: Arch, recipe: Recipe) -> L
 def with_grouping(entry: LayerPlan, layer: Layer, target: Target) -> LayerPlan:
     """Add to the reason of float8 experts if they are fused, or do not get a grouped GEMM, or may not."""
     arch, gemms = target.arch, entry.products
-    if not layer.stack or not any(gemms):
+    if layer.kind != "experts" or not any(gemms):
         return entry
     looped, remarks = "one matmul for each expert", []
-    if gemms == fused_expert_gemms(arch):
+    if not layer.stack:
+        remarks.append(f"{looped}, in the model's own code{', on every token' * (layer.token_share == 1)}")
+    elif gemms == fused_expert_gemms(arch):
         remarks.append("fused")
     elif not gemms.can_be_grouped(arch):
         remarks.append(f"{looped}, as {arch.name} cannot group them")
@@ -135,7 +137,7 @@ def _why_skip(layer: Layer, gemms: LinearGemms, options: PlanOptions, arch: Arch
         return "--head bf16"
     if layer.kind == "experts" and options.forward == "bf16":
         return EXPERTS_ARE_INEXACT
-    if layer.stack and (cause := failure(gemms, cost.target, of_experts=True)):
+    if layer.kind == "experts" and (cause := failure(gemms, cost.target, of_experts=bool(layer.stack))):
         return f"float8 experts fail on this GPU: {cause}"
     multiple = gemms.multiple(arch)
     if layer.misfits(multiple) and options.misfit == "error":

@@ -8,6 +8,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import nn
 
@@ -187,6 +188,8 @@ class CostModel:
             if work.fuses_experts(gemms):
                 return seconds_of_fused_experts(work, layer, weight_casts, rates)
             return seconds_of_experts(work, layer, gemms, compiled, is_grouped, rates)
+        if layer.own:
+            return self._own_experts_seconds(layer, gemms, compiled, padding)
         (inputs, outputs), passes = work.elements(layer), work.forward_passes(layer)
         flops = 2 * work.tokens * layer.token_share * layer.weights
         forward, grad_input, grad_weight = gemms if work.trains(layer) else gemms._replace(grad_weight=None)
@@ -220,6 +223,15 @@ class CostModel:
         if layer.kind != "head" or self.in_framework or gemms.grad_input != gemms.grad_weight:
             seconds += cast(outputs, grad_input, grad_weight, False)
         return seconds
+
+    def _own_experts_seconds(self, layer: Layer, gemms: LinearGemms, compiled: bool, padding: bool) -> float:
+        """Time each matrix of a model's own experts as a linear. In float8, the code around them is not compiled."""
+        assert layer.own
+        linears = (
+            replace(layer, in_features=i, out_features=o, weights=i * o, own=None) for i, o in layer.own.projections
+        )
+        seconds = layer.own.experts * sum(self.layer_seconds(x, gemms, False, padding) for x in linears)
+        return seconds + any(gemms) * (self._elementwise(layer, False) - self._elementwise(layer, compiled))
 
     def _elementwise(self, layer: Layer, compiled: bool) -> float:
         """Return the layer's share of the norms, activations and residuals. That of experts is in their own time."""
@@ -306,6 +318,8 @@ class CostModel:
         for layer in work.unfused(chosen):
             is_float8 = any(chosen[layer.name])
             plain = HOST_SECONDS[compiled] + FLOAT8_HOST_SECONDS[compiled] * is_float8
+            if layer.own and is_float8:
+                plain = HOST_SECONDS[compiled] + FLOAT8_HOST_SECONDS[False] * layer.own.matmuls
             launching.append((layer, EXPERTS_HOST_SECONDS[is_float8] if layer.stack else plain))
         host = sum((work.forward_passes(layer) + 2) / 3 * seconds for layer, seconds in launching)
         return host * (FRAMEWORK_HOST_FACTOR[compiled] if self.in_framework else 1)

@@ -62,6 +62,8 @@ def _why_model_forbids(work: Workload) -> str | None:
 
 def _why_experts_forbid(work: Workload, chosen: Chosen, target: Target) -> str | None:
     for layer in work.layers:
+        if layer.own and layer.token_share == 1:  # No routing is read on the host, but no capture has been tried.
+            return "its experts run in the model's own code"
         if layer.kind == "experts" or layer.token_share < 1:
             gemms = chosen[layer.name]
             # torch's bf16 grouped GEMM is one kernel only on Hopper and data-center Blackwell.

@@ -143,10 +143,12 @@ def _cast_cache_bytes(work: Workload, chosen: Chosen) -> float:
     """Return the size that the weight-cast cache of `fp8 train` would have, or 0 if it would save nothing."""
     if work.options.lora_base == "fp8" or not (work.options.lora or work.micro_batches > 1):
         return 0.0
-    size = sum(2 * block.weights for block in work.fused(chosen))
+    size: float = sum(2 * block.weights for block in work.fused(chosen))
     for layer in work.unfused(chosen):
         is_eager = work.fuses_experts(chosen[layer.name]) if layer.stack else not work.options.compile
-        size += layer.weights * sum(map(bool, chosen[layer.name][:2])) * (is_eager or layer.kind == "head")
+        # The cache knows a weight by its address, which only the first of a model's own experts shares with its stack.
+        share = 1 / layer.own.experts if layer.own else is_eager or layer.kind == "head"
+        size += layer.weights * sum(map(bool, chosen[layer.name][:2])) * share
     return size
 
 
@@ -178,10 +180,11 @@ def _mlp_casts(work: Workload, block: Block) -> float:
 def _layer_saves(work: Workload, layer: Layer, gemms: LinearGemms, is_sharded: bool) -> float:
     if layer.stack:
         return saved_by_experts(work, layer, gemms, is_sharded)
-    (inputs, outputs), compiled = work.elements(layer), work.options.compile
+    (inputs, outputs), compiled = work.elements(layer), work.options.compile and not (layer.own and any(gemms))
     saved = 2 * outputs + (inputs + outputs) * SAVED_BYTES[compiled]
     saved += DORA_SAVED_BYTES * outputs * (work.adapters.is_dora and bool(work.rank(layer)))
-    if gemms.grad_input and not (is_sharded or work.is_stored(layer, gemms)):
+    recasts = is_sharded or (layer.own and not work.trains(layer))
+    if gemms.grad_input and not (recasts or work.is_stored(layer, gemms)):
         saved += layer.weights
     if gemms.grad_weight and work.trains(layer):
         return saved + inputs / sharing_cast(layer, gemms, compiled)

@@ -31,7 +31,8 @@ def fit_to_model(saved: SavedPlan, layers: Sequence[Layer]) -> list[LayerPlan]:
                 raise UsageError(f"has no entry. To leave it in bf16, list it with 'action: skip'. {another_model}.")
             sizes = (layer.in_features, layer.out_features)
             planned = (entry.get("in_features", sizes[0]), entry.get("out_features", sizes[1]))
-            if planned != sizes:
+            # Earlier releases, which skipped experts outside the registry, could list their sizes the other way round.
+            if planned != sizes and not (layer.own and planned == sizes[::-1]):
                 raise UsageError(f"is {sizes[0]} -> {sizes[1]}, not {planned[0]} -> {planned[1]}. {another_model}.")
             fitted.append(_fit_entry(entry, layer, saved))
         except UsageError as error:
@@ -58,7 +59,7 @@ def _fit_entry(entry: dict[str, Any], layer: Layer, saved: SavedPlan) -> LayerPl
         return converted(layer, gemms, arch, recipe)
     gemms = unfused_expert_gemms(gemms, arch) if layer.stack else gemms  # An edit may have turned a GEMM off.
     configs, allowed = {x for x in gemms if x}, [make_gemm(arch, name) for name in expert_scalings(arch)]
-    if layer.stack and (len(configs) > 1 or not configs.issubset(allowed)):
+    if layer.kind == "experts" and (len(configs) > 1 or not configs.issubset(allowed)):
         raise UsageError(
             f"is stacked experts, whose float8 matmuls must be alike: {' or '.join(expert_scalings(arch))}, "
             f"with both dtypes {arch.dtypes[0]}. Change them, or set them to null."

@@ -200,7 +200,8 @@ class Workload:
         return gemms == self._fused_expert_gemms
 
     def is_stored(self, layer: Layer, gemms: LinearGemms) -> bool:
-        return self.options.lora_base == "fp8" and layer.kind != "head" and gemms.forward is not None
+        can_be_stored = layer.kind != "head" and not layer.own  # The model's own code reads its own experts' weights.
+        return self.options.lora_base == "fp8" and can_be_stored and gemms.forward is not None
 
 
 def sharing_cast(layer: Layer, gemms: LinearGemms, compiled: bool) -> int:

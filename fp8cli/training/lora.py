@@ -12,12 +12,13 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from fp8cli.compat.modules import name_under_peft, peft_copies
+from fp8cli.compat.modules import name_under_peft, peft_copies, unwrapped
 from fp8cli.compat.peft_experts import is_param_wrapper
 from fp8cli.compat.sharded_loading import share_part
 from fp8cli.errors import Fp8Error, UsageError, first_line, require_extra
 from fp8cli.hf.loading import is_in_head
 from fp8cli.hf.tasks import PEFT_TASKS, is_auto_class_for
+from fp8cli.model.experts import is_in_registry
 from fp8cli.model.layers import block_linears, expert_weight_names
 from fp8cli.plans.plan import Plan
 from fp8cli.settings import without
@@ -55,6 +56,12 @@ def add_adapters(
     made = adapted.peft_config["default"]
     if made.target_parameters and not (keywords.get("target_parameters") or has_own_targets):
         raise Fp8Error("This peft puts adapters on stacked experts, which were not planned. Run: pip install -U peft")
+    for stack in (unwrapped(wrapper) for wrapper in filter(is_param_wrapper, model.modules())):
+        if not is_in_registry(stack):
+            raise UsageError(
+                f"{type(stack).__name__} cannot take adapters on its parameters, as only the experts in transformers' "
+                "registry can. Take it out of target_parameters."
+            )
     _add_dropout(model, made, config.lora_dropout)
     for original, trained in peft_copies(model):
         share_part(original, trained)

@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from fp8cli.compat.modules import tensors_of
 from fp8cli.hardware.archs import MULTIPLE
 from fp8cli.model.experts import ExpertStack, own_stacks, projection_names, stack_of, weights_of
+from fp8cli.model.linear_subclasses import adds_own_bias
 from fp8cli.model.names import without_wrappers
 from fp8cli.model.obstacles import UNKNOWN_CLASS, obstacle_of_experts, obstacle_of_linear
 from fp8cli.model.own_experts import OwnExperts, describe_own_experts
@@ -36,6 +37,7 @@ class Layer:
     sharing_input: int = 1  # how many layers read its input
     stack: ExpertStack | None = None  # set for experts that transformers' registry runs
     own: OwnExperts | None = None  # set for other stacked experts, if their matmuls can be replaced
+    adds_own_bias: bool = False  # Its output may then change in the last bit, even with a bf16 forward GEMM.
 
     @property
     def has_fusable_experts(self) -> bool:
@@ -156,6 +158,7 @@ def _linear_at(site: ModuleSite, hints: Hints) -> Layer | None:
         obstacle=_reason_to_leave(site, hints) or obstacle_of_linear(site, weight, out_features, hints.known),
         token_share=_expert_share(site) if is_routed else 1.0,
         sharing_input=children_sharing_input(site.ancestors[-1], site.name.rpartition(".")[2]) if site.name else 1,
+        adds_own_bias=adds_own_bias(module),
     )
 
 

@@ -20,6 +20,7 @@ from fp8cli.plans.recipes import FUSED_RECIPES, LinearGemms, Recipe, fused_exper
 # A predicted gain smaller than this is within the cost model's error, and not worth any loss of accuracy.
 WORTHWHILE = 1.02
 EXPERTS_ARE_INEXACT = "the forward pass must be exact, and converted experts round differently even in bf16"
+BIAS_IS_INEXACT = "the forward pass must be exact, and its class adds the bias in its own way"
 
 
 def layer_plan(layer: Layer, gemms: LinearGemms, reason: str, multiple: int) -> LayerPlan:
@@ -137,6 +138,8 @@ def _why_skip(layer: Layer, gemms: LinearGemms, options: PlanOptions, arch: Arch
         return "--head bf16"
     if layer.kind == "experts" and options.forward == "bf16":
         return EXPERTS_ARE_INEXACT
+    if layer.adds_own_bias and options.forward == "bf16":
+        return BIAS_IS_INEXACT
     if layer.kind == "experts" and (cause := failure(gemms, cost.target, of_experts=bool(layer.stack))):
         return f"float8 experts fail on this GPU: {cause}"
     multiple = gemms.multiple(arch)

@@ -16,8 +16,8 @@ from tests.support import ScaledMmCalls, float8_names, logits_and_gradients, rea
 IS_DOUBLED = False
 
 
-def falcon(**changes):
-    model = small_model("falcon", head_dim=..., bias=True, **changes)
+def falcon(bias=True, **changes):
+    model = small_model("falcon", head_dim=..., bias=bias, **changes)
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             nn.init.normal_(parameter, std=0.1)  # or a lost bias would not show
@@ -108,6 +108,15 @@ def test_falcon_runs_in_float8(device, changes, fuse):
     assert sum(isinstance(x, FusedBlock) and x.ran_fused for x in model.modules()) == plan.prediction.fused_blocks
     assert plan.prediction.fused_blocks == 2 * fuse
     assert min(sqnr(actual[name], exact[name]) for name in exact) > 15
+
+
+@pytest.mark.parametrize(("bias", "converted"), [(False, 8), (True, 0)])
+def test_an_exact_forward_pass_keeps_every_bit(bias, converted):
+    model = falcon(bias=bias).bfloat16()
+    exact = logits_and_gradients(model)["logits"]
+    plan = fp8cli.convert(model, forward="bf16")
+    assert sum(layer.kind == "linear" for layer in plan.float8_layers) == converted
+    assert torch.equal(logits_and_gradients(model)["logits"], exact)
 
 
 def test_conversion_keeps_the_layer_and_revert_restores_its_class():

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.overrides import handle_torch_function, has_torch_function
 
+_SEQUENCES = (list, tuple)
+
 
 class Announced:
     """A module's forward, or another function. Inside it, the mode that saw it sees nothing more."""
@@ -27,18 +29,18 @@ def flat_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """Return a call's arguments in order, with the members of its lists and tuples in their places."""
     flat: list[Any] = []
     for argument in (*args, *kwargs.values()):
-        flat += argument if isinstance(argument, list | tuple) else (argument,)
+        flat += argument if isinstance(argument, _SEQUENCES) else (argument,)
     return flat
 
 
 def tensors_among(values: Any) -> list[torch.Tensor]:
     """Return the tensors in a list or tuple, or a single value if it is a tensor."""
-    return [x for x in (values if isinstance(values, list | tuple) else (values,)) if isinstance(x, torch.Tensor)]
+    return [x for x in (values if isinstance(values, _SEQUENCES) else (values,)) if isinstance(x, torch.Tensor)]
 
 
 def floats_among(values: list[Any]) -> tuple[float, ...]:
     """Return the floats, such as a multiplier or a dropout's probability. Integers are mostly sizes, which vary."""
-    return tuple(x for x in values if type(x) is float)
+    return tuple([x for x in values if type(x) is float])
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:

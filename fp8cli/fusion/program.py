@@ -122,6 +122,20 @@ def run_program(
             modules[name].__dict__.pop("forward", None)
 
 
+@functools.cache
+def _scalar(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.empty((), dtype=dtype, device=device)
+
+
+@functools.lru_cache(maxsize=1024)
+def _placeholder(
+    _number: int, shape: Shape, sizes: torch.Size, dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """Return a tensor whose values nothing reads. Each number has its own, which all blocks and steps share."""
+    return _scalar(dtype, device).expand(sized(shape, *sizes))
+
+
 class _Interceptor(TorchFunctionMode):
     def __init__(
         self, program: Program, kernels: Sequence[Kernel], x: torch.Tensor, warn: Callable[[str], None]
@@ -140,7 +154,7 @@ class _Interceptor(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # Code that compiles itself, as flex attention does, must not trace the rest of this method.
-        if (torch.compiler.is_compiling() and not self.has_open_match) or func in METADATA:
+        if (not self.has_open_match and torch.compiler.is_compiling()) or func in METADATA:
             return func(*args, **kwargs)
         flat = flat_arguments(args, kwargs)
         tensors = tensors_among(flat)
@@ -150,7 +164,7 @@ class _Interceptor(TorchFunctionMode):
                 tuple(self.numbers[id(x)] if id(x) in self.skipped else None for x in tensors),
             )
         else:
-            function, numbers = func, tuple(self.numbers.get(id(x)) for x in tensors)
+            function, numbers = func, tuple(map(self.numbers.get, map(id, tensors)))
             if numbers.count(None) == len(numbers):
                 return func(*args, **kwargs)
         key = (function, numbers, floats_among(flat))
@@ -177,17 +191,19 @@ class _Interceptor(TorchFunctionMode):
         for number, tensor in zip(op.inputs, tensors, strict=True):
             if number in match.inputs and self.inputs.setdefault((index, number), tensor) is not tensor:
                 return None
-        if index not in self.results and any(number in match.outputs for number in op.outputs):
+        gives_output = not set(op.outputs).isdisjoint(match.outputs)
+        if gives_output and index not in self.results:
             self.results[index] = self._run_unit(index)
         results = self.results.get(index, {})
         if results is None:
             return None
-        outputs, self.has_open_match = [], not any(number in results for number in op.outputs)
+        outputs, self.has_open_match = [], not gives_output
         for position, number in enumerate(op.outputs):
             if number in results:
                 outputs.append(results[number])
             else:
-                outputs.append(tensors[0].new_empty(()).expand(sized(self.program.shapes[number], *self.sizes)))
+                shape, like = self.program.shapes[number], tensors[0]
+                outputs.append(_placeholder(number, shape, self.sizes, like.dtype, like.device))
                 self.skipped[id(outputs[-1])] = (*call, position)
         return outputs
 

@@ -140,4 +140,6 @@ def _dummy_inputs(model: PreTrainedModel) -> dict[str, torch.Tensor]:
 
 
 def _dummy_loss(outputs: Any) -> torch.Tensor:
-    return outputs[0].float().square().mean()
+    # The first output of a mixture of experts may be its routers' loss, which does not reach the head.
+    logits = getattr(outputs, "logits", None)
+    return (logits if isinstance(logits, torch.Tensor) else outputs[0]).float().square().mean()

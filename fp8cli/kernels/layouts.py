@@ -49,6 +49,15 @@ class Layouts(NamedTuple):
         )
 
 
+# Triton has these two as well, but its versions take microseconds on the host, and a block calls them dozens of times.
+def ceil_div(size: int, part: int) -> int:
+    return -(-size // part)
+
+
+def next_power_of_2(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
 def padded(size: int, multiple: int = MULTIPLE) -> int:
     return (size + multiple - 1) // multiple * multiple
 

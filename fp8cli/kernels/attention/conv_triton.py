@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch.autograd.function import once_differentiable
 
+from fp8cli.kernels.layouts import ceil_div
 from fp8cli.kernels.math_triton import activated
 
 RUN, CHANNELS, WARPS = 64, 512, 4
@@ -89,7 +90,7 @@ def conv_kernel(
 def _launch(inputs: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor, Any]:
     x, weight, *_ = inputs
     (tokens, width), taps = x.shape, weight.shape[1]
-    grid, out = (triton.cdiv(width, CHANNELS), triton.cdiv(tokens, RUN)), torch.empty_like(x)
+    grid, out = (ceil_div(width, CHANNELS), ceil_div(tokens, RUN)), torch.empty_like(x)
     partials = None if gradient is None else x.new_empty((grid[1], taps + 1, width), dtype=torch.float32)
     with torch.cuda.device_of(x):
         conv_kernel[grid](*inputs, gradient, out, partials, tokens, width, taps, RUN, CHANNELS, num_warps=WARPS)

@@ -6,6 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
+from fp8cli.kernels.layouts import ceil_div, next_power_of_2
+
 ELEMENTS = 4096  # A program handles about this many, as whole heads.
 
 
@@ -73,9 +75,9 @@ def sink_gradient_kernel(
 
 def _launch(kernel: Any, *tensors: torch.Tensor, lse: torch.Tensor, sinks: torch.Tensor, unit: float) -> None:
     _, heads, size = tensors[-1].shape
-    wide = triton.next_power_of_2(size)
+    wide = next_power_of_2(size)
     rows = ELEMENTS // wide
-    kernel[(triton.cdiv(lse.numel(), rows),)](
+    kernel[(ceil_div(lse.numel(), rows),)](
         *tensors, lse, lse.stride(), sinks, lse.numel(), unit, heads, size, wide, rows
     )
 

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from fp8cli.kernels.attention.varlen import Scoring, first_keys
+from fp8cli.kernels.layouts import ceil_div, next_power_of_2
 from fp8cli.kernels.math_triton import LOG2_E, quick_tanh
 
 
@@ -209,12 +210,12 @@ def _launch(kernel: triton.JITFunction, index: int, scoring: Scoring, *tensors: 
     """Launch one of the three kernels, whose blocking is at `index`. The tensors begin with query and key."""
     (tokens, heads, size), groups = tensors[0].shape, tensors[1].shape[1]
     is_large = tensors[0].is_cuda and not torch.version.hip and torch.cuda.get_device_capability()[0] in (9, 10)
-    wide = max(triton.next_power_of_2(size), 16)
+    wide = max(next_power_of_2(size), 16)
     queries, keys, out, warps, stages = (LARGE_BLOCKINGS if is_large else BLOCKINGS)[max(wide, 128)][index]
     out = min(out, wide)
-    grid = (triton.cdiv(tokens, keys), groups) if index == 2 else (triton.cdiv(tokens, queries), heads)
+    grid = (ceil_div(tokens, keys), groups) if index == 2 else (ceil_div(tokens, queries), heads)
     constants = (heads, groups, size, scoring.scale, scoring.softcap, wide, queries, keys, out)
-    kernel[(*grid, triton.cdiv(size, out))](*tensors, tokens, *constants, num_warps=warps, num_stages=stages)
+    kernel[(*grid, ceil_div(size, out))](*tensors, tokens, *constants, num_warps=warps, num_stages=stages)
 
 
 def forward(

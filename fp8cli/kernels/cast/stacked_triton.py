@@ -9,7 +9,7 @@ import triton.language as tl
 from fp8cli.kernels.cast.stacked import Gradient, RowCast
 from fp8cli.kernels.cast.tensorwise_triton import partial_amaxes
 from fp8cli.kernels.fused.normalizing import Norm, Statistics
-from fp8cli.kernels.layouts import Operand, padded
+from fp8cli.kernels.layouts import Operand, ceil_div, padded
 from fp8cli.kernels.rows_triton import launch_rows, read_chunk, write_row
 from fp8cli.kernels.tiles_triton import (
     TILE,
@@ -204,7 +204,7 @@ def cast_gradients(
     joined = first.new_empty((rows, cols)) if wants_plain and len(parts) > 1 else None
     pointers = (tuple(parts), measured, straight, transposed, joined, scale)
     constants = (tuple(x.numel() for x in measured), torch.finfo(dtype).max, TILE)
-    grid = (sum(triton.cdiv(width, TILE) for width in widths), triton.cdiv(rows, TILE))
+    grid = (sum(ceil_div(width, TILE) for width in widths), ceil_div(rows, TILE))
     gradients_kernel[grid](*pointers, rows, cols, padded(rows), widths, *constants, num_warps=8)
     plain = first if wants_plain and joined is None else joined
     return Gradient((straight, scale), None if transposed is None else (transposed, scale), plain)

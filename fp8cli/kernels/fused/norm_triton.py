@@ -7,7 +7,7 @@ import triton.language as tl
 from fp8cli.kernels.cast.stacked import RowCast
 from fp8cli.kernels.fused.norm import NormGradients
 from fp8cli.kernels.fused.normalizing import Norm, Statistics
-from fp8cli.kernels.layouts import Operand
+from fp8cli.kernels.layouts import Operand, next_power_of_2
 from fp8cli.kernels.rows_triton import MAX_WARPS, launch_rows, read_chunk, row_options, write_chunk, write_row
 from fp8cli.kernels.tiles_triton import magnitude_bits, program_from_the_end, update_amax
 
@@ -183,7 +183,7 @@ def norm_backward(
     multiplier: float = 1.0,
 ) -> NormGradients:
     rows, width = x.shape
-    block = triton.next_power_of_2(width)
+    block = next_power_of_2(width)
     warps = min(max(block // BACKWARD_WARP_WIDTH, 1), MAX_WARPS)
     programs, out = min(rows, BACKWARD_WARPS // warps), torch.empty_like(x)
     sums = [amax.new_empty((programs, width)) if trains and part is not None else None for part in norm[:2]]

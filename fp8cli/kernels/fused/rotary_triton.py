@@ -12,6 +12,7 @@ import triton.language as tl
 
 from fp8cli.kernels.fused.normalizing import Norm
 from fp8cli.kernels.fused.rotary import Rotation
+from fp8cli.kernels.layouts import ceil_div, next_power_of_2
 from fp8cli.kernels.tiles_triton import magnitude_bits, update_amax
 
 # A backward program sums the gradient of a norm's weight over this many tokens.
@@ -186,7 +187,7 @@ def _launch(kernel: Any, programs: int, x: torch.Tensor, rotation: Rotation, nor
     span = heads if rotation.norm_spans_heads else 1
     norm_arguments = (None, 0.0, 0.0, 0) if norm is None else (norm.weight, norm.eps, norm.offset, span)
     arguments = (out, x, *x.stride()[:2], *rotation[:2], positions, *norm_arguments)
-    warps = min(triton.next_power_of_2(-(-heads * size // WARP_ELEMENTS[norm is not None])), 16)
+    warps = min(next_power_of_2(-(-heads * size // WARP_ELEMENTS[norm is not None])), 16)
     kernel[(programs,)](*first, *arguments, heads, size, rotated, rotation.is_interleaved, num_warps=warps)
     return out
 
@@ -199,7 +200,7 @@ def rotate_backward(
     gradient: torch.Tensor, x: torch.Tensor | None, rotation: Rotation, norm: Norm | None, amax: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     tokens = len(gradient)
-    programs = tokens if norm is None else triton.cdiv(tokens, TOKENS_PER_SUM)
+    programs = tokens if norm is None else ceil_div(tokens, TOKENS_PER_SUM)
     sums = None if norm is None or norm.weight is None else amax.new_empty((programs, len(norm.weight)))
     source = gradient if x is None else x
     out = _launch(rotary_backward_kernel, programs, source, rotation, norm, gradient, sums, amax, tokens)

@@ -9,6 +9,7 @@ import triton.language as tl
 from fp8cli.kernels import tiles_triton as tiles
 from fp8cli.kernels.fused.activation import Activation
 from fp8cli.kernels.fused.activation_triton import STEEPEST, bound_kernel
+from fp8cli.kernels.layouts import ceil_div
 from fp8cli.kernels.lora.adapted_gate import Activated, AdaptedGradients, Term, largest_values
 from fp8cli.kernels.lora.partial_sums_triton import can_prefetch, count_parts, rank_block, summed_parts
 from fp8cli.kernels.math_triton import activated
@@ -155,8 +156,8 @@ def _constants(kind: Activation, term: Term, down_a: torch.Tensor | None) -> tup
 
 def activate(wide: torch.Tensor, term: Term, kind: Activation, lora_a: torch.Tensor | None) -> Activated:
     rows, cols = len(wide), wide.shape[1] // 2
-    bands = triton.cdiv(rows, FORWARD["HEIGHT"])
-    parts = count_parts(FORWARD_PROGRAMS, bands, triton.cdiv(cols, FORWARD["WIDTH"]))
+    bands = ceil_div(rows, FORWARD["HEIGHT"])
+    parts = count_parts(FORWARD_PROGRAMS, bands, ceil_div(cols, FORWARD["WIDTH"]))
     out, max_gain = wide.new_empty((rows, cols)), wide.new_zeros(rows, dtype=torch.float32)
     sums = None if lora_a is None else wide.new_empty((parts, rows, len(lora_a)), dtype=torch.float32)
     inputs = (wide, *_factors(term), None if lora_a is None else (lora_a, len(lora_a), *lora_a.stride()), rows, cols)
@@ -176,8 +177,8 @@ def activate_backward(
 ) -> AdaptedGradients:
     (rows, cols), down_a = gradient.shape, None if gradient_term is None else gradient_term[1]
     bound_kernel[(rows,)](gradient, largest_values(gradient_term), max_gain, bound, **row_options(cols))
-    strips = triton.cdiv(cols, BACKWARD["WIDTH"])
-    parts = count_parts(BACKWARD_PROGRAMS, strips, triton.cdiv(rows, BACKWARD["HEIGHT"]))
+    strips = ceil_div(cols, BACKWARD["WIDTH"])
+    parts = count_parts(BACKWARD_PROGRAMS, strips, ceil_div(rows, BACKWARD["HEIGHT"]))
     operand = torch.empty_like(wide, dtype=dtype), torch.empty_like(bound)
     grad_b = wide.new_empty((parts, 2 * cols, len(term[1])))
     grad_a = None if down_a is None else wide.new_empty((parts, *down_a.shape))

@@ -9,6 +9,7 @@ import triton.language as tl
 from fp8cli.kernels import tiles_triton as tiles
 from fp8cli.kernels.cast.stacked import Gradient
 from fp8cli.kernels.cast.stacked_triton import cast_gradients, largest_amax, measured_amaxes, strip_of_parts
+from fp8cli.kernels.layouts import ceil_div
 from fp8cli.kernels.lora.gradient_cast import with_lora_gradients
 from fp8cli.kernels.lora.low_rank import MOST_RANKS
 from fp8cli.kernels.lora.partial_sums_triton import can_prefetch, count_parts, rank_block, summed_parts
@@ -69,8 +70,8 @@ def cast(
         dy = cast_gradients(parts, amaxes, dtype, False, True)
         return with_lora_gradients(dy, hidden, lora_b)._replace(plain=None)
     measured, widths = measured_amaxes(parts, amaxes), tuple(part.shape[1] for part in parts)
-    strips = sum(triton.cdiv(width, TILE["WIDTH"]) for width in widths)
-    splits = count_parts(PROGRAMS, strips, triton.cdiv(rows, TILE["HEIGHT"]))
+    strips = sum(ceil_div(width, TILE["WIDTH"]) for width in widths)
+    splits = count_parts(PROGRAMS, strips, ceil_div(rows, TILE["HEIGHT"]))
     operand = hidden.new_empty((rows, cols), dtype=dtype), hidden.new_empty((), dtype=torch.float32)
     grad_hidden, grad_b = hidden.new_empty((strips, rows, ranks)), hidden.new_empty((splits, cols, ranks))
     inputs = (tuple(parts), measured, widths, hidden.contiguous(), lora_b.contiguous())

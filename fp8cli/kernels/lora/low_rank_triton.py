@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from fp8cli.kernels.hashing_triton import mix
-from fp8cli.kernels.layouts import Operand
+from fp8cli.kernels.layouts import Operand, ceil_div
 from fp8cli.kernels.lora.low_rank import MASK_BITS, MOST_RANKS, Mask
 from fp8cli.kernels.lora.partial_sums_triton import count_parts, rank_block, summed_parts
 from fp8cli.kernels.moe.grouped import BAND, Groups
@@ -205,11 +205,11 @@ def shrink(
     x: Operand, factor: torch.Tensor, groups: Groups | None = None, gathers: bool = False, mask: Mask | None = None
 ) -> torch.Tensor:
     *_, rows, cols, ranks = inputs = _inputs(x, groups, mask, factor.shape[-2])
-    tiles, block = triton.cdiv(rows, SHRINK["HEIGHT"]), rank_block(ranks)
-    parts = count_parts(PROGRAMS, tiles, triton.cdiv(cols, SHRINK["WIDTH"]))
+    tiles, block = ceil_div(rows, SHRINK["HEIGHT"]), rank_block(ranks)
+    parts = count_parts(PROGRAMS, tiles, ceil_div(cols, SHRINK["WIDTH"]))
     out = factor.new_empty((parts, rows, ranks), dtype=torch.float32 if parts > 1 else None)
     own = (factor, _stack_strides(factor), groups and groups.owners, out)
-    shrink_kernel[tiles, parts, triton.cdiv(ranks, block)](*inputs, *own, gathers, x[1].ndim > 0, block, **SHRINK)
+    shrink_kernel[tiles, parts, ceil_div(ranks, block)](*inputs, *own, gathers, x[1].ndim > 0, block, **SHRINK)
     return summed_parts(out, factor.dtype) if parts > 1 else out[0]
 
 
@@ -217,11 +217,11 @@ def outer(
     hidden: torch.Tensor, x: Operand, groups: Groups | None = None, gathers: bool = False, mask: Mask | None = None
 ) -> torch.Tensor:
     *_, rows, cols, ranks = inputs = _inputs(x, groups, mask, hidden.shape[1])
-    tiles, block = triton.cdiv(cols, OUTER["WIDTH"]), rank_block(ranks)
-    parts = len(groups.ends) if groups else count_parts(PROGRAMS, tiles, triton.cdiv(rows, OUTER["HEIGHT"]))
+    tiles, block = ceil_div(cols, OUTER["WIDTH"]), rank_block(ranks)
+    parts = len(groups.ends) if groups else count_parts(PROGRAMS, tiles, ceil_div(rows, OUTER["HEIGHT"]))
     out = hidden.new_empty((parts, ranks, cols), dtype=None if groups else torch.float32)
     own = (hidden, hidden.stride(), groups and groups.ends, out, out.is_cuda and not torch.version.hip)
-    outer_kernel[tiles, parts, triton.cdiv(ranks, block)](*inputs, *own, gathers, x[1].ndim > 0, block, **OUTER)
+    outer_kernel[tiles, parts, ceil_div(ranks, block)](*inputs, *own, gathers, x[1].ndim > 0, block, **OUTER)
     return out if groups else summed_parts(out, hidden.dtype)
 
 
@@ -233,6 +233,6 @@ def expand(
     mask: Mask | None = None,
 ) -> None:
     (rows, cols), ranks = out.shape, hidden.shape[1]
-    tiles = triton.cdiv(rows, EXPAND["HEIGHT"]) * triton.cdiv(cols, EXPAND["WIDTH"])
+    tiles = ceil_div(rows, EXPAND["HEIGHT"]) * ceil_div(cols, EXPAND["WIDTH"])
     factors = (hidden, hidden.stride(), factor, _stack_strides(factor), groups and groups.owners)
     expand_kernel[(tiles,)](out, *_dropout(mask), rows, cols, ranks, *factors, rank_block(ranks), **EXPAND)

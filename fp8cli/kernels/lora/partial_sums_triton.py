@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from fp8cli.kernels.layouts import ceil_div, next_power_of_2
 from fp8cli.kernels.lora.low_rank import MOST_RANKS
 from fp8cli.kernels.tiles_triton import read_rows
 
@@ -29,7 +30,7 @@ def total_kernel(
 
 def summed_parts(parts: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
     out = torch.empty_like(parts[0], dtype=dtype)
-    total_kernel[(triton.cdiv(out.numel(), TOTAL["BLOCK"]),)](parts, out, len(parts), out.numel(), **TOTAL)
+    total_kernel[(ceil_div(out.numel(), TOTAL["BLOCK"]),)](parts, out, len(parts), out.numel(), **TOTAL)
     return out
 
 
@@ -39,7 +40,7 @@ def count_parts(wanted_programs: int, programs_per_part: int, tiles: int) -> int
 
 
 def rank_block(ranks: int) -> int:
-    return min(max(triton.next_power_of_2(ranks), 16), MOST_RANKS)
+    return min(max(next_power_of_2(ranks), 16), MOST_RANKS)
 
 
 def can_prefetch(x: torch.Tensor) -> bool:

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from fp8cli.kernels import tiles_triton as tiles
 from fp8cli.kernels.fused.activation_triton import STEEPEST
-from fp8cli.kernels.layouts import Operand, empty_by_row
+from fp8cli.kernels.layouts import Operand, ceil_div, empty_by_row
 from fp8cli.kernels.math_triton import activated
 from fp8cli.kernels.moe.gating import GateGradients
 from fp8cli.kernels.moe.grouped import BAND, Groups
@@ -244,7 +244,7 @@ def gate_backward_kernel(
 def _launch_rows(kernel: Any, rows: int, width: int, *arguments: Any) -> None:
     options = row_options(width)
     each = max(WARPS // options["num_warps"], 1)
-    kernel[(triton.cdiv(rows, each),)](*arguments, **options | {"ROWS": each, "num_warps": each * options["num_warps"]})
+    kernel[(ceil_div(rows, each),)](*arguments, **options | {"ROWS": each, "num_warps": each * options["num_warps"]})
 
 
 def _constants(gate: Gate) -> tuple[Any, ...]:
@@ -289,7 +289,7 @@ def gate_backward(
     _launch_rows(gate_bounds_kernel, rows, cols, bounds, gradient, max_gain, groups.tokens)
     straight, sums = (
         empty_by_row(wide, rows, 2 * cols, dtype),
-        weights.new_empty((triton.cdiv(cols, tiling.width), rows)),
+        weights.new_empty((ceil_div(cols, tiling.width), rows)),
     )
     copies: list[Any] = [None, None]
     if transposed is not None:

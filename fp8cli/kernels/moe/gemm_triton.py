@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fp8cli.kernels.layouts import Operand
+from fp8cli.kernels.layouts import Operand, ceil_div
 from fp8cli.kernels.moe.grouped import BAND, Groups
 
 WIDTH = 256  # A tile of the output is [BAND, WIDTH], and a step contracts over BAND.
@@ -136,7 +136,7 @@ def weights_gemm(
     rows, cols, width = len(a[0]), len(b[0]), WIDTH if is_fast else BAND  # Exact accumulation takes more registers.
     out = a[0].new_empty((len(groups.ends), rows, cols), dtype=torch.bfloat16)
     matrices = (_tiled(a[0], BAND, BAND), _tiled(b[0], width, BAND), _tiled(out, BAND, width))
-    programs = triton.cdiv(triton.cdiv(rows, BAND) * triton.cdiv(cols, width), TILES_PER_PROGRAM)
+    programs = ceil_div(ceil_div(rows, BAND) * ceil_div(cols, width), TILES_PER_PROGRAM)
     squares = out.new_empty((len(out), programs), dtype=torch.float32) if wants_norm else None
     arguments = (*matrices, squares, a[1], b[1], groups.ends, rows, cols, is_fast, width)
     weights_gemm_kernel[programs, len(out)](*arguments, **OPTIONS)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from fp8cli.kernels import tiles_triton as tiles
-from fp8cli.kernels.layouts import Layouts
+from fp8cli.kernels.layouts import Layouts, ceil_div
 from fp8cli.kernels.moe.stacks import StackCast, estimated_amaxes
 
 TILE = {"HEIGHT": 128, "WIDTH": 64, "num_warps": 8}
@@ -57,9 +57,9 @@ def _launch(stack: torch.Tensor, estimates: torch.Tensor, dtype: torch.dtype, la
     straight = torch.empty_like(stack, dtype=dtype) if layouts.straight else None
     flipped = stack.new_empty((experts, cols, rows), dtype=dtype) if layouts.transposed else None
     result, excess = StackCast(straight, flipped, torch.empty_like(estimates)), torch.zeros_like(estimates)
-    count = triton.cdiv(rows, TILE["HEIGHT"]) * triton.cdiv(cols, TILE["WIDTH"])
+    count = ceil_div(rows, TILE["HEIGHT"]) * ceil_div(cols, TILE["WIDTH"])
     for recasts in (False, True)[:passes]:
-        grid = (triton.cdiv(count, TILES_PER_RECAST if recasts else 1), experts)
+        grid = (ceil_div(count, TILES_PER_RECAST if recasts else 1), experts)
         stack_cast_kernel[grid](stack, estimates, excess, *result, rows, cols, torch.finfo(dtype).max, recasts, **TILE)
     return result
 

@@ -2,9 +2,9 @@
 
     python benchmarks/frameworks/compare.py 8b-8 sft+liger sft+torchao sft+fp8 tune-lora+compile+fp8
 
-A row is a script (trainer, sft, dpo, tune-full or tune-lora) and any of +fp8, +compile, +checkpointing, +liger,
-+torchao and +generates. Each runs in a fresh process. A few warm up at once, and then each is timed while the others
-wait. torchtune needs an environment of its own, whose `tune` command --tune names.
+A row is a script (trainer, sft, dpo, tune-full or tune-lora) and any of +fp8, +unfused, +compile, +checkpointing,
++liger, +torchao and +double (twice the batch). Each runs in a fresh process. A few warm up at once, and then each is
+timed while the others wait. torchtune needs an environment of its own, whose `tune` command --tune names.
 """
 
 import argparse
@@ -69,6 +69,7 @@ def start(row: str, folder: Path, flags: argparse.Namespace) -> subprocess.Popen
     config, step = PRESETS[flags.shape] if flags.shape in PRESETS else json.loads(flags.shape)
     settings = {"trainer": trainer, "config": config, "steps": flags.steps, "device": flags.device, **step}
     settings |= dict.fromkeys(features, True)
+    settings["batch_size"] *= 1 + ("double" in features)
     folder.mkdir()
     (folder / "settings.json").write_text(json.dumps(settings))
     command = [sys.executable, str(HERE / "trainer_script.py")]
@@ -76,7 +77,8 @@ def start(row: str, folder: Path, flags: argparse.Namespace) -> subprocess.Popen
         (folder / "config.yaml").write_text(yaml.safe_dump(tune_config(settings, folder)))
         recipe = f"{trainer.removeprefix('tune-')}_finetune_single_device"
         command = [flags.tune, "run", recipe, "--config", str(folder / "config.yaml")]
-    prefix = [sys.executable, "-m", "fp8cli", "run", *shlex.split(flags.planning), "--"] * ("fp8" in features)
+    planning = [*shlex.split(flags.planning), *["--no-fuse"] * ("unfused" in features)]
+    prefix = [sys.executable, "-m", "fp8cli", "run", *planning, "--"] * ("fp8" in features)
     search_path = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
     variables = {"BENCHMARK_FOLDER": str(folder), "PYTHONPATH": search_path, "HF_HUB_DISABLE_TELEMETRY": "1"}
     return subprocess.Popen([*prefix, *command], env=os.environ | variables, stdout=sys.stderr)
@@ -105,7 +107,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shape", help="a Llama of fp8 bench, or JSON: [config, {batch_size, seq_len}]")
     parser.add_argument("rows", nargs="+")
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--at-once", type=int, default=2, help="how many rows warm up together")
     parser.add_argument("--kernels", type=int, default=0, help="also list this many of the longest kernels")
     parser.add_argument("--planning", default="", help="flags for fp8 run")

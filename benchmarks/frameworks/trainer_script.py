@@ -10,20 +10,13 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 BATCH_SIZE, SEQ_LEN = SETTINGS["batch_size"], SETTINGS["seq_len"]
 PROMPT_SHARE = 1 / 8
-NEW_TOKENS = 32
 
 
 class Timing(transformers.TrainerCallback):
-    """Times each step, or else a sampling callback that generates from short prompts after each step."""
+    def __init__(self) -> None:
+        self.clock = Clock()
 
-    def __init__(self, generates: bool) -> None:
-        self.clock, self.generates = Clock(), generates
-
-    def on_step_end(self, *_: Any, model: Any, **__: Any) -> None:
-        while self.generates:
-            prompts = torch.randint(model.config.vocab_size, (8, 32), device=model.device)
-            model.eval().generate(prompts, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS, use_cache=True)
-            self.clock.step_ended()
+    def on_step_end(self, *_: Any, **__: Any) -> None:
         self.clock.step_ended()
 
 
@@ -81,7 +74,7 @@ def main() -> None:
         "disable_tqdm": True,
     }
     trainer = make_trainer(model, arguments)
-    trainer.add_callback(Timing(SETTINGS.get("generates", False)))
+    trainer.add_callback(Timing())
     trainer.train()
 
 

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import transformers
 
-from fp8cli.errors import Fp8Error, UsageError, suggest
+from fp8cli.errors import UsageError, suggest
 from fp8cli.export.formats import FORMATS
 from fp8cli.export.selection import Selection, select
 from fp8cli.export.shards import Readback, ShardWriter
@@ -28,7 +27,13 @@ from fp8cli.hf.folder.metrics_file import read_metrics
 from fp8cli.hf.folder.replacing import replacing_model, require_empty, require_replaceable, scratch_folder, writing_to
 from fp8cli.hf.folder.run_record import METRICS, record_in
 from fp8cli.hf.model_card import CARD, card_files, set_base_card_aside
-from fp8cli.hf.weights.fingerprints import BASE_CHECKSUMS, stored_fingerprint, tensor_checksums
+from fp8cli.hf.weights.fingerprints import (
+    BASE_CHECKSUMS,
+    is_conclusive,
+    refuse_other_base,
+    stored_fingerprint,
+    tensor_checksums,
+)
 
 log = logging.getLogger(__name__)
 _DTYPE_KEYS = ("dtype", "torch_dtype")
@@ -100,17 +105,14 @@ def require_same_base(source: ExportSource, only_warn: bool) -> None:
     elif "model_fingerprint" in record:  # An adapter from a release that recorded no checksums.
         is_same = stored_fingerprint(source.meta_model, source.weights) == record["model_fingerprint"]
         difference = None if is_same else "the fingerprint in its run.json differs"
-        # The fingerprint follows the order of the model's names, which transformers changes between releases.
-        only_warn |= record.get("versions", {}).get("transformers") != transformers.__version__
+        only_warn |= not is_conclusive(record)
     else:
         log.info("The adapter does not record its base's weights, so %s cannot be checked against them.", source.base)
         return
     if not difference:
         return
     problem = f"{source.base} does not match the model that {source.adapter.folder} was trained on: {difference}"
-    if not only_warn:
-        raise Fp8Error(f"{problem}. Name that model with --base, or add --allow-different-base to merge all the same.")
-    log.warning("%s. Merging all the same.", problem)
+    refuse_other_base(problem, only_warn)
 
 
 def _aux_files(source: ExportSource, quantization: dict[str, Any]) -> AuxFiles:

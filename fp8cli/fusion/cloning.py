@@ -175,6 +175,8 @@ def clone_for_tracing(model: nn.Module, attention: str = _DUMMY_ATTENTION) -> di
         attributes = vars(clone)
         for name, value in vars(original).items():
             if name not in attributes and name not in ("forward", "_compiled_call_impl"):
+                # A forward pass may fill a cache in a container, which must not keep the clone's random tensors.
+                value = copy.copy(value) if type(value) in (dict, list, set) else value
                 attributes[name] = clone_config(value) if isinstance(value, PreTrainedConfig) else value
         if "gradient_checkpointing" in attributes:
             attributes["gradient_checkpointing"] = False

@@ -28,8 +28,11 @@ class Announced:
 def flat_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """Return a call's arguments in order, with the members of its lists and tuples in their places."""
     flat: list[Any] = []
-    for argument in (*args, *kwargs.values()):
-        flat += argument if isinstance(argument, _SEQUENCES) else (argument,)
+    for argument in (*args, *kwargs.values()) if kwargs else args:
+        if issubclass(type(argument), _SEQUENCES):
+            flat += argument
+        else:
+            flat.append(argument)
     return flat
 
 
@@ -38,9 +41,16 @@ def tensors_among(values: Any) -> list[torch.Tensor]:
     return [x for x in (values if isinstance(values, _SEQUENCES) else (values,)) if isinstance(x, torch.Tensor)]
 
 
-def floats_among(values: list[Any]) -> tuple[float, ...]:
-    """Return the floats, such as a multiplier or a dropout's probability. Integers are mostly sizes, which vary."""
-    return tuple([x for x in values if type(x) is float])
+def tensors_and_floats(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[torch.Tensor], tuple[float, ...]]:
+    """Return a call's tensors, and its floats, such as a multiplier. Integers are mostly sizes, which vary."""
+    tensors, floats = [], []
+    for argument in flat_arguments(args, kwargs):
+        kind = type(argument)
+        if kind is float:
+            floats.append(argument)
+        elif kind is not int and issubclass(kind, torch.Tensor):
+            tensors.append(argument)
+    return tensors, tuple(floats)
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:

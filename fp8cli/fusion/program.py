@@ -7,7 +7,7 @@ the skipped ops are run after all, so the result is right whatever path the mode
 
 import functools
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -22,10 +22,9 @@ from fp8cli.fusion.intercepting import (
     METADATA,
     Announced,
     apart_from,
-    flat_arguments,
-    floats_among,
     map_tensors,
     tensors_among,
+    tensors_and_floats,
 )
 from fp8cli.fusion.structure import LinearInfo, Modules
 from fp8cli.fusion.tracing import Op
@@ -57,6 +56,11 @@ class Program:
     def names(self) -> list[str]:
         """The modules that the units stand in for."""
         return [part.name for unit in self.units for part in unit.parts]
+
+    @functools.cached_property
+    def outputs(self) -> frozenset[int]:
+        """The tensors that the units give."""
+        return frozenset(number for match in self.matches for number in match.outputs)
 
     @property
     def linears(self) -> list[LinearInfo]:
@@ -129,11 +133,9 @@ def _scalar(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
 
 
 @functools.lru_cache(maxsize=1024)
-def _placeholder(
-    _number: int, shape: Shape, sizes: torch.Size, dtype: torch.dtype, device: torch.device
-) -> torch.Tensor:
+def _placeholder(program: Program, number: int, sizes: torch.Size, dtype: torch.dtype, device: torch.device) -> Any:
     """Return a tensor whose values nothing reads. Each number has its own, which all blocks and steps share."""
-    return _scalar(dtype, device).expand(sized(shape, *sizes))
+    return _scalar(dtype, device).expand(sized(program.shapes[number], *sizes))
 
 
 class _Interceptor(TorchFunctionMode):
@@ -142,41 +144,34 @@ class _Interceptor(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.program, self.kernels, self.warn = program, kernels, warn
-        self.sizes, self.needs_grad = x.shape[:2], torch.is_grad_enabled()
+        self.sizes, self.device, self.needs_grad = x.shape[:2], x.device, torch.is_grad_enabled()
         self.numbers: dict[int, int] = {}  # by the id of each placeholder and followed tensor
         self.tensors: dict[int, torch.Tensor] = {}  # by number; this also keeps the ids from being reused
         self.skipped: dict[int, tuple[Any, ...]] = {}  # by placeholder's id: function, args, kwargs, which result
         self.inputs: dict[tuple[int, int], torch.Tensor] = {}  # by match and number
         self.results: dict[int, dict[int, torch.Tensor] | None] = {}  # by match and number; None if the unit declined
-        self.counts: Counter[Any] = Counter()
+        self.pending = {key: steps[::-1] for key, steps in program.steps.items()}  # The next one comes last.
         self.has_open_match = False  # Whether the last op of a match gave a placeholder.
 
+    # This runs for each op of each block, while the GPU may be waiting. So it makes few calls, and builds few objects.
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # Code that compiles itself, as flex attention does, must not trace the rest of this method.
         if (not self.has_open_match and torch.compiler.is_compiling()) or func in METADATA:
             return func(*args, **kwargs)
-        flat = flat_arguments(args, kwargs)
-        tensors = tensors_among(flat)
-        if isinstance(func, Announced):
-            function, numbers = (
-                func.name,
-                tuple(self.numbers[id(x)] if id(x) in self.skipped else None for x in tensors),
-            )
+        tensors, floats = tensors_and_floats(args, kwargs)
+        ids, skipped = list(map(id, tensors)), self.skipped
+        if type(func) is Announced:
+            key = func.name, tuple([self.numbers[x] if x in skipped else None for x in ids]), floats
         else:
-            function, numbers = func, tuple(map(self.numbers.get, map(id, tensors)))
-            if numbers.count(None) == len(numbers):
-                return func(*args, **kwargs)
-        key = (function, numbers, floats_among(flat))
-        steps, count = self.program.steps.get(key, ()), self.counts[key]
-        if count < len(steps):
-            self.counts[key] += 1
-            op, match = steps[count]
+            key = func, tuple(map(self.numbers.get, ids)), floats
+        if pending := self.pending.get(key):
+            op, match = pending.pop()
             if match is None:
                 return self._noted(op, apart_from(tensors, func(*args, **kwargs)))
             if (outputs := self._outputs(match, op, tensors, (func, args, kwargs))) is not None:
-                return self._noted(op, tuple(outputs) if op.returns_sequence else outputs[0])
-        if any(id(x) in self.skipped for x in tensors):
+                return tuple(outputs) if op.returns_sequence else outputs[0]
+        if not skipped.keys().isdisjoint(ids):
             args, kwargs = map_tensors(self.real, (args, kwargs))
         return func(*args, **kwargs)
 
@@ -191,20 +186,22 @@ class _Interceptor(TorchFunctionMode):
         for number, tensor in zip(op.inputs, tensors, strict=True):
             if number in match.inputs and self.inputs.setdefault((index, number), tensor) is not tensor:
                 return None
-        gives_output = not set(op.outputs).isdisjoint(match.outputs)
+        gives_output = not self.program.outputs.isdisjoint(op.outputs)
         if gives_output and index not in self.results:
             self.results[index] = self._run_unit(index)
         results = self.results.get(index, {})
         if results is None:
             return None
-        outputs, self.has_open_match = [], not gives_output
-        for position, number in enumerate(op.outputs):
+        outputs: list[torch.Tensor] = []
+        self.has_open_match = not gives_output
+        for number in op.outputs:
             if number in results:
-                outputs.append(results[number])
+                tensor = results[number]
             else:
-                shape, like = self.program.shapes[number], tensors[0]
-                outputs.append(_placeholder(number, shape, self.sizes, like.dtype, like.device))
-                self.skipped[id(outputs[-1])] = (*call, position)
+                tensor = _placeholder(self.program, number, self.sizes, tensors[0].dtype, self.device)
+                self.skipped[id(tensor)] = (*call, len(outputs))
+            self.numbers[id(tensor)], self.tensors[number] = number, tensor
+            outputs.append(tensor)
         return outputs
 
     def _run_unit(self, index: int) -> dict[int, torch.Tensor] | None:

@@ -13,7 +13,14 @@ from transformers import PreTrainedModel
 
 from fp8cli.compat.linear_attention import CONVOLUTION, DELTA_RULE, delta_rule_namespaces
 from fp8cli.fusion.cloning import LowRankLinear, dummy_convolution, dummy_delta_rule, random_like, set_gain
-from fp8cli.fusion.intercepting import METADATA, Announced, apart_from, flat_arguments, floats_among, tensors_among
+from fp8cli.fusion.intercepting import (
+    METADATA,
+    Announced,
+    apart_from,
+    flat_arguments,
+    tensors_among,
+    tensors_and_floats,
+)
 from fp8cli.fusion.structure import LinearInfo, describe_norm
 
 
@@ -84,8 +91,7 @@ class _Tracer(TorchFunctionMode):
         kwargs, trace = kwargs or {}, self.current
         if func in METADATA:
             return func(*args, **kwargs)
-        flat = flat_arguments(args, kwargs)
-        inputs = tensors_among(flat)
+        flat, (inputs, floats) = flat_arguments(args, kwargs), tensors_and_floats(args, kwargs)
         for tensor in inputs:
             if (maker := self.makers.get(id(tensor), trace)) is not trace and maker is not None:
                 maker.escaping.add(maker.number(tensor))
@@ -99,7 +105,6 @@ class _Tracer(TorchFunctionMode):
                 if memory_of(tensor) == written:
                     trace.mutated.add(number)
                     trace.tensors[number] = _snapshot(tensor)
-        floats = floats_among(flat)
         generator = torch.get_rng_state() if floats else None  # A rare dropout might leave the values as they are.
         result = func(*args, **kwargs)
         is_random = generator is not None and not torch.equal(generator, torch.get_rng_state())

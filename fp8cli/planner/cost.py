@@ -75,7 +75,9 @@ def _why_no_exact_fusion(options: PlanOptions, in_framework: bool, chooses_savin
         return None
     if in_framework and options.compile:
         return "an exact forward pass must round as the script's compiled code does"
-    return "--forward bf16 cannot recompute or tile an MLP" if chooses_savings or options.recompute_mlp else None
+    if options.recompute_mlp:
+        return "--forward bf16 saves gate and up"
+    return "fp8 train compiles them under --forward bf16" if chooses_savings else None
 
 
 class CostModel:

@@ -68,11 +68,9 @@ def resolve_request(
         log.info("Using the plan in %s.", saved.source)
     if saved:
         saved = saved.with_bf16_forward() if options.forward == "bf16" != saved.options.forward else saved
-        recipe = make_recipe(saved.recipe, target.arch)
-        return PlanRequest(options, target, purpose, recipe.with_forward(options.forward), saved)
+        return PlanRequest(options, target, purpose, make_recipe(saved.recipe, target.arch), saved)
     may_use_bf16 = purpose in ("inspect", "convert", "train") and options.layers == "auto"
-    recipe = resolve_recipe(options.recipe, target, may_use_bf16)
-    return PlanRequest(options, target, purpose, recipe.with_forward(options.forward), None)
+    return PlanRequest(options, target, purpose, resolve_recipe(options.recipe, target, may_use_bf16), None)
 
 
 def make_plan(
@@ -94,7 +92,7 @@ def make_plan(
         chosen = fit_to_model(request.saved, layers)
         require_runnable(chosen, target, request.saved.source)
     else:
-        chosen = choose(layers, options, target.arch, request.recipe, cost, timed)
+        chosen = choose(layers, options, target.arch, request.recipe.with_forward(options.forward), cost, timed)
     plan = Plan(
         arch=target.arch.name,
         card=target.card.name,

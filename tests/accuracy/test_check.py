@@ -1,5 +1,6 @@
 import copy
 import json
+import re
 import shutil
 from html.parser import HTMLParser
 from pathlib import Path
@@ -91,6 +92,11 @@ def test_each_recipe_of_the_target_is_measured_and_the_layers_add_up(fp8, folder
         assert [layer["name"] for layer in result["layers"] if not layer["in_plan"]] == ["lm_head"]
         in_plan = sum(layer["kl"] for layer in result["layers"] if layer["in_plan"])
         assert in_plan == pytest.approx(result["kl"], rel=0.25) and 0.9 < result["gradient_cosine"] < 1
+
+
+def test_a_bf16_forward_is_checked_as_it_would_run(fp8, folder, prose):
+    result = fp8("check", folder, "--data", prose, "--forward", "bf16", "--recipe", "rowwise", "--sample-tokens", 256)
+    assert re.search(r"rowwise +\+0.00% +0.0000 ±0.0000 +0.9\d+ +67%", result.stdout)
 
 
 def test_one_batch_gives_delayed_scaling_no_history_and_it_says_so(fp8, folder, prose):

@@ -447,6 +447,48 @@ def test_a_compiler_gets_the_plain_layers_in_one_graph():
     assert_equal(results(model, use_cache=False), expected)
 
 
+def record_graph(graphs, graph, _inputs):
+    graphs.append(graph)
+    return graph
+
+
+@pytest.mark.parametrize("whole_model", [False, True])
+def test_a_compiler_that_may_break_its_graph_gets_the_fused_blocks(device, whole_model):
+    model, graphs = build(device=device, num_hidden_layers=10), []
+    fuse(model)
+    expected = results(model, use_cache=False)
+    ran_fused(model)
+    backend = functools.partial(record_graph, graphs)
+    for module in [model] if whole_model else model.model.layers:
+        module.compile(backend=backend)
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+        actual = results(model, use_cache=False)
+    assert ran_fused(model) == [True] * 10 and bool(graphs) == whole_model
+    assert min(sqnr(actual[name], expected[name]) for name in expected) > (90 if device == "cpu" else 15)
+
+
+def test_a_block_that_cannot_run_fused_is_still_compiled():
+    model, graphs = build(), []
+    fuse(model)
+    for block in model.model.layers:
+        block.mlp.register_forward_hook(lambda *_: None)
+        block.compile(backend=functools.partial(record_graph, graphs))
+    results(model, use_cache=False)
+    assert ran_fused(model) == [False, False] and "autograd_function_apply" in "".join(graph.code for graph in graphs)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:flex_attention called without torch.compile")
+def test_flex_attention_still_compiles_inside_a_fused_block():
+    model = build(device="cuda", head_dim=32)
+    fuse(model)
+    expected = results(model, (2, 128), use_cache=False)
+    model.set_attn_implementation("flex_attention")
+    ran_fused(model)
+    actual = results(model, (2, 128), use_cache=False)
+    assert ran_fused(model) == [True, True] and min(sqnr(actual[name], expected[name]) for name in expected) > 12
+
+
 def test_kernels_that_give_wrong_numbers_are_not_used(pretend_gpu, monkeypatch, caplog):
     pretend_gpu("NVIDIA H100", "sm90")
     monkeypatch.setattr(numeric_check, "_check", functools.cache(numeric_check._check.__wrapped__))

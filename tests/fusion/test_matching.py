@@ -179,3 +179,39 @@ def test_fusing_and_memory_options_keep_a_saved_plans_edits(tmp_path):
     assert fp8cli.plan(model, plan=path, fuse=False, recompute_mlp=False).layers[0].action == "skip"
     assert fp8cli.plan(model, plan=path).prediction.fused_units["rotary embedding"] < 4
     assert not fp8cli.plan(model, plan=path, recipe="rowwise").options.recompute_mlp
+
+
+class Decoder(torch.nn.Module):
+    """A model of no library, whose block caches a table that it makes from a buffer."""
+
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.up, self.down = (
+                torch.nn.RMSNorm(32, 1e-6),
+                torch.nn.Linear(32, 256),
+                torch.nn.Linear(256, 32),
+            )
+            self.register_buffer("offset", torch.zeros(32))
+            self.tables = {}
+
+        def forward(self, x):
+            self.tables[x.shape[1]] = self.offset.repeat(x.shape[1], 1)
+            x = x + self.tables[x.shape[1]]
+            return x + self.down(torch.nn.functional.gelu(self.up(self.norm(x))))
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.blocks = torch.nn.Embedding(16, 32), torch.nn.ModuleList([self.Block(), self.Block()])
+
+    def forward(self, tokens):
+        x = self.embedding(tokens)
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+
+def test_a_decoder_of_any_library_is_matched_and_tracing_leaves_its_caches_alone():
+    model = Decoder()
+    assert summary(model).startswith("norm+Mlp") and fused_blocks(model) == 2
+    assert [block.tables for block in model.blocks] == [{}, {}]

@@ -78,7 +78,7 @@ class Rotary(Unit):
         x = x.transpose(1, 2) if self.takes_heads_first else x
         if self.has_half_tables:
             join = torch.stack if self.is_interleaved else torch.cat
-            cos, sin = (join([table, table], -1).view(*table.shape[:-1], -1) for table in (cos, sin))
+            cos, sin = (join([table, table], -1).flatten(table.ndim - 1) for table in (cos, sin))
         rows = [(count, x.shape[1]) for count in (1, x.shape[0])]
         shapes = [(b, 1, s) if self.gives_heads_first else (b, s, 1) for b, s in rows]
         fits = cos.shape == sin.shape and cos.shape[:-1] in shapes and cos.shape[-1] % 2 == 0

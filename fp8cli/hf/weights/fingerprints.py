@@ -1,18 +1,24 @@
 """Identifies a model by its weights. Values are rounded to bf16 first, so that a CPU and a GPU agree."""
 
 import hashlib
+import logging
 import zlib
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
+import transformers
 from torch import nn
 from transformers import PreTrainedModel
 
 from fp8cli.compat.key_mapping import key_groups
 from fp8cli.compat.sharded_loading import sample_of
+from fp8cli.errors import Fp8Error
 from fp8cli.hf.weights.files import bytes_of
 from fp8cli.hf.weights.reader import Weights, row_ranges
+
+log = logging.getLogger(__name__)
 
 # The entry in the metadata of an adapter's safetensors file that holds its base's `tensor_checksums`, as JSON.
 BASE_CHECKSUMS = "fp8_base_checksums"
@@ -50,6 +56,20 @@ def stored_fingerprint(model: PreTrainedModel, weights: Weights) -> str:
             if name in parameters and parameters[name].shape == tensor.shape:
                 samples[first_names[parameters[name]]] = sample_of(tensor)
     return _hash(samples)
+
+
+def is_conclusive(record: Mapping[str, Any]) -> bool:
+    """Return whether a run's fingerprint can be compared with one made now.
+
+    It follows the order of the model's names, which transformers changes between releases.
+    """
+    return bool(record.get("versions", {}).get("transformers") == transformers.__version__)
+
+
+def refuse_other_base(problem: str, only_warn: bool) -> None:
+    if not only_warn:
+        raise Fp8Error(f"{problem}. Name that model with --base, or add --allow-different-base to merge all the same.")
+    log.warning("%s. Merging all the same.", problem)
 
 
 def _hash(samples: Mapping[str, torch.Tensor]) -> str:

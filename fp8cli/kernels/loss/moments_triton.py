@@ -26,7 +26,8 @@ def row_sums_kernel(
     row = (tl.program_id(0) // blocks).to(tl.int64)
     col = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(logits_ptr + row * row_stride + col, mask=col < readable, other=0.0).to(tl.float32)
-    x, _ = transformed(tl.where(col < vocabulary, x, 0.0), SCALE, SOFTCAP)
+    x, _ = transformed(x, SCALE, SOFTCAP)
+    x = tl.where(col < vocabulary, x, 0.0)
     log_probability = x - tl.load(log_denominators_ptr + row)
     probability = tl.where(col < vocabulary, tl.exp2(log_probability * LOG2_E), 0.0)
     out_ptr = sums_ptr + tl.program_id(0).to(tl.int64) * 3

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-import transformers
 from transformers import PreTrainedModel
 
 from fp8cli.compat.key_mapping import key_groups
@@ -22,7 +21,7 @@ from fp8cli.hf.folder.run_record import METRICS, RECORD, record_in
 from fp8cli.hf.loading import build_model, is_in_head
 from fp8cli.hf.model_card import card_files
 from fp8cli.hf.weights.files import ADAPTER_CONFIG
-from fp8cli.hf.weights.fingerprints import stored_fingerprint
+from fp8cli.hf.weights.fingerprints import is_conclusive, refuse_other_base, stored_fingerprint
 from fp8cli.hf.weights.reader import Weights
 from fp8cli.training.checkpoint.folder import (
     FOLDER,
@@ -93,10 +92,7 @@ class RunCheckpoint(NamedTuple):
         if record.get("model_fingerprint") in (None, stored_fingerprint(spec.meta_model, spec.edited(stored))):
             return
         problem = f"{spec.base} does not match the model that the run in {self.run.path} began with"
-        # The fingerprint follows the order of the model's names, which transformers changes between releases.
-        if not any_base and record["versions"].get("transformers") == transformers.__version__:
-            raise Fp8Error(f"{problem}. Name that model with --base, or add --allow-different-base.")
-        log.warning("%s. Merging all the same.", problem)
+        refuse_other_base(problem, only_warn=any_base or not is_conclusive(record))
 
     def _write_records(self, folder: Path, output: Output) -> None:
         """Write run.json, the metrics and the card, as of the checkpoint's step."""

@@ -2,6 +2,8 @@
 
 Plain tensorwise in one process gets fp8cli's layer. Another recipe keeps torchao's, and so does a distributed job,
 whose all-gather and tensor parallelism need that class. Their GEMMs are padded.
+
+torchtitan 0.4 no longer calls torchao's float8. This plugin covers it all the same, with fp8cli's layer.
 """
 
 from __future__ import annotations
@@ -92,7 +94,7 @@ def forward(_context: PluginContext, original: Callable[..., Any], layer: Any, i
     return original(layer, token)[:0].reshape(*input.shape[:-1], layer.out_features)
 
 
-@plugin.wraps("torchtitan.components.quantization.float8", "Float8LinearConverter.__init__")
+@plugin.wraps("torchtitan.components.quantization.float8", "Float8LinearConverter.__init__", optional=True)
 def build_torchtitans_converter(
     _context: PluginContext, original: Callable[..., Any], converter: Any, *args: Any, **kwargs: Any
 ) -> None:
@@ -102,7 +104,7 @@ def build_torchtitans_converter(
         converter.torchao_config = dataclasses.replace(config, pad_inner_dim=True)
 
 
-@plugin.wraps("torchtitan.components.quantization.float8", "Float8LinearConverter.convert")
+@plugin.wraps("torchtitan.components.quantization.float8", "Float8LinearConverter.convert", optional=True)
 def convert_torchtitan(context: PluginContext, original: Callable[..., Any], converter: Any, model: Any) -> Any:
     """Plan for a stand-in model of meta linears, since torchtitan converts a tree of configs and not of modules."""
     from torch import nn
@@ -124,6 +126,21 @@ def convert_torchtitan(context: PluginContext, original: Callable[..., Any], con
         return original(converter, model)
     finally:
         converter.filter_fn = own_filter
+
+
+@plugin.wraps("torchtitan.training_engine", "TrainingEngine.initialize", optional=True)
+def initialize_torchtitan(context: PluginContext, original: Callable[..., Any], engine: Any, **kwargs: Any) -> None:
+    """Convert torchtitan 0.4's model once it is built and sharded, since pipeline stages are copies of the original."""
+    if engine.has_quantization:
+        raise fp8cli.Fp8Error(
+            "This config uses torchtitan's own MXFP8 or NVFP4 layers, whose GEMMs fp8 run cannot observe. "
+            "Remove that converter from the config, or start the command without fp8 run."
+        )
+    original(engine, **kwargs)
+    from fp8cli_plugins.torchtitan_linear import convert
+
+    for part in engine.model_parts:
+        convert(context, part, engine.config.training.num_tokens_per_microbatch_per_dp_rank)
 
 
 def refused_layers(model: nn.Module, module_filter: ModuleFilter | None) -> dict[nn.Module, str]:

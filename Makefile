@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# axolotl needs Python 3.12 or later.
+AXOLOTL_PYTHON ?= python3.12
 VENV ?= .venv
 # The release that the checks run with. The package itself takes any from 2.11.
 TORCH ?= torch==2.13.0
@@ -7,7 +9,7 @@ ARGS ?= train --arch auto
 BIN := $(VENV)/bin
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: run test test-fast test-gpu sweep lint wheel
+.PHONY: run test test-fast test-gpu test-frameworks sweep lint wheel
 
 run: $(VENV)/.runtime
 	$(BIN)/fp8 $(ARGS)
@@ -26,6 +28,9 @@ test-fast: $(VENV)/.dev
 test-gpu: $(VENV)/.dev $(VENV)/envs/torchtune/.ready
 	TRITON_CACHE_DIR=$$(mktemp -d) $(BIN)/pytest -m gpu tests/kernels
 	$(BIN)/pytest -m gpu
+
+test-frameworks: $(VENV)/.dev $(patsubst %,$(VENV)/envs/%/.ready,axolotl llamafactory trl-images torchtitan-0.4)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m frameworks
 
 sweep: $(VENV)/.runtime
 	OMP_NUM_THREADS=1 $(BIN)/python tools/sweep.py
@@ -60,5 +65,27 @@ PACKAGES_torchtitan := --no-deps torchtitan==0.3.0 spmd_types==0.2.3 tyro docstr
 $(VENV)/envs/%/.ready: $(VENV)/.dev
 	$(BIN)/python -m venv --without-pip $(@D)
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" > "$$($(@D)/bin/python $(SITE_PACKAGES))/base.pth"
+	$(@D)/bin/python -m pip install --quiet $(PACKAGES_$*)
+	touch $@
+
+# These frameworks need another torch or another Python, so they take nothing from $(VENV). Each is several GB.
+PACKAGES_torchvision := torch==2.14.1 torchvision==0.29.1
+PACKAGES_axolotl := torch==2.14.1 axolotl==0.21.0
+PACKAGES_torchtitan-0.4 := torch==2.15.0 torchtitan==0.4.0 torchao==0.18.0
+$(VENV)/envs/axolotl/.ready: override PYTHON := $(AXOLOTL_PYTHON)
+
+$(patsubst %,$(VENV)/envs/%/.ready,torchvision axolotl torchtitan-0.4): $(VENV)/envs/%/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(PACKAGES_$*) --editable .
+	touch $@
+
+# These two share torchvision's environment. LlamaFactory replaces transformers and accelerate with releases older
+# than this package asks for, as it does for a user, and pip warns of that. That transformers needs an older kernels.
+PACKAGES_llamafactory := llamafactory==0.9.5 transformers==5.6.0 accelerate==1.11.0 trl==0.24.0 kernels==0.12.3
+PACKAGES_trl-images := trl==1.21.0 peft==0.22.0
+
+$(patsubst %,$(VENV)/envs/%/.ready,llamafactory trl-images): $(VENV)/envs/%/.ready: $(VENV)/envs/torchvision/.ready
+	$(<D)/bin/python -m venv --without-pip $(@D)
+	echo "import site; site.addsitedir('$$($(<D)/bin/python $(SITE_PACKAGES))')" > "$$($(@D)/bin/python $(SITE_PACKAGES))/base.pth"
 	$(@D)/bin/python -m pip install --quiet $(PACKAGES_$*)
 	touch $@

@@ -19,8 +19,10 @@ from tests.support import SENTENCES, TEMPLATE, chat, save_folder, small_model, w
 GPU = target.detect_gpu()
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
+        if item.get_closest_marker("frameworks") and "frameworks" not in config.option.markexpr:
+            item.add_marker(pytest.mark.skip(reason="make test-frameworks runs it"))
         if item.get_closest_marker("gpu") and not (GPU and GPU.arch.dtypes):
             item.add_marker(pytest.mark.skip(reason="needs a GPU with float8"))
 

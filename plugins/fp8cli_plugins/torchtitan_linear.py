@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, Shard
-from torchtitan.models.common.linear import Linear
+from torchtitan.models.common.linear import GroupedLinear, Linear
 
 from fp8cli import Float8Layer, PluginContext
 
@@ -36,10 +36,12 @@ def convert(context: PluginContext, model: nn.Module, tokens: int) -> None:
     linears = [layer for layer in model.modules() if isinstance(layer, Linear)]
     # FSDP gives a layer a subclass of its own, so the base classes are included.
     classes = {_float8_class(cls) for layer in linears for cls in type(layer).__mro__ if _is_ordinary(cls)}
+    experts = (module for module in model.modules() if isinstance(module, GroupedLinear))
+    leave = dict.fromkeys(experts, "torchtitan's stacked experts stay in bf16")
     with contextlib.ExitStack() as stack:
         for layer in linears:
             stack.enter_context(_as_plain_linear(layer))
-        context.convert(model, head=getattr(model, "lm_head", None), classes=classes, tokens=tokens)
+        context.convert(model, head=getattr(model, "lm_head", None), leave=leave, classes=classes, tokens=tokens)
 
 
 def _is_ordinary(cls: type) -> bool:

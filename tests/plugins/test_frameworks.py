@@ -1,6 +1,7 @@
 """axolotl, LlamaFactory and TRL with images, each through its own command. `make test-frameworks` runs these."""
 
 import json
+import math
 import os
 import re
 
@@ -73,6 +74,12 @@ def assert_every_layer_ran(report, facts, method, at_least=14):
     assert any(shape[0] == 250 and shape[2] == 64 for shape in shapes) == (method == "full")
 
 
+def assert_forward_is_exact_only_for_dpo(facts, stage):
+    # Only the forward GEMMs have rowwise scales. DPO's first loss is log 2 if the policy equals its reference.
+    assert any(gemm["rowwise"] for gemm in facts["products"]) == (stage == "sft")
+    assert (facts["losses"][0] == pytest.approx(math.log(2), abs=1e-6)) == (stage == "dpo")
+
+
 def assert_blocks_ran_fused(report, facts):
     assert re.search(r"float8 matmuls ran in (1[45]) of \1 layers", report)
     # Only a fused block merges the gate and up projections, of 96 outputs each, into one GEMM.
@@ -132,6 +139,7 @@ def test_axolotl(compare, tmp_path, base, method, stage):
     assert facts["trainer"] == {"sft": "AxolotlTrainer", "dpo": "AxolotlDPOTrainer"}[stage]
     assert ("axolotl: Turned off lora_mlp_kernel" in report) == ((method, stage) == ("lora", "sft"))
     assert_every_layer_ran(report, facts, method)
+    assert_forward_is_exact_only_for_dpo(facts, stage)
     assert_saved_model_loads(tmp_path, base, method)
 
 
@@ -178,6 +186,7 @@ def test_llamafactory(compare, tmp_path, base, method, stage):
     report, facts = compare("llamafactory", "llamafactory-cli", "train", "config.yaml", config=config)
     assert facts["trainer"] == {"sft": "CustomSeq2SeqTrainer", "dpo": "CustomDPOTrainer"}[stage]
     assert_every_layer_ran(report, facts, method)
+    assert_forward_is_exact_only_for_dpo(facts, stage)
     assert_saved_model_loads(tmp_path, base, method)
 
 

@@ -179,6 +179,7 @@ def store_tile(
     inside = (first_row + row < rows) & (first_col + col < cols)
     # The `where` keeps the compiler from merging the conversions of two stores. When one float8 conversion feeds
     # both a straight and a transposed store, ptxas 12.8 fills part of the transposed one from stale registers.
+    # This works only if the two stores get their bounds from different arguments.
     data = rounded_for(out_ptr, tl.where(inside, tile, 0.0))
     # Only the tile's corner needs 64 bits.
     corner = out_ptr + first_row.to(tl.int64) * stride + first_col

@@ -29,7 +29,7 @@ from fp8cli.kernels.layouts import Layouts
 from fp8cli.kernels.lora import adapted_gate_triton, gradient_cast_triton, low_rank_triton
 from fp8cli.kernels.loss import cross_entropy_triton, moments_triton
 from fp8cli.kernels.loss.cross_entropy import LogitTransform
-from fp8cli.kernels.moe import grouped_triton, weighted_swiglu_triton
+from fp8cli.kernels.moe import grouped_triton, stacks_triton, weighted_swiglu_triton
 from fp8cli.kernels.optim import adamw_triton, grad_norm_triton, row_gradients_triton
 from fp8cli.kernels.optim.adamw import Update
 from fp8cli.plans.recipes import make_recipe, recipes_of
@@ -226,6 +226,14 @@ def test_expert_casts_share_no_float8_conversion(compiled_for, shape):
     grouped_triton.cast(x, groups, len(shape) == 2, torch.float8_e4m3fn, Layouts(True, True))
     values = tile["HEIGHT"] * tile["WIDTH"] // (32 * tile["num_warps"])
     assert launches[-1].kernel.asm["sass"].count("SATFINITE.E4M3.F32") == values
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_casts_of_stacks_share_no_float8_conversion(compiled_for, dtype):
+    launches, tile = compiled_for("sm90"), stacks_triton.TILE
+    stacks_triton.cast(torch.zeros(4, 256, 384, dtype=dtype), torch.float8_e4m3fn, Layouts(True, True))
+    values = tile["HEIGHT"] * tile["WIDTH"] // (32 * tile["num_warps"])
+    assert [launch.kernel.asm["sass"].count("SATFINITE.E4M3.F32") for launch in launches] == [values] * 2
 
 
 def test_the_units_gradients_share_no_float8_conversion(compiled_for):

@@ -92,8 +92,9 @@ def awkward_stack(device, rows, cols):
 @pytest.mark.launches("stack_cast_kernel")
 @on_devices("rows, cols", cuda=[(1536, 2048), (2880, 2880), (16, 16)], cpu=[(144, 80)])
 @pytest.mark.parametrize("layouts", [Layouts(True, True), Layouts(True, False), Layouts(False, True)], ids=str)
-def test_casts_of_stacks(device, rows, cols, layouts):
-    stack, e4m3 = awkward_stack(device, rows, cols), float8("e4m3", device)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_casts_of_stacks(device, rows, cols, layouts, dtype):
+    stack, e4m3 = awkward_stack(device, rows, cols).to(dtype), float8("e4m3", device)
     stack = torch.cat([stack, stack[:2]])
     stack[4, 1, 1], stack[5, 0, 0] = math.nan, math.inf
     expected = stacks.cast(stack, e4m3, layouts)

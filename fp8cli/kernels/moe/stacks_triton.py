@@ -24,6 +24,7 @@ def stack_cast_kernel(
     scales_ptr: tl.tensor,  # float32 [E]
     rows: tl.tensor,
     cols: tl.tensor,
+    transposed_cols: tl.tensor,  # This equals `rows`. If the compiler knew, the stores would share their conversions.
     LIMIT: tl.constexpr,
     RECASTS: tl.constexpr,  # The first launch casts by the estimates and finds the excess. The second casts by that.
     HEIGHT: tl.constexpr,
@@ -45,7 +46,7 @@ def stack_cast_kernel(
         if straight_ptr is not None:
             tiles.store_tile(straight_ptr + start, data, row, col, rows, cols, cols)
         if transposed_ptr is not None:
-            tiles.store_tile(transposed_ptr + start, tl.trans(data), col, row, cols, rows, rows)
+            tiles.store_tile(transposed_ptr + start, tl.trans(data), col, row, cols, transposed_cols, rows)
         if not RECASTS:
             amax = tl.max(tiles.magnitude_bits(x))
             if amax > bits:
@@ -60,7 +61,9 @@ def _launch(stack: torch.Tensor, estimates: torch.Tensor, dtype: torch.dtype, la
     count = ceil_div(rows, TILE["HEIGHT"]) * ceil_div(cols, TILE["WIDTH"])
     for recasts in (False, True)[:passes]:
         grid = (ceil_div(count, TILES_PER_RECAST if recasts else 1), experts)
-        stack_cast_kernel[grid](stack, estimates, excess, *result, rows, cols, torch.finfo(dtype).max, recasts, **TILE)
+        stack_cast_kernel[grid](
+            stack, estimates, excess, *result, rows, cols, rows, torch.finfo(dtype).max, recasts, **TILE
+        )
     return result
 
 

@@ -2,9 +2,9 @@
 
     python benchmarks/frameworks/compare.py 8b-8 sft+liger sft+torchao sft+fp8 tune-lora+compile+fp8
 
-A row is a script (trainer, sft, dpo, tune-full or tune-lora) and any of +fp8, +unfused, +compile, +checkpointing,
-+liger, +torchao and +double (twice the batch). Each runs in a fresh process. A few warm up at once, and then each is
-timed while the others wait. torchtune needs an environment of its own, whose `tune` command --tune names.
+A row is a script (trainer, sft, dpo, tune-full or tune-lora) and any of +fp8, +fused, +unfused, +compile, +liger,
++checkpointing, +torchao and +double (twice the batch). Each runs in a fresh process. A few warm up at once, and then
+each is timed while the others wait. torchtune needs an environment of its own, whose `tune` command --tune names.
 """
 
 import argparse
@@ -77,7 +77,8 @@ def start(row: str, folder: Path, flags: argparse.Namespace) -> subprocess.Popen
         (folder / "config.yaml").write_text(yaml.safe_dump(tune_config(settings, folder)))
         recipe = f"{trainer.removeprefix('tune-')}_finetune_single_device"
         command = [flags.tune, "run", recipe, "--config", str(folder / "config.yaml")]
-    planning = [*shlex.split(flags.planning), *["--no-fuse"] * ("unfused" in features)]
+    planning = [*shlex.split(flags.planning), f"--tokens={step['seq_len'] * settings['batch_size']}"]
+    planning += [flag for name, flag in (("fused", "--fuse"), ("unfused", "--no-fuse")) if name in features]
     prefix = [sys.executable, "-m", "fp8cli", "run", *planning, "--"] * ("fp8" in features)
     search_path = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
     variables = {"BENCHMARK_FOLDER": str(folder), "PYTHONPATH": search_path, "HF_HUB_DISABLE_TELEMETRY": "1"}

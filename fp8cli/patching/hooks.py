@@ -8,7 +8,7 @@ import inspect
 import pkgutil
 import sys
 from collections.abc import Callable
-from types import ModuleType
+from types import ClassMethodDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 from wrapt import register_post_import_hook
@@ -75,6 +75,8 @@ class Hooks:
             return hook(context, original, *args, **kwargs) if self.active else original(*args, **kwargs)
 
         replacement = type(member)(wrapper) if is_descriptor else wrapper
+        if isinstance(member, ClassMethodDescriptorType):  # From torch 2.14, `Function.apply` is such a method, in C.
+            replacement = classmethod(wrapper)
         is_inherited = name not in vars(owner)
         setattr(owner, name, replacement)
 

@@ -90,12 +90,13 @@ class CostModel:
         in_framework: bool = False,
         batching: Batching | None = None,
         chooses_savings: bool = False,
+        why_no_fusion: str | None = None,
     ) -> None:
         """Set up the rates. `in_framework` means someone else's training loop, with its own loss and optimizer."""
         self.in_framework, self.arch, self.card = in_framework, target.arch, target.card
         self.target, self.chooses_savings = target, chooses_savings
         self._optimizer = "torch" if in_framework else options.optimizer
-        why_no_fusion = _why_no_exact_fusion(options, in_framework, chooses_savings)
+        why_no_fusion = why_no_fusion or _why_no_exact_fusion(options, in_framework, chooses_savings)
         self.work = work = Workload(model, layers, target.arch, options, batching or Batching(), why_no_fusion)
         self.options, card = options, target.card
         # A card that the table does not know borrows a relative's figures, and may have much less memory.
@@ -116,6 +117,19 @@ class CostModel:
         compiled = self.options.compile
         apart = sum(self.layer_seconds(x, BF16, compiled) + self._elementwise(x, compiled) for x in block.layers)
         return apart / self._block_seconds(block, weight_casts=1.0)
+
+    def why_compiler_is_faster(self, gemms: LinearGemms) -> str | None:
+        """Return why a script that compiles should keep its blocks unfused, unless the user has decided."""
+        if not (self.in_framework and self.options.compile and self.options.fuse is None) or self.target.emulated:
+            return None
+        blocks = self.work.fused({layer.name: BF16 if layer.obstacle else gemms for layer in self.work.layers})
+        gpu = self.attention_seconds + sum(self._block_seconds(block, weight_casts=1.0) for block in blocks)
+        if sum(map(self._launch_seconds, blocks)) <= gpu:
+            return None
+        return (
+            f"at {self.work.tokens} tokens a batch the GPU would wait for the units' launches, so the script's "
+            "compiler gets the blocks; --tokens or --fuse changes that"
+        )
 
     def predict(self, chosen: Sequence[LinearGemms]) -> Prediction:
         """Predict a step's speed and memory. `chosen` has the GEMMs of each layer, in order."""
@@ -311,12 +325,15 @@ class CostModel:
             gpu += self._elementwise(layer, compiled)
         return gpu
 
+    def _launch_seconds(self, block: Block) -> float:
+        """Return the host's time for a fused block. In a framework, a frozen block is taken to have adapters."""
+        has_adapters = self.options.lora or (self.in_framework and not self.work.trains(block.layers[0]))
+        launches = sum(cost.launches for cost in self.work.unit_costs(block)) + len(block.layers)
+        return launches * FUSED_HOST_SECONDS * (ADAPTER_HOST_FACTOR if has_adapters else 1)
+
     def _host_seconds(self, chosen: Chosen, compiled: bool) -> float:
-        work, each = self.work, FUSED_HOST_SECONDS * (ADAPTER_HOST_FACTOR if self.options.lora else 1)
-        launching = [
-            (block.layers[0], each * (sum(cost.launches for cost in work.unit_costs(block)) + len(block.layers)))
-            for block in work.fused(chosen)
-        ]
+        work = self.work
+        launching = [(block.layers[0], self._launch_seconds(block)) for block in work.fused(chosen)]
         for layer in work.unfused(chosen):
             is_float8 = any(chosen[layer.name])
             plain = HOST_SECONDS[compiled] + FLOAT8_HOST_SECONDS[compiled] * is_float8

@@ -87,12 +87,15 @@ def make_plan(
     if request.is_own_loop and timed:
         batching = Batching(can_capture=False)
     chooses_savings = request.purpose in ("inspect", "train") and not request.is_own_loop
+    recipe = request.recipe.with_forward(options.forward)
     cost = CostModel(model, layers, target, options, request.purpose == "run", batching, chooses_savings)
     if request.saved:
         chosen = fit_to_model(request.saved, layers)
         require_runnable(chosen, target, request.saved.source)
     else:
-        chosen = choose(layers, options, target.arch, request.recipe.with_forward(options.forward), cost, timed)
+        if reason := cost.why_compiler_is_faster(recipe.layer):
+            cost = CostModel(model, layers, target, options, in_framework=True, why_no_fusion=reason)
+        chosen = choose(layers, options, target.arch, recipe, cost, timed)
     plan = Plan(
         arch=target.arch.name,
         card=target.card.name,

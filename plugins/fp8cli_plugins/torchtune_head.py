@@ -69,6 +69,5 @@ def mean_cross_entropy(logits: Sequence[Any], labels: torch.Tensor, ignored: int
     if [x.part.data_ptr() for x in logits] != expected or labels.shape != hidden.shape[:2]:
         return None
     is_ignored = labels == ignored
-    return (
-        -fp8cli.token_scores(head, hidden, labels.masked_fill(is_ignored, -100)).log_probs.sum() / (~is_ignored).sum()
-    )
+    scores = fp8cli.token_scores(head, hidden, labels.masked_fill(is_ignored, -100))
+    return -scores.log_probs.sum() / (~is_ignored).sum()

@@ -19,8 +19,8 @@ def why_forward_must_be_exact() -> str | None:
 
 def _subtracts_log_probabilities(caller: Any) -> bool:
     trainers = [cls for cls in type(caller).__mro__ if cls.__name__.endswith("Trainer")]
-    of_trl = {
-        cls.__name__ for cls in trainers if cls.__module__.startswith("trl.") and "BaseTrainer" not in cls.__name__
-    }
-    has_reference = bool(trainers) and getattr(caller, "ref_model", None) is not None
-    return has_reference or bool(of_trl - _SUPERVISED)
+    if not trainers:
+        return False
+    of_trl = {cls.__name__ for cls in trainers if cls.__module__.startswith("trl.") and "Base" not in cls.__name__}
+    is_orpo = bool(getattr(getattr(caller, "args", None), "orpo_alpha", None))  # axolotl's supervised trainer runs it.
+    return bool(of_trl - _SUPERVISED) or getattr(caller, "ref_model", None) is not None or is_orpo

@@ -14,6 +14,7 @@ from transformers import Trainer, TrainingArguments
 
 import fp8cli
 from fp8cli.bench.workloads import PRESETS
+from fp8cli.planner.planner import make_plan, resolve_request
 from tests.launching import SCRIPTS, assert_trained_in_float8, fp8_run, free_port, read_evidence
 from tests.plugins.scripts.evidence import evidence
 from tests.support import float8_names, meta_model, small_model, small_moe
@@ -195,3 +196,26 @@ def test_auto_declines_what_was_measured_to_be_slower(patch, pretend_gpu, shape,
     with contextlib.nullcontext() if converted else refusal:
         accelerator.prepare(model)
     assert len(float8_names(model)) == converted
+
+
+@pytest.mark.parametrize(
+    ("lora", "options", "is_fused"),
+    [(False, {}, True), (True, {}, False), (True, {"tokens": 16384}, True), (True, {"fuse": True}, True)],
+)
+def test_a_script_that_compiles_gets_the_units_unless_the_gpu_would_wait_for_them(pretend_gpu, lora, options, is_fused):
+    """On an H200, torchtune's compiled LoRA ran faster unfused at 8192 tokens."""
+    pretend_gpu("NVIDIA H200", "sm90")
+    model = meta_model(**PRESETS["8b-8"].config).requires_grad_(not lora)
+    prediction = make_plan(model, resolve_request({"compile": True, **options}, "run")).prediction
+    assert prediction.fused_blocks == 8 * is_fused
+    assert ["would wait" in reason for reason in prediction.unfused_blocks] == [True] * (not is_fused)
+
+
+@pytest.mark.parametrize("setting", [None, "ref_model", "orpo_alpha"])
+def test_a_trainer_outside_trl_that_compares_log_probabilities_keeps_an_exact_forward(patch, setting):
+    patch()
+    trainer = trainer_for("cpu", llama())
+    if setting:
+        setattr(*((trainer, setting, llama()) if setting == "ref_model" else (trainer.args, setting, 0.1)))
+    trainer.train()
+    assert (trainer.model.model.layers[0].mlp.up_proj.float8.forward is None) == bool(setting)

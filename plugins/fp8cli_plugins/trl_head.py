@@ -66,6 +66,8 @@ def _why_not(head: Any, function: Any, args: tuple[Any, ...]) -> str | None:
         return "its weight is sharded"
     if call.support_ids is not None or call.score_ids is not None or call.vocab_size not in (None, len(call.weight)):
         return "it scores only a part of the vocabulary"
+    if call.bias is not None:  # A reference model's scores come from TRL, which rounds the logits twice.
+        return "it has a bias"
     if call.hidden.dtype != call.weight.dtype and not torch.is_autocast_enabled(call.hidden.device.type):
         return "it is asked for another dtype"
     return None

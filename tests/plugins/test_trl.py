@@ -114,11 +114,12 @@ def test_sft_keeps_its_float8_forward_and_gets_the_head(patch, folder, device):
     assert "ran in 15 of 15 layers" in patches.report() and "subtracts" not in patches.report()
 
 
-@pytest.mark.parametrize("case", ["entropy", "support"])
+@pytest.mark.parametrize("case", ["entropy", "support", "bias"])
 def test_what_the_float8_head_lacks_comes_from_trls_own(patch, case):
     from trl.trainer.utils import add_fused_lm_head
 
     plain, ids = small_model(initializer_range=0.2), torch.randint(256, (2, 9))
+    plain.lm_head.bias = torch.nn.Parameter(torch.randn(257)) if case == "bias" else None
     model, patches = copy.deepcopy(plain), patch(include="lm_head")
     Accelerator(cpu=True).prepare(model)
     extra = {"support_ids": torch.stack([ids, (ids + 1) % 256], -1)} if case == "support" else {}
@@ -128,6 +129,7 @@ def test_what_the_float8_head_lacks_comes_from_trls_own(patch, case):
         (output.entropy if case == "entropy" else output.log_probs).sum().backward()
     assert min(sqnr(a.grad, b.grad) for a, b in zip(model.parameters(), plain.parameters(), strict=True)) > 90
     assert ("it scores only a part of the vocabulary" in patches.report()) == (case == "support")
+    assert ("it has a bias" in patches.report()) == (case == "bias")
 
 
 @pytest.mark.parametrize("make", [small_model, small_moe])

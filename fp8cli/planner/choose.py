@@ -19,8 +19,6 @@ from fp8cli.plans.recipes import FUSED_RECIPES, LinearGemms, Recipe, fused_exper
 
 # A predicted gain smaller than this is within the cost model's error, and not worth any loss of accuracy.
 WORTHWHILE = 1.02
-EXPERTS_ARE_INEXACT = "the forward pass must be exact, and converted experts round differently even in bf16"
-BIAS_IS_INEXACT = "the forward pass must be exact, and its class adds the bias in its own way"
 
 
 def layer_plan(layer: Layer, gemms: LinearGemms, reason: str, multiple: int) -> LayerPlan:
@@ -125,6 +123,15 @@ def _in_fused_blocks(options: PlanOptions, arch: Arch, recipe: Recipe, cost: Cos
     }
 
 
+def why_inexact(layer: Layer, options: PlanOptions) -> str | None:
+    """Return why a layer must stay unconverted under --forward bf16, where its output may not change by a bit."""
+    if options.forward != "bf16":
+        return None
+    if layer.kind == "experts":
+        return "the forward pass must be exact, and converted experts round differently even in bf16"
+    return "the forward pass must be exact, and its class adds the bias in its own way" if layer.adds_own_bias else None
+
+
 def _why_skip(layer: Layer, gemms: LinearGemms, options: PlanOptions, arch: Arch, cost: CostModel) -> str | None:
     if not any(gemms):
         return "--recipe bf16" if options.recipe == "bf16" else "no float8 recipe runs on this GPU"
@@ -136,10 +143,8 @@ def _why_skip(layer: Layer, gemms: LinearGemms, options: PlanOptions, arch: Arch
         return "matched by --exclude"
     if layer.kind == "head" and options.head == "bf16":
         return "--head bf16"
-    if layer.kind == "experts" and options.forward == "bf16":
-        return EXPERTS_ARE_INEXACT
-    if layer.adds_own_bias and options.forward == "bf16":
-        return BIAS_IS_INEXACT
+    if reason := why_inexact(layer, options):
+        return reason
     if layer.kind == "experts" and (cause := failure(gemms, cost.target, of_experts=bool(layer.stack))):
         return f"float8 experts fail on this GPU: {cause}"
     multiple = gemms.multiple(arch)

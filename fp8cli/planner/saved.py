@@ -7,7 +7,7 @@ from fp8cli.errors import UsageError, suggest
 from fp8cli.hardware.archs import arch_named
 from fp8cli.hardware.scalings import expert_scalings
 from fp8cli.model.layers import Layer
-from fp8cli.planner.choose import BIAS_IS_INEXACT, EXPERTS_ARE_INEXACT, converted, gemms_for, layer_plan, skipped
+from fp8cli.planner.choose import converted, gemms_for, layer_plan, skipped, why_inexact
 from fp8cli.plans.plan import LayerPlan
 from fp8cli.plans.recipes import fused_expert_gemms, make_gemm, make_recipe, unfused_expert_gemms
 from fp8cli.plans.saved import SavedPlan, read_gemms
@@ -49,10 +49,8 @@ def _fit_entry(entry: dict[str, Any], layer: Layer, saved: SavedPlan) -> LayerPl
     if action == "skip":
         edited = any(gemms) or "reason" not in entry
         return skipped(layer, "skipped in the saved plan" if edited else str(entry["reason"]), arch, recipe)
-    if layer.kind == "experts" and saved.options.forward == "bf16":
-        return skipped(layer, EXPERTS_ARE_INEXACT, arch, recipe)
-    if layer.adds_own_bias and saved.options.forward == "bf16":
-        return skipped(layer, BIAS_IS_INEXACT, arch, recipe)
+    if reason := why_inexact(layer, saved.options):
+        return skipped(layer, reason, arch, recipe)
     if layer.obstacle:
         raise UsageError(f"cannot be converted ({layer.obstacle}). Set its action to skip.")
     if saved.recipe == "bf16" or arch.dtypes is None:

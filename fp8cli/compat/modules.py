@@ -1,8 +1,11 @@
 """The private state of `nn.Module`, and how wrappers rename it. Covers torch 2.11 to 2.13, and peft 0.21 to 0.22."""
 
+import copy
 from typing import Any, Self
 
 from torch import nn
+
+from fp8cli.compat.fsdp import unwrapped_class
 
 _PEFT_COPY = ".modules_to_save.default."
 
@@ -17,12 +20,21 @@ def tensors_of(module: nn.Module) -> dict[str, Any]:
     return {**module._buffers, **module._parameters}
 
 
-def bare_copy(module: nn.Module, cls: type) -> nn.Module:
-    """Return a `cls` in training mode with the module's settings, and none of its tensors, children or hooks."""
-    clone: nn.Module = object.__new__(cls)
+def original_class(module: nn.Module) -> Any:
+    """Return the module's class from before it was converted, fused or sharded."""
+    cls = unwrapped_class(module)
+    return vars(cls).get("plain_class", cls)
+
+
+def bare_copy(module: nn.Module) -> nn.Module:
+    """Return an unconverted module in training mode with this one's settings, and no tensors, children or hooks."""
+    clone: nn.Module = object.__new__(original_class(module))
     nn.Module.__init__(clone)
     left_out = {*vars(clone), "forward", "_compiled_call_impl"}
-    vars(clone).update({name: value for name, value in vars(module).items() if name not in left_out})
+    for name, value in vars(module).items():
+        if name not in left_out:
+            # The copy's forward pass may fill a cache in a container, which the module must not share.
+            vars(clone)[name] = copy.copy(value) if type(value) in (dict, list, set) else value
     return clone
 
 
@@ -53,7 +65,7 @@ def trained_copy(module: Any) -> Any:
 def peft_copies(model: nn.Module) -> list[tuple[nn.Parameter, nn.Parameter]]:
     """Return each parameter of peft's `modules_to_save`, paired with the copy that peft trains in its place."""
     copies = [(name, parameter) for name, parameter in model.named_parameters() if _PEFT_COPY in name]
-    return [(model.get_parameter(name.replace(_PEFT_COPY, ".original_module.")), copy) for name, copy in copies]
+    return [(model.get_parameter(name.replace(_PEFT_COPY, ".original_module.")), x) for name, x in copies]
 
 
 class MovableModule(nn.Module):

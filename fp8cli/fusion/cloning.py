@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from fp8cli.compat.fsdp import unwrapped_class
 from fp8cli.compat.linear_attention import delta_rule_namespace
-from fp8cli.compat.modules import unwrapped
+from fp8cli.compat.modules import bare_copy, unwrapped
 from fp8cli.errors import first_line
 from fp8cli.float8.frozen_linear import StoredLinear
 from fp8cli.float8.linear import Float8Layer, has_own_lora
@@ -169,15 +169,9 @@ def clone_for_tracing(model: nn.Module, attention: str = _DUMMY_ATTENTION) -> di
 
     def bare_clone(original: nn.Module, seed: int) -> nn.Module:
         original = unwrapped(original)
-        cls = unwrapped_class(original)
-        clone: nn.Module = object.__new__(vars(cls).get("plain_class", cls))
-        nn.Module.__init__(clone)
+        clone = bare_copy(original)
         attributes = vars(clone)
-        for name, value in vars(original).items():
-            if name not in attributes and name not in ("forward", "_compiled_call_impl"):
-                # A forward pass may fill a cache in a container, which must not keep the clone's random tensors.
-                value = copy.copy(value) if type(value) in (dict, list, set) else value
-                attributes[name] = clone_config(value) if isinstance(value, PreTrainedConfig) else value
+        attributes.update({name: clone_config(x) for name, x in attributes.items() if isinstance(x, PreTrainedConfig)})
         if "gradient_checkpointing" in attributes:
             attributes["gradient_checkpointing"] = False
         if isinstance(original, nn.Embedding):

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fp8cli.compat.fsdp import unwrapped_class
+from fp8cli.compat.modules import original_class
 
 # A subclass may define these methods. Any other could change what a call does, or what is saved.
 _HARMLESS_METHODS = {"__init__", "forward", "reset_parameters", "extra_repr", "__repr__", "__annotate_func__"}
@@ -69,8 +69,7 @@ def computes_linear(cls: type) -> bool:
 
 def adds_own_bias(layer: nn.Module) -> bool:
     """Return whether a subclass adds a bias in its own code, which may round twice where `F.linear` rounds once."""
-    cls: Any = unwrapped_class(layer)
-    cls = vars(cls).get("plain_class", cls)
+    cls = original_class(layer)
     return computes_linear(cls) and cls.forward is not nn.Linear.forward and layer.bias is not None
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from fp8cli.compat.fsdp import is_gathered_for_use, unwrapped_class
+from fp8cli.compat.fsdp import is_gathered_for_use
 from fp8cli.compat.hf_experts import is_expert_parallel
-from fp8cli.compat.modules import children_of
+from fp8cli.compat.modules import children_of, original_class
 from fp8cli.compat.peft_experts import is_param_wrapper
 from fp8cli.hardware.archs import dtype_name
 from fp8cli.model.experts import is_in_registry, weights_of
@@ -37,9 +37,7 @@ def obstacle_of_linear(
         return obstacle
     if (reader := reader_of_weight(site.ancestors, parts)) is not None:
         return f"{type(reader).__name__} reads its .weight in place of calling it"
-    # A converted layer counts as the class that it came from.
-    cls = unwrapped_class(module)
-    cls = vars(cls).get("plain_class", cls)
+    cls = original_class(module)
     if cls not in (Conv1D, *known) and not computes_linear(cls):
         return f"{cls.__name__} {UNKNOWN_CLASS}"
     return _replaced_forward(module)

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from fp8cli.compat.fsdp import unwrapped_class
 from fp8cli.compat.modules import bare_copy, children_of, tensors_of, unwrapped
 from fp8cli.compat.torch_ops import default_torch_state, is_modified
 from fp8cli.model.experts import weights_of
@@ -111,8 +110,7 @@ def _run_block(site: ModuleSite, experts: int, levels_up: int, width: int) -> Ow
 def _weightless_copy(module: nn.Module, copies: dict[nn.Module, nn.Module]) -> nn.Module:
     """Copy a module as it was before conversion, adapters and hooks. Matrices go on the meta device, all in float32."""
     module = unwrapped(module)
-    cls = unwrapped_class(module)
-    clone = copies[module] = bare_copy(module, vars(cls).get("plain_class", cls))
+    clone = copies[module] = bare_copy(module)
     for name, tensor in tensors_of(module).items():
         if tensor is None:
             setattr(clone, name, None)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from fp8cli.kernels.cast.stacked import RowCast
-from fp8cli.kernels.layouts import Operand, next_power_of_2
+from fp8cli.kernels.layouts import Operand, ceil_div, next_power_of_2
 from fp8cli.kernels.tiles_triton import (
     magnitude_bits,
     multiplied,
@@ -24,7 +24,7 @@ MAX_WARPS = 16
 
 def row_options(width: int) -> dict[str, int]:
     """Choose the chunk size and warps for a row. On a width such as 8960, chunks waste less than one power of two."""
-    warps = min(next_power_of_2(-(-width // (WARP_CHUNK * MAX_CHUNKS))), MAX_WARPS)
+    warps = min(next_power_of_2(ceil_div(width, WARP_CHUNK * MAX_CHUNKS)), MAX_WARPS)
     return {"WIDTH": width, "CHUNK": warps * WARP_CHUNK, "num_warps": warps}
 
 

@@ -8,7 +8,7 @@ import triton.language as tl
 from triton.language import target_info
 
 from fp8cli.kernels.cast.tensorwise import SMALLEST_AMAX
-from fp8cli.kernels.layouts import BLOCK
+from fp8cli.kernels.layouts import BLOCK, ceil_div
 
 TILE = BLOCK
 
@@ -29,7 +29,7 @@ class Tiling(NamedTuple):
         return {"HEIGHT": self.height, "WIDTH": self.width, "STACK": self.stack, "num_warps": self.warps}
 
     def grid(self, rows: int, cols: int) -> tuple[int]:
-        return (-(-rows // self.height) * -(-cols // self.width),)
+        return (ceil_div(rows, self.height) * ceil_div(cols, self.width),)
 
 
 def kernel_input(x: torch.Tensor) -> torch.Tensor:
@@ -38,7 +38,7 @@ def kernel_input(x: torch.Tensor) -> torch.Tensor:
 
 
 def tile_count(rows: int, cols: int) -> int:
-    return -(-rows // TILE) * -(-cols // TILE)
+    return ceil_div(rows, TILE) * ceil_div(cols, TILE)
 
 
 @triton.jit

@@ -178,7 +178,7 @@ def cast_transposed(
     three, rows = _three_parts(parts)
     cols, padded_rows = parts[0].shape[1], padded(sum(rows))
     data, scale = amax.new_empty((cols, padded_rows), dtype=dtype), torch.empty_like(amax)
-    tiles = sum(-(-count // HEIGHT) for count in rows) * -(-cols // WIDTH)
+    tiles = sum(ceil_div(count, HEIGHT) for count in rows) * ceil_div(cols, WIDTH)
     norm = (None,) * 5 if normed is None else (*normed[0], normed[1].weight, normed[1].bias, normed[1].offset)
     inputs = (amax, *norm, *three, *rows, cols, padded_rows)
     transposed_kernel[(tiles,)](data, scale, *inputs, torch.finfo(dtype).max, HEIGHT, WIDTH, num_warps=WARPS)

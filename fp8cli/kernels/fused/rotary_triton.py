@@ -187,7 +187,7 @@ def _launch(kernel: Any, programs: int, x: torch.Tensor, rotation: Rotation, nor
     span = heads if rotation.norm_spans_heads else 1
     norm_arguments = (None, 0.0, 0.0, 0) if norm is None else (norm.weight, norm.eps, norm.offset, span)
     arguments = (out, x, *x.stride()[:2], *rotation[:2], positions, *norm_arguments)
-    warps = min(next_power_of_2(-(-heads * size // WARP_ELEMENTS[norm is not None])), 16)
+    warps = min(next_power_of_2(ceil_div(heads * size, WARP_ELEMENTS[norm is not None])), 16)
     kernel[(programs,)](*first, *arguments, heads, size, rotated, rotation.is_interleaved, num_warps=warps)
     return out
 

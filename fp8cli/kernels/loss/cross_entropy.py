@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from fp8cli.kernels.layouts import Layouts, lay_out
+from fp8cli.kernels.layouts import Layouts, ceil_div, lay_out
 
 IGNORED = -100  # the label of a token that has no loss
 LOG2_E = math.log2(math.e)
@@ -51,12 +51,12 @@ def tokens_per_gemm(tokens: int, vocabulary: int, width: int) -> int:
     Several GEMMs free that gradient sooner, but hold the weight's float8 copy [H, V] beside a chunk of logits.
     """
     chunk = tokens_per_chunk(vocabulary)
-    part = -(-_FEWEST_GEMM_TOKENS // chunk) * chunk
+    part = ceil_div(_FEWEST_GEMM_TOKENS, chunk) * chunk
     return part if part + 2 * chunk + width < tokens + max(2 * chunk, width) else tokens
 
 
 def blocks_shape(logits: torch.Tensor) -> tuple[int, int]:
-    return len(logits), -(-logits.shape[1] // VOCABULARY_BLOCK)
+    return len(logits), ceil_div(logits.shape[1], VOCABULARY_BLOCK)
 
 
 def block_sums(

@@ -28,6 +28,18 @@ def transformed(x: tl.tensor, SCALE: tl.constexpr, SOFTCAP: tl.constexpr) -> tup
 
 
 @triton.jit
+def load_block(
+    logits_ptr: tl.tensor, vocabulary: tl.tensor, row_stride: tl.tensor, readable: tl.tensor, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return this program's BLOCK outputs of the head in float32, their token, and which are in the vocabulary."""
+    blocks = tl.cdiv(vocabulary, BLOCK)
+    row = (tl.program_id(0) // blocks).to(tl.int64)
+    col = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(logits_ptr + row * row_stride + col, mask=col < readable, other=0.0)
+    return x.to(tl.float32), row, col < vocabulary
+
+
+@triton.jit
 def block_sums_kernel(
     logits_ptr: tl.tensor,  # [tokens, vocabulary], with rows `row_stride` apart
     max_logits_ptr: tl.tensor,  # float32 [tokens, blocks]
@@ -41,18 +53,15 @@ def block_sums_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """Find the largest logit and the sum of exponentials. A program handles BLOCK logits of one token."""
-    blocks = tl.cdiv(vocabulary, BLOCK)
-    row = (tl.program_id(0) // blocks).to(tl.int64)
-    col = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    x = tl.load(logits_ptr + row * row_stride + col, mask=col < readable, other=0.0).to(tl.float32)
+    x, _, is_logit = load_block(logits_ptr, vocabulary, row_stride, readable, BLOCK)
     x, slope = transformed(x, SCALE, SOFTCAP)
-    x = tl.where(col < vocabulary, x, -float("inf"))
+    x = tl.where(is_logit, x, -float("inf"))
     x = tl.where(x == x, x, float("inf"))
     max_logit = tl.max(x)
     exponentials = tl.exp2((x - max_logit) * LOG2_E)
     terms = (exponentials * FIXED_POINT).to(tl.int32)
     if slope_sums_ptr is not None:
-        tl.store(slope_sums_ptr + tl.program_id(0), tl.sum(tl.where(col < vocabulary, exponentials * slope, 0.0)))
+        tl.store(slope_sums_ptr + tl.program_id(0), tl.sum(tl.where(is_logit, exponentials * slope, 0.0)))
     tl.store(max_logits_ptr + tl.program_id(0), max_logit)
     tl.store(sums_ptr + tl.program_id(0), tl.where(tl.abs(max_logit) < float("inf"), tl.sum(terms.to(tl.int64)), 1))
 

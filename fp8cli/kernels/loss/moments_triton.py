@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from fp8cli.kernels.loss.cross_entropy import VOCABULARY_BLOCK, LogitTransform, blocks_shape
-from fp8cli.kernels.loss.cross_entropy_triton import readable_columns, transformed
+from fp8cli.kernels.loss.cross_entropy_triton import load_block, readable_columns, transformed
 from fp8cli.kernels.math_triton import LOG2_E
 
 
@@ -22,14 +22,11 @@ def row_sums_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """Sum p * log(p), p * p and the logits. A program handles BLOCK logits of one token."""
-    blocks = tl.cdiv(vocabulary, BLOCK)
-    row = (tl.program_id(0) // blocks).to(tl.int64)
-    col = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    x = tl.load(logits_ptr + row * row_stride + col, mask=col < readable, other=0.0).to(tl.float32)
+    x, row, is_logit = load_block(logits_ptr, vocabulary, row_stride, readable, BLOCK)
     x, _ = transformed(x, SCALE, SOFTCAP)
-    x = tl.where(col < vocabulary, x, 0.0)
+    x = tl.where(is_logit, x, 0.0)
     log_probability = x - tl.load(log_denominators_ptr + row)
-    probability = tl.where(col < vocabulary, tl.exp2(log_probability * LOG2_E), 0.0)
+    probability = tl.where(is_logit, tl.exp2(log_probability * LOG2_E), 0.0)
     out_ptr = sums_ptr + tl.program_id(0).to(tl.int64) * 3
     tl.store(out_ptr, tl.sum(probability * log_probability))
     tl.store(out_ptr + 1, tl.sum(probability * probability))

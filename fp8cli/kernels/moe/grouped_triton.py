@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from fp8cli.kernels import tiles_triton as tiles
-from fp8cli.kernels.layouts import Cast, Layouts, padded
+from fp8cli.kernels.layouts import Cast, Layouts, ceil_div, padded
 from fp8cli.kernels.moe.grouped import BAND, Groups, empty_cast
 
 AMAX_TILE = {"HEIGHT": BAND, "WIDTH": 64, "num_warps": 4}
@@ -125,7 +125,7 @@ def cast(x: torch.Tensor, groups: Groups, gathers: bool, dtype: torch.dtype, lay
     inputs = (x, *((None, None) if is_stack else (groups.owners, groups.tokens)), *amaxes, rows, cols)
 
     def grid(tile: dict[str, int]) -> tuple[int]:
-        return (matrices * -(-rows // tile["HEIGHT"]) * -(-cols // tile["WIDTH"]),)
+        return (matrices * ceil_div(rows, tile["HEIGHT"]) * ceil_div(cols, tile["WIDTH"]),)
 
     with torch.cuda.device_of(x):
         grouped_amax_kernel[grid(AMAX_TILE)](*inputs, gathers, **AMAX_TILE)
@@ -138,7 +138,7 @@ def cast(x: torch.Tensor, groups: Groups, gathers: bool, dtype: torch.dtype, lay
 def summed(rows: torch.Tensor, slots: torch.Tensor, cols: int, dtype: torch.dtype) -> torch.Tensor:
     out = rows.new_empty((len(slots), cols), dtype=dtype)
     with torch.cuda.device_of(rows):
-        summed_kernel[len(slots), -(-cols // SUM_WIDTH)](
+        summed_kernel[len(slots), ceil_div(cols, SUM_WIDTH)](
             rows, slots, out, rows.stride(0), cols, slots.shape[1], SUM_WIDTH, num_warps=4
         )
     return out

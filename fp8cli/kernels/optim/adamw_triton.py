@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from fp8cli.kernels.hashing_triton import mix
+from fp8cli.kernels.layouts import ceil_div
 from fp8cli.kernels.optim import moments
 from fp8cli.kernels.optim.adamw import Update
 
@@ -112,4 +113,6 @@ def adamw(
     pointers = (weight, gradient.contiguous(), first, second, scales, gradient_scale)
     with torch.cuda.device_of(weight):
         # Fused multiply-adds are off, because the reference rounds after every multiplication.
-        adamw_kernel[(-(-size // BLOCK),)](*pointers, size, key, *update, BLOCK, num_warps=8, enable_fp_fusion=False)
+        adamw_kernel[(ceil_div(size, BLOCK),)](
+            *pointers, size, key, *update, BLOCK, num_warps=8, enable_fp_fusion=False
+        )

@@ -9,13 +9,15 @@ Both are rounded stochastically. The encoding uses integer operations, so it is 
 import torch
 import torch.nn.functional as F
 
+from fp8cli.kernels.layouts import ceil_div
+
 RUN = 256
 FIRST_BITS, SECOND_BITS = 3, 4  # bits of fraction
 MIN_BITS = (127 - 15) << 23  # the float32 bits of 2^-15
 
 
 def runs_in(size: int) -> int:
-    return -(-size // RUN)
+    return ceil_div(size, RUN)
 
 
 def _as_runs(values: torch.Tensor) -> torch.Tensor:

@@ -4,6 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
+from fp8cli.kernels.layouts import ceil_div
+
 BLOCK = 1024
 UNROLL = 16  # This many rows of one id are loaded at once, so that a frequent id does not wait for each in turn.
 
@@ -41,4 +43,4 @@ def add_rows(table: torch.Tensor, ids: torch.Tensor, rows: torch.Tensor, padding
     pointers = (table, rows.contiguous(), ordered, order, torch.searchsorted(ordered, ordered, right=True))
     skipped = -1 if padding_id is None else padding_id
     with torch.cuda.device_of(table):
-        add_rows_kernel[(tokens, -(-width // BLOCK))](*pointers, skipped, width, BLOCK, UNROLL, num_warps=4)
+        add_rows_kernel[(tokens, ceil_div(width, BLOCK))](*pointers, skipped, width, BLOCK, UNROLL, num_warps=4)

@@ -11,7 +11,7 @@ from fp8cli.compat.fsdp import set_unwrapped_class, unwrapped_class
 from fp8cli.compat.modules import unwrapped
 from fp8cli.compat.peft_experts import is_param_wrapper, pass_factors
 from fp8cli.float8.derived import derived_class, linear_class
-from fp8cli.float8.experts.layer import Float8Experts, experts_class, runs_our_implementation, take_over
+from fp8cli.float8.experts.layer import Float8Experts, runs_our_implementation, take_over
 from fp8cli.float8.experts.looped import Float8LoopedExperts
 from fp8cli.float8.experts.weights import store_in_float8
 from fp8cli.float8.frozen_linear import Float8StoredLinear, StoredWeight, store_together
@@ -42,7 +42,8 @@ def apply_plan(model: nn.Module, plan: Plan, classes: Iterable[type[Float8Layer]
             convert_layer(module, derived_class(Float8LoopedExperts, unwrapped_class(module)), spec)
         elif layer.kind == "experts":
             is_grouped = runs_grouped(layer.products, target_here(plan.arch, plan.emulated))
-            convert_layer(module, experts_class(unwrapped_class(module)), spec._replace(is_grouped=is_grouped))
+            spec = spec._replace(is_grouped=is_grouped)
+            convert_layer(module, derived_class(Float8Experts, unwrapped_class(module)), spec)
         else:
             spec = spec._replace(centers_weight=plan.centers_head and _can_center(layer, module))
             cls = unwrapped_class(module)

@@ -18,11 +18,13 @@ from fp8cli.float8.linear_gemms import without_padding
 from fp8cli.float8.observers import notify_observers
 from fp8cli.float8.operands import cast_operands
 from fp8cli.float8.scaled_mm import scaled_gemm
-from fp8cli.float8.spec import Format, Spec, is_emulated
+from fp8cli.float8.spec import Format, Spec, is_decoding, is_emulated
+from fp8cli.hardware.target import gpu_at
 from fp8cli.kernels.cast import stacked
 from fp8cli.kernels.cast.tensorwise import amax_of, quantized
 from fp8cli.kernels.dispatch import kernels_for
 from fp8cli.kernels.layouts import Operand, padded, zero_padded
+from fp8cli.kernels.lora import weight_only
 
 
 class StoredWeight:
@@ -39,6 +41,8 @@ class StoredWeight:
     def _gemm(self, x: torch.Tensor, spec: Spec | None) -> torch.Tensor:
         if not x.is_floating_point():
             raise Fp8Error("This model casts its activations to its weights' dtype. Leave out --lora-base fp8.")
+        if may_skip_cast(spec) and is_decoding(x) and x.numel():
+            return weight_only_linear(x, self.weight.view(self.stored_dtype), self.weight_scale, self.bias)
         flat = x.reshape(-1, x.shape[-1])
         spec = spec if x.numel() else None
         out = _FrozenLinearFunction.apply(flat, self.weight, self.weight_scale, self.stored_dtype, spec)
@@ -78,6 +82,24 @@ def store_together(layers: Sequence[nn.Module], dtype: torch.dtype, device: torc
         layer.weight = nn.Parameter(part, requires_grad=False)
         layer.register_buffer("weight_scale", scales[0], persistent=False)
         vars(layer).update(stored_dtype=dtype, out_features=part.shape[0], in_features=part.shape[1])
+
+
+def may_skip_cast(spec: Spec | None) -> bool:
+    """Return whether a step of generation may multiply its input by a stored weight without casting it."""
+    return (spec is None or spec.forward is None or spec.decodes_in_bf16) and not torch.compiler.is_compiling()
+
+
+def weight_only_linear(x: torch.Tensor, weight: torch.Tensor, *arguments: Any) -> torch.Tensor:
+    """Run `weight_only.linear`, as a kernel unless x is float64 or the weight has another arch's float8 dtype."""
+    if x.shape[-1] != weight.shape[-1]:
+        raise RuntimeError(f"input {tuple(x.shape)} and weight {tuple(weight.shape)} cannot be multiplied")
+    has_kernel = x.is_cuda and x.dtype != torch.float64 and _is_native(weight.dtype, x.device)
+    return (kernels_for(weight_only, x) if has_kernel else weight_only).linear(x, weight, *arguments)
+
+
+@functools.cache
+def _is_native(dtype: torch.dtype, device: torch.device) -> bool:
+    return any(getattr(torch, name) == dtype for name in gpu_at(device).arch.dtypes or ())
 
 
 def _scales(scale: torch.Tensor, rows: int, format: Format) -> torch.Tensor:

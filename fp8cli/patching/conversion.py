@@ -97,7 +97,7 @@ class Converter:
 
     def paused(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
         layers = [module for module in model.modules() if isinstance(module, Float8Layer)]
-        # A stored base has no bf16 weights to run on, and needs no casts either.
+        # A stored base has no bf16 weights to run on, and decodes without casts anyway.
         may_pause = layers and all(x.float8.decodes_in_bf16 and RESTORE not in vars(x) for x in layers)
         return reverted(model) if may_pause else contextlib.nullcontext()
 

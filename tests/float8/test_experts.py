@@ -14,9 +14,11 @@ from transformers.integrations.moe import use_experts_implementation
 import fp8cli
 from fp8cli.float8 import probe
 from fp8cli.float8.experts import grouped_mm
+from fp8cli.float8.experts.layer import take_over
 from fp8cli.float8.experts.operands import grouped_operands
 from fp8cli.float8.experts.projection import project
 from fp8cli.float8.experts.routing import route
+from fp8cli.float8.experts.weights import store_in_float8
 from fp8cli.float8.linear import float8_linear
 from fp8cli.float8.operands import cast_operands
 from fp8cli.float8.spec import make_spec
@@ -25,6 +27,7 @@ from fp8cli.kernels.layouts import unswizzled
 from fp8cli.kernels.moe import gemm
 from fp8cli.kernels.moe.grouped import BAND, arranged
 from fp8cli.model.activations import Gate, describe_gate
+from fp8cli.model.experts import weights_of
 from fp8cli.plans.recipes import make_recipe
 from tests.support import MOE, ScaledMmCalls, float8_names, small_moe, sqnr
 
@@ -137,7 +140,7 @@ def test_each_expert_is_a_rowwise_layer():
     assert_close(actual, [x.grad, stack.grad], 60)
 
 
-@pytest.mark.parametrize(
+EVERY_LAYOUT = pytest.mark.parametrize(
     "flags",
     [
         {},
@@ -147,6 +150,22 @@ def test_each_expert_is_a_rowwise_layer():
     ],
     ids=lambda flags: "+".join(flags),
 )
+
+
+@EVERY_LAYOUT
+def test_stored_experts_decode_with_only_their_weights_rounded(device, flags):
+    module, (x, choices, weights, _) = make_experts(device, 50, 139, **flags), routed(9, device, 50)
+    for weight in weights_of(module):
+        weight.data = weight.sign() / 8  # Float8 holds these exactly.
+    choices[0, 0] = EXPERTS  # no expert
+    exact = module(x, choices, weights)
+    store_in_float8(module, "sm90", x.device)
+    take_over(module, spec_for("sm90")._replace(decodes_in_bf16=True))
+    with torch.no_grad():
+        assert sqnr(module(x, choices, weights), exact) > (45 if device == "cuda" else 90)
+
+
+@EVERY_LAYOUT
 @pytest.mark.parametrize(("width", "inner"), [(64, 48), (50, 139)])
 @pytest.mark.parametrize("fuse", [None, False])
 def test_every_layout_and_size_is_close_to_exact(device, flags, width, inner, fuse):
@@ -365,6 +384,12 @@ def test_only_a_gate_that_the_kernels_have_is_recognised():
 )
 def test_a_gelu_is_recognised_however_its_formula_rounds(activation, function):
     assert describe_gate(small_moe(hidden_act=activation).model.layers[0].mlp.experts) == Gate(function)
+
+
+def test_a_pickle_of_an_earlier_release_finds_the_class():
+    experts = converted(small_moe().model.layers[0].mlp.experts)
+    earlier = b"cfp8cli.float8.experts.layer\n_new_experts\n(c%s\nMixtralExperts\ntR."
+    assert type(pickle.loads(earlier % experts.plain_class.__module__.encode())) is type(experts)
 
 
 def test_conversion_is_by_layer_and_leaves_no_trace(tmp_path):

@@ -26,7 +26,7 @@ from fp8cli.kernels.fused import activation_triton, norm_triton
 from fp8cli.kernels.fused.activation import Activation
 from fp8cli.kernels.fused.normalizing import Norm, Statistics
 from fp8cli.kernels.layouts import Layouts
-from fp8cli.kernels.lora import adapted_gate_triton, gradient_cast_triton, low_rank_triton
+from fp8cli.kernels.lora import adapted_gate_triton, gradient_cast_triton, low_rank_triton, weight_only_triton
 from fp8cli.kernels.loss import cross_entropy_triton, moments_triton
 from fp8cli.kernels.loss.cross_entropy import LogitTransform
 from fp8cli.kernels.moe import grouped_triton, stacks_triton, weighted_swiglu_triton
@@ -162,7 +162,9 @@ def test_every_kernel_of_every_recipe_compiles_to_the_archs_native_float8(compil
         monkeypatch.setitem(tile, "WIDTH", 32)
     hidden = low_rank_triton.shrink((packed, torch.ones(())), weight[:8].detach())
     low_rank_triton.expand(x.detach(), hidden, low_rank_triton.outer(hidden, (packed, torch.ones(()))))
-    for launch in (launch for launch in launches if launch.name in ("shrink_kernel", "outer_kernel")):
+    monkeypatch.setattr(weight_only_triton, "X_TILE_BYTES", 1024)
+    weight_only_triton.linear(x.detach()[:8], packed, torch.ones(()), None)
+    for launch in (x for x in launches if x.name in ("shrink_kernel", "outer_kernel", "weight_only_kernel")):
         launch.dtypes = set()  # These only read float8.
     for tile in (adapted_gate_triton.FORWARD, adapted_gate_triton.BACKWARD, gradient_cast_triton.TILE):
         for name, size in (("HEIGHT", 16), ("WIDTH", 16), ("num_warps", 1)):

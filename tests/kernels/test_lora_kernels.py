@@ -12,6 +12,8 @@ from fp8cli.kernels.lora import (
     gradient_cast_triton,
     low_rank,
     low_rank_triton,
+    weight_only,
+    weight_only_triton,
 )
 from fp8cli.kernels.lora.low_rank import Mask
 from tests.kernels.cases import assert_same_bits, float8, on_devices, poison_free_memory, repeats
@@ -50,6 +52,21 @@ def test_low_rank_gemms(device, tokens, cols, ranks, source):
         return kernels.shrink(x, factor, *arguments), kernels.outer(hidden, x, *arguments), added[used]
 
     assert_same_sums(run(low_rank_triton), run(low_rank))
+
+
+@pytest.mark.launches("weight_only_kernel")
+@on_devices("rows, outputs, inputs", cuda=[(1, 250, 70), (8, 4096, 14336), (130, 1040, 2880)], cpu=[(3, 40, 270)])
+@pytest.mark.parametrize("has_experts", [False, True])
+@pytest.mark.parametrize(("dtype", "has_bias"), [(torch.bfloat16, False), (torch.float32, True)])
+def test_a_gemm_that_casts_no_input(device, rows, outputs, inputs, has_experts, dtype, has_bias):
+    stack = [EXPERTS] * has_experts
+    values, x = uneven(device, *stack, outputs, inputs), uneven(device, inputs, rows).t().to(dtype)
+    weight = quantized(values, values.abs().amax().float(), float8("e4m3", device))
+    bias = uneven(device, *stack, outputs) * inputs**0.5 if has_bias else None
+    experts = torch.randint(EXPERTS, (rows,), device=device) if has_experts else None
+    arguments = (x if has_experts else x[:, None], *weight, bias, experts)
+    poison_free_memory(device)
+    assert_same_sums([weight_only_triton.linear(*arguments)], [weight_only.linear(*arguments)])
 
 
 @pytest.mark.launches("total_kernel")

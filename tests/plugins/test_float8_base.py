@@ -65,6 +65,28 @@ def test_the_original_base_is_never_lost(patch, make, ending):
     assert torch.equal(model(IDS).logits, plain(IDS).logits)
 
 
+@pytest.mark.parametrize("model_type", ["qwen2", "gpt2", "qwen3_moe", "gpt_oss"])
+def test_a_step_of_generation_multiplies_by_the_stored_weights_without_a_cast(patch, device, model_type):
+    base = (small_moe if model_type in ("qwen3_moe", "gpt_oss") else small_model)(model_type)
+    for name, parameter in base.named_parameters():  # Float8 holds these weights exactly, under any layer's scale.
+        if name.endswith("bias"):
+            parameter.data.normal_(std=0.1)
+        elif parameter.ndim > 1:
+            parameter.data = torch.randint(-1, 2, parameter.shape) / 16
+    stacks = ["gate_up_proj", "down_proj"] if model_type in ("qwen3_moe", "gpt_oss") else None
+    targets = ["c_attn" if model_type == "gpt2" else "q_proj"]
+    config = LoraConfig(r=4, target_modules=targets, target_parameters=stacks, init_lora_weights=False)
+    plain = get_peft_model(base, config).to(device).eval()
+    model, ids = copy.deepcopy(plain), IDS.reshape(-1, 1).to(device)
+    patch(lora_base="fp8", layers="all")
+    Accelerator(cpu=device == "cpu").prepare(model)
+    assert len(stored(model)) >= 8 and all(any(x in name for name in stored(model)) for x in stacks or ())
+    with torch.no_grad():
+        exact, decoded = plain(ids).logits, model(ids).logits
+    assert sqnr(decoded, exact) > (45 if device == "cuda" else 90)  # The kernel multiplies float32 as tf32.
+    assert sqnr(model(ids).logits, exact) < 40
+
+
 def test_what_cannot_be_stored_is_refused(patch, monkeypatch):
     patch(lora_base="fp8")
     with pytest.raises(fp8cli.Fp8Error, match="this script trains all of its layers"):

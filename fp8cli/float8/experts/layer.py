@@ -11,12 +11,13 @@ import torch.nn.functional as F
 from fp8cli.compat import hf_experts
 from fp8cli.compat.fsdp import is_fsdp_managed, is_shard
 from fp8cli.errors import Fp8Error
+from fp8cli.float8.derived import DerivedLayer, derived_class
+from fp8cli.float8.experts.decoding import decode, should_decode
 from fp8cli.float8.experts.fused import fused_experts
 from fp8cli.float8.experts.gate import weighted_swiglu
 from fp8cli.float8.experts.projection import project
 from fp8cli.float8.experts.routing import route
-from fp8cli.float8.experts.weights import Adapters, StackedProjection, projections_of
-from fp8cli.float8.linear import Float8Layer
+from fp8cli.float8.experts.weights import Adapters, StackedProjection, projections_of, stored_dtype
 from fp8cli.float8.spec import Spec, is_emulated
 from fp8cli.kernels.layouts import padded
 from fp8cli.kernels.moe.grouped import BAND, Groups
@@ -37,6 +38,8 @@ def experts_gemm(
     experts = up.weight.shape[0]
     # An index beyond the last expert means no expert.
     weights, choices = weights.masked_fill(choices >= experts, 0.0), choices.clamp(max=experts - 1)
+    if should_decode(x, up, spec):
+        return decode(module, (up, down), stored_dtype(spec.arch), x.to(dtype), choices, weights).to(x.dtype)
     groups = route(choices, experts)
     # The down projection is linear, so the routing weights go before it. Their gradient then does not need its output.
     row_weights = weights.new_zeros(groups.tokens.shape).scatter(0, groups.slots.flatten(), weights.flatten())
@@ -138,7 +141,7 @@ def take_over(module: Any, spec: Spec) -> None:
 hf_experts.register_implementation(IMPLEMENTATION, _implementation)
 
 
-class Float8Experts(Float8Layer):
+class Float8Experts(DerivedLayer):
     """A mixin for a model's experts class, whose `forward` looks up the implementation in `self.config`."""
 
     config: Any
@@ -160,14 +163,7 @@ class Float8Experts(Float8Layer):
         if "plain_spec" not in vars(self):
             vars(self).pop("float8_gate", None)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return _new_experts, (self.plain_class,), self.__getstate__()
-
-
-@functools.cache
-def experts_class(cls: type) -> type[Float8Experts]:
-    return type(f"Float8{cls.__name__}", (Float8Experts, cls), {"plain_class": cls, "__module__": __name__})
-
 
 def _new_experts(cls: type) -> Any:
-    return object.__new__(experts_class(cls))
+    """The pickles of earlier releases name this function."""
+    return object.__new__(derived_class(Float8Experts, cls))

@@ -49,7 +49,7 @@ MODELS = {
     | {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 128, "norm_topk_prob": True}
     | {"output_router_logits": True, "router_aux_loss_coef": 0.01},
 }
-# Beside the recipes, which convert every layer.
+# Beside the recipes, which convert every layer and run unfused, as only some of them can fuse.
 VARIANTS = {"defaults": [], "all": ["--layers", "all"], "adamw-8bit": ["--optimizer", "adamw-8bit"]}
 
 
@@ -96,7 +96,7 @@ def report(folder: Path, seed: int, recipes: list[str]) -> None:
 
 
 def flags_of(name: str) -> list[str]:
-    return VARIANTS.get(name, ["--recipe", name, "--layers", "all"])
+    return VARIANTS.get(name, ["--recipe", name, "--layers", "all", "--no-fuse"])
 
 
 def main() -> None:

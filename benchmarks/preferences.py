@@ -87,7 +87,9 @@ def dataset(method: str, pairs: Sequence[dict[str, str]]) -> Dataset:
     return Dataset.from_list(list(pairs) if method == "DPO" else [{"prompt": x["prompt"]} for x in pairs])
 
 
-def measure(work: Path, method: str, trained: str, variant: str, seed: int, steps: int) -> dict[str, Any]:
+def measure(
+    work: Path, method: str, trained: str, variant: str, seed: int, steps: int, precompute: bool
+) -> dict[str, Any]:
     AcceleratorState._reset_state(reset_partial_state=True)
     torch.manual_seed(seed)
     adapters = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if trained == "lora" else None
@@ -95,6 +97,8 @@ def measure(work: Path, method: str, trained: str, variant: str, seed: int, step
     settings = {"max_steps": steps, "learning_rate": RATES[trained], "per_device_train_batch_size": 4, "seed": seed}
     settings["model_init_kwargs"] = {"dtype": torch.bfloat16}
     settings |= {"beta": BETA, "logging_steps": 1, "save_strategy": "no", "gradient_checkpointing": False}
+    if precompute:
+        settings["precompute_ref_log_probs"] = True
     config = getattr(trl, f"{method}Config")(work / "out", use_cpu=not HAS_GPU, **settings, **SETTINGS.get(method, {}))
     arguments = {"train_dataset": dataset(method, pairs_in(work / "train.jsonl")[: 4 * steps]), "peft_config": adapters}
     if method == "GRPO":  # The reward is for varied words.
@@ -105,7 +109,7 @@ def measure(work: Path, method: str, trained: str, variant: str, seed: int, step
         trainer.train()
     fp8cli.revert(trainer.model)
     result = {"method": method, "trained": trained, "variant": variant, "seed": seed, "steps": steps}
-    result |= {"first_loss": trainer.state.log_history[0]["loss"], "noise": measuring.noise}
+    result |= {"precompute": precompute, "first_loss": trainer.state.log_history[0]["loss"], "noise": measuring.noise}
     if method == "DPO":
         result |= {"accuracy": measuring.accuracy(trainer.model), "pairs": len(measuring.pairs)}
     return result
@@ -119,13 +123,14 @@ def main() -> None:
     parser.add_argument("--variants", choices=VARIANTS, nargs="+", default=list(VARIANTS))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--precompute", action="store_true", help="the reference's values, for DPO and KTO")
     flags = parser.parse_args()
     if not flags.work.exists():
         flags.work.mkdir(parents=True)
         write_data(flags.work)
     _gemms = None if HAS_GPU else compute_as_on_a_gpu()
     for seed, *setting in itertools.product(flags.seeds, flags.methods, flags.trained, flags.variants):
-        line = json.dumps(measure(flags.work, *setting, seed, flags.steps))
+        line = json.dumps(measure(flags.work, *setting, seed, flags.steps, flags.precompute))
         print(line)
         with (flags.work / "results.jsonl").open("a") as file:
             file.write(line + "\n")

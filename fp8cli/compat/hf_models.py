@@ -1,17 +1,33 @@
 """Private attributes of Hugging Face models. Covers transformers 5.17 to 5.27, and accelerate 1.15 to 1.16."""
 
-from collections.abc import Collection
+import functools
+import inspect
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
+from transformers.utils import output_capturing
 
 
 def build_from_config(cls: type[PreTrainedModel], config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     """Do for a model's own class what `from_config` does for an auto class."""
     return cls._from_config(config, dtype=dtype)
+
+
+def collects_attention_weights(hook: Callable[..., Any]) -> bool:
+    """Return whether a hook is the one that serves `output_attentions`. It reads nothing but the attention weights.
+
+    transformers installs it for good as soon as any extra output is asked for, such as the routers' logits.
+    """
+    return getattr(hook, "__module__", None) == output_capturing.__name__ and _captured_key(hook) == "attentions"
+
+
+@functools.lru_cache(maxsize=1024)
+def _captured_key(hook: Callable[..., Any]) -> Any:
+    return inspect.getclosurevars(hook).nonlocals.get("key")
 
 
 def auto_mapping(auto_class: str) -> Any:

@@ -1,6 +1,5 @@
 """Gives each block the units that its plan allows, and runs the norms outside the blocks in the same kernel."""
 
-import contextlib
 import logging
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
@@ -49,17 +48,32 @@ def fusable(traced: TracedBlock, planned: Mapping[nn.Module, LinearGemms], allow
 
 
 def fusable_blocks(model: nn.Module, plan: Plan) -> Iterator[Fusable]:
+    return (found for _, found in _match_blocks(model, plan) if isinstance(found, Fusable))
+
+
+def _match_blocks(model: nn.Module, plan: Plan) -> Iterator[tuple[nn.Module, Fusable | str]]:
+    """Yield each block with its match, or with the reason that it has none."""
     planned = {model.get_submodule(layer.name): layer.products for layer in plan.float8_layers}
     planned = {x: gemms for x, gemms in planned.items() if is_known_linear(x) or not isinstance(x, Float8Layer)}
     for traced in traced_blocks(model):
-        with contextlib.suppress(CannotFuseError):
-            yield fusable(traced, planned, fused_gemms(arch_named(plan.arch), plan.options.forward))
+        try:
+            yield traced.block, fusable(traced, planned, fused_gemms(arch_named(plan.arch), plan.options.forward))
+        except CannotFuseError as reason:
+            yield traced.block, str(reason)
 
 
 def fuse_blocks(model: nn.Module, plan: Plan) -> None:
     """Fuse the eligible blocks, after a numeric check if there is a GPU. Their layers must be converted first."""
     gpu, mismatches = None if plan.emulated else target.detect_gpu(), {}
-    for block, program, gemms in fusable_blocks(model, plan):
+    blocks = list(_match_blocks(model, plan))
+    # The plan may have been made on a copy of the model, which had neither weights nor hooks.
+    falls_short = sum(isinstance(found, Fusable) for _, found in blocks) < plan.prediction.fused_blocks
+    for block, found in blocks:
+        if isinstance(found, str):
+            if falls_short and found not in plan.prediction.unfused_blocks:
+                mismatches[found] = type(block).__name__
+            continue
+        _, program, gemms = found
         spec = make_spec(plan.arch, plan.emulated, gemms)._replace(decodes_in_bf16=plan.decodes_in_bf16)
         if gpu and (mismatch := numeric_mismatch(program, spec, probe_device(gpu))):
             mismatches[mismatch] = type(block).__name__

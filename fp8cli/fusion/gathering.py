@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as all_modules
 
+from fp8cli.compat.hf_models import collects_attention_weights
 from fp8cli.float8.frozen_linear import StoredWeight
 from fp8cli.fusion.adapters import draw_masks
 from fp8cli.fusion.projection import Projection, UnitCall
@@ -38,8 +39,10 @@ def require_fusable(block: nn.Module, names: Sequence[str]) -> dict[str, Any]:
         if module is None or not (is_in_unit or name in holders or next(module.parameters(), None) is None):
             continue
         attributes, kind = module.__dict__, type(module).__name__
-        has_forward_hook = attributes["_forward_hooks"] or attributes["_forward_pre_hooks"]
-        if has_forward_hook or attributes["_backward_hooks"] or attributes["_backward_pre_hooks"]:
+        hooks = attributes["_forward_hooks"]
+        has_forward_hook = hooks and not all(map(collects_attention_weights, hooks.values()))
+        has_backward_hook = attributes["_backward_hooks"] or attributes["_backward_pre_hooks"]
+        if has_forward_hook or attributes["_forward_pre_hooks"] or has_backward_hook:
             raise CannotFuseError(f"its {kind} has a hook")
         if "forward" in attributes:
             raise CannotFuseError(f"the forward of its {kind} has been replaced")

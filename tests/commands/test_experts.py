@@ -30,10 +30,10 @@ def test_convert_checks_them_and_load_converts_them(fp8, folder, tmp_path):
 @pytest.mark.parametrize("flags", [[], ["--lora", 2, "--lora-base", "fp8"], ["--activation-checkpointing"]], ids=str)
 def test_train(fp8, folder, data, tmp_path, device, flags):
     command = ["train", folder, "--data", data, "--steps", 4, "--lr", 1e-3, "--no-compile"]
-    fp8(*command, *flags, "--layers", "all", "-o", "run")
+    fp8(*command, *flags, "--layers", "all", "--fuse", "-o", "run")
     fp8(*command, *flags[:2], "--recipe", "bf16", "-o", "exact")
     (record, metrics), (_, exact) = read_run(tmp_path / "run"), read_run(tmp_path / "exact")
-    assert (record["fp8_layers"], record["fused_loss"]) == (LAYERS, True)
+    assert (record["fp8_layers"], record["fused_loss"], record["fused_blocks"]) == (LAYERS, True, 2)
     assert [line["loss"] for line in metrics] == pytest.approx([line["loss"] for line in exact], rel=0.01)
     if "--lora" not in flags:
         before, after = (load_file(path / "model.safetensors") for path in (folder, tmp_path / "run"))
@@ -61,6 +61,7 @@ def test_compiled_steps_follow_eager_ones(model_type):
         steps = [step for seed in range(3) for step in stepper.step([batch(seed)], lr=0.0)] + stepper.drain()
         courses.append([x for step in steps for x in (step.loss, step.grad_norm)])
         assert stepper.converted.float8_layers == len(stepper.converted.plan.float8_layers)
+        assert stepper.converted.fused_blocks == stepper.converted.plan.prediction.fused_blocks
     assert courses[0] == pytest.approx(courses[1], rel=0.03)
 
 

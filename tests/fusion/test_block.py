@@ -10,6 +10,7 @@ from peft import LoraConfig, get_peft_model
 from torch.utils.checkpoint import checkpoint
 
 import fp8cli
+from fp8cli.conversion.apply import apply_plan
 from fp8cli.float8 import scaled_mm
 from fp8cli.float8.observers import observe_float8
 from fp8cli.fusion import block as fused_block
@@ -17,7 +18,7 @@ from fp8cli.fusion import gathering, numeric_check, projection
 from fp8cli.kernels.cast import stacked
 from fp8cli.kernels.fused import activation
 from fp8cli.kernels.lora import adapted_gate
-from tests.support import GEMMA_4, HYBRID, ScaledMmCalls, float8_names, small_model, sqnr
+from tests.support import GEMMA_4, HYBRID, ScaledMmCalls, float8_names, small_model, small_moe, sqnr
 
 # Between them, these have every variant of every unit, except the residual add's multiplier.
 FAMILIES = {
@@ -359,6 +360,33 @@ def test_zeros_give_zeros(device):
     model.model.embed_tokens.weight.data.zero_()
     actual = results(model)
     assert not actual["logits"].any() and all(tensor.isfinite().all() for tensor in actual.values())
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_blocks_stay_fused_while_transformers_collects_their_outputs(device, checkpointed):
+    # Each token takes all four experts, so that rounding cannot send it to others.
+    exact = small_moe(output_router_logits=True, num_experts_per_tok=4, initializer_range=0.1).to(device)
+    model, ids = copy.deepcopy(exact), torch.randint(256, (2, 24), device=device)
+    model(ids)  # This installs the hooks, as a trainer's first evaluation does.
+    if checkpointed:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert fuse(model).prediction.fused_blocks == 2
+    actual, expected = (x(ids, output_hidden_states=True, use_cache=False) for x in (model, exact))
+    assert ran_fused(model) == [True, True]
+    for name in ("router_logits", "hidden_states"):
+        assert sqnr(torch.stack(actual[name]), torch.stack(expected[name])) > 18
+    for output in (actual, expected):
+        output.router_logits[1].square().sum().backward()
+    assert sqnr(*(x.model.layers[0].self_attn.v_proj.weight.grad for x in (model, exact))) > 12
+
+
+def test_a_block_that_differs_from_the_planned_one_is_not_left_unfused_quietly(caplog):
+    model = build()
+    plan = fuse(copy.deepcopy(model))
+    add_hook(model)
+    assert fuse(model).prediction.fused_blocks == 1 and "slower than predicted" not in caplog.text
+    apply_plan(model, plan)
+    assert "are not fused, and so are slower than predicted: its Float8Linear has a hook" in caplog.text
 
 
 def add_hook(model):

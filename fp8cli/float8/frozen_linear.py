@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from fp8cli.errors import Fp8Error
 from fp8cli.float8.linear import Float8Layer
-from fp8cli.float8.linear_gemms import without_padding
+from fp8cli.float8.linear_gemms import check_sizes, without_padding
 from fp8cli.float8.observers import notify_observers
 from fp8cli.float8.operands import cast_operands
 from fp8cli.float8.scaled_mm import scaled_gemm
@@ -91,8 +91,7 @@ def may_skip_cast(spec: Spec | None) -> bool:
 
 def weight_only_linear(x: torch.Tensor, weight: torch.Tensor, *arguments: Any) -> torch.Tensor:
     """Run `weight_only.linear`, as a kernel unless x is float64 or the weight has another arch's float8 dtype."""
-    if x.shape[-1] != weight.shape[-1]:
-        raise RuntimeError(f"input {tuple(x.shape)} and weight {tuple(weight.shape)} cannot be multiplied")
+    check_sizes(x, weight)
     has_kernel = x.is_cuda and x.dtype != torch.float64 and _is_native(weight.dtype, x.device)
     return (kernels_for(weight_only, x) if has_kernel else weight_only).linear(x, weight, *arguments)
 

@@ -60,6 +60,12 @@ class SavedTensors(NamedTuple):
     w_amax: Any
 
 
+def check_sizes(x: torch.Tensor, weight: torch.Tensor, weight_is_transposed: bool = False) -> None:
+    """Raise as `F.linear` would if the contracted sizes differ. Padding and a kernel's masks would hide that."""
+    if x.shape[-1] != weight.shape[-2 if weight_is_transposed else -1]:
+        raise RuntimeError(f"input {tuple(x.shape)} and weight {tuple(weight.shape)} cannot be multiplied")
+
+
 def describe_call(
     x: torch.Tensor, weight: torch.Tensor, spec: Spec, weight_is_transposed: bool, is_sharded: bool = False
 ) -> LinearCall:
@@ -69,9 +75,7 @@ def describe_call(
         out_dtype = torch.get_autocast_dtype(device)
     elif x.dtype != weight.dtype:
         raise RuntimeError(f"input and weight must have the same dtype, but got {x.dtype} and {weight.dtype}")
-    # Check the sizes here, because padding would hide a small mismatch.
-    if x.shape[-1] != weight.shape[-2 if weight_is_transposed else -1]:
-        raise RuntimeError(f"input {tuple(x.shape)} and weight {tuple(weight.shape)} cannot be multiplied")
+    check_sizes(x, weight, weight_is_transposed)
     grad_enabled = torch.is_grad_enabled()
     wants_grads = grad_enabled and x.requires_grad, grad_enabled and weight.requires_grad
     return LinearCall(spec, weight_is_transposed, x.dtype, out_dtype, *wants_grads, recasts_weight=is_sharded)
